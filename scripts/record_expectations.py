@@ -1,0 +1,197 @@
+"""Record what Transformers computes in float32, so that the tests can check specjax without PyTorch.
+
+    pip install -e '.[record]'
+    python scripts/record_expectations.py [tiny] [smollm2] [text]
+
+Each part rewrites its files in tests/expected/. Nothing here imports specjax.
+"""
+
+import argparse
+import json
+import runpy
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+TESTS = Path(__file__).resolve().parent.parent / "tests"
+EXPECTED = TESTS / "expected"
+
+TINY_PROMPT_LENGTH, TINY_NEW_TOKENS = 40, 20
+ORIGINAL = "original_max_position_embeddings"
+# The original lengths are shorter than the prompt, and with this theta each scaling slows some
+# pairs of channels fully, some partly and (but for linear) some not at all.
+THETA = 500.0
+SCALINGS: dict[str, dict[str, Any]] = {
+    "linear": {"factor": 4.0},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 32},
+    "yarn": {"factor": 4.0, ORIGINAL: 16},
+}
+TUNED_YARN = {"rope_type": "yarn", "factor": 2.0, ORIGINAL: 32, "beta_fast": 3, "beta_slow": 0.5}
+# The keyword arguments of `write_checkpoint` for each case.
+TINY_CHECKPOINTS: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "llama-tied": {"tie_word_embeddings": True},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True},
+    "llama-sharded": {"shards": 3, "seed": 1},
+    "llama-bfloat16": {"dtype": "bfloat16"},
+    "llama-float16": {"dtype": "float16"},
+    "llama-head-dim": {"head_dim": 24},
+    "llama-repetition-penalty": {},
+    "qwen2": {"family": "qwen2"},
+    "qwen3": {"family": "qwen3"},
+    "qwen3-tied-biases": {"family": "qwen3", "tie_word_embeddings": True, "attention_bias": True},
+    **{
+        f"{kind}-rope_scaling": {"rope_theta": THETA, "rope_scaling": {"type": kind, **settings}}
+        for kind, settings in SCALINGS.items()
+    },
+    **{
+        f"{kind}-rope_parameters": {"rope_parameters": {"rope_type": kind, "rope_theta": THETA, **settings}}
+        for kind, settings in SCALINGS.items()
+    },
+    "yarn-untruncated": {"rope_scaling": {**TUNED_YARN, "truncate": False, "attention_factor": 1.2}},
+    "yarn-mscale": {"rope_scaling": {**TUNED_YARN, "mscale": 2.0, "mscale_all_dim": 0.5}},
+}
+REPETITION_PENALTIES = {"llama-repetition-penalty": 1.3}
+
+SMOLLM2 = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+SMOLLM2_NEW_TOKENS, TOP_LOGITS = 32, 5
+SMOLLM2_PROMPTS = {
+    "short": "What is the capital of France?",
+    "story": "Write a short story about a lighthouse keeper who finds a map.",
+    "copy": (
+        "Repeat this text exactly: The night train left the station at nine, crossed the river at ten, "
+        "climbed through the pine forest at eleven, and reached the harbour town just after midnight."
+    ),
+    "long": (
+        "Our team keeps a small weather station on the roof. Every ten minutes it records temperature, "
+        "humidity, wind speed and rainfall, and appends one line to a CSV file. Last winter the battery "
+        "failed twice, so the file has gaps of several days, and a few lines were cut off halfway. In "
+        "March we replaced the thermometer, and the new one reads about half a degree higher. We now want "
+        "monthly averages that we can compare with last year's. Explain, step by step, how you would "
+        "clean the data in Python."
+    ),
+}
+
+THREE_TURNS = [
+    {"role": "user", "content": "Name a prime number."},
+    {"role": "assistant", "content": "17 is prime."},
+    {"role": "user", "content": "And one above 100? Réponds en français 🦜"},
+]
+CHATS = {
+    "without-system": THREE_TURNS,
+    "with-system": [{"role": "system", "content": "Answer briefly."}, *THREE_TURNS],
+}
+RAW_TEXTS = ("Hello, world!", " two  spaces\n\n\ttab", "In 2024, 3.14 wasn't π: 你好 🦜", "a<|im_end|>b")
+
+
+def record_tiny() -> None:
+    write_checkpoint = runpy.run_path(str(TESTS / "tiny.py"))["write_checkpoint"]
+    prompt = np.random.RandomState(0).randint(64, size=TINY_PROMPT_LENGTH).tolist()
+    cases, logits = {}, {}
+    for name, arguments in TINY_CHECKPOINTS.items():
+        penalty = REPETITION_PENALTIES.get(name, 1.0)
+        with tempfile.TemporaryDirectory() as folder:
+            model = load_model(write_checkpoint(folder, **arguments))
+            logits[name] = logits_of(model, prompt).numpy()
+            cases[name] = {
+                "checkpoint": arguments,
+                "prompt_ids": prompt,
+                "repetition_penalty": penalty,
+                **greedy(model, prompt, TINY_NEW_TOKENS, penalty),
+            }
+    save("tiny", cases)
+    np.savez_compressed(EXPECTED / "tiny_logits.npz", **logits)
+
+
+def record_smollm2() -> None:
+    cases = {}
+    for name in SMOLLM2:
+        model, tokenizer = load_model(name), AutoTokenizer.from_pretrained(name)
+        chats = {}
+        for label, text in SMOLLM2_PROMPTS.items():
+            messages = [{"role": "user", "content": text}]
+            prompt = encode_chat(tokenizer, messages)
+            output = greedy(model, prompt, SMOLLM2_NEW_TOKENS)
+            answer = tokenizer.decode(output["greedy_ids"], skip_special_tokens=True)
+            chats[label] = {"messages": messages, "prompt_ids": prompt, "text": answer, **output}
+        prompt = chats["copy"]["prompt_ids"]
+        top = logits_of(model, prompt).topk(TOP_LOGITS)
+        cases[name] = {
+            "prompt_ids": prompt,
+            "top_ids": top.indices.tolist(),
+            "top_logits": top.values.double().round(decimals=5).tolist(),
+            "chats": chats,
+        }
+    save("smollm2", cases)
+
+
+def record_text() -> None:
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2[0])
+    chats = {name: {"messages": chat, "ids": encode_chat(tokenizer, chat)} for name, chat in CHATS.items()}
+    save("text", {"chats": chats, "raw": {text: tokenizer.encode(text) for text in RAW_TEXTS}})
+
+
+def load_model(source: str | Path) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    if any(report.values()):  # Transformers would fill in a missing tensor at random and carry on.
+        raise SystemExit(f"{source} did not load cleanly: {report}")
+    return model.eval()
+
+
+def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+def logits_of(model: Any, prompt: list[int]) -> torch.Tensor:
+    return model(torch.tensor([prompt])).logits[0]
+
+
+def greedy(model: Any, prompt: list[int], new_tokens: int, penalty: float = 1.0) -> dict[str, Any]:
+    """The continuation, and the smallest lead of a chosen token: rounding below that cannot change it."""
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),  # Inferred from the pad id, it would hide every end of turn.
+        do_sample=False,
+        max_new_tokens=new_tokens,
+        repetition_penalty=penalty,
+        output_scores=True,
+        return_dict_in_generate=True,
+    )
+    best, second = torch.cat(output.scores).topk(2).values.T
+    return {
+        "greedy_ids": output.sequences[0, len(prompt) :].tolist(),
+        "smallest_lead": round(float((best - second).min()), 5),
+    }
+
+
+def save(name: str, cases: dict[str, Any]) -> None:
+    """Write one case a line, so that a diff shows which of them changed."""
+    versions = {"transformers": transformers.__version__, "torch": torch.__version__}
+    lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(case)}" for key, case in cases.items())
+    (EXPECTED / f"{name}.json").write_text(
+        f'{{"versions": {json.dumps(versions)}, "cases": {{\n{lines}\n}}}}\n'
+    )
+
+
+def main() -> None:
+    recorders = {"tiny": record_tiny, "smollm2": record_smollm2, "text": record_text}
+    parser = argparse.ArgumentParser(description="Record Transformers' outputs in tests/expected/.")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(recorders)} (default: all)")
+    parts = parser.parse_args().parts or list(recorders)
+    if unknown := set(parts) - recorders.keys():
+        parser.error(f"unknown part {min(unknown)!r}")
+    with torch.inference_mode():
+        for part in parts:
+            recorders[part]()
+
+
+if __name__ == "__main__":
+    main()
