@@ -1,0 +1,99 @@
+"""Rotary position embeddings, and the scalings that stretch them over a longer context."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    """Slows every pair of channels by `factor`."""
+
+    factor: float
+    original_length: int
+
+    def slowed_share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        return np.ones_like(frequencies)
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """Slows the pairs that turn few times over the original context, blending by number of turns."""
+
+    factor: float
+    original_length: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+    def slowed_share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        turns = self.original_length * frequencies / math.tau
+        return np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1.0, 0.0])
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """Slows the pairs that turn few times over the original context, blending by pair index."""
+
+    factor: float
+    original_length: int
+    attention_factor: float
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+
+    def slowed_share(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        pairs = len(frequencies)
+        first, last = (
+            pairs * math.log(self.original_length / (turns * math.tau), theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        # The upper bound counts channels rather than pairs, because the models were trained that way.
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        return np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0.0, 1.0)
+
+
+Scaling = LinearScaling | Llama3Scaling | YarnScaling
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    scaling: Scaling | None = None
+
+    def frequencies(self, head_dim: int) -> Float32[np.ndarray, " pairs"]:
+        """Radians per position, for each pair of channels."""
+        frequencies = self.theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        if self.scaling is not None:
+            slowed = self.scaling.slowed_share(frequencies, self.theta)
+            frequencies = frequencies * (1 - slowed + slowed / self.scaling.factor)
+        return frequencies.astype(np.float32)
+
+    @property
+    def amplitude(self) -> float:
+        """YaRN lengthens queries and keys, to keep attention as sharp over more tokens."""
+        return self.scaling.attention_factor if isinstance(self.scaling, YarnScaling) else 1.0
+
+
+def rotation(
+    rope: Rope, head_dim: int, positions: Int[Array, "batch width"]
+) -> tuple[Float32[Array, "batch width pairs"], Float32[Array, "batch width pairs"]]:
+    """The cosines and sines for `rotate`, computed once and shared by all layers."""
+    angles = positions.astype(jnp.float32)[:, :, None] * rope.frequencies(head_dim)[None, None, :]
+    return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)
+
+
+def rotate(
+    x: Float[Array, "batch width heads head_dim"],
+    cos: Float32[Array, "batch width pairs"],
+    sin: Float32[Array, "batch width pairs"],
+) -> Float[Array, "batch width heads head_dim"]:
+    """Rotate in float32 and return `x`'s dtype. Channel `i` pairs with channel `i + head_dim / 2`."""
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    cos, sin = cos[:, :, None, :], sin[:, :, None, :]
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.astype(x.dtype)

@@ -1,0 +1,156 @@
+"""The tensors of a checkpoint: which ones a config implies, and reading them from safetensors files."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from specjax.errors import SpecjaxError
+from specjax.models.config import ModelConfig
+from specjax.models.json_files import refuse_lfs_pointer
+
+Shape = tuple[int, ...]
+
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+_ALL = slice(None)
+
+
+def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
+    """Every tensor of the model by its Hugging Face name. Matrices are [outputs, inputs]."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+
+    def linear(name: str, outputs: int, inputs: int, bias: bool) -> dict[str, Shape]:
+        return {f"{name}.weight": (outputs, inputs), **({f"{name}.bias": (outputs,)} if bias else {})}
+
+    layer: dict[str, Shape] = {
+        "input_layernorm.weight": (hidden,),
+        **linear("self_attn.q_proj", queries, hidden, config.qkv_bias),
+        **linear("self_attn.k_proj", keys, hidden, config.qkv_bias),
+        **linear("self_attn.v_proj", keys, hidden, config.qkv_bias),
+        **linear("self_attn.o_proj", hidden, queries, config.output_bias),
+        "post_attention_layernorm.weight": (hidden,),
+        **linear("mlp.gate_proj", inner, hidden, config.mlp_bias),
+        **linear("mlp.up_proj", inner, hidden, config.mlp_bias),
+        **linear("mlp.down_proj", hidden, inner, config.mlp_bias),
+    }
+    if config.qk_norm:
+        layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (config.head_dim,)
+
+    shapes: dict[str, Shape] = {_EMBEDDING: (config.vocab_size, hidden), "model.norm.weight": (hidden,)}
+    for index in range(config.num_layers):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    if not config.tied_head:
+        shapes[_HEAD] = (config.vocab_size, hidden)
+    return shapes
+
+
+class _Header(NamedTuple):
+    path: Path
+    name: str
+    dtype: str
+    shape: Shape
+
+
+class Weights:
+    """Safetensors files that hold exactly the tensors of a config. Safe to read from several threads."""
+
+    def __init__(self, paths: Sequence[Path], config: ModelConfig) -> None:
+        self._folder = paths[0].parent
+        self._headers = _read_headers(paths)
+        if config.tied_head and _HEAD in self._headers:
+            # Some tools save a tied matrix under both names, and some under the head's alone.
+            self._headers.setdefault(_EMBEDDING, self._headers[_HEAD])
+            self._check_head_is_tied()
+            del self._headers[_HEAD]
+        self._check_headers(tensor_shapes(config))
+
+    def dtype(self, name: str) -> np.dtype:
+        return _DTYPES[self._headers[name].dtype]
+
+    def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> np.ndarray:
+        """A copy of a tensor, or of a block of it, in the stored dtype. Slices clamp as NumPy's do."""
+        header = self._headers[name]
+        block = [range(size)[part] for size, part in zip(header.shape, (rows, columns), strict=False)]
+        if not all(block):
+            return np.empty([len(axis) for axis in block], self.dtype(name))
+        # Mapped pages count as resident until the file closes, so it is open for one read only.
+        with _open(header.path) as file:
+            return file.get_slice(header.name)[tuple(slice(a.start, a.stop, a.step) for a in block)]
+
+    def _check_headers(self, expected: dict[str, Shape]) -> None:
+        remedy = "check that config.json belongs to these weights"
+        for name, header in self._headers.items():
+            if name in expected and header.dtype not in _DTYPES:
+                raise SpecjaxError(
+                    f"{name} in {header.path} has dtype {header.dtype}; "
+                    "use an unquantized model in bfloat16, float16 or float32."
+                )
+            if name in expected and header.shape != expected[name]:
+                raise SpecjaxError(
+                    f"{name} in {header.path} has shape {header.shape}, not {expected[name]}; {remedy}."
+                )
+        missing = expected.keys() - self._headers.keys()
+        if missing == {_HEAD}:
+            remedy = "set tie_word_embeddings in config.json if the head is the embedding"
+        if missing:
+            raise SpecjaxError(f"The weights in {self._folder} lack {_summarize(missing)}; {remedy}.")
+        if unused := self._headers.keys() - expected.keys():
+            raise SpecjaxError(
+                f"The weights in {self._folder} hold {_summarize(unused)}, which the model would not use; "
+                f"{remedy}."
+            )
+
+    def _check_head_is_tied(self) -> None:
+        head, embedding = self._headers[_HEAD], self._headers[_EMBEDDING]
+        if head.dtype not in _DTYPES or embedding.dtype not in _DTYPES:
+            return  # Not readable; a quantized embedding is refused with the other headers.
+        # A separately trained head differs everywhere, so a few rows tell.
+        sample = slice(64)
+        if not np.array_equal(self.read(_HEAD, sample), self.read(_EMBEDDING, sample)):
+            raise SpecjaxError(
+                f"{_HEAD} in {head.path} differs from the embedding that config.json ties it to; "
+                "set tie_word_embeddings to false."
+            )
+
+
+def _read_headers(paths: Sequence[Path]) -> dict[str, _Header]:
+    headers: dict[str, _Header] = {}
+    for path in paths:
+        with _open(path) as file:
+            for name in file.offset_keys():
+                if name in headers:
+                    raise SpecjaxError(
+                        f"{name} is in {headers[name].path} and in {path}; download them again."
+                    )
+                if not name.endswith("rotary_emb.inv_freq"):  # Older checkpoints store this derived table.
+                    tensor = file.get_slice(name)
+                    headers[name] = _Header(path, name, tensor.get_dtype(), tuple(tensor.get_shape()))
+    return headers
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as raw:
+            refuse_lfs_pointer(path, raw.read(64))
+        file = safe_open(path, framework="numpy")
+    except OSError as error:
+        raise SpecjaxError(f"Cannot read {path} ({error.strerror or error}); check the file.") from error
+    except SafetensorError as error:
+        # In the hub's cache the file is a link, and deleting only the link would bring the same bytes back.
+        raise SpecjaxError(
+            f"{path.name} is truncated or corrupt ({error}); delete {path.resolve()} and download it again."
+        ) from error
+    with file:
+        yield file
+
+
+def _summarize(names: Collection[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

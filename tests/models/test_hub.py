@@ -1,0 +1,194 @@
+"""Downloads, through the real client, from a stand-in hub on a loopback port."""
+
+import hashlib
+import json
+import shutil
+import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from specjax.errors import SpecjaxError
+from specjax.models.checkpoint import open_checkpoint
+from specjax.text.tokenizer import load_tokenizer
+from tests.tiny import write_checkpoint
+
+REPO, COMMIT = "someone/tiny", "c" * 40
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves the files of `folder` as REPO."""
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.folder, self.gated = folder, False
+        self.requests, self.downloads = [], []
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(path)
+        if REPO not in path:
+            self.reply(401, error="RepoNotFound")
+        elif "/tree/" in path:
+            files = [
+                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": "0" * 40}
+                for file in hub.folder.iterdir()
+            ]
+            self.reply(200, json.dumps(files).encode())
+        elif path.startswith("/api/"):
+            self.reply(200, json.dumps({"id": REPO, "sha": COMMIT}).encode())
+        elif hub.gated:
+            self.reply(401, error="GatedRepo")
+        else:
+            name = path.rpartition("/")[2]
+            hub.downloads.append(name)
+            self.reply(200, (hub.folder / name).read_bytes())
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, body=b"", error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def connect_to(port, monkeypatch):
+    endpoint = f"http://127.0.0.1:{port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    return tmp_path / "cache" / "models--someone--tiny"
+
+
+@pytest.fixture
+def hub(tmp_path, cache, monkeypatch):
+    with Hub(write_checkpoint(tmp_path / "served")) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        connect_to(server.server_port, monkeypatch)
+        yield server
+        server.shutdown()
+
+
+def load_everything():
+    open_checkpoint(REPO).open_weights()
+    load_tokenizer(REPO)
+
+
+def test_weights_move_only_when_they_are_opened(hub, capsys):
+    checkpoint = open_checkpoint(REPO)
+    load_tokenizer(REPO)
+    assert set(hub.downloads) == {"config.json", "tokenizer.json", "tokenizer_config.json"}
+    checkpoint.open_weights()
+    assert "model.safetensors" in hub.downloads
+    assert capsys.readouterr().out == ""
+
+
+def test_only_the_indexed_shards_are_downloaded(hub):
+    (write_checkpoint(hub.folder, shards=2) / "model.safetensors").unlink()
+    for unwanted in ("consolidated.safetensors", "pytorch_model.bin", "model.onnx", "modeling.py"):
+        (hub.folder / unwanted).write_text("unwanted")
+    open_checkpoint(REPO).open_weights()
+    shards = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}
+    assert set(hub.downloads) == {"config.json", "model.safetensors.index.json", *shards}
+
+
+def test_files_on_disk_cost_no_request(hub):
+    load_everything()
+    hub.requests.clear()
+    load_everything()
+    assert hub.requests == []
+
+
+def test_an_interrupted_download_does_not_lose_end_of_sequence_ids(hub):
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": 5}')
+    (open_checkpoint(REPO).folder / "generation_config.json").unlink()
+    assert open_checkpoint(REPO).config.eos_ids == (5,)
+
+
+def test_a_cache_without_a_file_listing_works_offline(hub, cache, monkeypatch):
+    snapshot = shutil.copytree(hub.folder, cache / "snapshots" / COMMIT)
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text(COMMIT)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    load_everything()
+    assert open_checkpoint(REPO).folder.samefile(snapshot)
+
+
+def test_a_repository_of_pickles_is_refused_without_downloading_them(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
+    with pytest.raises(SpecjaxError, match="not pickle"):
+        open_checkpoint(REPO).open_weights()
+    assert set(hub.downloads) == {"config.json"}
+
+
+def test_a_repository_without_a_config_is_refused(hub):
+    (hub.folder / "config.json").unlink()
+    with pytest.raises(SpecjaxError, match=r"has no config\.json"):
+        open_checkpoint(REPO)
+
+
+def test_an_unknown_repository_suggests_the_spelling(hub):
+    with pytest.raises(SpecjaxError, match=r"nobody/nothing is neither .* check the spelling"):
+        open_checkpoint("nobody/nothing")
+
+
+def test_a_gated_repository_says_how_to_get_access(hub):
+    hub.gated = True
+    with pytest.raises(SpecjaxError, match="gated; accept its terms"):
+        open_checkpoint(REPO)
+
+
+@pytest.mark.parametrize("source", ["./modle", "/no/such/folder", "a/b/c", "modle", "~nobody-here/x", ""])
+def test_a_mistyped_folder_is_not_looked_up_on_the_hub(hub, source):
+    with pytest.raises(SpecjaxError, match="There is no folder"):
+        open_checkpoint(source)
+    assert hub.requests == []
+
+
+def test_a_file_is_not_a_model(hub):
+    with pytest.raises(SpecjaxError, match="pass the folder"):
+        open_checkpoint(hub.folder / "model.safetensors")
+
+
+def test_offline_mode_is_named(hub, monkeypatch):
+    checkpoint = open_checkpoint(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SpecjaxError, match="HF_HUB_OFFLINE"):
+        checkpoint.open_weights()
+
+
+@pytest.mark.parametrize("network", ["refuses", "hangs"])
+def test_a_dead_network_fails_quickly(cache, monkeypatch, network):
+    monkeypatch.setattr("specjax.models.hub._CONNECT_SECONDS", 0.2)
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if network == "hangs":
+            server.listen()
+        connect_to(server.getsockname()[1], monkeypatch)
+        start = time.monotonic()
+        with pytest.raises(SpecjaxError, match="check the network connection"):
+            open_checkpoint(REPO)
+        assert time.monotonic() - start < 10
