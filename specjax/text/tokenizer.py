@@ -1,0 +1,103 @@
+"""Text to token ids and back, from a model's tokenizer.json."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import tokenizers
+
+from specjax.errors import SpecjaxError
+from specjax.models.hub import find_model
+from specjax.models.json_files import Json, read_optional_json, read_text
+from specjax.text.chat import CHAT_FILES, ChatTemplate, Messages, load_chat_template
+from specjax.text.spelling import Spelling
+
+_CONFIG_FILE = "tokenizer_config.json"
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template. Make one with `load_tokenizer`."""
+
+    def __init__(self, name: str, backend: tokenizers.Tokenizer, chat_template: ChatTemplate) -> None:
+        self.name = name
+        self._backend = backend
+        self._chat_template = chat_template
+        self._spelling = Spelling(backend)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a raw prompt, with the special tokens that the tokenizer adds, such as BOS."""
+        return self._encode(text, add_special_tokens=True)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The ids of a conversation, up to where the assistant's answer begins."""
+        # The template writes the special tokens itself; adding them again would double BOS.
+        return self._encode(self._chat_template.render(messages), add_special_tokens=False)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`. Special tokens and ids past the tokenizer's last give none."""
+        return self._spelling.text(ids)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if not isinstance(text, str):
+            raise SpecjaxError(f"The prompt is of type {type(text).__name__}; pass a string.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise SpecjaxError(
+                f"The prompt holds the lone surrogate U+{ord(text[error.start]):04X}, which is not a "
+                "character; pass valid UTF-8."
+            ) from error
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+
+def load_tokenizer(source: str | Path) -> Tokenizer:
+    """Load the tokenizer of a model's folder or hub id."""
+    files = find_model(source, "tokenizer.json", optional=[_CONFIG_FILE, *CHAT_FILES])
+    path = files.folder / "tokenizer.json"
+    definition = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # The library raises nothing narrower.
+        raise SpecjaxError(f"{path} is not a valid tokenizer ({error}); download it again.") from error
+    # Left over from training, these would cut or pad a prompt without a word.
+    backend.no_truncation()
+    backend.no_padding()
+    config = read_optional_json(files.folder / _CONFIG_FILE)
+    _add_declared_tokens(backend, config, files.name)
+    return Tokenizer(files.name, backend, load_chat_template(files, config))
+
+
+def _add_declared_tokens(backend: tokenizers.Tokenizer, config: Json, name: str) -> None:
+    """Some fine-tunes list their new tokens in tokenizer_config.json only."""
+    try:
+        declared = {int(key): fields for key, fields in (config.get("added_tokens_decoder") or {}).items()}
+        for token_id in sorted(declared):
+            if backend.id_to_token(token_id) is None:
+                token = tokenizers.AddedToken(**declared[token_id])
+                backend.add_tokens([token])
+                if backend.token_to_id(token.content) != token_id:
+                    raise ValueError(f"{token.content!r} cannot have id {token_id}")
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
+        raise SpecjaxError(
+            f"added_tokens_decoder in the {_CONFIG_FILE} of {name} does not fit its tokenizer.json "
+            f"({error}); save the tokenizer again."
+        ) from error
+
+
+def check_same_tokens(target: Tokenizer, draft: Tokenizer) -> None:
+    """Refuse a pair of models in which one id stands for different text.
+
+    Models of one family may differ in how many ids they have, and in what they call their added tokens.
+    """
+    ours, theirs = target._backend, draft._backend
+    added_to_both = ours.get_added_tokens_decoder().keys() & theirs.get_added_tokens_decoder().keys()
+    for token_id in range(max(ours.get_vocab_size(), theirs.get_vocab_size())):
+        our_token, their_token = ours.id_to_token(token_id), theirs.id_to_token(token_id)
+        if (
+            our_token != their_token
+            and None not in (our_token, their_token)
+            and token_id not in added_to_both
+        ):
+            raise SpecjaxError(
+                f"The tokenizers differ: id {token_id} is {our_token!r} in {target.name} but {their_token!r} "
+                f"in {draft.name}; use a draft model of the target's family, or the ngram method."
+            )
