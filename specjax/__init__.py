@@ -1,0 +1,43 @@
+"""Speculative decoding for long-context LLMs, in JAX. Only the names in `__all__` are public."""
+
+from specjax.decoder import Decoder, Drafter
+from specjax.drafters import ModelDrafter, NgramDrafter
+from specjax.engine import Completion, Engine, Request, Stats, Update
+from specjax.errors import SpecjaxError
+from specjax.generation import Generation, generate, prefill
+from specjax.models.load import load_model
+from specjax.models.transformer import Model
+from specjax.rounds import draft, step, verify
+from specjax.sampling import Sampling
+from specjax.schedules import FixedLength
+from specjax.state import Info, Params, Proposal, State
+from specjax.text.tokenizer import Tokenizer, load_tokenizer
+
+__all__ = [
+    "Completion",
+    "Decoder",
+    "Drafter",
+    "Engine",
+    "FixedLength",
+    "Generation",
+    "Info",
+    "Model",
+    "ModelDrafter",
+    "NgramDrafter",
+    "Params",
+    "Proposal",
+    "Request",
+    "Sampling",
+    "SpecjaxError",
+    "State",
+    "Stats",
+    "Tokenizer",
+    "Update",
+    "draft",
+    "generate",
+    "load_model",
+    "load_tokenizer",
+    "prefill",
+    "step",
+    "verify",
+]

@@ -1,0 +1,6 @@
+"""Drafters guess the tokens that the target then verifies."""
+
+from specjax.drafters.model import ModelDrafter
+from specjax.drafters.ngram import NgramDrafter
+
+__all__ = ["ModelDrafter", "NgramDrafter"]

@@ -1,0 +1,101 @@
+"""Compiles the C++ kernels for this processor on first use, into the user's cache."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import filelock
+import jax
+import jaxlib
+
+from specjax_kernels.host import cache_folder, thread_count
+
+SOURCES = Path(__file__).parent
+HANDLERS = ("specjax_matmul", "specjax_attention")
+
+
+class BuildError(RuntimeError):
+    """The kernels cannot be built on this machine."""
+
+
+def find_compiler() -> list[str]:
+    candidates = (
+        [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["c++"], ["g++"], ["clang++"]]
+    )
+    for command in candidates:
+        if shutil.which(command[0]):
+            return command
+    names = ", ".join(command[0] for command in candidates)
+    raise BuildError(f"no C++ compiler was found (tried {names}); install one or set CXX")
+
+
+def compiler_flags() -> list[str]:
+    native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+    return [
+        "-std=c++17",
+        "-O2",
+        native,
+        "-ffp-contract=off",
+        "-DNDEBUG",
+        "-shared",
+        "-fPIC",
+        "-pthread",
+        "-w",
+    ]
+
+
+def processor_features() -> str:
+    """What `native` resolves to. Unlike machines may share one home folder."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    return next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
+
+
+def library_name() -> str:
+    sources = sorted(path for path in SOURCES.iterdir() if path.suffix in (".h", ".cc"))
+    parts = [jaxlib.__version__, platform.machine(), *platform.libc_ver(), processor_features()]
+    parts += [*compiler_flags(), *(path.read_text() for path in sources)]
+    return f"kernels-{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}.so"
+
+
+def build(folder: Path) -> Path:
+    """Returns the library, compiling it unless some process already has."""
+    library = folder / library_name()
+    if library.exists():
+        return library
+    compiler = find_compiler()
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(library.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        if library.exists():
+            return library
+        built = Path(scratch) / library.name
+        arguments = [*compiler_flags(), "-I", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built]
+        result = subprocess.run(
+            [*compiler, *map(str, arguments)], capture_output=True, text=True, check=False
+        )
+        if result.returncode:
+            cause = next((line for line in result.stderr.splitlines() if "error" in line), "no message")
+            raise BuildError(f"{compiler[0]} failed ({cause.strip()}); set CXX to a C++17 compiler")
+        built.replace(library)
+    return library
+
+
+@functools.cache
+def register() -> None:
+    """Builds and loads the kernels, and tells XLA their names."""
+    try:
+        library = ctypes.CDLL(str(build(cache_folder() / "kernels")))
+    except OSError as error:
+        raise BuildError(f"{error}; clear that folder, or set SPECJAX_CACHE to a writable one") from error
+    library.specjax_start(thread_count())
+    for name in HANDLERS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")

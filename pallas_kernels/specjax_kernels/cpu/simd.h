@@ -1,0 +1,121 @@
+// The few vector operations that differ by instruction set. All else is portable vector arithmetic.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+#if defined(__AVX2__) && defined(__FMA__)
+#define SPECJAX_AVX2 1
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define SPECJAX_INLINE inline __attribute__((always_inline))
+#define SPECJAX_UNROLL _Pragma("GCC unroll 16")
+
+namespace specjax {
+
+// kAccumulators leaves enough registers free for a tile's operands.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kAccumulators = 24;
+#elif defined(SPECJAX_AVX2)
+constexpr int kLanes = 8, kAccumulators = 12;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kAccumulators = 24;
+#else
+constexpr int kLanes = 4, kAccumulators = 8;
+#endif
+
+using Word = uint32_t;  // one float32, or two bfloat16 with the earlier in the low half
+using Bfloat16 = uint16_t;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+template <class Vector>
+SPECJAX_INLINE Vector load(const void* from) {
+  Vector value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class Vector>
+SPECJAX_INLINE void store(void* to, Vector value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+SPECJAX_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// Spelled out, and built with contraction off, so that every tile shape rounds alike.
+SPECJAX_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(SPECJAX_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+SPECJAX_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+SPECJAX_INLINE Floats widen(const float* from) { return load<Floats>(from); }
+
+SPECJAX_INLINE Floats widen(const Bfloat16* from) {
+#if defined(SPECJAX_AVX2) && !defined(__AVX512F__)
+  return (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+#else
+  return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
+#endif
+}
+
+SPECJAX_INLINE float largest_lane(Floats v) {
+  float lanes[kLanes];
+  store(lanes, v);
+  SPECJAX_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    SPECJAX_UNROLL for (int i = 0; i < half; ++i) {
+      lanes[i] = lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
+    }
+  }
+  return lanes[0];
+}
+
+// 2^x for x <= 0, to about one ulp. Exactly 1 at 0, and exactly 0 from -127 down.
+SPECJAX_INLINE Floats exp2(Floats x) {
+  x = maximum(splat(-127.f), x);
+  const Floats rounder = splat(12582912.f + 127.f);  // 1.5 * 2^23 leaves a biased exponent in the low bits
+  const Floats shifted = x + rounder;
+  const Floats fraction = x - (shifted - rounder);
+  Floats series = splat(1.5403530e-4f);  // (ln 2)^n / n!
+  SPECJAX_UNROLL for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, .24022651f, .69314718f, 1.f}) {
+    series = fma(series, fraction, splat(term));
+  }
+  return series * (Floats)((Words)shifted << 23);
+}
+
+// to[i * stride + j] = word i of rows[j] past `offset`, for i < 4 and j < 8.
+SPECJAX_INLINE void transpose_8x4(const char* const* rows, int offset, Word* to, int stride) {
+#if defined(SPECJAX_AVX2)
+  __m256 in[4];
+  SPECJAX_UNROLL for (int j = 0; j < 4; ++j) {
+    in[j] = _mm256_set_m128(load<__m128>(rows[j + 4] + offset), load<__m128>(rows[j] + offset));
+  }
+  const __m256 low01 = _mm256_unpacklo_ps(in[0], in[1]), high01 = _mm256_unpackhi_ps(in[0], in[1]);
+  const __m256 low23 = _mm256_unpacklo_ps(in[2], in[3]), high23 = _mm256_unpackhi_ps(in[2], in[3]);
+  store(to, _mm256_shuffle_ps(low01, low23, 0x44));
+  store(to + stride, _mm256_shuffle_ps(low01, low23, 0xEE));
+  store(to + 2 * stride, _mm256_shuffle_ps(high01, high23, 0x44));
+  store(to + 3 * stride, _mm256_shuffle_ps(high01, high23, 0xEE));
+#else
+  SPECJAX_UNROLL for (int i = 0; i < 4; ++i) {
+    SPECJAX_UNROLL for (int j = 0; j < 8; ++j) to[i * stride + j] = load<Word>(rows[j] + offset + 4 * i);
+  }
+#endif
+}
+
+}  // namespace specjax

@@ -1,0 +1,52 @@
+"""The `specjax` command."""
+
+import importlib.metadata
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import jax
+import typer
+
+from specjax.cli.bench import bench
+from specjax.cli.generate import generate
+from specjax.errors import SpecjaxError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(generate)
+app.command()(bench)
+
+
+@app.callback(invoke_without_command=True)
+def specjax(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Speculative decoding for long-context LLMs, in JAX."""
+    if version or context.invoked_subcommand is None:
+        typer.echo(importlib.metadata.version("specjax") if version else context.get_help())
+        raise typer.Exit
+
+
+def fail(message: str) -> NoReturn:
+    print("specjax:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(2)
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    """Whatever the user can fix ends as one line on stderr and status 2."""
+    try:
+        sys.exit(app(arguments, prog_name="specjax", standalone_mode=False))
+    except SpecjaxError as error:
+        fail(str(error))
+    except typer.TyperException as error:
+        fail(f"{error.format_message()} See --help.")
+    except BrokenPipeError:  # The reader left, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (MemoryError, OSError, jax.errors.JaxRuntimeError) as error:
+        if isinstance(error, OSError):
+            fail(str(error))
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            fail("out of memory; use a smaller model or --batch-size, or lower kv_tokens with --set")
+        raise

@@ -1,0 +1,94 @@
+"""`specjax bench`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from specjax.cli import options as shared
+from specjax.cli.output import stderr_console, write_json
+from specjax.cli.rows import Row, read_requests, tokenized
+from specjax.engine import Engine, Request
+from specjax.engine.source import Source
+from specjax.errors import SpecjaxError
+from specjax.evaluation.timing import Result, compare
+from specjax.presets import PRESETS
+
+RESULT_VERSION = 1
+PROMPTS = (
+    "Write a short story about a lighthouse keeper who finds a message in a bottle.",
+    "Write a Python function that merges two sorted lists, and explain how it works.",
+    "A train covers 180 km in 2.5 hours. At that speed, how long do 450 km take? Show each step.",
+)
+
+
+def bench(
+    model: shared.ModelFlag = None,
+    draft_model: shared.DraftModelFlag = None,
+    method: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="May repeat. Default: all that can run.")
+    ] = None,
+    draft_length: shared.DraftLengthFlag = None,
+    input_file: shared.InputFlag = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Most tokens a prompt (default 64).")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Rows decoded together (default 1).")] = None,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed passes over the prompts.")] = 3,
+    dtype: shared.DtypeFlag = None,
+    config: shared.ConfigFlag = None,
+    assignments: shared.SetFlag = None,
+    as_json: shared.JsonFlag = False,
+) -> None:
+    """Time methods against plain decoding, on a few built-in prompts or your own."""
+    flags = {key: value for key, value in locals().items() if key in shared.KEYS and key != "method"}
+    options = shared.gather(config, assignments, flags)
+    settings, defaults = dict(options.settings), {"max_tokens": 64} | options.defaults
+    configured = settings.pop("method", None)
+    runnable = [
+        name for name, preset in PRESETS.items() if options.draft_model or not preset.uses_draft_model
+    ]
+    methods = dict.fromkeys(["plain", *(method or ([configured] if configured else runnable))])
+
+    if input_file:
+        rows = read_requests(input_file, defaults)
+    else:
+        count = max(len(PROMPTS), settings.get("batch_size", 1))
+        rows = [
+            Row(i, "built-in prompt", Request(PROMPTS[i % len(PROMPTS)], **defaults)) for i in range(count)
+        ]
+    target, small = Source(options.model), Source(options.draft_model) if options.draft_model else None
+    engines = {name: Engine(target, draft_model=small, method=name, **settings) for name in methods}
+    requests = []
+    for row in (tokenized(row, engines["plain"]) for row in rows):
+        if isinstance(row.request, SpecjaxError):
+            raise SpecjaxError(f"{row.place}: {row.request}")
+        requests.append(row.request)
+
+    console = stderr_console()
+    with Progress(console=console, disable=not console.is_terminal, transient=True) as bar:
+        task = bar.add_task("Timing", total=repeats * len(engines))
+        results = compare(engines, requests, repeats, on_trial=lambda: bar.advance(task))
+    if as_json:
+        for result in results:
+            write_json({"version": RESULT_VERSION, "method": result.method, **dataclasses.asdict(result)})
+    else:
+        Console().print(to_table(results))
+
+
+def to_table(results: Sequence[Result]) -> Table:
+    table = Table("method", box=None)
+    for heading in ("prefill tok/s", "decode tok/s", "total tok/s", "accepted length", "speed-up"):
+        table.add_column(heading, justify="right")
+    for result in results:
+        table.add_row(
+            result.method,
+            f"{result.prefill_tokens_per_second:.0f}",
+            f"{result.decode_tokens_per_second:.1f}",
+            f"{result.total_tokens_per_second:.1f}",
+            f"{result.mean_accepted_length:.2f}",
+            f"{result.speedup:.2f}x",
+        )
+    return table

@@ -1,0 +1,105 @@
+"""`specjax generate`."""
+
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.progress import MofNCompleteColumn, Progress
+
+from specjax.cli import options as shared
+from specjax.cli.files import read_text
+from specjax.cli.output import OrderedOutput, stderr_console, summary
+from specjax.cli.rows import Row, read_requests, tokenized
+from specjax.engine import Engine, Request
+from specjax.errors import SpecjaxError
+from specjax.presets import PRESETS, choose_preset
+
+DEFAULT_BATCH = 8
+
+
+def generate(
+    prompt: Annotated[str | None, typer.Argument(help="The prompt, or - to read it from stdin.")] = None,
+    model: shared.ModelFlag = None,
+    input_file: shared.InputFlag = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    as_json: shared.JsonFlag = False,
+    config: shared.ConfigFlag = None,
+    assignments: shared.SetFlag = None,
+    batch_size: Annotated[int | None, typer.Option(help="Rows decoded together (default up to 8).")] = None,
+    method: Annotated[str | None, typer.Option(metavar="NAME", help=f"{', '.join(PRESETS)}.")] = None,
+    draft_model: shared.DraftModelFlag = None,
+    drafter: Annotated[
+        str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="A trained drafter, for methods that use one.")
+    ] = None,
+    draft_length: shared.DraftLengthFlag = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Most tokens to generate (default 256).")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 (default) is greedy.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Keep the K likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Keep the likeliest tokens up to this mass.")] = None,
+    min_p: Annotated[float | None, typer.Option(help="Drop tokens under this share of the top one.")] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(help="1 (default) is off.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text.")] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past end-of-sequence.")] = False,
+    dtype: shared.DtypeFlag = None,
+    kv_budget: Annotated[
+        int | None, typer.Option(metavar="TOKENS", help="Tokens that a sparse method reads.")
+    ] = None,
+    tensor_parallel: Annotated[int | None, typer.Option(help="Devices to split the model over.")] = None,
+) -> None:
+    """Generate text for a prompt, or for each row of a JSONL file."""
+    flags = {key: value for key, value in locals().items() if key in shared.KEYS and value is not False}
+    options = shared.gather(config, assignments, flags)
+    preset = choose_preset(options.settings.get("method"), options.draft_model is not None)
+    for flag, value in (("--drafter", drafter), ("--kv-budget", kv_budget)):
+        if value is not None:
+            raise SpecjaxError(f"method {preset.name!r} does not use {flag}; leave it out")
+    if tensor_parallel not in (None, 1):
+        raise SpecjaxError("models run on one device; leave out --tensor-parallel")
+    if options.draft_model and not preset.uses_draft_model:
+        print(f"specjax: method {preset.name!r} does not use the draft model", file=sys.stderr)
+
+    rows = collect_rows(prompt, input_file, options.defaults)
+    settings = {"batch_size": min(len(rows), DEFAULT_BATCH)} | options.settings
+    engine = Engine(options.model, draft_model=options.draft_model, **settings)
+    rows = [tokenized(row, engine) for row in rows]
+    if input_file is None and isinstance(rows[0].request, SpecjaxError):
+        raise rows[0].request
+    run(engine, rows, as_json)
+    if any(isinstance(row.request, SpecjaxError) for row in rows):
+        raise typer.Exit(1)
+
+
+def collect_rows(prompt: str | None, input_file: Path | None, defaults: dict[str, Any]) -> list[Row]:
+    if input_file is not None and prompt is None:
+        return read_requests(input_file, defaults)
+    if input_file is not None or prompt is None:
+        raise SpecjaxError("give exactly one of a prompt, - for standard input, and --input FILE")
+    if prompt == "-":
+        prompt = read_text(Path("-")).removesuffix("\n")
+    return [Row("0", "the prompt", Request(prompt, **defaults))]
+
+
+def run(engine: Engine, rows: Sequence[Row], as_json: bool) -> None:
+    good = {index: row.request for index, row in enumerate(rows) if isinstance(row.request, Request)}
+    indices, console, completions = list(good), stderr_console(), []
+    if good:
+        with console.status("Loading and compiling"):
+            engine.warm_up()
+    output = OrderedOutput(rows, as_json)
+    # A bar would tear text that streams to the same terminal.
+    hidden = not console.is_terminal or sys.stdout.isatty()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    start = time.perf_counter()
+    with Progress(*columns, console=console, disable=hidden, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Generating", total=len(good))
+        for update in engine.stream(good.values()):
+            output.add(indices[update.index], update.text, update.completion)
+            if update.completion:
+                completions.append(update.completion)
+                bar.advance(task)
+    if completions:
+        console.print(summary(completions, time.perf_counter() - start))

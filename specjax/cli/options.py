@@ -1,0 +1,99 @@
+"""Gathers options from a config file, `--set` and flags, each overriding the one before."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from specjax.cli.files import read_text
+from specjax.engine.request import PROMPT_FIELDS, Request
+from specjax.errors import SpecjaxError
+from specjax.fields import check_keys, scalar_types
+from specjax.settings import Settings
+
+CONFIG_VERSION = 1
+REQUEST_KEYS = {name: kind for name, kind in scalar_types(Request).items() if name not in PROMPT_FIELDS}
+SETTING_KEYS = scalar_types(Settings)
+KEYS = {"model": str, "draft_model": str, **SETTING_KEYS, **REQUEST_KEYS}
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+# Flags that more than one command takes.
+ModelFlag = Annotated[str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="The target model.")]
+DraftModelFlag = Annotated[
+    str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="A smaller model with the same tokenizer.")
+]
+DraftLengthFlag = Annotated[int | None, typer.Option(metavar="K", help="Drafts a round (default 4).")]
+DtypeFlag = Annotated[str | None, typer.Option(help="bfloat16 (default) or float32.")]
+InputFlag = Annotated[Path | None, typer.Option("--input", metavar="FILE", help="JSONL, one request a line.")]
+ConfigFlag = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings and defaults.")]
+SetFlag = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any config key.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object a row.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    model: str
+    draft_model: str | None
+    settings: dict[str, Any]
+    defaults: dict[str, Any]  # for each request
+
+
+def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mapping[str, Any]) -> Options:
+    values = read_config(config) if config else {}
+    for assignment in assignments or ():
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise SpecjaxError(f"--set takes KEY=VALUE, not {assignment!r}")
+        values |= typed({key.strip(): text})
+    values |= {key: value for key, value in flags.items() if value is not None}
+    values = {key: value for key, value in values.items() if value is not None}
+    if "model" not in values:
+        raise SpecjaxError("no model was given; name a hub id or a folder with --model")
+    defaults = {key: value for key, value in values.items() if key in REQUEST_KEYS}
+    Request("check the defaults once, not on each row", **defaults)
+    settings = {key: value for key, value in values.items() if key in SETTING_KEYS}
+    return Options(values["model"], values.get("draft_model"), settings, defaults)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        # Every scalar stays text until its key says otherwise, so `stop: no` and `top_p: 1e-3` mean what they say.
+        values = yaml.load(read_text(path), yaml.BaseLoader) or {}
+    except (yaml.YAMLError, RecursionError) as error:
+        raise SpecjaxError(f"{path} is not valid YAML: {error}") from error
+    try:
+        if not isinstance(values, dict):
+            raise SpecjaxError("expected lines of `key: value`")
+        if (version := values.pop("version", str(CONFIG_VERSION))) != str(CONFIG_VERSION):
+            raise SpecjaxError(
+                f"this specjax reads config version {CONFIG_VERSION}, not {version}; upgrade it"
+            )
+        return typed(values)
+    except SpecjaxError as error:
+        raise SpecjaxError(f"{path}: {error}") from error
+
+
+def typed(values: Mapping[str, Any]) -> dict[str, Any]:
+    values = {key.replace("-", "_"): value for key, value in values.items()}
+    check_keys(values, KEYS, "config key")
+    return {key: convert(key, value) for key, value in values.items()}
+
+
+def convert(key: str, value: Any) -> Any:
+    """Text as the key's type. What does not convert is left for the key's own check to refuse."""
+    kind = KEYS[key]
+    if not isinstance(value, str):
+        if kind is not None:
+            raise SpecjaxError(f"{key} takes one value, not a list or a mapping")
+        return value
+    if value in ("", "null", "~"):
+        return None
+    if kind is bool:
+        return BOOLEANS.get(value.lower(), value)
+    try:
+        return value if kind is None else kind(value)
+    except ValueError:
+        return value

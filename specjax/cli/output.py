@@ -1,0 +1,98 @@
+"""Writes results in input order, as they become ready."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+
+from specjax.cli.rows import Row
+from specjax.engine import Completion
+from specjax.engine.results import accepted_length
+from specjax.errors import SpecjaxError
+
+
+def stderr_console() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def write(text: str) -> None:
+    """Always UTF-8, whatever the locale. A lone surrogate in an id comes out as its JSON escape."""
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+    sys.stdout.buffer.flush()
+
+
+def write_json(record: dict[str, Any]) -> None:
+    line = json.dumps(record, ensure_ascii=False)
+    for separator in "\x85\u2028\u2029":  # Legal in JSON, but many readers end a line there.
+        line = line.replace(separator, f"\\u{ord(separator):04x}")
+    write(line + "\n")
+
+
+def to_record(completion: Completion) -> dict[str, Any]:
+    record = dataclasses.asdict(completion)
+    stats = {}
+    for key, value in record["stats"].items():
+        if value is not None:
+            stats[key] = value
+        if key == "accepted":
+            stats["mean_accepted_length"] = completion.stats.mean_accepted_length
+    return record | {"stats": stats}
+
+
+class OrderedOutput:
+    """The first unfinished row streams. Later rows are held until their turn."""
+
+    def __init__(self, rows: Sequence[Row], as_json: bool) -> None:
+        self._rows, self._as_json = rows, as_json
+        self._text: dict[int, str] = {}
+        self._completions: dict[int, Completion] = {}
+        self._next = 0
+        self._drain()
+
+    def add(self, index: int, text: str, completion: Completion | None) -> None:
+        if not self._as_json:
+            self._text[index] = self._text.get(index, "") + text
+        if completion:
+            self._completions[index] = completion
+        self._drain()
+
+    def _drain(self) -> None:
+        while self._next < len(self._rows):
+            row = self._rows[self._next]
+            write(self._text.pop(self._next, ""))
+            if isinstance(row.request, SpecjaxError):
+                self._report(row, f"{row.place}: {row.request}")
+            elif completion := self._completions.pop(self._next, None):
+                if self._as_json:
+                    write_json({"id": row.id, **to_record(completion)})
+                else:
+                    write("\n")
+            else:
+                return
+            self._next += 1
+
+    def _report(self, row: Row, error: str) -> None:
+        if self._as_json:
+            write_json({"id": row.id, "error": error})
+        else:
+            print(f"specjax: {error}", file=sys.stderr)
+
+
+def summary(completions: Sequence[Completion], seconds: float) -> str:
+    """One line. A single request's speed is its decoding alone; a batch's includes prefill."""
+    stats = [completion.stats for completion in completions]
+    first, tokens = stats[0], sum(len(completion.token_ids) for completion in completions)
+    length = accepted_length(sum(each.accepted for each in stats), sum(each.rounds for each in stats))
+    if len(stats) > 1:
+        speed = f"{tokens} tokens for {len(stats)} requests, {tokens / seconds:.1f} tokens/s with prefill"
+    elif first.rounds:
+        speed = f"{tokens} tokens, {(tokens - 1) / first.decode_seconds:.1f} tokens/s"
+        speed += f", first token in {first.prefill_seconds:.2f} s"
+    else:
+        speed = f"1 token in {first.prefill_seconds:.2f} s"
+    method = f"{first.method}, {'lossless' if first.lossless else 'lossy'}, {first.backend} kernels"
+    notes = "".join(f"; {note}" for note in {each.note for each in stats} if note)
+    return f"{speed}, accepted length {length:.2f} ({method}){notes}"

@@ -1,0 +1,62 @@
+"""Turns the rows of an input file into requests. A bad row spoils only itself."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from specjax.cli.files import read_rows
+from specjax.engine import Engine, Request
+from specjax.errors import SpecjaxError
+from specjax.fields import check_keys, scalar_types
+
+ROW_KEYS = ["id", *scalar_types(Request)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    id: Any  # as the user wrote it, or the row's index as text
+    place: str
+    request: Request | SpecjaxError
+
+
+def read_requests(path: Path, defaults: Mapping[str, Any]) -> list[Row]:
+    rows = []
+    for index, (place, row) in enumerate(read_rows(path)):
+        given = row.get("id") if isinstance(row, dict) else None
+        rows.append(
+            Row(str(index) if given is None else given, f"{path}, {place}", to_request(row, defaults))
+        )
+    if not rows:
+        raise SpecjaxError(f"{path} has no rows; write one JSON object a line")
+    return rows
+
+
+def to_request(row: Any, defaults: Mapping[str, Any]) -> Request | SpecjaxError:
+    if isinstance(row, SpecjaxError):
+        return row
+    if not isinstance(row, dict):
+        return SpecjaxError('a row must be a JSON object, such as {"prompt": "Hello"}')
+    # Tables export an empty cell as null, and whole numbers in such a column as 8.0.
+    given = {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, value in row.items()
+        if key != "id" and value is not None
+    }
+    try:
+        check_keys(given, ROW_KEYS, "field")
+        return Request(**{**defaults, **given})
+    except SpecjaxError as error:
+        return error
+
+
+def tokenized(row: Row, engine: Engine) -> Row:
+    """The row with its prompt as token ids, or with the reason why the engine cannot run it."""
+    if isinstance(row.request, SpecjaxError):
+        return row
+    try:
+        ids = engine.tokenize(row.request)
+    except SpecjaxError as error:
+        return dataclasses.replace(row, request=error)
+    request = dataclasses.replace(row.request, prompt=None, messages=None, prompt_token_ids=ids)
+    return dataclasses.replace(row, request=request)

@@ -1,0 +1,45 @@
+"""Prompt lookup: drafts what followed the last few tokens when they occurred before."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from specjax.decoder import Drafter
+from specjax.errors import SpecjaxError
+from specjax.state import Params, Proposal, State, read_tokens
+from specjax.structs import part
+
+MAX_MATCH = 32
+
+
+@part
+class NgramDrafter(Drafter):
+    """Takes the longest match of `min_match` to `max_match` tokens, and of those the latest."""
+
+    min_match: int = 2
+    max_match: int = 4
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.min_match <= self.max_match <= MAX_MATCH:
+            raise SpecjaxError(
+                f"n-gram matches need 1 <= minimum <= maximum <= {MAX_MATCH}, "
+                f"not {self.min_match} and {self.max_match}"
+            )
+
+    def propose(
+        self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
+    ) -> tuple[State, Proposal]:
+        tokens, lengths = state.tokens, state.lengths
+        context = tokens.shape[1]
+        sources = jnp.arange(context, dtype=jnp.int32)[None]  # where a continuation would be copied from
+        matching = sources < lengths[:, None]
+        matched = jnp.zeros_like(tokens)
+        for back in range(1, self.max_match + 1):
+            recent = read_tokens(tokens, (lengths - back).clip(0), 1)
+            matching &= (sources >= back) & (jnp.roll(tokens, back, axis=1) == recent)
+            matched += matching.astype(jnp.int32)
+        longest, source = jnp.divmod((matched * context + sources).max(-1), context)
+
+        # A copy that runs into the end of the text carries on with its own drafts.
+        period = (lengths - source).clip(1)
+        drafts = jnp.take_along_axis(tokens, source[:, None] + jnp.arange(width)[None] % period[:, None], 1)
+        return state, Proposal(drafts, jnp.where(longest >= self.min_match, wanted, 0))

@@ -1,0 +1,152 @@
+"""Text in, text out."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias, overload
+
+from specjax.engine.compilation import enable_compilation_cache
+from specjax.engine.job import Job
+from specjax.engine.request import Request, encode
+from specjax.engine.results import Completion, Stats, Update
+from specjax.engine.runner import Runner
+from specjax.engine.scheduler import Scheduler
+from specjax.engine.sizing import plan_capacity
+from specjax.engine.source import Source, as_source
+from specjax.errors import SpecjaxError
+from specjax.fields import check_keys, scalar_types
+from specjax.models.load import parse_backend, parse_dtype
+from specjax.presets import choose_preset
+from specjax.settings import Settings
+from specjax.state import Params
+from specjax.text.stream import TextStream
+from specjax.text.tokenizer import check_same_tokens
+
+Prompt: TypeAlias = str | Request
+
+
+class Engine:
+    """Generates for any number of requests, `batch_size` at a time. Threads may share one engine.
+
+    Construction reads only configs and tokenizers. Weights load at `warm_up`, or with the first request.
+
+    Args:
+        model: The target's hub id or folder.
+        draft_model: A smaller model with the same tokenizer.
+        **settings: `method`, `draft_length`, `dtype`, `batch_size` and the others in docs/cli.md.
+    """
+
+    def __init__(
+        self, model: str | Path | Source, *, draft_model: str | Path | Source | None = None, **settings: Any
+    ) -> None:
+        check_keys(settings, scalar_types(Settings), "setting")
+        self._settings = Settings(**settings)
+        self._preset = choose_preset(self._settings.method, draft_model is not None)
+        self._decoder = self._preset.build(self._settings)
+        self._dtype = parse_dtype(self._settings.dtype)
+
+        self._target = as_source(model)
+        self._sources = [self._target]
+        if draft_model is not None and self._preset.uses_draft_model:
+            self._sources.append(self._target if draft_model == model else as_source(draft_model))
+            check_same_tokens(self._target.tokenizer, self._sources[1].tokenizer)
+        context = self._target.config.context_length
+        if (self._settings.max_context or 0) > context:
+            raise SpecjaxError(f"max_context is past the model's context; set it to {context} or less")
+
+        self._backend = parse_backend(self._settings.backend)
+        context = self._settings.max_context or context
+        self._capacity = plan_capacity(self._settings, self._sources, context, self._dtype, self._backend)
+        self._scheduler: Scheduler | None = None
+        self._unreported_compile_seconds = 0.0
+        self._lock = threading.Lock()
+
+    def warm_up(self) -> None:
+        """Loads the weights and compiles. Nothing compiles afterwards, whatever the requests."""
+        self._start()
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The ids that the model would be given. Raises `SpecjaxError` if the request cannot run."""
+        ids = encode(as_request(prompt), self._target.tokenizer, self._target.config.vocab_size)
+        context = self._capacity.context
+        if len(ids) >= context:
+            remedy = "shorten it"
+            if context < self._target.config.context_length:
+                remedy += ", or raise max_context or kv_tokens if memory allows"
+            raise SpecjaxError(
+                f"the prompt has {len(ids)} tokens, but the context holds {context} with the answer; {remedy}"
+            )
+        return ids
+
+    @overload
+    def generate(self, prompts: Prompt, **options: Any) -> Completion: ...
+    @overload
+    def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]: ...
+    def generate(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> Completion | list[Completion]:
+        """A completion for one prompt, or a list in order for many. `options` set `Request` fields on each."""
+        done = {
+            update.index: update.completion for update in self.stream(prompts, **options) if update.completion
+        }
+        return done[0] if isinstance(prompts, Prompt) else [done[index] for index in range(len(done))]
+
+    def stream(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> Iterator[Update]:
+        """Yields text as it is made. Every request is checked first. Closing the iterator cancels the rest."""
+        outbox: deque[Update] = deque()
+        prompts = [prompts] if isinstance(prompts, Prompt) else prompts
+        jobs = [
+            self._job(index, as_request(prompt, **options), outbox) for index, prompt in enumerate(prompts)
+        ]
+        return self._run(jobs, outbox) if jobs else iter(())
+
+    def _job(self, index: int, request: Request, outbox: deque[Update]) -> Job:
+        prompt = self.tokenize(request)
+        limit = min(len(prompt) + request.max_tokens, self._capacity.context)
+        shortest = min(source.config.context_length for source in self._sources)
+        stats = Stats(
+            method=self._preset.name,
+            lossless=self._decoder.lossless,
+            backend=self._backend.name,
+            prompt_tokens=len(prompt),
+            note=f"no drafts past the draft model's context of {shortest}" if limit > shortest else None,
+        )
+        text = TextStream(self._target.tokenizer, request.stop, prompt)
+        return Job(index, request, prompt, limit, self._target.config.eos_ids, text, stats, outbox)
+
+    def _start(self) -> Scheduler:
+        with self._lock:
+            if self._scheduler is None:
+                enable_compilation_cache()
+                params = Params(*(source.load(self._dtype, self._backend) for source in self._sources))
+                chunk = min(
+                    self._settings.prefill_chunk or self._backend.prefill_chunk, self._capacity.context
+                )
+                self._scheduler = Scheduler(Runner(self._decoder, params, self._capacity, chunk))
+                self._unreported_compile_seconds = self._scheduler.runner.compile_seconds
+            return self._scheduler
+
+    def _run(self, jobs: list[Job], outbox: deque[Update]) -> Iterator[Update]:
+        scheduler = self._start()
+        with self._lock:
+            for job in jobs:
+                job.stats = replace(job.stats, compile_seconds=self._unreported_compile_seconds)
+            self._unreported_compile_seconds = 0.0
+            scheduler.waiting.extend(jobs)
+        try:
+            unfinished = len(jobs)
+            while unfinished:
+                with self._lock:
+                    if not outbox:
+                        scheduler.advance()
+                while outbox:
+                    update = outbox.popleft()
+                    unfinished -= update.completion is not None
+                    yield update
+        finally:
+            scheduler.cancel(job for job in jobs if not job.finished)
+
+
+def as_request(prompt: Prompt, **options: Any) -> Request:
+    check_keys(options, scalar_types(Request), "option")
+    return replace(prompt, **options) if isinstance(prompt, Request) else Request(prompt, **options)

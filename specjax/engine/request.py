@@ -1,0 +1,69 @@
+"""What a user asks for."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from specjax.errors import SpecjaxError
+from specjax.fields import check_fields, option
+from specjax.text.tokenizer import Tokenizer
+
+PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+MAX_STOPS, MAX_STOP_LENGTH = 256, 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """One prompt, as text, as chat `messages` or as `prompt_token_ids`, with its options.
+
+    Text goes through the model's chat template unless `raw`. Without a `seed`, sampling differs each time.
+    """
+
+    prompt: str | None = None
+    _: dataclasses.KW_ONLY
+    messages: Sequence[Mapping[str, Any]] | None = None
+    prompt_token_ids: Sequence[int] | None = None
+    raw: bool = False
+    max_tokens: int = option(256, 1)
+    temperature: float = option(0.0, 0, 1e6)
+    top_k: int = option(0, -1)
+    top_p: float = option(1.0, 0, 1)
+    min_p: float = option(0.0, 0, 1)
+    repetition_penalty: float = option(1.0, 1e-3, 1e3)
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if sum(getattr(self, name) is not None for name in PROMPT_FIELDS) != 1:
+            raise SpecjaxError("a request needs exactly one of prompt, messages and prompt_token_ids")
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(stops, list | tuple) or not all(isinstance(stop, str) and stop for stop in stops):
+            raise SpecjaxError("stop must be text or a list of texts, none of them empty")
+        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+            raise SpecjaxError(f"stop may hold {MAX_STOPS} texts of up to {MAX_STOP_LENGTH} characters")
+
+
+def encode(request: Request, tokenizer: Tokenizer, vocabulary: int) -> list[int]:
+    if request.prompt is not None:
+        if not (request.prompt if request.raw else request.prompt.strip()):
+            raise SpecjaxError("the prompt is empty; give some text")
+        chat = [{"role": "user", "content": request.prompt}]
+        ids: Any = tokenizer.encode(request.prompt) if request.raw else tokenizer.encode_chat(chat)
+    elif request.messages is not None:
+        ids = tokenizer.encode_chat(request.messages)
+    else:
+        ids = request.prompt_token_ids
+        ids = np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids
+    if not isinstance(ids, list | tuple | range):
+        raise SpecjaxError("prompt_token_ids must be a list of whole numbers")
+    if not ids:
+        raise SpecjaxError("the prompt is empty; give at least one token")
+    for token in ids:
+        if isinstance(token, bool) or not isinstance(token, numbers.Integral) or not 0 <= token < vocabulary:
+            raise SpecjaxError(f"the prompt holds {token!r}, but token ids run from 0 to {vocabulary - 1}")
+    return [int(token) for token in ids]

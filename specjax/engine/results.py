@@ -1,0 +1,50 @@
+"""What a user gets back."""
+
+import dataclasses
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stats:
+    """One request's counters. `rounds` counts the target's passes after prefill, which gives the first token."""
+
+    method: str
+    lossless: bool
+    backend: str
+    prompt_tokens: int
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    kv_bytes_read: int = 0
+    compile_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    note: str | None = None  # why the method could not work in full, if so
+
+    @property
+    def mean_accepted_length(self) -> float:
+        return accepted_length(self.accepted, self.rounds)
+
+
+def accepted_length(accepted: int, rounds: int) -> float:
+    """Tokens a round, the target's own included."""
+    return 1 + accepted / max(rounds, 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Completion:
+    """`token_ids` ends with the token that stopped it, if one did. `text` omits it, and any stop string."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    stats: Stats
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Update:
+    """New text for the request at `index`. Its last update carries the completion."""
+
+    index: int
+    text: str
+    completion: Completion | None = None

@@ -1,0 +1,85 @@
+"""Continuous batching: which job holds which row and pages, and what runs next."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from specjax.engine.job import Job
+from specjax.engine.runner import Runner
+
+# Rounds go to the device in bursts of about this long: few enough calls, and text still flows.
+BURST_SECONDS = 0.05
+
+
+class Scheduler:
+    """First come, first served. A job reserves all its pages at admission, so it never stalls later."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.waiting: deque[Job] = deque()
+        self.running: dict[int, Job] = {}  # by row, in order of admission
+        self.free_pages = list(range(runner.capacity.pages))
+        self._pages: dict[int, list[int]] = {}
+        self._cancelled: deque[Job] = deque()
+        self._burst = 1
+
+    def advance(self) -> None:
+        """Admits what fits, runs about one chunk's worth of prompts, then a burst of rounds."""
+        self._drop_cancelled()
+        self._admit()
+        was_decoding = any(job.output for job in self.running.values())
+        budget = self.runner.chunk
+        for row, job in list(self.running.items()):
+            if not job.output and budget > 0:
+                budget -= self._prefill(row, job)
+        if was_decoding:  # Otherwise a first token would wait for the burst.
+            self._decode()
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        """Marks jobs for removal. It may be called by the garbage collector, in the middle of `advance`."""
+        self._cancelled.extend(jobs)
+
+    def _drop_cancelled(self) -> None:
+        cancelled = {self._cancelled.popleft() for _ in range(len(self._cancelled))}
+        if cancelled:
+            self.waiting = deque(job for job in self.waiting if job not in cancelled)
+            for row in [row for row, job in self.running.items() if job in cancelled]:
+                self._release(row)
+
+    def _admit(self) -> None:
+        capacity = self.runner.capacity
+        while self.waiting and len(self.running) < capacity.batch:
+            needed = -(-self.waiting[0].limit // capacity.page_size)
+            if needed > len(self.free_pages):
+                return
+            job = self.waiting.popleft()
+            row = next(row for row in range(capacity.batch) if row not in self.running)
+            self.running[row], self._pages[row] = job, self.free_pages[:needed]
+            del self.free_pages[:needed]
+            self.runner.admit(row, job.prompt, job.limit, job.sampling(), self._pages[row])
+
+    def _release(self, row: int) -> None:
+        del self.running[row]
+        self.free_pages[:0] = self._pages.pop(row)  # Reused first, so untouched pages stay untouched.
+        self.runner.idle(row)
+
+    def _prefill(self, row: int, job: Job) -> int:
+        count = min(self.runner.chunk, len(job.prompt) - job.prefilled)
+        start = time.perf_counter()
+        info = self.runner.prefill(row)
+        job.add_prefill(count, time.perf_counter() - start, info.tokens[row, : info.emitted[row]].tolist())
+        if job.finished:
+            self._release(row)
+        return count
+
+    def _decode(self) -> None:
+        start = time.perf_counter()
+        rounds = self.runner.decode(self._burst)
+        self._burst = max(1, int(BURST_SECONDS * len(rounds) / (time.perf_counter() - start)))
+        for info in rounds:
+            for row, job in list(self.running.items()):
+                if info.emitted[row]:
+                    tokens = info.tokens[row, : info.emitted[row]].tolist()
+                    job.add_round(tokens, int(info.drafted[row]), int(info.kv_bytes_read[row]))
+                if job.finished:
+                    self._release(row)

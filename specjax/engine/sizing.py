@@ -1,0 +1,38 @@
+"""Sizes the KV pool to the memory that the weights leave."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from specjax.engine.source import Source
+from specjax.kv.paged import Capacity, bytes_per_token
+from specjax.memory import free_bytes, require_memory
+from specjax.settings import Settings
+from specjax_kernels import Backend
+
+KV_SHARE = 0.8  # of what the weights leave; the rest is for activations and the compiler
+SMALLEST_POOL = 1024  # tokens
+
+
+def plan_capacity(
+    settings: Settings, sources: Sequence[Source], context: int, dtype: jnp.dtype, backend: Backend
+) -> Capacity:
+    """Pages for every row's whole context if they fit. If not, requests queue for pages as for rows."""
+    page_size = settings.page_size or backend.page_size
+    weights = sum(source.bytes_to_load(dtype, backend) for source in sources)
+    token_bytes = sum(bytes_per_token(source.config, dtype) for source in sources)
+    tokens = settings.kv_tokens
+    if tokens is None:
+        tokens = settings.batch_size * -(-context // page_size) * page_size
+        fitting = max(SMALLEST_POOL, int(KV_SHARE * (free_bytes() - weights) / token_bytes))
+        if fitting < tokens:
+            # Only its top three bits, so that drift in free memory rarely misses the compilation cache.
+            spare_bits = fitting.bit_length() - 3
+            tokens = fitting >> spare_bits << spare_bits
+    require_memory(
+        weights + tokens * token_bytes,
+        f"the weights and {tokens} tokens of KV",
+        remedy="use a smaller model, bfloat16 or a lower kv_tokens",
+    )
+    pages = -(-tokens // page_size)
+    return Capacity(settings.batch_size, min(context, pages * page_size), pages, page_size)

@@ -1,0 +1,58 @@
+"""Checks users' values against a dataclass's annotations, with one-line errors that name the key."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import reprlib
+import typing
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from specjax.errors import SpecjaxError
+
+KINDS: dict[type, tuple[Any, str]] = {
+    bool: (bool | np.bool_, "true or false"),
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a number"),
+    str: (str, "text"),
+}
+
+
+def option(default: Any, low: float = -math.inf, high: float = math.inf) -> Any:
+    """A numeric field with inclusive bounds."""
+    return dataclasses.field(default=default, metadata={"bounds": (low, high)})
+
+
+def scalar_types(cls: type) -> dict[str, type | None]:
+    """Each field's type if it is a plain scalar, optional or not."""
+    options = {
+        field.name: set(typing.get_args(field.type) or [field.type]) for field in dataclasses.fields(cls)
+    }
+    alone = {name: kinds - {type(None)} for name, kinds in options.items()}
+    return {name: next((kind for kind in KINDS if kinds == {kind}), None) for name, kinds in alone.items()}
+
+
+def check_fields(instance: Any) -> None:
+    kinds = scalar_types(type(instance))
+    for field in dataclasses.fields(instance):
+        value, kind = getattr(instance, field.name), kinds[field.name]
+        if kind is None or (value is None and field.default is None):
+            continue
+        accepted, wording = KINDS[kind]
+        if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
+            raise SpecjaxError(f"{field.name} must be {wording}, not {reprlib.repr(value)}")
+        low, high = field.metadata.get("bounds", (None, None))
+        if low is not None and not low <= value <= high:  # NaN fails too.
+            bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise SpecjaxError(f"{field.name} must be {bounds}, not {reprlib.repr(value)}")
+
+
+def check_keys(keys: Iterable[Any], known: Collection[str], what: str) -> None:
+    for key in keys:
+        if key not in known:
+            close = difflib.get_close_matches(str(key), known, n=1)
+            remedy = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(sorted(known))}"
+            raise SpecjaxError(f"unknown {what} {key!r}; {remedy}")

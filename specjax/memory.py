@@ -1,0 +1,54 @@
+"""How much memory is left, so that a model too large is refused before the system kills the process."""
+
+import resource
+from pathlib import Path
+
+import jax
+import psutil
+
+from specjax.errors import SpecjaxError
+
+# (limit, usage, statistics, the statistics that count reclaimable file pages), for cgroups v2 and v1.
+CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat", ("active_file", "inactive_file")),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        ("total_active_file", "total_inactive_file"),
+    ),
+)
+
+
+def container_room(root: Path = Path("/sys/fs/cgroup")) -> int | None:
+    for limit, usage, statistics, reclaimable in CGROUP_FILES:
+        try:
+            counters = dict(line.split() for line in (root / statistics).read_text().splitlines())
+            used = int((root / usage).read_text()) - sum(int(counters.get(name, 0)) for name in reclaimable)
+            return int((root / limit).read_text()) - used
+        except (OSError, ValueError):  # Not this version of cgroups, or a limit of "max".
+            continue
+    return None
+
+
+def host_room() -> int:
+    rooms = [psutil.virtual_memory().available, container_room()]
+    address_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_limit != resource.RLIM_INFINITY:
+        rooms.append(address_limit - psutil.Process().memory_info().vms)
+    return max(0, min(room for room in rooms if room is not None))
+
+
+def free_bytes() -> int:
+    """Free memory on the default device."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return host_room()
+
+
+def require_memory(needed: int, what: str, remedy: str = "use a smaller model or bfloat16") -> None:
+    if needed > (free := free_bytes()):
+        raise SpecjaxError(
+            f"not enough memory for {what}: {needed / 1e9:.2f} GB needed, {free / 1e9:.2f} GB free; {remedy}"
+        )

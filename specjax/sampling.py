@@ -1,0 +1,151 @@
+"""From logits to the distribution that a request asked for. Drafters and the verifier share all of it."""
+
+import enum
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
+
+from specjax.structs import pytree
+
+Scores: TypeAlias = Float[Array, "batch width vocabulary"]
+
+
+@pytree
+class Sampling:
+    """Sampling settings, each one value or an array with a value for each row. Changing them never recompiles.
+
+    They apply in Transformers' order: repetition penalty, temperature, top-k, top-p, min-p.
+    """
+
+    temperature: ArrayLike = 0.0  # 0 is greedy
+    top_k: ArrayLike = 0  # 0 or less is off
+    top_p: ArrayLike = 1.0
+    min_p: ArrayLike = 0.0
+    repetition_penalty: ArrayLike = 1.0
+    seed: ArrayLike = 0  # A single seed s gives the rows s, s + 1, ...
+    ignore_eos: ArrayLike = False
+
+
+@pytree
+class RowSampling:
+    """`Sampling` with one value for each row, in fixed dtypes."""
+
+    temperature: Float[Array, " batch"]
+    top_k: Int[Array, " batch"]
+    top_p: Float[Array, " batch"]
+    min_p: Float[Array, " batch"]
+    repetition_penalty: Float[Array, " batch"]
+    seed: Int[Array, " batch"]
+    ignore_eos: Bool[Array, " batch"]
+
+
+def for_rows(sampling: Sampling, batch: int) -> RowSampling:
+    def spread(value: ArrayLike, dtype: type) -> Array:
+        return jnp.broadcast_to(jnp.asarray(value, dtype), (batch,))
+
+    seed = spread(sampling.seed, jnp.uint32)
+    return RowSampling(
+        temperature=spread(sampling.temperature, jnp.float32),
+        top_k=spread(sampling.top_k, jnp.int32),
+        top_p=spread(sampling.top_p, jnp.float32),
+        min_p=spread(sampling.min_p, jnp.float32),
+        repetition_penalty=spread(sampling.repetition_penalty, jnp.float32),
+        seed=seed if jnp.ndim(sampling.seed) else seed + jnp.arange(batch, dtype=jnp.uint32),
+        ignore_eos=spread(sampling.ignore_eos, jnp.bool_),
+    )
+
+
+class Use(enum.IntEnum):
+    DRAFT = 0
+    ACCEPT = 1
+    NEXT = 2
+
+
+def round_keys(
+    sampling: RowSampling, lengths: Int[Array, " batch"], use: Use, index: Int[Array, " batch"] | None = None
+) -> Key[Array, " batch"]:
+    """Keys from a request's seed and progress alone. Every round starts at a new length, so none repeats."""
+    keys = jax.vmap(lambda seed: jax.random.key(seed, impl="threefry2x32"))(sampling.seed)
+    for data in (lengths, jnp.full_like(lengths, int(use)), *(() if index is None else (index,))):
+        keys = jax.vmap(jax.random.fold_in)(keys, data)
+    return keys
+
+
+def penalize(
+    logits: Scores,
+    sampling: RowSampling,
+    tokens: Int[Array, "batch context"],
+    positions: Int[Array, "batch width"],
+) -> Scores:
+    """Applies the repetition penalty. The logits for a position answer for all `tokens` before it."""
+
+    def penalized() -> Scores:
+        context = tokens.shape[1]
+        never = jnp.full(logits.shape[-1], context, jnp.int32)
+        first_seen = jax.vmap(lambda row: never.at[row].min(jnp.arange(context, dtype=jnp.int32)))(tokens)
+        penalty = sampling.repetition_penalty[:, None, None]
+        lowered = jnp.where(logits > 0, logits / penalty, logits * penalty)
+        return jnp.where(first_seen[:, None] < positions[..., None], lowered, logits)
+
+    return lax.cond((sampling.repetition_penalty != 1).any(), penalized, lambda: logits)
+
+
+def keep_top(weights: Scores, enough: Callable[[Bool[Array, "..."]], Bool[Array, "batch width"]]) -> Scores:
+    """Keeps the fewest top weights that are `enough`, and any that tie with the last.
+
+    Bisects on the threshold's bits, which is far cheaper than sorting a vocabulary. Weights lie in [0, 1].
+    """
+    bits = lax.bitcast_convert_type(weights, jnp.int32)
+
+    def raise_if_enough(step: Int[Array, ""], threshold: Int[Array, "batch width"]) -> Array:
+        higher = threshold | (1 << (29 - step))
+        return jnp.where(enough(bits >= higher[..., None]), higher, threshold)
+
+    threshold = lax.fori_loop(0, 30, raise_if_enough, jnp.zeros(weights.shape[:-1], jnp.int32))
+    return jnp.where(bits >= threshold[..., None], weights, 0.0)
+
+
+def probabilities(logits: Scores, sampling: RowSampling) -> Scores:
+    """The distribution after temperature and the filters. A greedy row's is one-hot."""
+    temperature = sampling.temperature[:, None, None]
+    gaps = logits - logits.max(-1, keepdims=True)
+    weights = jnp.exp(gaps / jnp.clip(temperature, 1e-30, 1e30))
+
+    def top_k(weights: Scores) -> Scores:
+        k = jnp.where(sampling.top_k > 0, sampling.top_k, logits.shape[-1])
+        return keep_top(weights, lambda kept: kept.sum(-1, dtype=jnp.int32) >= k[:, None])
+
+    def top_p(weights: Scores) -> Scores:
+        share = sampling.top_p[:, None]
+        mass = jnp.where(share < 1, jnp.maximum(share * weights.sum(-1), 1.0), jnp.inf)
+        return keep_top(weights, lambda kept: jnp.where(kept, weights, 0.0).sum(-1) >= mass)
+
+    weights = lax.cond((sampling.top_k > 0).any(), top_k, lambda same: same, weights)
+    weights = lax.cond((sampling.top_p < 1).any(), top_p, lambda same: same, weights)
+    weights = jnp.where(weights >= sampling.min_p[:, None, None], weights, 0.0)  # The top weight is 1.
+    greedy = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=jnp.float32)
+    return jnp.where(temperature > 0, weights / weights.sum(-1, keepdims=True), greedy)
+
+
+def draw(keys: Key[Array, " batch"], weights: Float[Array, "batch vocabulary"]) -> Int[Array, " batch"]:
+    return jax.vmap(jax.random.categorical)(keys, jnp.log(weights)).astype(jnp.int32)
+
+
+def sample(
+    logits: Float[Array, "batch vocabulary"], sampling: RowSampling, keys: Key[Array, " batch"]
+) -> tuple[Int[Array, " batch"], Float[Array, "batch vocabulary"]]:
+    """A token for each row, and the distribution that it was drawn from."""
+
+    def sampled() -> tuple[Array, Array]:
+        probs = probabilities(logits[:, None], sampling)[:, 0]
+        return draw(keys, probs), probs
+
+    def greedy() -> tuple[Array, Array]:
+        best = logits.argmax(-1).astype(jnp.int32)
+        return best, jax.nn.one_hot(best, logits.shape[-1], dtype=jnp.float32)
+
+    return lax.cond((sampling.temperature > 0).any(), sampled, greedy)

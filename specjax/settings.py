@@ -1,0 +1,26 @@
+"""An engine's settings: what fixes its compiled programs. A request's own options are in `Request`."""
+
+import dataclasses
+
+from specjax.fields import check_fields, option
+from specjax.schedules.base import MAX_DRAFTS
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None leaves the choice to the method, the backend or the model."""
+
+    method: str | None = None
+    draft_length: int | None = option(None, 0, MAX_DRAFTS)
+    ngram_min: int = 2
+    ngram_max: int = 4
+    dtype: str = "bfloat16"
+    backend: str = "auto"
+    batch_size: int = option(1, 1, 4096)
+    max_context: int | None = option(None, 2, 2**24)
+    kv_tokens: int | None = option(None, 2, 2**30)
+    page_size: int | None = option(None, 1, 4096)
+    prefill_chunk: int | None = option(None, 1, 2**16)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
