@@ -56,6 +56,9 @@ class Backend:
             out = product(rows)
         return out.reshape(*x.shape[:-1], -1)
 
+    def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
+        return x.sum(-1, keepdims=True)
+
     def attend(self, q: Float[Array, "batch width heads dim"], pool: Pool, rows: Rows) -> Partial:
         """Attention as `Rows` describes it, with work bounded by the live lengths."""
         return attend_pages(q, pool, rows)

@@ -51,9 +51,12 @@ class Model:
     backend: Backend = static()
 
 
-def rms_norm(x: Float[Array, "*rows size"], scale: Float[Array, " size"], eps: float) -> Float[Array, "..."]:
-    mean_square = jnp.mean(x * x, axis=-1, keepdims=True)
-    return x * lax.rsqrt(mean_square + eps) * jnp.broadcast_to(scale, x.shape)
+def rms_norm(
+    backend: Backend, x: Float[Array, "*rows size"], scale: Float[Array, " size"], eps: float
+) -> Float[Array, "*rows size"]:
+    root = jnp.sqrt(backend.row_sums(x * x) / x.shape[-1] + eps)
+    # The maximum keeps XLA from substituting rsqrt, whose rounding depends on the vector width.
+    return x * (1 / jnp.maximum(root, 1e-30)) * jnp.broadcast_to(scale, x.shape)
 
 
 def project(backend: Backend, linear: Linear, x: Float[Array, "..."], live: Live) -> Float[Array, "..."]:
@@ -66,11 +69,12 @@ def project(backend: Backend, linear: Linear, x: Float[Array, "..."], live: Live
 def before_attention(
     config: ModelConfig, backend: Backend, layer: Layer, x: Hidden, angles: tuple[Array, Array], live: Live
 ) -> tuple[Heads, Heads, Heads]:
-    qkv = project(backend, layer.qkv, rms_norm(x, layer.attention_norm, config.norm_eps), live)
+    qkv = project(backend, layer.qkv, rms_norm(backend, x, layer.attention_norm, config.norm_eps), live)
     heads = qkv.reshape(*live.shape, -1, config.head_dim)
     q, k, v = jnp.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=2)
     if layer.q_norm is not None and layer.k_norm is not None:
-        q, k = rms_norm(q, layer.q_norm, config.norm_eps), rms_norm(k, layer.k_norm, config.norm_eps)
+        q = rms_norm(backend, q, layer.q_norm, config.norm_eps)
+        k = rms_norm(backend, k, layer.k_norm, config.norm_eps)
     return rotate(q, *angles), rotate(k, *angles), v
 
 
@@ -79,9 +83,17 @@ def after_attention(
     config: ModelConfig, backend: Backend, layer: Layer, x: Hidden, attended: Heads, live: Live
 ) -> Hidden:
     x += project(backend, layer.output, attended.reshape(*live.shape, -1), live)
-    gate_up = project(backend, layer.gate_up, rms_norm(x, layer.mlp_norm, config.norm_eps), live)
+    gate_up = project(backend, layer.gate_up, rms_norm(backend, x, layer.mlp_norm, config.norm_eps), live)
     gate, up = jnp.split(gate_up, 2, axis=-1)
     return x + project(backend, layer.down, jax.nn.silu(gate) * up, live)
+
+
+def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carry:
+    """XLA would fuse `compute` into every layer. On a CPU it ignores barriers, but not conditionals."""
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(needed, compute, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(compute))),
+        default=lambda: lax.optimization_barrier(compute()),
+    )
 
 
 def forward(
@@ -94,7 +106,7 @@ def forward(
 ) -> tuple[Carry, Hidden]:
     """Runs the layers, threading `carry` through `attend(carry, layer index, q, k, v)`."""
     config, backend = model.config, model.backend
-    angles = rotation(config.rope, config.head_dim, positions)
+    angles = computed_once(lambda: rotation(config.rope, config.head_dim, positions), live.any())
     x = backend.take(model.embedding, tokens)
     for index, layer in enumerate(model.layers):
         carry, attended = attend(carry, index, *before_attention(config, backend, layer, x, angles, live))
@@ -104,4 +116,4 @@ def forward(
 
 def unembed(model: Model, x: Hidden, live: Live) -> Float[Array, "batch width vocabulary"]:
     head = model.embedding if model.head is None else model.head
-    return model.backend.matmul(rms_norm(x, model.norm, model.config.norm_eps), head, live)
+    return model.backend.matmul(rms_norm(model.backend, x, model.norm, model.config.norm_eps), head, live)

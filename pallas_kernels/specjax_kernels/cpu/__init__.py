@@ -16,6 +16,8 @@ from specjax_kernels.partial import Partial
 from specjax_kernels.reference import Backend
 
 PANEL = 16  # kPanel in tile.h
+STREAMS = 4  # kStreams in matmul.h
+PANELS_IN_CACHE = 4
 HUGE_PAGE = 2 << 20
 
 
@@ -24,7 +26,7 @@ HUGE_PAGE = 2 << 20
 class Panels:
     """A matrix cut into panels of 16 columns. A word is a float32, or a uint32 holding two bfloat16."""
 
-    words: Shaped[Array | np.ndarray, "panels steps 16"]
+    words: Shaped[Array | np.ndarray, "streams panels steps 16"]
     columns: int = dataclasses.field(metadata={"static": True})
     depth: int = dataclasses.field(metadata={"static": True})
 
@@ -46,33 +48,38 @@ class CpuBackend(Backend):
 
     def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Panels:
         columns, depth = matrix.shape
-        padding = ((0, -columns % PANEL), (0, depth % (4 // matrix.itemsize)))
+        padding = ((0, -columns % PANEL), (0, -depth % (STREAMS * 4 // matrix.itemsize)))
         padded = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
         words = padded.view(np.float32 if matrix.dtype == np.float32 else np.uint32)
-        panels = words.reshape(-1, PANEL, words.shape[1]).swapaxes(1, 2)
+        panels = words.reshape(len(words) // PANEL, PANEL, -1, STREAMS).transpose(3, 0, 2, 1)
         packed = allocate(panels.shape, panels.dtype)
-        packed[...] = panels
+        for first in range(0, panels.shape[1], PANELS_IN_CACHE):
+            packed[:, first : first + PANELS_IN_CACHE] = panels[:, first : first + PANELS_IN_CACHE]
         return Panels(packed, columns, depth)
 
     def take(self, weight: Panels, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
         ids = ids.clip(0, weight.columns - 1)
-        words = jnp.asarray(weight.words)[ids // PANEL, :, ids % PANEL]
-        if words.dtype == jnp.float32:
-            return words
-        halves = jnp.stack([words << 16, words >> 16 << 16], axis=-1).reshape(*ids.shape, -1)
-        return lax.bitcast_convert_type(halves, jnp.float32)[..., : weight.depth]
+        words = jnp.asarray(weight.words)[:, ids // PANEL, :, ids % PANEL].swapaxes(-1, -2)
+        if words.dtype == jnp.uint32:
+            words = lax.bitcast_convert_type(jnp.stack([words << 16, words >> 16 << 16], axis=-1), jnp.float32)
+        return words.reshape(*ids.shape, -1)[..., : weight.depth]
 
     def matmul(
         self, x: Float[Array, "*rows depth"], weight: Panels, live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows columns"]:
         if x.shape[-1] != weight.depth or live.shape != x.shape[:-1]:  # The kernel trusts its shapes.
             raise TypeError(f"x {x.shape} and live {live.shape} do not fit a depth of {weight.depth}")
-        rows = x.reshape(-1, weight.depth)
-        if weight.words.dtype != jnp.float32 and weight.depth % 2:
-            rows = jnp.pad(rows, ((0, 0), (0, 1)))
-        result = jax.ShapeDtypeStruct((len(rows), len(weight.words) * PANEL), jnp.float32)
+        _, panels, steps, _ = weight.words.shape
+        depth = STREAMS * steps * (2 if weight.words.dtype == jnp.uint32 else 1)
+        rows = jnp.pad(x.reshape(-1, weight.depth), ((0, 0), (0, depth - weight.depth)))
+        result = jax.ShapeDtypeStruct((len(rows), panels * PANEL), jnp.float32)
         out = jax.ffi.ffi_call("specjax_matmul", result)(rows, weight.words, live.reshape(-1))
         return out[:, : weight.columns].reshape(*x.shape[:-1], -1)
+
+    def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
+        """Through the matmul kernel, since XLA orders a sum differently for different numbers of rows."""
+        ones = jnp.ones((STREAMS, 1, -(-x.shape[-1] // STREAMS), PANEL), jnp.float32)
+        return self.matmul(x, Panels(ones, 1, x.shape[-1]), jnp.ones(x.shape[:-1], jnp.bool_))
 
     def attend(self, q: Float[Array, "batch width heads dim"], pool: Pool, rows: Rows) -> Partial:
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (q.shape, q.shape[:-1])]

@@ -41,8 +41,7 @@ def compiler_flags() -> list[str]:
     return [
         "-std=c++17",
         "-O2",
-        native,
-        "-ffp-contract=off",
+        native, "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility-inlines-hidden",
         "-DNDEBUG",
         "-shared",
         "-fPIC",

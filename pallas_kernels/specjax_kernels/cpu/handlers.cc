@@ -15,8 +15,8 @@ ffi::Error run_matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weight, ffi::Buf
                       ffi::ResultBufferR2<ffi::F32> out) {
   const Matmul problem{x.typed_data(),    static_cast<const Word*>(weight.untyped_data()),
                        live.typed_data(), out->typed_data(),
-                       x.dimensions()[0], weight.dimensions()[0],
-                       weight.dimensions()[1]};
+                       x.dimensions()[0], weight.dimensions()[1],
+                       weight.dimensions()[2]};
   (weight.element_type() == ffi::F32 ? matmul<float> : matmul<Bfloat16>)(problem, *team);
   return ffi::Error::Success();
 }

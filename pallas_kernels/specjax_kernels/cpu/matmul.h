@@ -9,15 +9,23 @@
 namespace specjax {
 
 struct Matmul {
-  const float* x;      // [rows][steps * elements in a word]
-  const Word* weight;  // [panels][steps][kPanel]
+  const float* x;      // [rows][kStreams * steps * elements in a word]
+  const Word* weight;  // [kStreams][panels][steps][kPanel]
   const bool* live;    // [rows]; a dead row costs nothing and gives zeros
   float* out;          // [rows][panels * kPanel]
   int64_t rows, panels, steps;
 };
 
-constexpr int64_t kStreamAhead = 2048;       // bytes; about one memory latency of reading
+constexpr int kStreams = 4;                  // a core reads several streams faster than one
+constexpr int64_t kStreamAhead = 512;        // bytes; about one memory latency of reading
 constexpr int64_t kInputBlock = 256 * 1024;  // bytes of x that stay in L2 while the panels pass
+
+// Out of line, so that its loop has every register.
+template <class Element, int Rows>
+__attribute__((noinline)) void matmul_tile(const float* const* in, Panels weights, float* const* out,
+                                           int64_t column, Prefetch ahead) {
+  tile<Element, Rows, 1, kStreams>(in, weights, out, column, ahead);
+}
 
 template <class Element>
 void multiply_panel(const Matmul& m, const float* const* in, float* const* out, int rows, int64_t panel) {
@@ -30,8 +38,8 @@ void multiply_panel(const Matmul& m, const float* const* in, float* const* out, 
   for (int t = 0, row = 0; t < tiles; ++t) {
     const int height = ceil_div(rows - row, tiles - t);
     with_rows(height, [&](auto Rows) {
-      tile<Element, Rows, 1>(in + row, weight, m.steps, out + row, panel * kPanel,
-                             {next + t * panel_bytes / tiles, stride});
+      matmul_tile<Element, Rows>(in + row, {weight, m.steps, m.panels * m.steps * kPanel}, out + row,
+                                 panel * kPanel, {next + t * stride * m.steps, stride});
     });
     row += height;
   }
@@ -39,7 +47,7 @@ void multiply_panel(const Matmul& m, const float* const* in, float* const* out, 
 
 template <class Element>
 void matmul(const Matmul& m, Team& team) {
-  const int64_t depth = m.steps * kPerWord<Element>, columns = m.panels * kPanel;
+  const int64_t depth = kStreams * m.steps * kPerWord<Element>, columns = m.panels * kPanel;
   std::vector<const float*> in;
   std::vector<float*> out;
   for (int64_t row = 0; row < m.rows; ++row) {

@@ -1,9 +1,9 @@
 // The few vector operations that differ by instruction set. All else is portable vector arithmetic.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
-#include <initializer_list>
 
 #if defined(__AVX2__) && defined(__FMA__)
 #define SPECJAX_AVX2 1
@@ -32,8 +32,6 @@ using Word = uint32_t;  // one float32, or two bfloat16 with the earlier in the 
 using Bfloat16 = uint16_t;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 template <class Vector>
 SPECJAX_INLINE Vector load(const void* from) {
@@ -62,44 +60,43 @@ SPECJAX_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
-SPECJAX_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
-
-SPECJAX_INLINE Floats widen(const float* from) { return load<Floats>(from); }
-
-SPECJAX_INLINE Floats widen(const Bfloat16* from) {
-#if defined(SPECJAX_AVX2) && !defined(__AVX512F__)
-  return (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+// `b` if either is NaN.
+SPECJAX_INLINE Floats maximum(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(SPECJAX_AVX2)
+  return _mm256_max_ps(a, b);
 #else
-  return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
+  return a > b ? a : b;
 #endif
 }
 
 SPECJAX_INLINE float largest_lane(Floats v) {
-  float lanes[kLanes];
-  store(lanes, v);
-  SPECJAX_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    SPECJAX_UNROLL for (int i = 0; i < half; ++i) {
-      lanes[i] = lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
-    }
-  }
-  return lanes[0];
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_ps(v);
+#elif defined(SPECJAX_AVX2)
+  v = maximum(v, _mm256_permute2f128_ps(v, v, 1));
+  v = maximum(v, _mm256_permute_ps(v, 0x4E));
+  return maximum(v, _mm256_permute_ps(v, 0xB1))[0];
+#else
+  return std::max({v[0], v[1], v[2], v[3]});
+#endif
 }
 
-// 2^x for x <= 0, to about one ulp. Exactly 1 at 0, and exactly 0 from -127 down.
+// 2^x for x <= 0, to about two ulps. Exactly 1 at 0, and exactly 0 from -127 down.
 SPECJAX_INLINE Floats exp2(Floats x) {
   x = maximum(splat(-127.f), x);
   const Floats rounder = splat(12582912.f + 127.f);  // 1.5 * 2^23 leaves a biased exponent in the low bits
   const Floats shifted = x + rounder;
   const Floats fraction = x - (shifted - rounder);
+  constexpr float kTerms[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, .24022651f, .69314718f, 1.f};
   Floats series = splat(1.5403530e-4f);  // (ln 2)^n / n!
-  SPECJAX_UNROLL for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, .24022651f, .69314718f, 1.f}) {
-    series = fma(series, fraction, splat(term));
-  }
+  SPECJAX_UNROLL for (float term : kTerms) series = fma(series, fraction, splat(term));
   return series * (Floats)((Words)shifted << 23);
 }
 
-// to[i * stride + j] = word i of rows[j] past `offset`, for i < 4 and j < 8.
-SPECJAX_INLINE void transpose_8x4(const char* const* rows, int offset, Word* to, int stride) {
+// to[i * stride + j] = rows[j][offset + i], for i < 4 and j < 8.
+SPECJAX_INLINE void transpose_8x4(const Word* const* rows, int64_t offset, Word* to, int stride) {
 #if defined(SPECJAX_AVX2)
   __m256 in[4];
   SPECJAX_UNROLL for (int j = 0; j < 4; ++j) {
@@ -113,7 +110,7 @@ SPECJAX_INLINE void transpose_8x4(const char* const* rows, int offset, Word* to,
   store(to + 3 * stride, _mm256_shuffle_ps(high01, high23, 0xEE));
 #else
   SPECJAX_UNROLL for (int i = 0; i < 4; ++i) {
-    SPECJAX_UNROLL for (int j = 0; j < 8; ++j) to[i * stride + j] = load<Word>(rows[j] + offset + 4 * i);
+    SPECJAX_UNROLL for (int j = 0; j < 8; ++j) to[i * stride + j] = load<Word>(rows[j] + offset + i);
   }
 #endif
 }

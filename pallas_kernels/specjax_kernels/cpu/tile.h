@@ -25,19 +25,18 @@ struct Prefetch {
   int64_t stride;
 };
 
-template <class Element, int Half>
-SPECJAX_INLINE Floats unpack(const Word* from) {
+// The earlier (0) or later (1) element of each word.
+template <class Element>
+SPECJAX_INLINE Floats unpack(const Word* from, int half) {
   const Words words = load<Words>(from);
   if constexpr (kPerWord<Element> == 1) return (Floats)words;
-  return (Floats)(Half == 0 ? words << 16 : words & 0xFFFF0000u);
+  return (Floats)(half == 0 ? words << 16 : words & 0xFFFF0000u);
 }
 
-template <class Element, int Half, int Rows, int Vectors>
+// sums[r][v] += x[r][depth] * weight(v)
+template <int Rows, int Vectors, class Weight>
 SPECJAX_INLINE void add_products(Floats (&sums)[Rows][Vectors], const float* const (&x)[Rows], int64_t depth,
-                                 const Word* step, int64_t panel_words) {
-  auto weight = [&](int v) {
-    return unpack<Element, Half>(step + v / kVectorsPerPanel * panel_words + v % kVectorsPerPanel * kLanes);
-  };
+                                 Weight weight) {
   // Hold the shorter side in registers and stream the other past it.
   if constexpr (Vectors <= Rows) {
     Floats held[Vectors];
@@ -56,27 +55,39 @@ SPECJAX_INLINE void add_products(Floats (&sums)[Rows][Vectors], const float* con
   }
 }
 
-// out[r][column + c] = sum over k of in[r][k] * panels[k][c], for `Panels` panels in a row.
-template <class Element, int Rows, int Panels>
-void tile(const float* const* in, const Word* panels, int64_t steps, float* const* out, int64_t column,
-          Prefetch ahead) {
-  constexpr int Vectors = Panels * kVectorsPerPanel;
-  const int64_t panel_words = steps * kPanel;
+// Weights as [Streams][panels][steps][kPanel]: a panel's depth is dealt to the streams a step at a time.
+struct Panels {
+  const Word* first;
+  int64_t steps, stream_words;
+};
+
+// out[r][column + c] = sum over k of in[r][k] * weights[k][c], for `Count` panels in a row.
+template <class Element, int Rows, int Count, int Streams>
+SPECJAX_INLINE void tile(const float* const* in, Panels weights, float* const* out, int64_t column,
+                         Prefetch ahead) {
+  constexpr int Vectors = Count * kVectorsPerPanel;
+  const int64_t panel_words = weights.steps * kPanel;
   const float* x[Rows];
   Floats sums[Rows][Vectors];
   SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
     x[r] = in[r];
     SPECJAX_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Floats{};
   }
-  for (int64_t depth = 0; depth < steps * kPerWord<Element>; depth += kPerWord<Element>) {
-    __builtin_prefetch(ahead.from, 0, 2);
-    ahead.from += ahead.stride;
-    add_products<Element, 0>(sums, x, depth, panels, panel_words);
-    if constexpr (kPerWord<Element> == 2) {
-      asm("" : "+r"(panels));  // Reload the words: keeping them would spill an accumulator.
-      add_products<Element, 1>(sums, x, depth + 1, panels, panel_words);
+  int64_t depth = 0;
+  for (const Word* step = weights.first; step < weights.first + panel_words; step += kPanel) {
+    SPECJAX_UNROLL for (int stream = 0; stream < Streams; ++stream) {
+      const Word* words = step + stream * weights.stream_words;
+      SPECJAX_UNROLL for (int line = 0; line < Count; ++line) {
+        __builtin_prefetch(ahead.from + stream * weights.stream_words * sizeof(Word) + line * kLine);
+      }
+      SPECJAX_UNROLL for (int half = 0; half < kPerWord<Element>; ++half) {
+        if (half) asm("" : "+r"(words));  // Reload the words: keeping them would spill an accumulator.
+        add_products(sums, x, depth++, [&](int v) {
+          return unpack<Element>(words + v / kVectorsPerPanel * panel_words + v % kVectorsPerPanel * kLanes, half);
+        });
+      }
     }
-    panels += kPanel;
+    ahead.from += ahead.stride;
   }
   SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
     SPECJAX_UNROLL for (int v = 0; v < Vectors; ++v) store(out[r] + column + v * kLanes, sums[r][v]);
