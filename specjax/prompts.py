@@ -38,7 +38,7 @@ def admit(
     sampling: RowSampling,
     table: Int[Array, "rows table_width"],
 ) -> State:
-    """Replaces some rows' requests. `table` must hold pages for `limits` tokens. An empty prompt idles a row."""
+    """Replaces some rows' requests. `table` must cover `limits` tokens. An empty prompt idles a row."""
     return replace(
         state,
         tokens=state.tokens.at[rows].set(tokens),

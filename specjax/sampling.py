@@ -16,7 +16,7 @@ Scores: TypeAlias = Float[Array, "batch width vocabulary"]
 
 @pytree
 class Sampling:
-    """Sampling settings, each one value or an array with a value for each row. Changing them never recompiles.
+    """Sampling settings, each one value or an array of one a row. Changing a value never recompiles.
 
     They apply in Transformers' order: repetition penalty, temperature, top-k, top-p, min-p.
     """
@@ -60,19 +60,25 @@ def for_rows(sampling: Sampling, batch: int) -> RowSampling:
 
 
 class Use(enum.IntEnum):
-    DRAFT = 0
-    ACCEPT = 1
-    NEXT = 2
+    """What a round draws at random. Draft `i` uses `DRAFT + i`."""
+
+    ACCEPT = 0
+    NEXT = 1
+    DRAFT = 2
+
+
+USES_PER_ROUND = 128  # with contexts up to 2**25, a request's counter fits 32 bits
 
 
 def round_keys(
-    sampling: RowSampling, lengths: Int[Array, " batch"], use: Use, index: Int[Array, " batch"] | None = None
+    sampling: RowSampling, lengths: Int[Array, " batch"], use: int | Int[Array, " batch"]
 ) -> Key[Array, " batch"]:
-    """Keys from a request's seed and progress alone. Every round starts at a new length, so none repeats."""
-    keys = jax.vmap(lambda seed: jax.random.key(seed, impl="threefry2x32"))(sampling.seed)
-    for data in (lengths, jnp.full_like(lengths, int(use)), *(() if index is None else (index,))):
-        keys = jax.vmap(jax.random.fold_in)(keys, data)
-    return keys
+    """Keys from a request's seed and progress alone. Every round starts at a new length, so none repeats.
+
+    Threefry takes any two words as a key. Building it so compiles much faster than a chain of `fold_in`.
+    """
+    counter = lengths.astype(jnp.uint32) * USES_PER_ROUND + jnp.asarray(use, jnp.uint32)
+    return jax.random.wrap_key_data(jnp.stack([sampling.seed, counter], axis=-1), impl="threefry2x32")
 
 
 def penalize(

@@ -99,7 +99,7 @@ def write_tokens(
     new: Int[Array, "batch width"],
     counts: Int[Array, " batch"],
 ) -> Int[Array, "batch context"]:
-    """Writes each row's first `count` new tokens. A scatter drops the rest, where a slice update would clamp."""
+    """Writes each row's first `count` new tokens. A scatter drops the rest; a slice update would clamp."""
     offsets = jnp.arange(new.shape[1])[None]
     columns = jnp.where(offsets < counts[:, None], starts[:, None] + offsets, tokens.shape[1])
     return tokens.at[jnp.arange(len(tokens))[:, None], columns].set(new, mode="drop")

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax_kernels.pages import Pool, Rows, from_stored
+from specjax_kernels.pages import Pool, Rows, from_stored, stored_dtype
 from specjax_kernels.partial import Partial, empty_partial, merge, softmax_parts
 
 # A `[columns, depth]` matrix, laid out as one backend's `pack` chose.
@@ -58,6 +58,10 @@ class Backend:
 
     def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
         return x.sum(-1, keepdims=True)
+
+    def allocate(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
+        """Pools whose contents are undefined."""
+        return tuple(lax.empty(shape, stored_dtype(dtype, jax.default_backend())) for _ in range(count))
 
     def attend(self, q: Float[Array, "batch width heads dim"], pool: Pool, rows: Rows) -> Partial:
         """Attention as `Rows` describes it, with work bounded by the live lengths."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -45,7 +45,8 @@ def bench(
     """Time methods against plain decoding, on a few built-in prompts or your own."""
     flags = {key: value for key, value in locals().items() if key in shared.KEYS and key != "method"}
     options = shared.gather(config, assignments, flags)
-    settings, defaults = dict(options.settings), {"max_tokens": 64} | options.defaults
+    settings = dict(options.settings)
+    defaults: dict[str, Any] = {"max_tokens": 64} | options.defaults
     configured = settings.pop("method", None)
     runnable = [
         name for name, preset in PRESETS.items() if options.draft_model or not preset.uses_draft_model

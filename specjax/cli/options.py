@@ -60,7 +60,7 @@ def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mappin
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        # Every scalar stays text until its key says otherwise, so `stop: no` and `top_p: 1e-3` mean what they say.
+        # A scalar stays text until its key gives it a type, so `stop: no` and `top_p: 1e-3` both work.
         values = yaml.load(read_text(path), yaml.BaseLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
         raise SpecjaxError(f"{path} is not valid YAML: {error}") from error

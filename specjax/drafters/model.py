@@ -63,7 +63,7 @@ class ModelDrafter(Drafter):
 
             logits = unembed(model, hidden[rows, (counts - 1).clip(0)][:, None], drafting[:, None])
             logits = penalize(fit(logits, vocabulary), state.sampling, state.tokens, ends[:, None])
-            keys = round_keys(state.sampling, state.lengths, Use.DRAFT, drafted)
+            keys = round_keys(state.sampling, state.lengths, drafted + Use.DRAFT.value)
             token, distribution = sample(logits[:, 0], state.sampling, keys)
             made = drafting.astype(jnp.int32)
             return (

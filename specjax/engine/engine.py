@@ -76,7 +76,8 @@ class Engine:
             if context < self._target.config.context_length:
                 remedy += ", or raise max_context or kv_tokens if memory allows"
             raise SpecjaxError(
-                f"the prompt has {len(ids)} tokens, but the context holds {context} with the answer; {remedy}"
+                f"the prompt has {len(ids)} tokens, but the context holds {context}, answer included; "
+                + remedy
             )
         return ids
 
@@ -85,7 +86,7 @@ class Engine:
     @overload
     def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]: ...
     def generate(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> Completion | list[Completion]:
-        """A completion for one prompt, or a list in order for many. `options` set `Request` fields on each."""
+        """One prompt's completion, or a list in order for many. `options` set `Request` fields."""
         done = {
             update.index: update.completion for update in self.stream(prompts, **options) if update.completion
         }

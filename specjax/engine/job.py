@@ -71,7 +71,7 @@ class Job:
         return self._text.stopped or self.output[-1] in self._eos_ids
 
     def _keep(self, tokens: Sequence[int]) -> str:
-        """Takes tokens one at a time, so that nothing past a stop reaches the text, the ids or the counters."""
+        """Takes tokens one at a time, so that nothing past a stop reaches the text, ids or counters."""
         text = ""
         for token in tokens:
             self.output.append(token)

@@ -1,7 +1,6 @@
 """What a user asks for."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -64,6 +63,6 @@ def encode(request: Request, tokenizer: Tokenizer, vocabulary: int) -> list[int]
     if not ids:
         raise SpecjaxError("the prompt is empty; give at least one token")
     for token in ids:
-        if isinstance(token, bool) or not isinstance(token, numbers.Integral) or not 0 <= token < vocabulary:
+        if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < vocabulary:
             raise SpecjaxError(f"the prompt holds {token!r}, but token ids run from 0 to {vocabulary - 1}")
     return [int(token) for token in ids]

@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
-    """One request's counters. `rounds` counts the target's passes after prefill, which gives the first token."""
+    """One request's counters. Prefill gives the first token, and `rounds` counts the passes after it."""
 
     method: str
     lossless: bool

@@ -23,7 +23,7 @@ MAX_BURST = 16
 
 
 def burst(decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""]) -> tuple[State, Info]:
-    """Up to `rounds` steps with their infos stacked. It ends as soon as a row does, so that row is refilled."""
+    """Up to `rounds` steps with their infos stacked. It ends when a row does, so the row can be refilled."""
     one_step = jax.jit(step)  # Shares one trace between the shapes and the loop.
     shapes = one_step.eval_shape(decoder, params, state)[1]
     infos = jax.tree.map(lambda info: jnp.zeros((MAX_BURST, *info.shape), info.dtype), shapes)
@@ -77,7 +77,7 @@ class Runner:
     def decode(self, rounds: int) -> list[Info]:
         self.state, stacked = self.burst_program(self.params, self.state, np.int32(min(rounds, MAX_BURST)))
         leaves, structure = jax.tree.flatten(jax.device_get(stacked))
-        infos = (structure.unflatten(one) for one in zip(*leaves, strict=True))
+        infos = (jax.tree.unflatten(structure, one) for one in zip(*leaves, strict=True))
         return [info for info in infos if info.emitted.any()]
 
     def _request(

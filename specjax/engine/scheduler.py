@@ -8,7 +8,7 @@ from specjax.engine.job import Job
 from specjax.engine.runner import Runner
 
 # Rounds go to the device in bursts of about this long: few enough calls, and text still flows.
-BURST_SECONDS = 0.05
+BURST_SECONDS = 0.1
 
 
 class Scheduler:

@@ -4,13 +4,12 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.models.config import ModelConfig
 from specjax.models.transformer import Heads, Hidden, Model, forward
 from specjax.structs import part
-from specjax_kernels import Backend, Pool, Rows, stored_dtype, write
+from specjax_kernels import Backend, Pool, Rows, write
 
 Pools: TypeAlias = tuple[Pool, ...]
 
@@ -36,7 +35,7 @@ def bytes_per_token(config: ModelConfig, dtype: jnp.dtype) -> int:
 def allocate(model: Model, capacity: Capacity) -> Pools:
     config = model.config
     shape = (capacity.pages, config.num_kv_heads, capacity.page_size, 2 * config.head_dim)
-    return tuple(lax.empty(shape, stored_dtype(model.dtype, jax.default_backend())) for _ in model.layers)
+    return model.backend.allocate(config.num_layers, shape, model.dtype)
 
 
 def extend(

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from specjax_kernels.pages import Pool, Rows
+from specjax_kernels.pages import Pool, Rows, stored_dtype
 from specjax_kernels.partial import Partial
 from specjax_kernels.reference import Backend
 
@@ -31,7 +31,7 @@ class Panels:
     depth: int = dataclasses.field(metadata={"static": True})
 
 
-def allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def host_memory(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Memory that JAX adopts without a copy, on huge pages where the system has them."""
     size = int(np.prod(shape)) * dtype.itemsize
     memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
@@ -52,7 +52,7 @@ class CpuBackend(Backend):
         padded = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
         words = padded.view(np.float32 if matrix.dtype == np.float32 else np.uint32)
         panels = words.reshape(len(words) // PANEL, PANEL, -1, STREAMS).transpose(3, 0, 2, 1)
-        packed = allocate(panels.shape, panels.dtype)
+        packed = host_memory(panels.shape, panels.dtype)
         for first in range(0, panels.shape[1], PANELS_IN_CACHE):
             packed[:, first : first + PANELS_IN_CACHE] = panels[:, first : first + PANELS_IN_CACHE]
         return Panels(packed, columns, depth)
@@ -61,7 +61,9 @@ class CpuBackend(Backend):
         ids = ids.clip(0, weight.columns - 1)
         words = jnp.asarray(weight.words)[:, ids // PANEL, :, ids % PANEL].swapaxes(-1, -2)
         if words.dtype == jnp.uint32:
-            words = lax.bitcast_convert_type(jnp.stack([words << 16, words >> 16 << 16], axis=-1), jnp.float32)
+            words = lax.bitcast_convert_type(
+                jnp.stack([words << 16, words >> 16 << 16], axis=-1), jnp.float32
+            )
         return words.reshape(*ids.shape, -1)[..., : weight.depth]
 
     def matmul(
@@ -80,6 +82,10 @@ class CpuBackend(Backend):
         """Through the matmul kernel, since XLA orders a sum differently for different numbers of rows."""
         ones = jnp.ones((STREAMS, 1, -(-x.shape[-1] // STREAMS), PANEL), jnp.float32)
         return self.matmul(x, Panels(ones, 1, x.shape[-1]), jnp.ones(x.shape[:-1], jnp.bool_))
+
+    def allocate(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
+        pool = jax.ShapeDtypeStruct(shape, stored_dtype(dtype, "cpu"))
+        return tuple(jax.ffi.ffi_call("specjax_allocate", [pool] * count)())
 
     def attend(self, q: Float[Array, "batch width heads dim"], pool: Pool, rows: Rows) -> Partial:
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (q.shape, q.shape[:-1])]

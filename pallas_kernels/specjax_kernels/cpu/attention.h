@@ -29,8 +29,11 @@ struct Unit {
   int64_t request, kv_head, first_query, rows, keys;
 };
 
-// The largest of 1, 2 and 4 that is at most `limit`.
-constexpr int up_to_four(int limit) { return limit >= 4 ? 4 : limit >= 2 ? 2 : 1; }
+// How many copies of a small tile to run side by side: 1, 2 or 4. Using every accumulator would spill.
+constexpr int side_by_side(int accumulators) {
+  const int fit = kAccumulators * 5 / 6 / accumulators;
+  return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+}
 
 // One thread's scratch space, and the work that it does there.
 template <class Element>
@@ -134,7 +137,7 @@ class Attender {
   template <int Rows>
   __attribute__((noinline)) void score(const float* const* queries, float (&scores)[Rows][kBlock],
                                        const Element* const* ahead) {
-    constexpr int Together = up_to_four(kAccumulators / (Rows * kVectorsPerPanel));
+    constexpr int Together = side_by_side(Rows * kVectorsPerPanel);
     float* out[Rows];
     for (int r = 0; r < Rows; ++r) out[r] = scores[r];
     for (int p = 0; p < kBlock / kPanel; p += Together) {
@@ -148,7 +151,7 @@ class Attender {
   template <int Rows>
   __attribute__((noinline)) void add_values(const float (&weights)[Rows][kBlock], const float* keep,
                                             float* const* totals, const Element* const* ahead) {
-    constexpr int Loads = up_to_four(kAccumulators / (Rows * kHalves)), Vectors = Loads * kHalves;
+    constexpr int Loads = side_by_side(Rows * kHalves), Vectors = Loads * kHalves;
     const float* x[Rows];
     SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) x[r] = weights[r];
     for (int64_t channel = 0; channel < a_.dim; channel += Vectors * kLanes) {

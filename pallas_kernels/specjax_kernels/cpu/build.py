@@ -18,7 +18,7 @@ import jaxlib
 from specjax_kernels.host import cache_folder, thread_count
 
 SOURCES = Path(__file__).parent
-HANDLERS = ("specjax_matmul", "specjax_attention")
+HANDLERS = ("specjax_allocate", "specjax_matmul", "specjax_attention")
 
 
 class BuildError(RuntimeError):
@@ -41,7 +41,10 @@ def compiler_flags() -> list[str]:
     return [
         "-std=c++17",
         "-O2",
-        native, "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility-inlines-hidden",
+        native,
+        "-ffp-contract=off",
+        "-fno-strict-aliasing",
+        "-fvisibility-inlines-hidden",
         "-DNDEBUG",
         "-shared",
         "-fPIC",

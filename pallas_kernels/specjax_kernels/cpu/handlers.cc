@@ -37,9 +37,14 @@ ffi::Error run_attention(ffi::BufferR4<ffi::F32> q, ffi::AnyBuffer pool, ffi::Bu
   return ffi::Error::Success();
 }
 
+// XLA would zero a new pool. Left untouched, its memory is committed only as pages are used.
+ffi::Error leave_untouched(ffi::RemainingRets) { return ffi::Error::Success(); }
+
 }  // namespace
 
 extern "C" void specjax_start(int threads) { team = new Team(threads); }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_allocate, leave_untouched, ffi::Ffi::Bind().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_matmul, run_matmul,
                               ffi::Ffi::Bind()

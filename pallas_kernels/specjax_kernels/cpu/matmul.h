@@ -28,20 +28,18 @@ __attribute__((noinline)) void matmul_tile(const float* const* in, Panels weight
 }
 
 template <class Element>
-void multiply_panel(const Matmul& m, const float* const* in, float* const* out, int rows, int64_t panel) {
-  const Word* weight = m.weight + panel * m.steps * kPanel;
-  const int64_t panel_bytes = m.steps * kLine;
-  const int tiles = ceil_div(rows, kTileRows);
+void multiply_panels(const Matmul& m, const float* const* in, float* const* out, int rows, int64_t begin, int64_t end) {
+  const int tiles = ceil_div(rows, kTileRows), shortest = rows / tiles, taller = rows % tiles;
   // One tile streams its own panel. Several each fetch a share of the next, so memory never idles.
-  const char* next = reinterpret_cast<const char*>(weight) + (tiles == 1 ? kStreamAhead : panel_bytes);
-  const int64_t stride = ceil_div(kLine, tiles);
-  for (int t = 0, row = 0; t < tiles; ++t) {
-    const int height = ceil_div(rows - row, tiles - t);
-    with_rows(height, [&](auto Rows) {
-      matmul_tile<Element, Rows>(in + row, {weight, m.steps, m.panels * m.steps * kPanel}, out + row,
-                                 panel * kPanel, {next + t * stride * m.steps, stride});
-    });
-    row += height;
+  const int64_t lead = tiles == 1 ? kStreamAhead : m.steps * kLine, stride = ceil_div(kLine, tiles);
+  for (int64_t panel = begin; panel < end; ++panel) {
+    const Panels weights{m.weight + panel * m.steps * kPanel, m.steps, m.panels * m.steps * kPanel};
+    for (int t = 0, row = 0; t < tiles; row += shortest + (t++ < taller)) {
+      const Prefetch ahead{reinterpret_cast<const char*>(weights.first) + lead + t * stride * m.steps, stride};
+      with_rows(shortest + (t < taller), [&](auto Rows) {
+        matmul_tile<Element, Rows>(in + row, weights, out + row, panel * kPanel, ahead);
+      });
+    }
   }
 }
 
@@ -61,9 +59,11 @@ void matmul(const Matmul& m, Team& team) {
   const int64_t rows = in.size();
   const int64_t block = kTileRows * std::max<int64_t>(8, kInputBlock / (kTileRows * depth * sizeof(float)));
   team.share(ceil_div(rows, block) * m.panels, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t first = task / m.panels * block;
-      multiply_panel<Element>(m, &in[first], &out[first], std::min(block, rows - first), task % m.panels);
+    // A task is one panel against one block of rows.
+    for (int64_t index = begin / m.panels; index * m.panels < end; ++index) {
+      const int64_t first = index * block, offset = index * m.panels;
+      multiply_panels<Element>(m, &in[first], &out[first], std::min(block, rows - first),
+                               std::max<int64_t>(begin - offset, 0), std::min(end - offset, m.panels));
     }
   });
 }

@@ -1,0 +1,1 @@
+"""Times specjax against llama.cpp: `python -m scripts.llama_cpp --help`."""

@@ -1,0 +1,174 @@
+"""Each measure times both sides in turn, several times, and reports the median of the paired ratios."""
+
+import dataclasses
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import specjax
+from scripts.llama_cpp.peer import Peer
+from specjax.engine.source import Source
+from specjax.evaluation.timing import run_trial, warm_up
+from specjax.kv.paged import bytes_per_token
+from specjax.models.load import weight_bytes
+
+SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+ATTENTION_FLAGS = ("-fa off", "-fa on")
+GROUPS = ("writing", "coding", "math")
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    measure: str
+    ours: float
+    other: float
+    unit: str
+    ratio: float
+    detail: str = ""
+
+
+def paired(
+    measure: str, ours: Sequence[float], other: Sequence[float], unit: str, detail: str = ""
+) -> Figure:
+    ratios = np.divide(ours, other)
+    detail = f"{len(ratios)} pairs, {ratios.min():.2f} to {ratios.max():.2f}; {detail}".strip("; ")
+    return Figure(measure, statistics.median(ours), statistics.median(other), unit, np.median(ratios), detail)
+
+
+def against_best(measure: str, ours: Sequence[float], peer: dict[str, list[float]]) -> Figure:
+    flags = max(peer, key=lambda flags: statistics.median(peer[flags]))
+    return paired(measure, ours, peer[flags], "tok/s", flags)
+
+
+def filler(prompt: int, output: int) -> list[specjax.Request]:
+    """Arbitrary tokens, as llama.cpp's benchmarks use: plain decoding costs the same for any text."""
+    ids = np.random.default_rng(0).integers(100, 40000, prompt).tolist()
+    return [specjax.Request(prompt_token_ids=ids, max_tokens=output + 1, ignore_eos=True)]
+
+
+def ready(model: str | Source, **settings: object) -> specjax.Engine:
+    engine = specjax.Engine(model, **settings)  # type: ignore[arg-type]
+    warm_up(engine)
+    return engine
+
+
+def short_context(peer: Peer, pairs: int) -> Iterator[Figure]:
+    engine = ready(MEDIUM)
+    for measure, prompt, output in (("360M decode", 0, 64), ("360M prefill of 256", 256, 0)):
+        ours: list[float] = []
+        theirs: dict[str, list[float]] = {flags: [] for flags in ATTENTION_FLAGS}
+        for _ in range(pairs):
+            for index, flags in enumerate(theirs):
+                theirs[flags].append(peer.short(MEDIUM, flags, prompt, output))
+                if index == 0:  # Between the peer's two runs, so next to either.
+                    trial = run_trial(engine, filler(prompt or 1, output))
+                    ours.append(trial.decode_tokens_per_second if output else trial.prefill_tokens_per_second)
+        yield against_best(measure, ours, theirs)
+
+
+def long_context(peer: Peer, pairs: int) -> Iterator[Figure]:
+    engine = ready(MEDIUM)
+    ours = []
+    theirs: dict[str, list[tuple[float, float]]] = {flags: [] for flags in ATTENTION_FLAGS}
+    for _ in range(pairs):
+        for index, flags in enumerate(theirs):
+            theirs[flags].append(peer.deep(MEDIUM, flags, 4096, 96))
+            if index == 0:
+                trial = run_trial(engine, filler(4096, 96))
+                ours.append((trial.prefill_tokens_per_second, trial.decode_tokens_per_second))
+    for phase, measure in enumerate(("360M prefill of 4096", "360M decode at depth 4096")):
+        by_flags = {flags: [run[phase] for run in runs] for flags, runs in theirs.items()}
+        yield against_best(measure, [run[phase] for run in ours], by_flags)
+
+
+def pass_cost(pairs: int) -> Iterator[Figure]:
+    decoder, params = specjax.Decoder(), specjax.Params(specjax.load_model(MEDIUM))
+    start = functools.partial(specjax.prefill, sampling=specjax.Sampling(ignore_eos=True), max_tokens=2048)
+    state = jax.jit(start)(decoder, params, jnp.arange(100, 132)[None])
+    verify = jax.jit(specjax.verify, donate_argnames="state")
+    times: dict[int, list[float]] = {1: [], 4: []}
+    for _ in range(pairs + 1):
+        for width in times:
+            proposal = specjax.Proposal(jnp.full((1, width - 1), 100), jnp.array([width - 1]))
+            began = time.perf_counter()
+            state, _ = jax.block_until_ready(verify(decoder, params, state, proposal))
+            times[width].append(1e3 * (time.perf_counter() - began))
+    yield paired("360M 4-token pass over 1-token pass", times[4][1:], times[1][1:], "ms")
+
+
+def speculation(peer: Peer, spec_bench: Path, per_group: int, output: int = 128) -> Iterator[Figure]:
+    rows = [json.loads(line) for line in spec_bench.read_text().splitlines()]
+    groups = [[row["turns"][0] for row in rows if row["category"] == group][:per_group] for group in GROUPS]
+    target = Source(LARGE)
+    plain, draft = ready(target), ready(target, draft_model=SMALL)
+
+    def theirs(flags: str, prompt: str, output: int) -> float:
+        text = target.tokenizer._chat_template.render([{"role": "user", "content": prompt}])
+        return peer.speculate(LARGE, SMALL, flags, text, output)
+
+    def best(candidates: Sequence[str]) -> str:
+        """The peer is tuned on the very prompts that it is timed on. Our draft length is the default."""
+        speed = {
+            flags: statistics.harmonic_mean([theirs(flags, g[0], 32) for g in groups]) for flags in candidates
+        }
+        return max(speed, key=speed.__getitem__)
+
+    lengths = [(2, 0), (3, 0), (5, 0), (7, 0), (7, 0.5)]
+    flags = best([f"--spec-draft-n-max {most} --spec-draft-p-min {least}" for most, least in lengths])
+    flags = best([f"{flags} {attention}" for attention in ATTENTION_FLAGS])
+    runs = []
+    for prompt in (prompt for group in groups for prompt in group):
+        request = [specjax.Request(prompt, max_tokens=output)]
+        runs.append((run_trial(plain, request), run_trial(draft, request), theirs(flags, prompt, output)))
+    ours = [run[1].decode_tokens_per_second for run in runs]
+    accepted = f"accepted length {statistics.median(run[1].mean_accepted_length for run in runs):.2f}"
+    baseline = [run[0].decode_tokens_per_second for run in runs]
+    yield paired("1.7B with 135M, over our plain", ours, baseline, "tok/s", accepted)
+    yield paired("1.7B with 135M, over llama.cpp's", ours, [run[2] for run in runs], "tok/s", flags)
+
+
+def launch(model: str, cache: str) -> tuple[float, int]:
+    """Seconds until `specjax generate` prints, and its peak resident bytes."""
+    command = [sys.executable, "-m", "specjax", "generate", "Why is the sky blue?", "--max-tokens", "32"]
+    command += ["--model", model, "--draft-model", SMALL]
+    began = time.perf_counter()
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, env=os.environ | {"SPECJAX_CACHE": cache}
+    ) as process:
+        if process.stdout is None or not process.stdout.read(1):
+            raise RuntimeError("specjax generate printed nothing")
+        seconds = time.perf_counter() - began
+        process.stdout.read()
+        return seconds, os.wait4(process.pid, 0)[2].ru_maxrss * 1024
+
+
+def start_up(pairs: int) -> Iterator[Figure]:
+    def against_limit(measure: str, ours: float, limit: float, unit: str) -> Figure:
+        return Figure(measure, ours, limit, unit, ours / limit, "against the limit")
+
+    def memory(model: str, peak: int) -> Figure:
+        configs, dtype = [Source(name).config for name in (model, SMALL)], jnp.dtype(jnp.bfloat16)
+        held = sum(weight_bytes(config, dtype) + 128 * bytes_per_token(config, dtype) for config in configs)
+        return against_limit(
+            f"{model.split('-')[1]} with 135M, peak memory", peak / 1e9, 1.25 * held / 1e9 + 1, "GB"
+        )
+
+    with tempfile.TemporaryDirectory() as cache:
+        cold, *warm = (launch(MEDIUM, cache) for _ in range(1 + pairs))
+        yield against_limit("360M with 135M, first token, empty caches", cold[0], 60, "s")
+        yield against_limit(
+            "360M with 135M, first token, warm", statistics.median(run[0] for run in warm), 10, "s"
+        )
+        yield memory(MEDIUM, max(run[1] for run in (cold, *warm)))
+        yield memory(LARGE, launch(LARGE, cache)[1])

@@ -1,0 +1,15 @@
+def test_bench_compares_each_method_with_plain(cli, tiny_folder, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "hello"}\n{"prompt": "good day"}')
+    models = ["--model", tiny_folder(), "--draft-model", tiny_folder()]
+    rows = cli(
+        "bench", *models, "--input", tmp_path / "rows.jsonl", "--max-tokens", 11, "--repeats", 1, "--json"
+    ).rows
+    plain, _, draft = rows
+    assert [row["method"] for row in rows] == ["plain", "ngram", "draft"]
+    assert (plain["speedup"], plain["mean_accepted_length"], draft["mean_accepted_length"]) == (1, 1, 5)
+    assert draft["speedup"] == draft["decode_tokens_per_second"] / plain["decode_tokens_per_second"]
+
+
+def test_bench_prints_a_table_for_its_own_prompts(cli, tiny_folder):
+    outcome = cli("bench", "--model", tiny_folder(max_position_embeddings=256), "--method", "plain")
+    assert (outcome.status, outcome.out.split()[-2:]) == (0, ["1.00", "1.00x"])

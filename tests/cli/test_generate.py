@@ -1,0 +1,158 @@
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from specjax.cli.options import gather
+from specjax.cli.rows import read_requests
+from specjax.settings import Settings
+from tests.tiny import write_checkpoint
+
+ROWS = '{"prompt": "one\u2028"}\n{"id": "b", "prompt": "two", "max_tokens": 3}\n'
+
+
+@pytest.fixture
+def generate(cli, tiny_folder):
+    return lambda *arguments: cli("generate", "--model", tiny_folder(), "--max-tokens", 8, *arguments)
+
+
+def assert_refused(outcome, cause):
+    assert (outcome.status, outcome.out, outcome.err.count("\n")) == (2, "", 1)
+    assert cause in outcome.err
+
+
+def test_text_goes_to_stdout_and_one_summary_line_to_stderr(generate, tiny_folder, monkeypatch):
+    (row,) = generate("hello", "--json").rows
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfhello\r\n")))
+    outcome = generate("-", "--draft-model", tiny_folder(), "--draft-length", 6)
+    assert (outcome.status, outcome.out, outcome.err.count("\n")) == (0, row["text"] + "\n", 1)
+    assert "tokens/s" in outcome.err
+    assert "accepted length 7.00 (draft, lossless" in outcome.err
+
+
+def test_json_has_the_documented_fields(generate):
+    (row,) = generate("hello", "--json", "--raw").rows
+    assert list(row) == ["id", "text", "token_ids", "finish_reason", "stats"]
+    assert " ".join(row["stats"]) == (
+        "method lossless backend prompt_tokens rounds drafted accepted mean_accepted_length kv_bytes_read "
+        "compile_seconds prefill_seconds decode_seconds"
+    )
+    assert (row["id"], row["stats"]["prompt_tokens"], row["stats"]["rounds"]) == ("0", 5, 7)
+    assert row["stats"]["kv_bytes_read"] == sum(range(6, 13)) * 256
+
+
+def test_bad_rows_spoil_only_themselves_and_order_is_kept(generate, tmp_path):
+    lines = [
+        json.dumps({"id": "long", "prompt": "hi", "max_tokens": 30}),
+        "{oops",
+        json.dumps(
+            {"id": 7, "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2.0, "seed": None}
+        ),
+        json.dumps({"prompt": "x" * 100}),
+        json.dumps({"prompt": "hi", "temprature": 1}),
+        json.dumps({"id": "é\u2028", "prompt_token_ids": [1, 2]}),
+        "[]",
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    outcome = generate("--input", tmp_path / "rows.jsonl", "--json", "--batch-size", 2)
+    rows = outcome.rows
+    assert (outcome.status, [row["id"] for row in rows]) == (1, ["long", "1", 7, "3", "4", "é\u2028", "6"])
+    assert [len(row.get("token_ids", [])) for row in rows] == [30, 0, 2, 0, 0, 8, 0]
+    assert rows[2]["token_ids"] == rows[0]["token_ids"][:2]
+    for index, cause in {1: "line 2: not valid JSON", 3: "context", 4: "'temperature'", 6: "object"}.items():
+        assert list(rows[index]) == ["id", "error"]
+        assert cause in rows[index]["error"]
+    as_text = generate("--input", tmp_path / "rows.jsonl", "--batch-size", 2)
+    assert as_text.out == "".join(row["text"] + "\n" for row in rows if "text" in row)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        ROWS.encode("utf-8-sig"),
+        ROWS.encode("utf-16"),
+        ROWS.replace("\n", "\r\n").encode(),
+        ("\n" + ROWS.replace("\n", "\n \n\n")).encode(),
+        ROWS.strip().encode(),
+        json.dumps([json.loads(line) for line in ROWS.strip().split("\n")], indent=2).encode(),
+    ],
+    ids=["bom", "utf-16", "crlf", "blank lines", "no last newline", "array"],
+)
+def test_files_as_people_save_them_read_as_clean_ones(tmp_path, saved):
+    (tmp_path / "rows.jsonl").write_bytes(saved)
+    rows = read_requests(tmp_path / "rows.jsonl", {"max_tokens": 9})
+    read = [(row.id, row.request.prompt, row.request.max_tokens) for row in rows]
+    assert read == [("0", "one\u2028", 9), ("b", "two", 3)]
+
+
+def test_flags_override_set_which_overrides_the_config(tmp_path):
+    text = "model: a\n\nseed: 1\ntop-k: 1\nmin_p: 1e-3\nstop: [no, '1']\nraw: yes\nbatch_size: 2\n"
+    (tmp_path / "config.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    options = gather(tmp_path / "config.yaml", ["seed=2", "top_k=2"], {"top_k": 3, "seed": None})
+    assert options.defaults == {"seed": 2, "top_k": 3, "min_p": 0.001, "stop": ["no", "1"], "raw": True}
+    assert (options.model, options.settings) == ("a", {"batch_size": 2})
+
+
+@pytest.mark.parametrize(
+    "path", sorted((Path(__file__).parents[2] / "configs").glob("*.yaml")), ids=lambda p: p.name
+)
+def test_shipped_configs_load(path):
+    assert Settings(**gather(path, [], {}).settings).method == "draft"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["x" * 100], "the context holds 64"),
+        ([""], "the prompt is empty"),
+        ([], "exactly one of a prompt"),
+        (["hi", "--set", "draft_lenght=3"], "did you mean 'draft_length'"),
+        (["hi", "--set", "batch_size=two"], "batch_size must be a whole number"),
+        (["hi", "--set", "batch_size"], "KEY=VALUE"),
+        (["hi", "--set", "kv_tokens=1000000000"], "not enough memory"),
+        (["hi", "--method", "draft"], "--draft-model"),
+        (["hi", "--method", "eagle"], "unknown method 'eagle'"),
+        (["hi", "--kv-budget", 5], "does not use --kv-budget"),
+        (["hi", "--temperature", -1], "temperature must be"),
+        (["hi", "--top-k", "many"], "--top-k"),
+        (["hi", "--colour"], "--colour"),
+        (["hi", "--dtype", "int4"], "int4"),
+        (["--input", "missing.jsonl"], "cannot read missing.jsonl"),
+    ],
+)
+def test_a_bad_option_is_one_line_and_status_2(generate, arguments, cause):
+    assert_refused(generate(*arguments), cause)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("temprature: 1", "unknown config key"),
+        ("a: [", "not valid YAML"),
+        ("version: 2", "version 1"),
+        ("- a", "key"),
+    ],
+)
+def test_a_bad_config_names_the_file(generate, tmp_path, text, cause):
+    (tmp_path / "config.yaml").write_text(text)
+    outcome = generate("hi", "--config", tmp_path / "config.yaml")
+    assert_refused(outcome, cause)
+    assert "config.yaml" in outcome.err
+
+
+def test_truncated_weights_are_refused(cli, tmp_path):
+    weights = write_checkpoint(tmp_path) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert_refused(cli("generate", "hi", "--model", tmp_path), "model.safetensors")
+
+
+def test_no_network_is_one_line_from_a_real_process(tmp_path):
+    command = [sys.executable, "-m", "specjax", "generate", "hi", "--model", "some/model"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    result = subprocess.run(command, env=offline, capture_output=True, text=True, timeout=60, check=False)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert "some/model" in result.stderr

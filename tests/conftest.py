@@ -1,0 +1,57 @@
+import functools
+import itertools
+import os
+
+import hypothesis
+import jax
+import pytest
+
+import specjax
+from specjax.engine.compilation import enable_compilation_cache
+from tests.tiny import write_checkpoint
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Every run builds the kernels afresh, and tests share each other's compiled programs."""
+    os.environ["SPECJAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    enable_compilation_cache()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """`tiny_folder(**config)` is a checkpoint that several tests share, so none may change it."""
+    root, names, folders = tmp_path_factory.mktemp("models"), itertools.count(), {}
+
+    def folder(**config):
+        key = repr(sorted(config.items()))
+        if key not in folders:
+            folders[key] = write_checkpoint(root / str(next(names)), **config)
+        return folders[key]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    load = functools.cache(specjax.load_model)
+    return lambda backend="auto", **config: load(tiny_folder(**config), dtype="float32", backend=backend)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows whenever JAX lowers a program, whether or not a cache then spares the compiler."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

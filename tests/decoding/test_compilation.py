@@ -1,0 +1,47 @@
+import jax
+import numpy as np
+import pytest
+
+import specjax
+from tests.helpers import DECODERS, generate, run
+
+PROMPTS = np.ones((2, 8), np.int32)
+
+
+def test_lengths_and_settings_do_not_recompile(tiny, compilations):
+    params = specjax.Params(tiny(), tiny())
+    run("draft", params, [[1], [2]], 7, width=8)
+    assert compilations
+    compilations.clear()
+    run(
+        "draft", params, [[1, 2, 3], [4] * 8], 7, temperature=0.8, top_k=5, top_p=0.5, seed=9, ignore_eos=True
+    )
+    assert not compilations
+
+
+def test_weights_are_arguments_rather_than_constants(tiny):
+    def program_size(model):
+        return len(
+            generate.lower(DECODERS["draft"], specjax.Params(model, model), PROMPTS, max_tokens=4).as_text()
+        )
+
+    assert program_size(tiny(intermediate_size=8192)) < 1.02 * program_size(tiny())
+
+
+@pytest.mark.parametrize(
+    ("method", "backend"), [("plain", "auto"), ("draft", "auto"), ("draft", "reference")]
+)
+def test_a_step_copies_no_pool_and_no_weight(tiny_folder, method, backend):
+    folder = tiny_folder(hidden_size=512, intermediate_size=2048, max_position_embeddings=32768)
+    model = specjax.load_model(folder, backend=backend)
+    decoder, params = DECODERS[method], specjax.Params(model, model)
+    state = jax.eval_shape(lambda params: specjax.prefill(decoder, params, PROMPTS, max_tokens=32760), params)
+    memory = (
+        jax.jit(specjax.step, donate_argnames="state")
+        .lower(decoder, params, state)
+        .compile()
+        .memory_analysis()
+    )
+    one_pool, one_matrix = state.kv[0].size * 2, 2048 * 512 * 2
+    assert memory.alias_size_in_bytes >= 2 * one_pool
+    assert memory.temp_size_in_bytes < (one_matrix if model.backend.name == "cpu" else one_pool)

@@ -1,0 +1,165 @@
+"""Sampled output is distributed exactly as the target's, whatever drafts it."""
+
+import dataclasses
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+import specjax
+from specjax import Decoder, FixedLength, Params, Sampling
+from specjax.acceptance import accept
+from specjax.sampling import for_rows, probabilities
+from specjax.structs import part
+from tests.helpers import DECODERS, all_logits, outputs, run
+
+VOCABULARY, LENGTH, SAMPLES, BATCH = 8, 4, 20_000, 2_000
+PROMPT = [0, 1, 2, 3, 4, 5, 6, 7, 3, 1]  # Whatever comes next has an n-gram match.
+EIGHT = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_key_value_heads": 1, "num_attention_heads": 2}
+SETTINGS = {
+    "top-k": {"temperature": 0.7, "top_k": 3},
+    "top-p": {"temperature": 1.5, "top_p": 0.8},
+    "min-p and penalty": {"temperature": 2.0, "min_p": 0.2, "repetition_penalty": 1.5},
+}
+
+
+def expected_probabilities(
+    logits, seen=(), temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0
+):
+    """The textbook filters, by sorting, in float64."""
+    logits = np.array(logits, np.float64)
+    for token in set(seen):
+        logits[token] *= repetition_penalty ** -np.sign(logits[token])
+    order = np.argsort(-logits)
+    weights = np.exp((logits[order] - logits.max()) / temperature)
+    weights[top_k if top_k > 0 else len(weights) :] = 0
+    weights[1:][(np.cumsum(weights)[:-1] >= top_p * weights.sum()) & (top_p < 1)] = 0
+    weights[weights < min_p] = 0
+    return (weights / weights.sum())[np.argsort(order)]
+
+
+def exact_distribution(model, sampling):
+    """The probability of every possible output, by enumeration."""
+    texts = np.array([[*PROMPT, *tail] for tail in itertools.product(range(VOCABULARY), repeat=LENGTH - 1)])
+    distribution = []
+    for text, logits in zip(texts, np.asarray(all_logits(model, texts)), strict=True):
+        steps = [
+            expected_probabilities(logits[n - 1], text[:n], **sampling)
+            for n in range(len(PROMPT), len(text) + 1)
+        ]
+        distribution.append(
+            np.prod([p[t] for p, t in zip(steps, text[len(PROMPT) :], strict=False)]) * steps[-1]
+        )
+    return np.concatenate(distribution)
+
+
+def goodness_of_fit(decoder, params, sampling):
+    """A chi-square p-value, 0 if an impossible output occurred; and the share of drafts accepted."""
+    batches = [
+        run(decoder, params, [PROMPT] * BATCH, LENGTH, seed=s, **sampling) for s in range(0, SAMPLES, BATCH)
+    ]
+    result = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    codes = np.ravel_multi_index(result.tokens.T, (VOCABULARY,) * LENGTH)
+    expected = exact_distribution(params.target, sampling) * SAMPLES
+    observed = np.bincount(codes, minlength=len(expected))
+    rate = result.accepted.sum() / max(result.drafted.sum(), 1)
+    if observed[expected == 0].any():
+        return 0.0, rate
+    cells = np.where(expected >= 10, np.arange(len(expected)), expected.argmax())  # Pools the rare outputs.
+    observed, expected = np.bincount(cells, observed), np.bincount(cells, expected)
+    assert np.count_nonzero(expected) >= 10
+    return stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue, rate
+
+
+@pytest.fixture(scope="module")
+def unlike(tiny):
+    return Params(tiny(**EIGHT), tiny(**EIGHT, seed=1))
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("method", DECODERS)
+def test_samples_follow_the_targets_exact_distribution(unlike, method, setting):
+    p_value, rate = goodness_of_fit(method, unlike, SETTINGS[setting])
+    assert p_value > 1e-3
+    assert method == "plain" or 0.02 < rate < 0.9
+
+
+@part
+class Understating(specjax.ModelDrafter):
+    """Makes the acceptance ratio a quarter too large."""
+
+    def propose(self, *arguments):
+        state, proposal = super().propose(*arguments)
+        return state, dataclasses.replace(proposal, probs=proposal.probs / 1.25)
+
+
+def test_a_wrong_acceptance_ratio_fails_that_test(unlike):
+    assert goodness_of_fit(Decoder(Understating()), unlike, SETTINGS["top-p"])[0] < 1e-9
+
+
+def test_the_acceptance_rate_is_the_overlap_of_the_two_distributions():
+    p, q, rows = np.array([0.2, 0.5, 0.3]), np.array([0.6, 0.1, 0.3]), 50_000
+    drafts = np.random.default_rng(0).choice(3, (rows, 1), p=q).astype(np.int32)
+    ones, tiled = jnp.ones(rows, jnp.int32), lambda row, width: jnp.tile(jnp.asarray(row), (rows, width, 1))
+    proposal = specjax.Proposal(drafts, ones, tiled(q, 1))
+    kept, following = jax.jit(accept)(tiled(np.log(p), 2), proposal, for_rows(Sampling(1.0), rows), ones)
+    assert np.mean(np.asarray(kept)) == pytest.approx(np.minimum(p, q).sum(), abs=0.01)
+    np.testing.assert_allclose(np.bincount(np.where(kept, drafts[:, 0], following)) / rows, p, atol=0.01)
+
+
+@settings(max_examples=100)
+@given(
+    seed=st.integers(0, 1000),
+    temperature=st.floats(0.05, 5),
+    top_k=st.integers(-1, 60),
+    top_p=st.sampled_from([0, 0.1, 0.5, 0.9, 1]),
+    min_p=st.sampled_from([0, 0.01, 0.3, 1]),
+)
+def test_filters_match_their_sorted_definitions(seed, **sampling):
+    logits = 3 * np.random.default_rng(seed).standard_normal(50, np.float32)
+    actual = jax.jit(probabilities)(logits[None, None], for_rows(Sampling(**sampling), 1))[0, 0]
+    np.testing.assert_allclose(actual, expected_probabilities(logits, **sampling), atol=1e-5)
+
+
+def test_a_twin_drafter_is_accepted_under_every_filter(tiny):
+    sampling = {"temperature": 0.9, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.3}
+    result = run("draft", Params(tiny(), tiny()), [[1, 2]] * 8, 21, **sampling)
+    assert result.accepted.tolist() == [16] * 8
+
+
+def test_every_spelling_of_no_top_k_is_no_filter_beside_a_greedy_row(tiny):
+    params, top_k = Params(tiny(), tiny(num_hidden_layers=1)), np.array([-1, 0, 64, 1000, 0])
+    temperature, seed = np.array([1.0, 1, 1, 1, 0]), np.full(5, 3)
+    *sampled, greedy = outputs(
+        run("draft", params, [[1, 2]] * 5, 21, temperature=temperature, top_k=top_k, seed=seed)
+    )
+    assert all(row == sampled[0] != greedy for row in sampled)
+    assert [greedy] == outputs(run("plain", params, [[1, 2]], 21))
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 1e-6}, {"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1.0}])
+def test_agreement_at_the_greedy_limit_gives_no_nan(tiny, sampling):
+    params = Params(tiny(), tiny())
+    result = run("draft", params, [[1, 2]], 21, **{"temperature": 1.0} | sampling)
+    assert outputs(result) == outputs(run("plain", params, [[1, 2]], 21))
+
+    # Outside jit, every intermediate value is checked.
+    logits, rows = (
+        jnp.array([[[0.0, 3.0, 1.0]] * 2]),
+        for_rows(Sampling(**{"temperature": 1.0} | sampling), 1),
+    )
+    with jax.debug_nans(), jax.disable_jit():
+        proposal = specjax.Proposal(jnp.array([[1]]), jnp.array([1]), probabilities(logits[:, :1], rows))
+        assert [int(each[0]) for each in accept(logits, proposal, rows, jnp.array([5]))] == [1, 1]
+
+
+def test_one_seed_gives_each_row_its_own_stream(tiny):
+    decoder = Decoder(specjax.NgramDrafter(), FixedLength(2))
+    rows = outputs(run(decoder, Params(tiny()), [[1, 2]] * 8, 32, temperature=1.0, seed=40))
+    assert len(set(map(tuple, rows))) == 8
+    assert outputs(run(decoder, Params(tiny()), [[1, 2]], 32, temperature=1.0, seed=43)) == [rows[3]]

@@ -1,0 +1,70 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import specjax
+from specjax.kv import paged
+from specjax.models.transformer import unembed
+from specjax.structs import part
+
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+DECODERS = {
+    "plain": specjax.Decoder(),
+    "ngram": specjax.Decoder(specjax.NgramDrafter(min_match=1)),
+    "draft": specjax.Decoder(specjax.ModelDrafter()),
+}
+REPETITIVE = [1, 2, 3, 4, 5, 1, 2, 3, 4, 5, 1, 2]
+
+generate = jax.jit(specjax.generate, static_argnames="max_tokens")
+prefill = jax.jit(specjax.prefill, static_argnames="max_tokens")
+step = jax.jit(specjax.step)
+
+
+@part
+class ScriptDrafter(specjax.Drafter):
+    """Proposes from a token buffer in `params.drafter`, by position."""
+
+    def propose(self, params, state, wanted, width):
+        positions = state.lengths[:, None] + jnp.arange(width)[None]
+        return state, specjax.Proposal(jnp.take_along_axis(params.drafter, positions, 1, mode="clip"), wanted)
+
+
+def pad(prompts, width=None):
+    ids = np.full((len(prompts), width or max(map(len, prompts))), 7, np.int32)
+    for row, prompt in zip(ids, prompts, strict=True):
+        row[: len(prompt)] = prompt
+    return ids, np.array([len(prompt) for prompt in prompts], np.int32)
+
+
+def outputs(generation):
+    tokens, lengths = jax.device_get((generation.tokens, generation.lengths))
+    return [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
+
+
+def run(method, params, prompts, max_tokens, width=None, **sampling):
+    decoder = DECODERS.get(method, method)
+    return generate(
+        decoder, params, *pad(prompts, width), specjax.Sampling(**sampling), max_tokens=max_tokens
+    )
+
+
+@jax.jit(static_argnames="chunk")
+def all_logits(model, ids, chunk=None):
+    """Logits at every position of `ids` [batch, length], computed `chunk` positions at a time."""
+    batch, length = ids.shape
+    chunk = chunk or length
+    table = jnp.arange(batch * -(-length // 16)).reshape(batch, -1)
+
+    def one_chunk(pools, start):
+        tokens = jax.lax.dynamic_slice_in_dim(ids, start, chunk, axis=1)
+        pools, hidden = paged.extend(
+            model, pools, table, tokens, jnp.full(batch, start), jnp.full(batch, chunk)
+        )
+        return pools, unembed(model, hidden, jnp.ones((batch, chunk), bool))
+
+    pools = paged.allocate(model, paged.Capacity(batch, length, table.size, 16))
+    return (
+        jax.lax.scan(one_chunk, pools, jnp.arange(0, length, chunk))[1]
+        .swapaxes(0, 1)
+        .reshape(batch, length, -1)
+    )

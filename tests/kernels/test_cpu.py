@@ -1,0 +1,85 @@
+"""What only the C++ kernels promise: how they are built, and results that do not depend on the batch."""
+
+import logging
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import specjax
+from specjax_kernels import select_backend
+from specjax_kernels.cpu import build
+from specjax_kernels.host import thread_count
+from tests.helpers import all_logits
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU platform")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_logits_are_the_same_bits_at_any_width_and_batch(tiny_folder, family):
+    folder = tiny_folder(family=family, hidden_size=960, head_dim=64, max_position_embeddings=2048)
+    model, ids = specjax.load_model(folder), np.random.default_rng(0).integers(0, 64, (3, 600))
+    one_by_one = all_logits(model, ids[:1], chunk=1)
+    for batch, chunk in [(1, 5), (3, 4), (3, 200)]:
+        np.testing.assert_array_equal(all_logits(model, ids[:batch], chunk=chunk)[:1], one_by_one)
+
+
+def test_calls_from_many_threads_do_not_mix():
+    backend = select_backend("cpu")
+    weight, matmul = backend.pack(np.ones((4096, 64), np.float32)), jax.jit(backend.matmul)
+
+    def all_right(value):
+        x, live = np.full((1, 64), value, np.float32), np.ones(1, bool)
+        return all((np.asarray(matmul(x, weight, live)) == 64 * value).all() for _ in range(100))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(all_right, range(8)))
+
+
+def test_a_wrong_shape_is_refused_before_it_reaches_the_kernel():
+    backend = select_backend("cpu")
+    with pytest.raises(TypeError, match="depth of 8"):
+        backend.matmul(jnp.ones((2, 4)), backend.pack(np.ones((16, 8), np.float32)), jnp.ones(2, bool))
+
+
+def test_two_processes_starting_together_compile_once(tmp_path):
+    compiler = tmp_path / "counting-compiler"
+    compiler.write_text(f'#!/bin/sh\necho run >> {tmp_path}/runs\nexec {build.find_compiler()[0]} "$@" -O0\n')
+    compiler.chmod(0o755)
+    environment = os.environ | {"SPECJAX_CACHE": str(tmp_path), "CXX": str(compiler)}
+    command = [sys.executable, "-c", "import specjax_kernels; specjax_kernels.select_backend('cpu')"]
+    processes = [subprocess.Popen(command, env=environment) for _ in range(2)]
+    assert [process.wait(120) for process in processes] == [0, 0]
+    assert (tmp_path / "runs").read_text() == "run\n"
+    assert len(list((tmp_path / "kernels").glob("*.so"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("no-such-compiler", "no C++ compiler"), ("false", "failed")]
+)
+def test_without_a_working_compiler_auto_says_so_once(tmp_path, monkeypatch, caplog, compiler, cause):
+    monkeypatch.setenv("SPECJAX_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(build, "register", build.register.__wrapped__)
+    select_backend.cache_clear()
+    try:
+        with caplog.at_level(logging.WARNING):
+            assert [select_backend("auto").name for _ in range(2)] == ["reference"] * 2
+        assert [cause in message for message in caplog.messages] == [True]
+        with pytest.raises(ValueError, match="CPU kernels are not available"):
+            select_backend("cpu")
+    finally:
+        select_backend.cache_clear()
+
+
+def test_the_thread_count_can_be_set(monkeypatch):
+    monkeypatch.setenv("SPECJAX_THREADS", "3")
+    assert thread_count() == 3
+    monkeypatch.setenv("SPECJAX_THREADS", "all")
+    with pytest.raises(ValueError, match="SPECJAX_THREADS"):
+        thread_count()

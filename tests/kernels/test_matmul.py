@@ -1,0 +1,28 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+SIZES = [(1, 16, 8), (2, 37, 13), (5, 200, 960), (7, 48, 1), (13, 1, 64), (150, 80, 2048)]
+
+
+def matrix(columns, depth, dtype):
+    return np.random.default_rng(depth).standard_normal((columns, depth)).astype(jnp.dtype(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("rows", "columns", "depth"), SIZES)
+def test_live_rows_match_float64(backend, dtype, rows, columns, depth):
+    weight, x = matrix(columns, depth, dtype), matrix(rows, depth, dtype)[::-1].astype(np.float32)
+    live = np.arange(rows) % 3 != 1
+    out = np.asarray(jax.jit(backend.matmul)(x, backend.pack(weight), live))
+    expected = x.astype(np.float64) @ weight.astype(np.float64).T
+    np.testing.assert_allclose(out[live], expected[live], rtol=1e-5, atol=1e-6 * depth)
+    assert np.isfinite(out).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_take_gives_back_the_rows_that_were_packed(backend, dtype):
+    weight, ids = matrix(37, 13, dtype), np.array([[0, 36], [16, 99]])
+    taken = jax.jit(backend.take)(backend.pack(weight), ids)
+    np.testing.assert_array_equal(taken, weight[ids.clip(max=36)].astype(np.float32))

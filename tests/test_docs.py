@@ -1,0 +1,26 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import specjax
+from specjax.cli.options import KEYS
+from tests.helpers import MEDIUM, SMALL
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_the_python_examples_run(tiny_folder):
+    """On a tiny model in SmolLM2's place."""
+    folder = str(tiny_folder(max_position_embeddings=512))
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL)
+    names = {}
+    exec("\n".join(blocks).replace(MEDIUM, folder).replace(SMALL, folder), names)
+    assert names["result"].accepted[0] > 0
+    assert names["repeated"].tokens.tolist() == names["result"].tokens.tolist()
+
+
+@pytest.mark.parametrize(("page", "names"), [("python.md", specjax.__all__), ("cli.md", list(KEYS))])
+def test_every_public_name_is_documented(page, names):
+    text = (DOCS / page).read_text()
+    assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
