@@ -32,7 +32,9 @@ def test_logits_match_transformers(sources, name):
     np.testing.assert_array_equal(logits.argmax(-1), case.top_ids[:, 0])
 
 
-@pytest.mark.parametrize(("method", "accepted"), [("plain", [0] * 4), ("ngram", None), ("draft", None)])
+@pytest.mark.parametrize(
+    ("method", "accepted"), [("plain", [0] * 4), ("ngram", [1, 1, 23, 3]), ("draft", [5, 21, 24, 22])]
+)
 def test_greedy_output_equals_transformers_alone_and_in_a_ragged_batch(sources, method, accepted):
     decoder = engine(sources, method, dtype="float32", batch_size=3, prefill_chunk=64)
     for completions in (decoder.generate(REQUESTS), [decoder.generate(request) for request in REQUESTS]):

@@ -69,7 +69,8 @@ class Attender {
       locate(unit, first + kBlock, upcoming_);
       stage();
       for (int64_t row = 0; row < unit.rows; row += height) {
-        with_rows(std::min(height, unit.rows - row), [&](auto Rows) { attend_block<Rows>(row, first, sums); });
+        const int rows = std::min(height, unit.rows - row);
+        with_rows(rows, [&](auto Rows) { attend_block<Rows>(row, first, sums); });
       }
     }
   }
@@ -82,7 +83,8 @@ class Attender {
       const int64_t at = query_index(unit, r);
       for (int64_t d = 0; d < a_.dim; ++d) {
         const int64_t within = d % kChannelsPerLoad;  // A load's even channels lie before its odd ones.
-        a_.out[at * a_.dim + d] = sums.values(r)[d - within + within % kHalves * kLanes + within / kHalves] / total;
+        const int64_t stored = d - within + within % kHalves * kLanes + within / kHalves;
+        a_.out[at * a_.dim + d] = sums.values(r)[stored] / total;
       }
       a_.logsumexp[at] = sums.top(r) * float(M_LN2) + std::log(total);
     }
@@ -105,7 +107,8 @@ class Attender {
     for (int j = 0; j < live;) {
       const int64_t entry = a_.table[unit.request * a_.table_width + (first + j) / page_size];
       const int64_t page = std::clamp<int64_t>(entry, 0, a_.pages - 1);
-      const Element* base = static_cast<const Element*>(a_.pool) + (page * a_.kv_heads + unit.kv_head) * page_size * size;
+      const Element* base =
+          static_cast<const Element*>(a_.pool) + (page * a_.kv_heads + unit.kv_head) * page_size * size;
       for (int64_t slot = (first + j) % page_size; slot < page_size && j < live; ++slot) {
         tokens[j++] = base + slot * size;
       }
@@ -142,8 +145,8 @@ class Attender {
     for (int r = 0; r < Rows; ++r) out[r] = scores[r];
     for (int p = 0; p < kBlock / kPanel; p += Together) {
       const Word* panels = keys_[p * key_steps_].words;
-      tile<Element, Rows, Together, 1>(queries, {panels, key_steps_, 0}, out, p * kPanel,
-                                       {reinterpret_cast<const char*>(ahead[p * kPanel / 2]), Together * kLine});
+      const Prefetch fetch{reinterpret_cast<const char*>(ahead[p * kPanel / 2]), Together * kLine};
+      tile<Element, Rows, Together, 1>(queries, {panels, key_steps_, 0}, out, p * kPanel, fetch);
     }
   }
 
@@ -168,7 +171,8 @@ class Attender {
           __builtin_prefetch(fetch + j * Loads * sizeof(Words) + byte);
         }
         const Word* value = reinterpret_cast<const Word*>(tokens_[j] + offset);
-        add_products(sums, x, j, [&](int v) { return unpack<Element>(value + v / kHalves * kLanes, v % kHalves); });
+        add_products(sums, x, j,
+                     [&](int v) { return unpack<Element>(value + v / kHalves * kLanes, v % kHalves); });
       }
       SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
         SPECJAX_UNROLL for (int v = 0; v < Vectors; ++v) store(totals[r] + channel + v * kLanes, sums[r][v]);

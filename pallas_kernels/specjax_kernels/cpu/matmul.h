@@ -28,14 +28,16 @@ __attribute__((noinline)) void matmul_tile(const float* const* in, Panels weight
 }
 
 template <class Element>
-void multiply_panels(const Matmul& m, const float* const* in, float* const* out, int rows, int64_t begin, int64_t end) {
+void multiply_panels(const Matmul& m, const float* const* in, float* const* out, int rows, int64_t begin,
+                     int64_t end) {
   const int tiles = ceil_div(rows, kTileRows), shortest = rows / tiles, taller = rows % tiles;
   // One tile streams its own panel. Several each fetch a share of the next, so memory never idles.
   const int64_t lead = tiles == 1 ? kStreamAhead : m.steps * kLine, stride = ceil_div(kLine, tiles);
   for (int64_t panel = begin; panel < end; ++panel) {
     const Panels weights{m.weight + panel * m.steps * kPanel, m.steps, m.panels * m.steps * kPanel};
     for (int t = 0, row = 0; t < tiles; row += shortest + (t++ < taller)) {
-      const Prefetch ahead{reinterpret_cast<const char*>(weights.first) + lead + t * stride * m.steps, stride};
+      const Prefetch ahead{reinterpret_cast<const char*>(weights.first) + lead + t * stride * m.steps,
+                           stride};
       with_rows(shortest + (t < taller), [&](auto Rows) {
         matmul_tile<Element, Rows>(in + row, weights, out + row, panel * kPanel, ahead);
       });

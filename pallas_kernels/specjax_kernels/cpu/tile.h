@@ -83,7 +83,8 @@ SPECJAX_INLINE void tile(const float* const* in, Panels weights, float* const* o
       SPECJAX_UNROLL for (int half = 0; half < kPerWord<Element>; ++half) {
         if (half) asm("" : "+r"(words));  // Reload the words: keeping them would spill an accumulator.
         add_products(sums, x, depth++, [&](int v) {
-          return unpack<Element>(words + v / kVectorsPerPanel * panel_words + v % kVectorsPerPanel * kLanes, half);
+          const int64_t offset = v / kVectorsPerPanel * panel_words + v % kVectorsPerPanel * kLanes;
+          return unpack<Element>(words + offset, half);
         });
       }
     }
