@@ -5,15 +5,17 @@ from specjax.drafters import ModelDrafter, NgramDrafter
 from specjax.engine import Completion, Engine, Request, Stats, Update
 from specjax.errors import SpecjaxError
 from specjax.generation import Generation, generate, prefill
+from specjax.kv.paged import Capacity
 from specjax.models.load import load_model
 from specjax.models.transformer import Model
 from specjax.rounds import draft, step, verify
 from specjax.sampling import Sampling
 from specjax.schedules import FixedLength
-from specjax.state import Info, Params, Proposal, State
+from specjax.state import Info, Params, Proposal, Span, State
 from specjax.text.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
+    "Capacity",
     "Completion",
     "Decoder",
     "Drafter",
@@ -28,6 +30,7 @@ __all__ = [
     "Proposal",
     "Request",
     "Sampling",
+    "Span",
     "SpecjaxError",
     "State",
     "Stats",

@@ -44,6 +44,8 @@ class Decoder:
             raise SpecjaxError(
                 f"a decoder takes a Drafter, not a {type(self.drafter).__name__}; weights go in Params"
             )
+        if not hasattr(self.schedule, "plan"):
+            raise SpecjaxError(f"a schedule such as FixedLength(4) was expected, not {self.schedule!r}")
 
     @property
     def max_drafts(self) -> int:

@@ -13,6 +13,7 @@ from specjax.rounds import step
 from specjax.sampling import Sampling, for_rows
 from specjax.state import Params, State, read_tokens
 from specjax.structs import pytree
+from specjax_kernels import PAGE_SIZE
 
 
 @pytree
@@ -36,6 +37,8 @@ def prefill(
     max_tokens: int,
 ) -> State:
     """Runs the prompts and samples each row's first token. The arguments are those of `generate`."""
+    if not (isinstance(decoder, Decoder) and isinstance(params, Params)):
+        raise SpecjaxError("the first two arguments must be a Decoder and a Params, such as Params(model)")
     prompts = jnp.asarray(prompts, jnp.int32)
     backend, context_length = params.target.backend, params.target.config.context_length
     if prompts.ndim != 2 or prompts.size == 0:
@@ -48,8 +51,8 @@ def prefill(
     lengths = jnp.full(batch, width if lengths is None else lengths, jnp.int32).clip(0, width)
 
     context = min(width + max_tokens, context_length)
-    table = jnp.arange(batch * -(-context // backend.page_size), dtype=jnp.int32).reshape(batch, -1)
-    state = empty_state(decoder, params, Capacity(batch, context, table.size, backend.page_size))
+    table = jnp.arange(batch * -(-context // PAGE_SIZE), dtype=jnp.int32).reshape(batch, -1)
+    state = empty_state(decoder, params, Capacity(batch, context, table.size, PAGE_SIZE))
     rows = jnp.arange(batch)
     tokens = jnp.pad(prompts, ((0, 0), (0, context - width)))
     limits = jnp.minimum(lengths + max_tokens, context)

@@ -1,5 +1,6 @@
 """From logits to the distribution that a request asked for. Drafters and the verifier share all of it."""
 
+import dataclasses
 import enum
 from collections.abc import Callable
 from typing import TypeAlias
@@ -21,12 +22,13 @@ class Sampling:
     They apply in Transformers' order: repetition penalty, temperature, top-k, top-p, min-p.
     """
 
+    _: dataclasses.KW_ONLY
     temperature: ArrayLike = 0.0  # 0 is greedy
     top_k: ArrayLike = 0  # 0 or less is off
     top_p: ArrayLike = 1.0
     min_p: ArrayLike = 0.0
     repetition_penalty: ArrayLike = 1.0
-    seed: ArrayLike = 0  # A single seed s gives the rows s, s + 1, ...
+    seed: ArrayLike = 0  # A single seed is the first row's, and gives each other row a seed of its own.
     ignore_eos: ArrayLike = False
 
 
@@ -47,14 +49,16 @@ def for_rows(sampling: Sampling, batch: int) -> RowSampling:
     def spread(value: ArrayLike, dtype: type) -> Array:
         return jnp.broadcast_to(jnp.asarray(value, dtype), (batch,))
 
-    seed = spread(sampling.seed, jnp.uint32)
+    seed = spread(sampling.seed % 2**32 if isinstance(sampling.seed, int) else sampling.seed, jnp.uint32)
+    # A large odd stride, so that calls with the seeds 0, 1, 2... do not share their rows' streams.
+    strides = jnp.arange(batch, dtype=jnp.uint32) * jnp.uint32(0x9E3779B9)
     return RowSampling(
         temperature=spread(sampling.temperature, jnp.float32),
         top_k=spread(sampling.top_k, jnp.int32),
         top_p=spread(sampling.top_p, jnp.float32),
         min_p=spread(sampling.min_p, jnp.float32),
         repetition_penalty=spread(sampling.repetition_penalty, jnp.float32),
-        seed=seed if jnp.ndim(sampling.seed) else seed + jnp.arange(batch, dtype=jnp.uint32),
+        seed=seed if jnp.ndim(sampling.seed) else seed + strides,
         ignore_eos=spread(sampling.ignore_eos, jnp.bool_),
     )
 

@@ -4,6 +4,7 @@ import dataclasses
 
 from specjax.fields import check_fields, option
 from specjax.schedules.base import MAX_DRAFTS
+from specjax_kernels import PAGE_SIZE
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,7 @@ class Settings:
     batch_size: int = option(1, 1, 4096)
     max_context: int | None = option(None, 2, 2**24)
     kv_tokens: int | None = option(None, 2, 2**30)
-    page_size: int | None = option(None, 1, 4096)
+    page_size: int = option(PAGE_SIZE, 1, 4096)
     prefill_chunk: int | None = option(None, 1, 2**16)
 
     def __post_init__(self) -> None:

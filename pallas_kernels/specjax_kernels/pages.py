@@ -13,6 +13,8 @@ from jaxtyping import Array, Float, Int, Shaped
 
 Pool: TypeAlias = Shaped[Array, "pages kv_heads page_size key_and_value"]
 
+PAGE_SIZE = 128  # tokens; the default
+
 
 class Rows(NamedTuple):
     """Where each request's keys and queries lie.

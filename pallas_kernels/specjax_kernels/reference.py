@@ -32,8 +32,7 @@ class Backend:
     """Activations are float32 going in and coming out; weights and KV are bfloat16 or float32."""
 
     name: ClassVar[str] = "reference"
-    page_size: ClassVar[int] = 64  # tokens; a default that suits the backend, as is the next
-    prefill_chunk: ClassVar[int] = 256
+    prefill_chunk: ClassVar[int] = 256  # tokens; a default that suits the backend
 
     def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Weight:
         """Lays a matrix out for `matmul` and `take`, on the host."""

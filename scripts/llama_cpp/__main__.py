@@ -7,7 +7,6 @@ from pathlib import Path
 from scripts.llama_cpp import measures
 from scripts.llama_cpp.peer import Peer
 
-
 # Start-up goes first: a child's peak memory includes that of the process that forked it.
 SECTIONS: dict[str, Callable[[Peer, Path], Iterator[measures.Figure]]] = {
     "start": lambda peer, prompts: measures.start_up(3),

@@ -1,7 +1,6 @@
 """The `specjax` command."""
 
 import importlib.metadata
-import os
 import sys
 from typing import Annotated, NoReturn
 
@@ -41,12 +40,9 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         fail(str(error))
     except typer.TyperException as error:
         fail(f"{error.format_message()} See --help.")
-    except BrokenPipeError:  # The reader left, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    except (MemoryError, OSError, jax.errors.JaxRuntimeError) as error:
-        if isinstance(error, OSError):
-            fail(str(error))
+    except OSError as error:
+        fail(str(error))
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
             fail("out of memory; use a smaller model or --batch-size, or lower kv_tokens with --set")
         raise

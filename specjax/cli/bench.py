@@ -1,7 +1,9 @@
 """`specjax bench`."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -53,20 +55,12 @@ def bench(
     ]
     methods = dict.fromkeys(["plain", *(method or ([configured] if configured else runnable))])
 
-    if input_file:
-        rows = read_requests(input_file, defaults)
-    else:
-        count = max(len(PROMPTS), settings.get("batch_size", 1))
-        rows = [
-            Row(i, "built-in prompt", Request(PROMPTS[i % len(PROMPTS)], **defaults)) for i in range(count)
-        ]
     target, small = Source(options.model), Source(options.draft_model) if options.draft_model else None
+    requests = load_requests(Engine(target, **settings), input_file, defaults, settings.get("batch_size", 1))
+    # Several engines must fit in memory together.
+    longest = max(len(request.prompt_token_ids or ()) + request.max_tokens for request in requests)
+    settings.setdefault("max_context", min(1 << longest.bit_length(), target.config.context_length))
     engines = {name: Engine(target, draft_model=small, method=name, **settings) for name in methods}
-    requests = []
-    for row in (tokenized(row, engines["plain"]) for row in rows):
-        if isinstance(row.request, SpecjaxError):
-            raise SpecjaxError(f"{row.place}: {row.request}")
-        requests.append(row.request)
 
     console = stderr_console()
     with Progress(console=console, disable=not console.is_terminal, transient=True) as bar:
@@ -77,6 +71,17 @@ def bench(
             write_json({"version": RESULT_VERSION, "method": result.method, **dataclasses.asdict(result)})
     else:
         Console().print(to_table(results))
+
+
+def load_requests(engine: Engine, path: Path | None, defaults: dict[str, Any], batch: int) -> list[Request]:
+    prompts = itertools.islice(itertools.cycle(PROMPTS), max(len(PROMPTS), batch))
+    built_in = [Row(None, "built-in prompt", Request(prompt, **defaults)) for prompt in prompts]
+    requests = []
+    for row in (tokenized(row, engine) for row in (read_requests(path, defaults) if path else built_in)):
+        if isinstance(row.request, SpecjaxError):
+            raise SpecjaxError(f"{row.place}: {row.request}")
+        requests.append(row.request)
+    return requests
 
 
 def to_table(results: Sequence[Result]) -> Table:

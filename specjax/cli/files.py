@@ -47,9 +47,15 @@ def read_rows(path: Path) -> Iterator[tuple[str, Any]]:
             yield f"line {number}", parse(line)
 
 
+def missing_number(spelling: str) -> None:
+    """pandas writes an empty cell as NaN."""
+    if spelling != "NaN":
+        raise ValueError(f"{spelling} is not a number")
+
+
 def parse(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_constant=missing_number)
     except (ValueError, RecursionError) as error:
         cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         return SpecjaxError(f"not valid JSON ({cause}); write one object a line")

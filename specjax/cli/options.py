@@ -1,6 +1,7 @@
 """Gathers options from a config file, `--set` and flags, each overriding the one before."""
 
 import dataclasses
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from specjax.cli.files import read_text
+from specjax.cli.files import parse, read_text
 from specjax.engine.request import PROMPT_FIELDS, Request
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
@@ -18,6 +19,7 @@ CONFIG_VERSION = 1
 REQUEST_KEYS = {name: kind for name, kind in scalar_types(Request).items() if name not in PROMPT_FIELDS}
 SETTING_KEYS = scalar_types(Settings)
 KEYS = {"model": str, "draft_model": str, **SETTING_KEYS, **REQUEST_KEYS}
+NULLS = ("", "null", "~")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 # Flags that more than one command takes.
@@ -47,7 +49,7 @@ def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mappin
         key, equals, text = assignment.partition("=")
         if not equals:
             raise SpecjaxError(f"--set takes KEY=VALUE, not {assignment!r}")
-        values |= typed({key.strip(): text})
+        values |= typed({key.strip(): parse_assigned(text)})
     values |= {key: value for key, value in flags.items() if value is not None}
     values = {key: value for key, value in values.items() if value is not None}
     if "model" not in values:
@@ -58,10 +60,22 @@ def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mappin
     return Options(values["model"], values.get("draft_model"), settings, defaults)
 
 
+class TextLoader(yaml.BaseLoader):
+    """A scalar stays text until its key gives it a type, so `stop: no` and `top_p: 1e-3` both work."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in NULLS else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.YAMLError(f"{statistics.mode(key.value for key, _ in node.value)!r} is given twice")
+        return mapping
+
+
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        # A scalar stays text until its key gives it a type, so `stop: no` and `top_p: 1e-3` both work.
-        values = yaml.load(read_text(path), yaml.BaseLoader) or {}
+        values = yaml.load(read_text(path), TextLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
         raise SpecjaxError(f"{path} is not valid YAML: {error}") from error
     try:
@@ -76,8 +90,15 @@ def read_config(path: Path) -> dict[str, Any]:
         raise SpecjaxError(f"{path}: {error}") from error
 
 
+def parse_assigned(text: str) -> Any:
+    """Text as it was typed, unless it is null or a JSON list."""
+    if text.startswith("[") and isinstance(items := parse(text), list):
+        return items
+    return None if text in NULLS else text
+
+
 def typed(values: Mapping[str, Any]) -> dict[str, Any]:
-    values = {key.replace("-", "_"): value for key, value in values.items()}
+    values = {str(key).replace("-", "_"): value for key, value in values.items()}
     check_keys(values, KEYS, "config key")
     return {key: convert(key, value) for key, value in values.items()}
 
@@ -86,11 +107,9 @@ def convert(key: str, value: Any) -> Any:
     """Text as the key's type. What does not convert is left for the key's own check to refuse."""
     kind = KEYS[key]
     if not isinstance(value, str):
-        if kind is not None:
+        if kind is not None and value is not None:
             raise SpecjaxError(f"{key} takes one value, not a list or a mapping")
         return value
-    if value in ("", "null", "~"):
-        return None
     if kind is bool:
         return BOOLEANS.get(value.lower(), value)
     try:

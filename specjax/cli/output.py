@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -20,8 +22,12 @@ def stderr_console() -> Console:
 
 def write(text: str) -> None:
     """Always UTF-8, whatever the locale. A lone surrogate in an id comes out as its JSON escape."""
-    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # The reader left, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def write_json(record: dict[str, Any]) -> None:

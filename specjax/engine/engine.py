@@ -1,14 +1,13 @@
 """Text in, text out."""
 
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias, overload
 
 from specjax.engine.compilation import enable_compilation_cache
-from specjax.engine.job import Job
+from specjax.engine.job import Job, Outbox
 from specjax.engine.request import Request, encode
 from specjax.engine.results import Completion, Stats, Update
 from specjax.engine.runner import Runner
@@ -17,12 +16,12 @@ from specjax.engine.sizing import plan_capacity
 from specjax.engine.source import Source, as_source
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
-from specjax.models.load import parse_backend, parse_dtype
 from specjax.presets import choose_preset
 from specjax.settings import Settings
 from specjax.state import Params
 from specjax.text.stream import TextStream
 from specjax.text.tokenizer import check_same_tokens
+from specjax_kernels import BACKENDS
 
 Prompt: TypeAlias = str | Request
 
@@ -45,7 +44,6 @@ class Engine:
         self._settings = Settings(**settings)
         self._preset = choose_preset(self._settings.method, draft_model is not None)
         self._decoder = self._preset.build(self._settings)
-        self._dtype = parse_dtype(self._settings.dtype)
 
         self._target = as_source(model)
         self._sources = [self._target]
@@ -56,12 +54,11 @@ class Engine:
         if (self._settings.max_context or 0) > context:
             raise SpecjaxError(f"max_context is past the model's context; set it to {context} or less")
 
-        self._backend = parse_backend(self._settings.backend)
-        context = self._settings.max_context or context
-        self._capacity = plan_capacity(self._settings, self._sources, context, self._dtype, self._backend)
+        check_keys([self._settings.backend], BACKENDS, "backend")
+        self._capacity = plan_capacity(self._settings, self._sources, self._settings.max_context or context)
         self._scheduler: Scheduler | None = None
         self._unreported_compile_seconds = 0.0
-        self._lock = threading.Lock()
+        self._starting = threading.Lock()
 
     def warm_up(self) -> None:
         """Loads the weights and compiles. Nothing compiles afterwards, whatever the requests."""
@@ -94,58 +91,54 @@ class Engine:
 
     def stream(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> Iterator[Update]:
         """Yields text as it is made. Every request is checked first. Closing the iterator cancels the rest."""
-        outbox: deque[Update] = deque()
-        prompts = [prompts] if isinstance(prompts, Prompt) else prompts
-        jobs = [
-            self._job(index, as_request(prompt, **options), outbox) for index, prompt in enumerate(prompts)
-        ]
-        return self._run(jobs, outbox) if jobs else iter(())
-
-    def _job(self, index: int, request: Request, outbox: deque[Update]) -> Job:
-        prompt = self.tokenize(request)
-        limit = min(len(prompt) + request.max_tokens, self._capacity.context)
-        shortest = min(source.config.context_length for source in self._sources)
-        stats = Stats(
-            method=self._preset.name,
-            lossless=self._decoder.lossless,
-            backend=self._backend.name,
-            prompt_tokens=len(prompt),
-            note=f"no drafts past the draft model's context of {shortest}" if limit > shortest else None,
+        if not isinstance(prompts, Iterable) or isinstance(prompts, str):
+            prompts = [prompts]
+        requests = [as_request(prompt, **options) for prompt in prompts]
+        return (
+            self._run([(request, self.tokenize(request)) for request in requests]) if requests else iter(())
         )
-        text = TextStream(self._target.tokenizer, request.stop, prompt)
-        return Job(index, request, prompt, limit, self._target.config.eos_ids, text, stats, outbox)
 
     def _start(self) -> Scheduler:
-        with self._lock:
+        with self._starting:
             if self._scheduler is None:
+                for source in self._sources:
+                    source.check_weights()  # All of them, before the slow steps.
                 enable_compilation_cache()
-                params = Params(*(source.load(self._dtype, self._backend) for source in self._sources))
-                chunk = min(
-                    self._settings.prefill_chunk or self._backend.prefill_chunk, self._capacity.context
-                )
-                self._scheduler = Scheduler(Runner(self._decoder, params, self._capacity, chunk))
-                self._unreported_compile_seconds = self._scheduler.runner.compile_seconds
+                params = Params(*(source.load(self._settings) for source in self._sources))
+                chunk = self._settings.prefill_chunk or params.target.backend.prefill_chunk
+                runner = Runner(self._decoder, params, self._capacity, min(chunk, self._capacity.context))
+                self._scheduler, self._unreported_compile_seconds = Scheduler(runner), runner.compile_seconds
             return self._scheduler
 
-    def _run(self, jobs: list[Job], outbox: deque[Update]) -> Iterator[Update]:
-        scheduler = self._start()
-        with self._lock:
-            for job in jobs:
-                job.stats = replace(job.stats, compile_seconds=self._unreported_compile_seconds)
-            self._unreported_compile_seconds = 0.0
-            scheduler.waiting.extend(jobs)
+    def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
+        scheduler, outbox = self._start(), Outbox()
+        compile_seconds, self._unreported_compile_seconds = self._unreported_compile_seconds, 0.0
+        shortest = min(source.config.context_length for source in self._sources)
+
+        def make_job(index: int, request: Request, prompt: list[int]) -> Job:
+            limit = min(len(prompt) + request.max_tokens, self._capacity.context)
+            stats = Stats(
+                method=self._preset.name,
+                lossless=self._decoder.lossless,
+                backend=scheduler.runner.params.target.backend.name,
+                prompt_tokens=len(prompt),
+                compile_seconds=compile_seconds,
+                note=f"no drafts past the draft model's context of {shortest}" if limit > shortest else None,
+            )
+            text = TextStream(self._target.tokenizer, request.stop, prompt)
+            return Job(index, request, prompt, limit, self._target.config.eos_ids, text, stats, outbox)
+
+        jobs = [make_job(index, *request) for index, request in enumerate(requests)]
+        scheduler.waiting.extend(jobs)
         try:
             unfinished = len(jobs)
             while unfinished:
-                with self._lock:
-                    if not outbox:
-                        scheduler.advance()
-                while outbox:
-                    update = outbox.popleft()
-                    unfinished -= update.completion is not None
-                    yield update
+                update = scheduler.next_update(outbox)
+                unfinished -= update.completion is not None
+                yield update
         finally:
-            scheduler.cancel(job for job in jobs if not job.finished)
+            for job in jobs:
+                job.abort()
 
 
 def as_request(prompt: Prompt, **options: Any) -> Request:

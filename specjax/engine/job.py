@@ -5,11 +5,15 @@ import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from specjax.engine.request import Request
 from specjax.engine.results import Completion, Stats, Update
 from specjax.sampling import Sampling
 from specjax.text.stream import TextStream
+
+# The updates for one caller's requests. None means that they were lost.
+Outbox: TypeAlias = deque[Update | None]
 
 
 class Job:
@@ -24,7 +28,7 @@ class Job:
         eos_ids: Collection[int],
         text: TextStream,
         stats: Stats,
-        outbox: deque[Update],
+        outbox: Outbox,
     ) -> None:
         self.index, self.request, self.prompt, self.limit, self.stats = index, request, prompt, limit, stats
         self.prefilled = 0
@@ -45,6 +49,11 @@ class Job:
             seed=secrets.randbits(32) if request.seed is None else int(request.seed) % 2**32,
             ignore_eos=request.ignore_eos,
         )
+
+    def abort(self) -> None:
+        if not self.finished:
+            self.finished = True
+            self._outbox.append(None)
 
     def add_prefill(self, count: int, seconds: float, tokens: Sequence[int]) -> None:
         self.prefilled += count

@@ -45,7 +45,8 @@ class Runner:
     def __init__(self, decoder: Decoder, params: Params, capacity: Capacity, chunk: int) -> None:
         self.params, self.capacity, self.chunk = params, capacity, chunk
         start = time.perf_counter()
-        self.state = jax.jit(empty_state)(decoder, params, capacity)
+        self._empty_state = functools.partial(jax.jit(empty_state), decoder, params, capacity)
+        self.state: State = self._empty_state()
         row, rounds = np.zeros(1, np.int32), np.int32(1)
         programs: list[tuple[Any, ...]] = [
             (functools.partial(prefill_chunk, decoder, width=chunk), 1, params, self.state, row),
@@ -58,14 +59,18 @@ class Runner:
                 pool.submit(jax.jit(function, donate_argnums=state).lower(*arguments).compile)
                 for function, state, *arguments in programs
             ]
-        self.prefill_program, self.burst_program, self._admit = (each.result() for each in compiling)
+        self.prefill_program, self.burst_program, self.admit_program = (each.result() for each in compiling)
         self.compile_seconds = time.perf_counter() - start
 
     def admit(
         self, row: int, prompt: Sequence[int], limit: int, sampling: Sampling, pages: list[int]
     ) -> None:
         request = self._request(prompt, limit, sampling, pages)
-        self.state = self._admit(self.state, np.array([row], np.int32), *request)
+        self.state = self.admit_program(self.state, np.array([row], np.int32), *request)
+
+    def reset(self) -> None:
+        del self.state  # Two pools may not fit.
+        self.state = self._empty_state()
 
     def idle(self, row: int) -> None:
         self.admit(row, [], 0, Sampling(), [])

@@ -1,10 +1,11 @@
 """Continuous batching: which job holds which row and pages, and what runs next."""
 
+import threading
 import time
 from collections import deque
-from collections.abc import Iterable
 
-from specjax.engine.job import Job
+from specjax.engine.job import Job, Outbox
+from specjax.engine.results import Update
 from specjax.engine.runner import Runner
 
 # Rounds go to the device in bursts of about this long: few enough calls, and text still flows.
@@ -12,7 +13,10 @@ BURST_SECONDS = 0.1
 
 
 class Scheduler:
-    """First come, first served. A job reserves all its pages at admission, so it never stalls later."""
+    """First come, first served. A job reserves all its pages at admission, so it never stalls later.
+
+    There is no background thread: whichever caller is waiting for text drives the whole batch.
+    """
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
@@ -20,12 +24,36 @@ class Scheduler:
         self.running: dict[int, Job] = {}  # by row, in order of admission
         self.free_pages = list(range(runner.capacity.pages))
         self._pages: dict[int, list[int]] = {}
-        self._cancelled: deque[Job] = deque()
         self._burst = 1
+        self._turn = threading.Condition()
+        self._driving = False
 
-    def advance(self) -> None:
+    def next_update(self, outbox: Outbox) -> Update:
+        while not outbox:
+            with self._turn:
+                self._turn.wait_for(lambda: outbox or not self._driving)
+                if outbox:
+                    break
+                self._driving = True
+            try:
+                self._advance()
+            except BaseException:
+                self._restart()
+                raise
+            finally:
+                with self._turn:
+                    self._driving = False
+                    self._turn.notify_all()
+        if (update := outbox.popleft()) is None:
+            raise RuntimeError(
+                "the batch was interrupted while another caller drove it; send the request again"
+            )
+        return update
+
+    def _advance(self) -> None:
         """Admits what fits, runs about one chunk's worth of prompts, then a burst of rounds."""
-        self._drop_cancelled()
+        for row in [row for row, job in self.running.items() if job.finished]:  # Cancelled.
+            self._release(row)
         self._admit()
         was_decoding = any(job.output for job in self.running.values())
         budget = self.runner.chunk
@@ -35,20 +63,19 @@ class Scheduler:
         if was_decoding:  # Otherwise a first token would wait for the burst.
             self._decode()
 
-    def cancel(self, jobs: Iterable[Job]) -> None:
-        """Marks jobs for removal. It may be called by the garbage collector, in the middle of `advance`."""
-        self._cancelled.extend(jobs)
-
-    def _drop_cancelled(self) -> None:
-        cancelled = {self._cancelled.popleft() for _ in range(len(self._cancelled))}
-        if cancelled:
-            self.waiting = deque(job for job in self.waiting if job not in cancelled)
-            for row in [row for row, job in self.running.items() if job in cancelled]:
-                self._release(row)
+    def _restart(self) -> None:
+        """After Ctrl-C or an error in mid-call, the donated state or a burst's tokens may be lost."""
+        for job in self.running.values():
+            job.abort()
+        self.running, self.free_pages = {}, list(range(self.runner.capacity.pages))
+        self.runner.reset()
 
     def _admit(self) -> None:
         capacity = self.runner.capacity
         while self.waiting and len(self.running) < capacity.batch:
+            if self.waiting[0].finished:  # Cancelled.
+                self.waiting.popleft()
+                continue
             needed = -(-self.waiting[0].limit // capacity.page_size)
             if needed > len(self.free_pages):
                 return

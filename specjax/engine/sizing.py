@@ -2,24 +2,20 @@
 
 from collections.abc import Sequence
 
-import jax.numpy as jnp
-
 from specjax.engine.source import Source
 from specjax.kv.paged import Capacity, bytes_per_token
 from specjax.memory import free_bytes, require_memory
+from specjax.models.load import parse_dtype
 from specjax.settings import Settings
-from specjax_kernels import Backend
 
 KV_SHARE = 0.8  # of what the weights leave; the rest is for activations and the compiler
 SMALLEST_POOL = 1024  # tokens
 
 
-def plan_capacity(
-    settings: Settings, sources: Sequence[Source], context: int, dtype: jnp.dtype, backend: Backend
-) -> Capacity:
+def plan_capacity(settings: Settings, sources: Sequence[Source], context: int) -> Capacity:
     """Pages for every row's whole context if they fit. If not, requests queue for pages as for rows."""
-    page_size = settings.page_size or backend.page_size
-    weights = sum(source.bytes_to_load(dtype, backend) for source in sources)
+    page_size, dtype = settings.page_size, parse_dtype(settings.dtype)
+    weights = sum(source.bytes_to_load(settings) for source in sources)
     token_bytes = sum(bytes_per_token(source.config, dtype) for source in sources)
     tokens = settings.kv_tokens
     if tokens is None:

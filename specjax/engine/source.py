@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-import jax.numpy as jnp
-
 from specjax.models.checkpoint import open_checkpoint
-from specjax.models.load import read_model, weight_bytes
+from specjax.models.load import parse_dtype, read_model, weight_bytes
 from specjax.models.transformer import Model
+from specjax.settings import Settings
 from specjax.text.tokenizer import load_tokenizer
-from specjax_kernels import Backend
 
 
 class Source:
@@ -18,15 +16,26 @@ class Source:
         self.checkpoint = open_checkpoint(name)
         self.config = self.checkpoint.config
         self.tokenizer = load_tokenizer(name)
-        self._models: dict[tuple[jnp.dtype, Backend], Model] = {}
+        self._models: dict[tuple[str, str], Model] = {}
 
-    def bytes_to_load(self, dtype: jnp.dtype, backend: Backend) -> int:
-        return 0 if (dtype, backend) in self._models else weight_bytes(self.config, dtype)
+    def check_weights(self) -> None:
+        """Downloads them if need be, and reads their headers."""
+        self.checkpoint.open_weights()
 
-    def load(self, dtype: jnp.dtype, backend: Backend) -> Model:
-        if (dtype, backend) not in self._models:
-            self._models[dtype, backend] = read_model(self.checkpoint, dtype, backend)
-        return self._models[dtype, backend]
+    def bytes_to_load(self, settings: Settings) -> int:
+        return (
+            0 if variant(settings) in self._models else weight_bytes(self.config, parse_dtype(settings.dtype))
+        )
+
+    def load(self, settings: Settings) -> Model:
+        if variant(settings) not in self._models:
+            self._models[variant(settings)] = read_model(self.checkpoint, *variant(settings))
+        return self._models[variant(settings)]
+
+
+def variant(settings: Settings) -> tuple[str, str]:
+    """The settings that shape the loaded weights."""
+    return settings.dtype, settings.backend
 
 
 def as_source(model: str | Path | Source) -> Source:

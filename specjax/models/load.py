@@ -27,7 +27,7 @@ def load_model(source: str | Path, *, dtype: DTypeLike = "bfloat16", backend: st
         dtype: How weights and KV are stored, "bfloat16" or "float32".
         backend: The kernels to run on. "auto" takes the best ones for the platform.
     """
-    return read_model(open_checkpoint(source), parse_dtype(dtype), parse_backend(backend))
+    return read_model(open_checkpoint(source), dtype, backend)
 
 
 def parse_dtype(dtype: DTypeLike) -> jnp.dtype:
@@ -48,8 +48,8 @@ def weight_bytes(config: ModelConfig, dtype: jnp.dtype) -> int:
     return sum(map(math.prod, tensor_shapes(config).values())) * dtype.itemsize
 
 
-def read_model(checkpoint: Checkpoint, dtype: jnp.dtype, backend: Backend) -> Model:
-    config = checkpoint.config
+def read_model(checkpoint: Checkpoint, dtype: DTypeLike, backend_name: str) -> Model:
+    config, dtype, backend = checkpoint.config, parse_dtype(dtype), parse_backend(backend_name)
     require_memory(weight_bytes(config, dtype), f"the weights of {checkpoint.name}")
     weights, shapes = checkpoint.open_weights(), tensor_shapes(config)
 

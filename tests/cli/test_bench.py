@@ -13,3 +13,8 @@ def test_bench_compares_each_method_with_plain(cli, tiny_folder, tmp_path):
 def test_bench_prints_a_table_for_its_own_prompts(cli, tiny_folder):
     outcome = cli("bench", "--model", tiny_folder(max_position_embeddings=256), "--method", "plain")
     assert (outcome.status, outcome.out.split()[-2:]) == (0, ["1.00", "1.00x"])
+
+
+def test_a_bad_setting_is_one_line(cli, tiny_folder):
+    outcome = cli("bench", "--model", tiny_folder(), "--set", "batch_size=two")
+    assert (outcome.status, outcome.err) == (2, "specjax: batch_size must be a whole number, not 'two'\n")

@@ -135,6 +135,7 @@ def test_a_bad_option_is_one_line_and_status_2(generate, arguments, cause):
         ("a: [", "not valid YAML"),
         ("version: 2", "version 1"),
         ("- a", "key"),
+        ("seed: 1\nseed: 2", "'seed' is given twice"),
     ],
 )
 def test_a_bad_config_names_the_file(generate, tmp_path, text, cause):
@@ -142,6 +143,19 @@ def test_a_bad_config_names_the_file(generate, tmp_path, text, cause):
     outcome = generate("hi", "--config", tmp_path / "config.yaml")
     assert_refused(outcome, cause)
     assert "config.yaml" in outcome.err
+
+
+def test_stop_strings_stay_text(tmp_path):
+    (tmp_path / "config.yaml").write_text('model: a\nstop: "null"\nseed: null')
+    assert gather(tmp_path / "config.yaml", [], {}).defaults == {"stop": "null"}
+    for assigned, stop in {'["a", "b"]': ["a", "b"], "[INST]": "[INST]", "1": "1"}.items():
+        assert gather(tmp_path / "config.yaml", [f"stop={assigned}"], {}).defaults == {"stop": stop}
+
+
+def test_nan_from_a_table_means_not_given(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"id": NaN, "prompt": "a", "seed": NaN}')
+    (row,) = read_requests(tmp_path / "rows.jsonl", {"seed": 3})
+    assert (row.id, row.request.seed) == ("0", 3)
 
 
 def test_truncated_weights_are_refused(cli, tmp_path):

@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 
@@ -28,20 +27,16 @@ def test_weights_are_arguments_rather_than_constants(tiny):
     assert program_size(tiny(intermediate_size=8192)) < 1.02 * program_size(tiny())
 
 
-@pytest.mark.parametrize(
-    ("method", "backend"), [("plain", "auto"), ("draft", "auto"), ("draft", "reference")]
-)
-def test_a_step_copies_no_pool_and_no_weight(tiny_folder, method, backend):
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_no_program_copies_a_pool_or_a_weight(tiny_folder, backend):
     folder = tiny_folder(hidden_size=512, intermediate_size=2048, max_position_embeddings=32768)
-    model = specjax.load_model(folder, backend=backend)
-    decoder, params = DECODERS[method], specjax.Params(model, model)
-    state = jax.eval_shape(lambda params: specjax.prefill(decoder, params, PROMPTS, max_tokens=32760), params)
-    memory = (
-        jax.jit(specjax.step, donate_argnames="state")
-        .lower(decoder, params, state)
-        .compile()
-        .memory_analysis()
-    )
-    one_pool, one_matrix = state.kv[0].size * 2, 2048 * 512 * 2
-    assert memory.alias_size_in_bytes >= 2 * one_pool
-    assert memory.temp_size_in_bytes < (one_matrix if model.backend.name == "cpu" else one_pool)
+    engine = specjax.Engine(folder, draft_model=folder, backend=backend, prefill_chunk=16)
+    engine.warm_up()
+    runner = engine._scheduler.runner
+    one_pool, one_matrix = runner.state.kv[0].nbytes, 2048 * 512 * 2
+    for program in (runner.burst_program, runner.prefill_program, runner.admit_program):
+        memory = program.memory_analysis()
+        assert memory.alias_size_in_bytes >= 4 * one_pool
+        assert memory.temp_size_in_bytes < (
+            one_matrix if runner.params.target.backend.name == "cpu" else one_pool
+        )

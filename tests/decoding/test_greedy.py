@@ -126,6 +126,8 @@ def test_padded_vocabularies_stay_lossless(tiny, own, other):
     assert outputs(result) == outputs(run("plain", params, prompts, 40))
     assert result.accepted.sum() > 0
     assert (result.tokens.max() >= 64) == (own == 72)
+    sampled = run("draft", params, prompts, 40, temperature=3.0)
+    assert sampled.tokens.max() == own - 1
 
 
 def test_nan_in_unused_kv_never_reaches_the_output(pair):

@@ -107,7 +107,9 @@ def test_the_acceptance_rate_is_the_overlap_of_the_two_distributions():
     drafts = np.random.default_rng(0).choice(3, (rows, 1), p=q).astype(np.int32)
     ones, tiled = jnp.ones(rows, jnp.int32), lambda row, width: jnp.tile(jnp.asarray(row), (rows, width, 1))
     proposal = specjax.Proposal(drafts, ones, tiled(q, 1))
-    kept, following = jax.jit(accept)(tiled(np.log(p), 2), proposal, for_rows(Sampling(1.0), rows), ones)
+    kept, following = jax.jit(accept)(
+        tiled(np.log(p), 2), proposal, for_rows(Sampling(temperature=1.0), rows), ones
+    )
     assert np.mean(np.asarray(kept)) == pytest.approx(np.minimum(p, q).sum(), abs=0.01)
     np.testing.assert_allclose(np.bincount(np.where(kept, drafts[:, 0], following)) / rows, p, atol=0.01)
 
@@ -162,4 +164,7 @@ def test_one_seed_gives_each_row_its_own_stream(tiny):
     decoder = Decoder(specjax.NgramDrafter(), FixedLength(2))
     rows = outputs(run(decoder, Params(tiny()), [[1, 2]] * 8, 32, temperature=1.0, seed=40))
     assert len(set(map(tuple, rows))) == 8
-    assert outputs(run(decoder, Params(tiny()), [[1, 2]], 32, temperature=1.0, seed=43)) == [rows[3]]
+    assert outputs(run(decoder, Params(tiny()), [[1, 2]], 32, temperature=1.0, seed=40)) == rows[:1]
+    assert not set(map(tuple, rows)) & set(
+        map(tuple, outputs(run(decoder, Params(tiny()), [[1, 2]] * 8, 32, temperature=1.0, seed=41)))
+    )

@@ -1,9 +1,11 @@
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import specjax
@@ -191,6 +193,44 @@ def test_threads_can_share_an_engine(plain, pair):
     requests = traffic(12, seed=4)
     with ThreadPoolExecutor(4) as pool:
         assert tokens(pool.map(pair.generate, requests)) == tokens(plain.generate(requests))
+
+
+def test_a_second_thread_joins_the_running_batch(pair, monkeypatch):
+    pair.warm_up()
+    scheduler, together, late = pair._scheduler, [], []
+    decode = scheduler.runner.decode
+
+    def decode_once_joined(rounds):
+        if not late:
+            late.append(pool.submit(pair.generate, ids([2], max_tokens=5)))
+            while not scheduler.waiting:
+                time.sleep(0.001)
+        together.append(len(scheduler.running))
+        return decode(1)
+
+    monkeypatch.setattr(scheduler.runner, "decode", decode_once_joined)
+    with ThreadPoolExecutor(1) as pool:
+        pair.generate(ids([1], max_tokens=40))
+    assert (max(together), len(late[0].result().token_ids)) == (2, 5)
+
+
+def test_an_interrupt_ends_the_running_requests_but_not_the_engine(plain, pair, monkeypatch):
+    bystander = pair.stream(ids([1], max_tokens=60))
+    next(bystander)
+    runner = pair._scheduler.runner
+
+    def lose_the_state(rounds):
+        runner.burst_program(runner.params, runner.state, np.int32(1))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "decode", lose_the_state)
+        with pytest.raises(KeyboardInterrupt):
+            pair.generate("hi")
+    with pytest.raises(RuntimeError, match="interrupted"):
+        list(bystander)
+    assert pair.generate("hi", max_tokens=9).token_ids == plain.generate("hi", max_tokens=9).token_ids
+    assert all_free(pair)
 
 
 def test_the_pool_shrinks_to_the_memory_at_hand(tiny_folder, monkeypatch):

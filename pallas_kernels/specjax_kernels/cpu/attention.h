@@ -40,10 +40,11 @@ template <class Element>
 class Attender {
   static constexpr int kHalves = kPerWord<Element>;
   static constexpr int kChannelsPerLoad = kLanes * kHalves;
+  static constexpr int kMostChannels = std::min(64, 4 * kChannelsPerLoad);  // in one tile
 
  public:
   explicit Attender(const Attention& a)
-      : channels(ceil_div(a.dim, 4 * kChannelsPerLoad) * 4 * kChannelsPerLoad),
+      : channels(ceil_div(a.dim, kMostChannels) * kMostChannels),
         a_(a),
         group_(a.heads / a.kv_heads),
         key_steps_(a.dim / kHalves),
@@ -154,7 +155,8 @@ class Attender {
   template <int Rows>
   __attribute__((noinline)) void add_values(const float (&weights)[Rows][kBlock], const float* keep,
                                             float* const* totals, const Element* const* ahead) {
-    constexpr int Loads = side_by_side(Rows * kHalves), Vectors = Loads * kHalves;
+    constexpr int Loads = std::min(side_by_side(Rows * kHalves), kMostChannels / kChannelsPerLoad);
+    constexpr int Vectors = Loads * kHalves;
     const float* x[Rows];
     SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) x[r] = weights[r];
     for (int64_t channel = 0; channel < a_.dim; channel += Vectors * kLanes) {
