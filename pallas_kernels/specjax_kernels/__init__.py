@@ -3,7 +3,7 @@
 This package is internal. Programs import `specjax`.
 """
 
-from specjax_kernels.pages import PAGE_SIZE, Pool, Rows, stored_dtype, write
+from specjax_kernels.pages import PAGE_SIZE, Pool, Rows, select_pages, write
 from specjax_kernels.partial import Partial, merge
 from specjax_kernels.reference import Backend, Weight
 from specjax_kernels.selection import BACKENDS, select_backend
@@ -18,6 +18,6 @@ __all__ = [
     "Weight",
     "merge",
     "select_backend",
-    "stored_dtype",
+    "select_pages",
     "write",
 ]

@@ -12,6 +12,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 Pool: TypeAlias = Shaped[Array, "pages kv_heads page_size key_and_value"]
+# Distinct token positions for each KV head, in any order. An entry outside the row's length selects nothing.
+Selection: TypeAlias = Int[Array, "batch kv_heads selected"]
+
+NOWHERE = 2**30  # a position that no query sees
 
 PAGE_SIZE = 128  # tokens; the default
 
@@ -27,11 +31,6 @@ class Rows(NamedTuple):
     lengths: Int[Array, " batch"]
     starts: Int[Array, " batch"]
     counts: Int[Array, " batch"]
-
-
-def stored_dtype(dtype: jnp.dtype, platform: str) -> jnp.dtype:
-    """On a CPU, bfloat16 is kept as its bits: XLA would copy a bfloat16 pool twice at each write."""
-    return jnp.dtype(jnp.uint16 if dtype == jnp.bfloat16 and platform == "cpu" else dtype)
 
 
 def to_stored(values: Float[Array, "..."], dtype: jnp.dtype) -> Shaped[Array, "..."]:
@@ -62,3 +61,44 @@ def write(
     slots = heads * page_size + (positions % page_size)[..., None]
     tokens = to_stored(jnp.concatenate([keys, values], axis=-1), pool.dtype)
     return pool.reshape(-1, pool.shape[-1]).at[slots].set(tokens, mode="drop").reshape(pool.shape)
+
+
+def visible_counts(rows: Rows, width: int) -> Int[Array, "batch width"]:
+    """Each query sees the keys before this position."""
+    offsets = jnp.arange(width)[None]
+    seen = jnp.minimum(rows.starts[:, None] + offsets + 1, rows.lengths[:, None])
+    return jnp.where(offsets < rows.counts[:, None], seen, 0)
+
+
+def locate_selected(
+    pool: Pool, rows: Rows, selected: Selection
+) -> tuple[Int[Array, "batch kv_heads selected"], Int[Array, "batch kv_heads selected"]]:
+    """Each selected token's row in the flat pool, and its position.
+
+    An entry that selects nothing points at the row's first token, which is not NaN, from position `NOWHERE`.
+    """
+    pages, kv_heads, page_size, _ = pool.shape
+    valid = (selected >= 0) & (selected < rows.lengths[:, None, None])
+    page, slot = jnp.divmod(jnp.where(valid, selected, 0), page_size)
+    page = jnp.take_along_axis(rows.table[:, None], page, axis=2, mode="clip").clip(0, pages - 1)
+    slots = (page * kv_heads + jnp.arange(kv_heads)[None, :, None]) * page_size + slot
+    return slots, jnp.where(valid, selected, NOWHERE)
+
+
+def selected_ends(positions: Int[Array, "batch kv_heads selected"]) -> Int[Array, " batch"]:
+    """Where each row's trailing empty entries begin, so that a small selection costs less than a large one."""
+    return jnp.where(positions < NOWHERE, jnp.arange(1, positions.shape[2] + 1)[None, None], 0).max((1, 2))
+
+
+def select_pages(rows: Rows, selected: Int[Array, "batch selected"], page_size: int) -> Rows:
+    """Rows on which `attend` reads only some pages, given by their distinct indices in the table, or -1.
+
+    The selection must hold all the pages that the queries themselves lie in, or none of them.
+    """
+    pages = jnp.sort(jnp.where(selected < 0, rows.table.shape[1], selected), axis=1)
+
+    def selected_before(end: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        return (end[:, None] - pages * page_size).clip(0, page_size).sum(1)
+
+    table = jnp.take_along_axis(rows.table, pages, axis=1, mode="clip")
+    return Rows(table, selected_before(rows.lengths), selected_before(rows.starts), rows.counts)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax_kernels.pages import Pool, Rows, from_stored, stored_dtype
+from specjax_kernels.pages import Pool, Rows, Selection, from_stored, locate_selected, visible_counts
 from specjax_kernels.partial import Partial, empty_partial, merge, softmax_parts
 
 # A `[columns, depth]` matrix, laid out as one backend's `pack` chose.
 Weight: TypeAlias = Any
+Queries: TypeAlias = Float[Array, "batch width heads dim"]
+Tokens: TypeAlias = Float[Array, "batch kv_heads keys key_and_value"]
+Visible: TypeAlias = Bool[Array, "batch #kv_heads width keys"]
+Reduce: TypeAlias = Callable[..., Array]  # jnp.sum or jnp.max
+Carry = TypeVar("Carry")
 
 KEYS_PER_BLOCK = 512
 
@@ -31,8 +37,11 @@ def contract(subscripts: str, x: Float[Array, "..."], stored: Float[Array, "..."
 class Backend:
     """Activations are float32 going in and coming out; weights and KV are bfloat16 or float32."""
 
-    name: ClassVar[str] = "reference"
     prefill_chunk: ClassVar[int] = 256  # tokens; a default that suits the backend
+
+    @property
+    def name(self) -> str:
+        return "reference"
 
     def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Weight:
         """Lays a matrix out for `matmul` and `take`, on the host."""
@@ -58,46 +67,85 @@ class Backend:
     def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
         return x.sum(-1, keepdims=True)
 
+    def unsupported(self, head_dim: int, page_size: int) -> str | None:
+        """Why these kernels cannot serve such a model, if they cannot."""
+        return None
+
+    def pool_dtype(self, dtype: jnp.dtype) -> jnp.dtype:
+        """On a CPU, bfloat16 is kept as its bits: XLA would copy a bfloat16 pool twice at each write."""
+        return jnp.dtype(jnp.uint16 if dtype == jnp.bfloat16 and jax.default_backend() == "cpu" else dtype)
+
     def allocate(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
         """Pools whose contents are undefined."""
-        return tuple(lax.empty(shape, stored_dtype(dtype, jax.default_backend())) for _ in range(count))
+        return tuple(lax.empty(shape, self.pool_dtype(dtype)) for _ in range(count))
 
-    def attend(self, q: Float[Array, "batch width heads dim"], pool: Pool, rows: Rows) -> Partial:
+    def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
         """Attention as `Rows` describes it, with work bounded by the live lengths."""
-        return attend_pages(q, pool, rows)
+
+        def add(so_far: Partial, first: Array, tokens: Array, visible: Array) -> Partial:
+            return merge(so_far, attend_block(q, tokens, visible))
+
+        return fold_blocks(add, empty_partial(q.shape), pool, rows, q.shape[1])
+
+    def attend_selected(self, q: Queries, pool: Pool, rows: Rows, selected: Selection) -> Partial:
+        """`attend` over the selected tokens alone, reading no others. For pages, see `select_pages`."""
+        slots, positions = locate_selected(pool, rows, selected)
+        tokens = from_stored(jnp.take(pool.reshape(-1, pool.shape[-1]), slots, axis=0, mode="clip"))
+        visible = positions[:, :, None] < visible_counts(rows, q.shape[1])[:, None, :, None]
+        return attend_block(q, tokens, visible)
+
+    def token_scores(
+        self, q: Queries, pool: Pool, rows: Rows, logsumexp: Float[Array, "batch width heads"], reduce: Reduce
+    ) -> Float[Array, "batch kv_heads context"]:
+        """The attention probability that each token got, reduced over the queries and the GQA group.
+
+        `logsumexp` is the one that `attend` gave. A token that no query sees scores 0.
+        """
+        batch, width = q.shape[:2]
+        totals = logsumexp.reshape(batch, width, pool.shape[1], -1, 1).swapaxes(1, 2)
+
+        def add(scores: Array, first: Array, tokens: Array, visible: Array) -> Array:
+            gaps = masked_scores(q, tokens, visible) - jnp.where(totals == -jnp.inf, 0.0, totals)
+            return lax.dynamic_update_slice_in_dim(scores, reduce(jnp.exp(gaps), (2, 3)), first, axis=2)
+
+        context, block = rows.table.shape[1] * pool.shape[2], block_size(pool, rows)
+        zeros = jnp.zeros((batch, pool.shape[1], context + -context % block), jnp.float32)
+        return fold_blocks(add, zeros, pool, rows, width)[..., :context]
 
 
-def attend_block(
-    q: Float[Array, "batch width heads dim"],
-    tokens: Float[Array, "batch kv_heads keys key_and_value"],
-    visible: Bool[Array, "batch width keys"],
-) -> Partial:
-    """Dense attention under a mask."""
+def masked_scores(q: Queries, tokens: Tokens, visible: Visible) -> Float[Array, "batch kv_heads width group keys"]:
     batch, width, _, dim = q.shape
-    # Zero times a stale NaN is NaN, so unseen tokens are cleared as well as masked.
-    keys, values = jnp.split(jnp.where(visible.any(1)[:, None, :, None], tokens, 0), 2, axis=-1)
     grouped = q.reshape(batch, width, tokens.shape[1], -1, dim)
-    scores = contract("bwhgd,bhkd->bhwgk", grouped, keys) * dim**-0.5
-    weights, logsumexp = softmax_parts(jnp.where(visible[:, None, :, None], scores, -jnp.inf), axis=-1)
-    out = contract("bhwgk,bhkd->bhwgd", weights, values)
+    scores = contract("bwhgd,bhkd->bhwgk", grouped, tokens[..., :dim]) * dim**-0.5
+    return jnp.where(visible[:, :, :, None], scores, -jnp.inf)
+
+
+def attend_block(q: Queries, tokens: Tokens, visible: Visible) -> Partial:
+    """Dense attention under a mask."""
+    # Zero times a stale NaN is NaN, so unseen tokens are cleared as well as masked.
+    tokens = jnp.where(visible.any(2)[..., None], tokens, 0)
+    weights, logsumexp = softmax_parts(masked_scores(q, tokens, visible), axis=-1)
+    out = contract("bhwgk,bhkd->bhwgd", weights, tokens[..., q.shape[-1] :])
     return Partial(out.swapaxes(1, 2).reshape(q.shape), logsumexp.swapaxes(1, 2).reshape(q.shape[:-1]))
 
 
-@jax.jit
-def attend_pages(q: Float[Array, "batch width heads dim"], pool: Pool, rows: Rows) -> Partial:
-    batch, width = q.shape[:2]
+def block_size(pool: Pool, rows: Rows) -> int:
+    page_size = pool.shape[2]
+    return page_size * min(max(1, KEYS_PER_BLOCK // page_size), rows.table.shape[1])
+
+
+def fold_blocks(
+    add: Callable[[Carry, Int[Array, ""], Tokens, Visible], Carry], start: Carry, pool: Pool, rows: Rows, width: int
+) -> Carry:
+    """Calls `add(carry, first position, tokens, visible)` on each block of keys that some query sees."""
     _, kv_heads, page_size, _ = pool.shape
-    pages_per_block = min(max(1, KEYS_PER_BLOCK // page_size), rows.table.shape[1])
-    block = pages_per_block * page_size
-    offsets = jnp.arange(width)[None]
-    seen = jnp.minimum(rows.starts[:, None] + offsets + 1, rows.lengths[:, None])
-    seen = jnp.where(offsets < rows.counts[:, None], seen, 0)
+    block, seen = block_size(pool, rows), visible_counts(rows, width)
 
-    def add_block(index: Int[Array, ""], so_far: Partial) -> Partial:
-        pages = jnp.take(rows.table, index * pages_per_block + jnp.arange(pages_per_block), 1, mode="clip")
-        tokens = from_stored(jnp.take(pool, pages, axis=0, mode="clip"))
-        tokens = tokens.swapaxes(1, 2).reshape(batch, kv_heads, block, -1)
-        visible = (index * block + jnp.arange(block))[None, None] < seen[..., None]
-        return merge(so_far, attend_block(q, tokens, visible))
+    def one_block(index: Int[Array, ""], carry: Carry) -> Carry:
+        entries = index * (block // page_size) + jnp.arange(block // page_size)
+        pages = jnp.take(pool, jnp.take(rows.table, entries, axis=1, mode="clip"), axis=0, mode="clip")
+        tokens = from_stored(pages).swapaxes(1, 2).reshape(len(seen), kv_heads, block, -1)
+        positions = index * block + jnp.arange(block)
+        return add(carry, index * block, tokens, positions[None, None, None] < seen[:, None, :, None])
 
-    return lax.fori_loop(0, (seen.max() + block - 1) // block, add_block, empty_partial(q.shape))
+    return lax.fori_loop(0, (seen.max() + block - 1) // block, one_block, start)

@@ -2,30 +2,83 @@
 
 import functools
 import logging
+from collections.abc import Callable
 
 import jax
 
 from specjax_kernels.cpu import CpuBackend, build
 from specjax_kernels.reference import Backend
 
-BACKENDS = ("auto", "reference", "cpu")
+
+class UnavailableError(ValueError):
+    """A backend cannot run here, or not this model."""
 
 
-@functools.cache
-def select_backend(name: str = "auto") -> Backend:
-    """A named backend, or ValueError. Only `auto` falls back, and it says so once."""
-    platform = jax.default_backend()
-    if name not in BACKENDS:
-        raise ValueError(f"unknown backend {name!r}; choose one of {', '.join(BACKENDS)}")
-    if name == "reference" or (name == "auto" and platform != "cpu"):
-        return Backend()
-    if platform != "cpu":
-        raise ValueError(f"the cpu backend cannot run on a {platform}; set JAX_PLATFORMS=cpu")
+def device_of(platform: str) -> jax.Device:
+    if jax.default_backend() != platform:
+        raise UnavailableError(f"JAX is running on a {jax.default_backend()}")
+    return jax.local_devices()[0]
+
+
+def cpu() -> Backend:
+    device_of("cpu")
     try:
         build.register()
     except build.BuildError as error:
-        if name == "cpu":
-            raise ValueError(f"the CPU kernels are not available: {error}") from error
-        logging.getLogger(__name__).warning("Using the slower XLA reference kernels: %s.", error)
-        return Backend()
+        raise UnavailableError(str(error)) from error
     return CpuBackend()
+
+
+# Pallas is imported only when needed, as it takes a while.
+def gpu(interpret: bool = False) -> Backend:
+    from specjax_kernels.gpu import GpuBackend
+
+    if interpret:
+        return GpuBackend(cores=8, interpret=True)
+    device = device_of("gpu")
+    if "cuda" not in device.client.platform_version or float(device.compute_capability) < 8:
+        raise UnavailableError(f"{device.device_kind} is not an NVIDIA GPU of the Ampere generation or later")
+    return GpuBackend(cores=device.core_count)
+
+
+def tpu(interpret: bool = False) -> Backend:
+    from specjax_kernels.tpu import TpuBackend
+
+    if interpret:
+        device_of("cpu")
+        return TpuBackend(cores=2, interpret=True)
+    return TpuBackend(cores=device_of("tpu").num_cores)
+
+
+BACKENDS: dict[str, Callable[[], Backend]] = {
+    "reference": Backend,
+    "cpu": cpu,
+    "gpu": gpu,
+    "tpu": tpu,
+    "gpu-interpreted": functools.partial(gpu, interpret=True),
+    "tpu-interpreted": functools.partial(tpu, interpret=True),
+}
+
+
+@functools.cache
+def select_backend(name: str = "auto", head_dims: tuple[int, ...] = (), page_size: int | None = None) -> Backend:
+    """A backend for models with these head sizes, or ValueError. Only `auto` falls back, and it says so."""
+    if name != "auto" and name not in BACKENDS:
+        raise ValueError(f"unknown backend {name!r}; choose from auto, {', '.join(BACKENDS)}")
+    wanted = jax.default_backend() if name == "auto" else name
+    try:
+        backend = BACKENDS.get(wanted, Backend)()
+        for head_dim in head_dims:
+            if reason := backend.unsupported(head_dim, page_size or backend.page_size):
+                raise UnavailableError(reason)
+    except UnavailableError as error:
+        if name != "auto":
+            raise UnavailableError(f"the {name} kernels are not available: {error}") from error
+        warn_once(f"Using the slower XLA reference kernels: {error}.")
+        return Backend()
+    return backend
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)

@@ -3,9 +3,10 @@ import pytest
 
 from specjax_kernels import select_backend
 
+PLATFORM = jax.default_backend()
+NAMES = ["reference", PLATFORM, *(["gpu-interpreted", "tpu-interpreted"] if PLATFORM == "cpu" else [])]
 
-@pytest.fixture(scope="module", params=["reference", "cpu"])
+
+@pytest.fixture(scope="module", params=NAMES)
 def backend(request):
-    if request.param == "cpu" and jax.default_backend() != "cpu":
-        pytest.skip("the C++ kernels need the CPU platform")
     return select_backend(request.param)

@@ -27,6 +27,13 @@ class Problem:
     pool: np.ndarray  # the same, on shuffled pages, with NaN in every unused slot
     rows: Rows
 
+    def poison(self, unread):
+        """Puts NaN in the pool wherever `unread` [batch, kv_heads, context] holds."""
+        live = np.arange(self.tokens.shape[2]) < self.rows.lengths[:, None, None]
+        row, head, position = np.nonzero(np.broadcast_to(unread & live, self.tokens.shape[:3]))
+        page, slot = np.divmod(position, self.pool.shape[2])
+        self.pool[self.rows.table[row, page], head, slot] = np.nan
+
     def arguments(self, stored):
         return (
             jnp.asarray(self.q),

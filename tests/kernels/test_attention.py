@@ -1,13 +1,16 @@
 """One suite that every backend must pass."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 
-from specjax_kernels import Partial, Rows, merge, stored_dtype, write
+from specjax_kernels import Partial, Rows, merge, select_pages, write
 from specjax_kernels.pages import from_stored
 from specjax_kernels.partial import empty_partial
 from tests.kernels.oracle import Shape, assert_matches, make_problem, solve, visible_keys
@@ -21,47 +24,113 @@ SHAPES = [
     Shape(width=2, kv_heads=1, group=2, dim=10, page_size=3, context=69, dtype="bfloat16"),
 ]
 
-attend = jax.jit(lambda backend, *arguments: backend.attend(*arguments), static_argnums=0)
+
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="reduce")
+def jitted(backend, kernel, *arguments, **options):
+    return getattr(backend, kernel)(*arguments, **options)
 
 
-def stored(shape):
-    return stored_dtype(jnp.dtype(shape.dtype), jax.default_backend())
+def call(backend, kernel, *arguments, **options):
+    result = jax.device_get(jitted(backend, kernel, *arguments, **options))
+    if backend.name == "tpu-interpreted":
+        # An out-of-bounds read raises. Before jax 0.12, a race only sets this flag.
+        races = getattr(interpret_pallas_call, "races", None)
+        assert jax.__version_info__ >= (0, 12) or not races.races_found
+    return result
 
 
-def lengths_for(shape):
+def arguments(backend, shape, problem):
+    return problem.arguments(backend.pool_dtype(jnp.dtype(shape.dtype)))
+
+
+def ragged_problem(shape, data):
     edges = [edge + step for edge in (1, shape.page_size, 64, 128, 512, shape.context) for step in (-1, 0, 1)]
     one = st.sampled_from([edge for edge in edges if edge <= shape.context]) | st.integers(0, shape.context)
-    return st.lists(one, min_size=3, max_size=3)
+    lengths = data.draw(st.lists(one, min_size=3, max_size=3))
+    most = [min(length, shape.width) for length in lengths]
+    counts = [data.draw(st.just(limit) | st.integers(0, limit)) for limit in most]
+    return make_problem(shape, lengths, counts, seed=sum(lengths))
+
+
+def for_examples(backend, shape, check):
+    """Runs `check(problem)` on a fixed hard case, then on seeded random ones."""
+    if reason := backend.unsupported(shape.dim, shape.page_size):
+        pytest.skip(reason)
+    check(make_problem(shape, [shape.context, 0, shape.width + 1], [shape.width, 0, shape.width - 1], seed=0))
+
+    @settings(max_examples=4 if backend.name == "tpu-interpreted" else 12)
+    @given(st.data())
+    def on_random_problems(data):
+        check(ragged_problem(shape, data))
+
+    on_random_problems()
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@settings(max_examples=12)
-@given(data=st.data())
-def test_ragged_rows_on_shuffled_pages_match_float64(backend, shape, data):
-    lengths = data.draw(lengths_for(shape))
-    most = [min(length, shape.width) for length in lengths]
-    counts = [data.draw(st.just(limit) | st.integers(0, limit)) for limit in most]
-    problem = make_problem(shape, lengths, counts, seed=sum(lengths))
-    expected = solve(problem, visible_keys(problem)[:, :, None])
-    assert_matches(attend(backend, *problem.arguments(stored(shape))), expected, shape.dtype)
+def test_ragged_rows_on_shuffled_pages_match_float64(backend, shape):
+    def check(problem):
+        expected = solve(problem, visible_keys(problem)[:, :, None])
+        assert_matches(call(backend, "attend", *arguments(backend, shape, problem)), expected, shape.dtype)
+
+    for_examples(backend, shape, check)
+
+
+@pytest.mark.parametrize("shape", SHAPES[:3], ids=str)
+def test_selected_tokens_match_float64_and_no_others_are_read(backend, shape):
+    def check(problem):
+        random = np.random.default_rng(0)
+        every = np.tile(np.arange(-9, shape.context), (3, shape.kv_heads, 1))
+        selected = random.permuted(every, axis=2)[..., :520].astype(np.int32)
+        selected[2, :, 70:] = -1
+        chosen = (selected[..., None] == np.arange(shape.context)).any(2)
+        problem.poison(~chosen & (np.arange(shape.context) > 0))  # Empty entries point at the first token.
+        visible = visible_keys(problem)[:, :, None] & chosen.repeat(shape.group, axis=1)[:, None]
+        partial = call(backend, "attend_selected", *arguments(backend, shape, problem), selected)
+        assert_matches(partial, solve(problem, visible), shape.dtype)
+
+    for_examples(backend, shape, check)
+
+
+@pytest.mark.parametrize(("shape", "reduce"), [(SHAPES[0], "sum"), (SHAPES[1], "max"), (SHAPES[3], "sum")], ids=str)
+def test_token_scores_match_float64(backend, shape, reduce):
+    def check(problem):
+        _, logsumexp, probs = solve(problem, visible_keys(problem)[:, :, None])
+        expected = getattr(np, reduce)(probs.reshape(3, shape.width, shape.kv_heads, shape.group, -1), (1, 3))
+        given = (*arguments(backend, shape, problem), logsumexp.astype(np.float32))
+        scores = call(backend, "token_scores", *given, reduce=getattr(jnp, reduce))
+        np.testing.assert_allclose(scores, expected, rtol=1e-4, atol=1e-7)
+
+    for_examples(backend, shape, check)
+
+
+def test_selected_pages_match_float64_and_no_others_are_read(backend):
+    shape = SHAPES[1]
+    problem = make_problem(shape, lengths=[576, 66, 200], counts=[5, 4, 5], seed=2)
+    # With the queries' page; with both of their pages and one past the end; and without them.
+    pages = np.array([[35, 0, 17, -1], [4, 30, 3, 1], [-1, 9, 2, -1]])
+    chosen = (pages[..., None] == np.arange(shape.context) // shape.page_size).any(1)[:, None]
+    problem.poison(~chosen)
+    q, pool, rows = arguments(backend, shape, problem)
+    partial = call(backend, "attend", q, pool, select_pages(rows, jnp.asarray(pages), shape.page_size))
+    assert_matches(partial, solve(problem, (visible_keys(problem) & chosen)[:, :, None]), shape.dtype)
 
 
 @pytest.mark.parametrize("pages", [0, 4, 36])
 def test_partials_over_two_chunks_merge_into_the_whole(backend, pages):
     shape, cut = SHAPES[1], pages * 16
     problem = make_problem(shape, lengths=[576, 66, 5], counts=[5, 4, 5], seed=0)
-    q, pool, rows = problem.arguments(stored(shape))
+    q, pool, rows = arguments(backend, shape, problem)
     early = rows._replace(lengths=jnp.minimum(rows.lengths, cut))
     late = Rows(jnp.roll(rows.table, -pages, 1), (rows.lengths - cut).clip(0), rows.starts - cut, rows.counts)
-    merged = merge(attend(backend, q, pool, early), attend(backend, q, pool, late))
+    merged = merge(call(backend, "attend", q, pool, early), call(backend, "attend", q, pool, late))
     assert_matches(merged, solve(problem, visible_keys(problem)[:, :, None]), shape.dtype)
 
 
 def test_very_large_scores_stay_finite(backend):
     shape = SHAPES[2]
     problem = make_problem(shape, lengths=[640, 21, 300], counts=[21, 21, 21], seed=1)
-    q, pool, rows = problem.arguments(stored(shape))
-    assert all(np.isfinite(part).all() for part in attend(backend, q * 1e4, pool, rows))
+    q, pool, rows = arguments(backend, shape, problem)
+    assert all(np.isfinite(part).all() for part in call(backend, "attend", q * 1e4, pool, rows))
 
 
 def test_merging_empty_partials_gives_no_nan():

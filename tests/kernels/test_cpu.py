@@ -71,7 +71,7 @@ def test_without_a_working_compiler_auto_says_so_once(tmp_path, monkeypatch, cap
         with caplog.at_level(logging.WARNING):
             assert [select_backend("auto").name for _ in range(2)] == ["reference"] * 2
         assert [cause in message for message in caplog.messages] == [True]
-        with pytest.raises(ValueError, match="CPU kernels are not available"):
+        with pytest.raises(ValueError, match="cpu kernels are not available"):
             select_backend("cpu")
     finally:
         select_backend.cache_clear()

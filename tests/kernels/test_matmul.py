@@ -3,7 +3,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specjax_kernels import select_backend
+
 SIZES = [(1, 16, 8), (2, 37, 13), (5, 200, 960), (7, 48, 1), (13, 1, 64), (150, 80, 2048)]
+
+
+@pytest.fixture(params=["reference", "auto"])
+def backend(request):
+    return select_backend(request.param)
 
 
 def matrix(columns, depth, dtype):

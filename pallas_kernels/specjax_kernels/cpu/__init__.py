@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import mmap
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from specjax_kernels.pages import Pool, Rows, stored_dtype
+from specjax_kernels.pages import Pool, Rows
 from specjax_kernels.partial import Partial
 from specjax_kernels.reference import Backend
 
@@ -44,7 +43,9 @@ def host_memory(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class CpuBackend(Backend):
-    name: ClassVar[str] = "cpu"
+    @property
+    def name(self) -> str:
+        return "cpu"
 
     def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Panels:
         columns, depth = matrix.shape
@@ -84,7 +85,7 @@ class CpuBackend(Backend):
         return self.matmul(x, Panels(ones, 1, x.shape[-1]), jnp.ones(x.shape[:-1], jnp.bool_))
 
     def allocate(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
-        pool = jax.ShapeDtypeStruct(shape, stored_dtype(dtype, "cpu"))
+        pool = jax.ShapeDtypeStruct(shape, self.pool_dtype(dtype))
         return tuple(jax.ffi.ffi_call("specjax_allocate", [pool] * count)())
 
     def attend(self, q: Float[Array, "batch width heads dim"], pool: Pool, rows: Rows) -> Partial:
