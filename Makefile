@@ -4,7 +4,7 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 BIN := .venv/bin
 export PROMPT
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo test lint wheel-check accelerator-check
 
 demo: .venv/.runtime
 	@$(BIN)/specjax generate "$$PROMPT" --config configs/smollm2-360m.yaml
@@ -19,6 +19,12 @@ lint: .venv/.dev
 
 wheel-check: .venv/.dev
 	bash .ci/check_wheel
+
+# With no device: the kernel tests on the newest JAX, compilation for GPUs and TPUs, and the report in small.
+accelerator-check: .venv/.runtime
+	python=$$($(PYTHON) scripts/environments.py) && $$python -m pytest -q tests/kernels tests/decoding/test_backends.py
+	$(PYTHON) scripts/compile_check.py
+	$(BIN)/python scripts/accelerator_report.py --small --out .venv/accelerator_report.json
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specjax needs Python 3.11 or later: make PYTHON=...")'

@@ -7,6 +7,7 @@ import jax
 import psutil
 
 from specjax.errors import SpecjaxError
+from specjax.hosts import agree
 
 # (limit, usage, statistics, the statistics that count reclaimable file pages), for cgroups v2 and v1.
 CGROUP_FILES = (
@@ -39,16 +40,19 @@ def host_room() -> int:
     return max(0, min(room for room in rooms if room is not None))
 
 
-def free_bytes() -> int:
-    """Free memory on the default device."""
-    stats = jax.local_devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return host_room()
+def free_bytes(devices: int = 1) -> int:
+    """The free memory that each of so many devices can count on."""
+    local = jax.local_devices()[:devices]
+    stats = [device.memory_stats() or {} for device in local]
+    if "bytes_limit" in stats[0]:
+        return agree(min(each["bytes_limit"] - each["bytes_in_use"] for each in stats))
+    return agree(host_room() // len(local))
 
 
-def require_memory(needed: int, what: str, remedy: str = "use a smaller model or bfloat16") -> None:
-    if needed > (free := free_bytes()):
-        raise SpecjaxError(
-            f"not enough memory for {what}: {needed / 1e9:.2f} GB needed, {free / 1e9:.2f} GB free; {remedy}"
-        )
+def require_memory(
+    needed: int, devices: int, what: str, remedy: str = "use a smaller model or bfloat16"
+) -> None:
+    if needed > (free := free_bytes(devices)):
+        where = " on each device" if devices > 1 else ""
+        sizes = f"{needed / 1e9:.2f} GB needed, {free / 1e9:.2f} GB free{where}"
+        raise SpecjaxError(f"not enough memory for {what}: {sizes}; {remedy}")

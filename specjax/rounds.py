@@ -41,8 +41,7 @@ def verify(decoder: Decoder, params: Params, state: State, proposal: Proposal) -
     state = replace(state, cached=starts + info.emitted)
 
     span = Span(jnp.arange(len(block)), block, starts, info.emitted, is_prompt=False)
-    read = jnp.where(active, starts + counts, 0).astype(jnp.float32)
-    read *= paged.bytes_per_token(target.config, target.dtype)
+    read = paged.bytes_read(target, jnp.where(active, starts + counts, 0))
     return observe(decoder, params, state, span), replace(info, kv_bytes_read=read + proposal.kv_bytes_read)
 
 

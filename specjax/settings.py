@@ -17,6 +17,7 @@ class Settings:
     ngram_max: int = 4
     dtype: str = "bfloat16"
     backend: str = "auto"
+    tensor_parallel: int = option(1, 1)
     batch_size: int = option(1, 1, 4096)
     max_context: int | None = option(None, 2, 2**24)
     kv_tokens: int | None = option(None, 2, 2**30)

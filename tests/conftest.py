@@ -10,6 +10,7 @@ import specjax
 from specjax.engine.compilation import enable_compilation_cache
 from tests.tiny import write_checkpoint
 
+jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -43,9 +43,7 @@ def outputs(generation):
 
 def run(method, params, prompts, max_tokens, width=None, **sampling):
     decoder = DECODERS.get(method, method)
-    return generate(
-        decoder, params, *pad(prompts, width), specjax.Sampling(**sampling), max_tokens=max_tokens
-    )
+    return generate(decoder, params, *pad(prompts, width), specjax.Sampling(**sampling), max_tokens=max_tokens)
 
 
 @jax.jit(static_argnames="chunk")

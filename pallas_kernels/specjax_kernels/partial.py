@@ -1,5 +1,6 @@
 """Attention over some of the keys, in a form that merges with attention over the rest."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,20 +18,10 @@ def empty_partial(shape: tuple[int, ...]) -> Partial:
     return Partial(jnp.zeros(shape, jnp.float32), jnp.full(shape[:-1], -jnp.inf, jnp.float32))
 
 
-def softmax_parts(scores: Float[Array, "..."], axis: int) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
-    """Softmax and logsumexp, giving 0 and -inf where every score is -inf."""
-    top = scores.max(axis, keepdims=True)
-    weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0.0, top))
-    total = jnp.maximum(weights.sum(axis, keepdims=True), 1.0)  # The top score alone weighs 1.
-    return weights / total, (top + jnp.log(total)).squeeze(axis)
-
-
-def merge_stacked(parts: Partial) -> Partial:
-    """Merges partials over disjoint keys, stacked along the first axis."""
-    shares, logsumexp = softmax_parts(parts.logsumexp, axis=0)
-    return Partial((shares[..., None] * parts.out).sum(0), logsumexp)
-
-
 def merge(*parts: Partial) -> Partial:
-    """Attention over the union of disjoint sets of keys."""
-    return merge_stacked(Partial(*map(jnp.stack, zip(*parts, strict=True))))
+    """Attention over the union of disjoint sets of keys. It has no reduction, so XLA makes it one fusion."""
+    top = functools.reduce(jnp.maximum, (part.logsumexp for part in parts))
+    weights = [jnp.exp(part.logsumexp - jnp.where(top == -jnp.inf, 0.0, top)) for part in parts]
+    total = jnp.maximum(functools.reduce(jnp.add, weights), 1.0)  # The top part alone weighs 1.
+    weighted = (weight[..., None] * part.out for weight, part in zip(weights, parts, strict=True))
+    return Partial(functools.reduce(jnp.add, weighted) / total[..., None], top + jnp.log(total))

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels.pages import Pool, Rows, Selection, from_stored, locate_selected, visible_counts
-from specjax_kernels.partial import Partial, empty_partial, merge, softmax_parts
+from specjax_kernels.partial import Partial, empty_partial, merge
 
 # A `[columns, depth]` matrix, laid out as one backend's `pack` chose.
 Weight: TypeAlias = Any
@@ -113,11 +113,21 @@ class Backend:
         return fold_blocks(add, zeros, pool, rows, width)[..., :context]
 
 
-def masked_scores(q: Queries, tokens: Tokens, visible: Visible) -> Float[Array, "batch kv_heads width group keys"]:
+def masked_scores(
+    q: Queries, tokens: Tokens, visible: Visible
+) -> Float[Array, "batch kv_heads width group keys"]:
     batch, width, _, dim = q.shape
     grouped = q.reshape(batch, width, tokens.shape[1], -1, dim)
     scores = contract("bwhgd,bhkd->bhwgk", grouped, tokens[..., :dim]) * dim**-0.5
     return jnp.where(visible[:, :, :, None], scores, -jnp.inf)
+
+
+def softmax_parts(scores: Float[Array, "..."], axis: int) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """Softmax and logsumexp, giving 0 and -inf where every score is -inf."""
+    top = scores.max(axis, keepdims=True)
+    weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0.0, top))
+    total = jnp.maximum(weights.sum(axis, keepdims=True), 1.0)  # The top score alone weighs 1.
+    return weights / total, (top + jnp.log(total)).squeeze(axis)
 
 
 def attend_block(q: Queries, tokens: Tokens, visible: Visible) -> Partial:
@@ -135,7 +145,11 @@ def block_size(pool: Pool, rows: Rows) -> int:
 
 
 def fold_blocks(
-    add: Callable[[Carry, Int[Array, ""], Tokens, Visible], Carry], start: Carry, pool: Pool, rows: Rows, width: int
+    add: Callable[[Carry, Int[Array, ""], Tokens, Visible], Carry],
+    start: Carry,
+    pool: Pool,
+    rows: Rows,
+    width: int,
 ) -> Carry:
     """Calls `add(carry, first position, tokens, visible)` on each block of keys that some query sees."""
     _, kv_heads, page_size, _ = pool.shape

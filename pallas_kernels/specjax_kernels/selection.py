@@ -7,6 +7,7 @@ from collections.abc import Callable
 import jax
 
 from specjax_kernels.cpu import CpuBackend, build
+from specjax_kernels.pages import PAGE_SIZE
 from specjax_kernels.reference import Backend
 
 
@@ -34,11 +35,13 @@ def gpu(interpret: bool = False) -> Backend:
     from specjax_kernels.gpu import GpuBackend
 
     if interpret:
-        return GpuBackend(cores=8, interpret=True)
+        return GpuBackend(cores=16, interpret=True)
     device = device_of("gpu")
     if "cuda" not in device.client.platform_version or float(device.compute_capability) < 8:
         raise UnavailableError(f"{device.device_kind} is not an NVIDIA GPU of the Ampere generation or later")
-    return GpuBackend(cores=device.core_count)
+    return GpuBackend(
+        cores=device.core_count, roomy=device.compute_capability in ("8.0", "9.0", "10.0", "10.3")
+    )
 
 
 def tpu(interpret: bool = False) -> Backend:
@@ -61,7 +64,7 @@ BACKENDS: dict[str, Callable[[], Backend]] = {
 
 
 @functools.cache
-def select_backend(name: str = "auto", head_dims: tuple[int, ...] = (), page_size: int | None = None) -> Backend:
+def select_backend(name: str = "auto", head_dims: tuple[int, ...] = (), page_size: int = PAGE_SIZE) -> Backend:
     """A backend for models with these head sizes, or ValueError. Only `auto` falls back, and it says so."""
     if name != "auto" and name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}; choose from auto, {', '.join(BACKENDS)}")
@@ -69,7 +72,7 @@ def select_backend(name: str = "auto", head_dims: tuple[int, ...] = (), page_siz
     try:
         backend = BACKENDS.get(wanted, Backend)()
         for head_dim in head_dims:
-            if reason := backend.unsupported(head_dim, page_size or backend.page_size):
+            if reason := backend.unsupported(head_dim, page_size):
                 raise UnavailableError(reason)
     except UnavailableError as error:
         if name != "auto":

@@ -46,6 +46,8 @@ def base_2_scores(
     return jnp.where(visible, dot(q, keys, 1) * (dim**-0.5 / math.log(2)), -jnp.inf)
 
 
-def probabilities(scores: Float[Array, "rows keys"], logsumexp: Float[Array, "rows 1"]) -> Float[Array, "rows keys"]:
+def probabilities(
+    scores: Float[Array, "rows keys"], logsumexp: Float[Array, "rows 1"]
+) -> Float[Array, "rows keys"]:
     """From base-2 scores and the whole context's logsumexp."""
     return jnp.exp2(scores - jnp.maximum(logsumexp, NO_SCORE) / math.log(2))

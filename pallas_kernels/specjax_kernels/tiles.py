@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from specjax_kernels.partial import Partial, merge_stacked
+from specjax_kernels.partial import Partial, merge
 
 
 def pad_to(x: Shaped[Array, "..."], axis: int, multiple: int, value: float = 0) -> Shaped[Array, "..."]:
@@ -35,11 +35,11 @@ def from_rows(
     kv_heads = out.shape[2]
 
     def restore(x: Array) -> Array:
-        live = x[:, :, :, : width * heads // kv_heads]
-        by_query = live.reshape(len(x), batch, kv_heads, width, -1, *x.shape[4:]).swapaxes(2, 3)
-        return by_query.reshape(len(x), batch, width, heads, *x.shape[4:])
+        live = x[:, :, : width * heads // kv_heads]
+        by_query = live.reshape(batch, kv_heads, width, -1, *x.shape[3:]).swapaxes(1, 2)
+        return by_query.reshape(batch, width, heads, *x.shape[3:])
 
-    return merge_stacked(Partial(restore(out), restore(logsumexp)))
+    return Partial(*map(restore, merge(*map(Partial, out, logsumexp))))
 
 
 def row_limits(
@@ -51,7 +51,12 @@ def row_limits(
 
 
 def tile_limit(
-    tile: Int[Array, ""], size: int, group: int, length: Int[Array, ""], start: Int[Array, ""], count: Int[Array, ""]
+    tile: Int[Array, ""],
+    size: int,
+    group: int,
+    length: Int[Array, ""],
+    start: Int[Array, ""],
+    count: Int[Array, ""],
 ) -> Int[Array, ""]:
     """Inside a kernel: the largest limit in one tile of `size` rows."""
     last = jnp.minimum((tile + 1) * size, count * group) - 1
@@ -60,9 +65,3 @@ def tile_limit(
 
 def ceil_div(x: Int[Array, ""], divisor: int) -> Int[Array, ""]:
     return lax.div(x + (divisor - 1), jnp.int32(divisor))
-
-
-def share_of_blocks(keys: Int[Array, ""], block: int, split: Int[Array, ""], splits: int) -> tuple[Array, Array]:
-    """The blocks that one split covers. The live keys are shared out, not the capacity."""
-    blocks = ceil_div(keys, block)
-    return lax.div(blocks * split, jnp.int32(splits)), lax.div(blocks * (split + 1), jnp.int32(splits))

@@ -22,6 +22,7 @@ from specjax.engine.source import Source
 from specjax.evaluation.timing import run_trial, warm_up
 from specjax.kv.paged import bytes_per_token
 from specjax.models.load import weight_bytes
+from specjax.models.split import Split
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 ATTENTION_FLAGS = ("-fa off", "-fa on")
@@ -38,9 +39,7 @@ class Figure:
     detail: str = ""
 
 
-def paired(
-    measure: str, ours: Sequence[float], other: Sequence[float], unit: str, detail: str = ""
-) -> Figure:
+def paired(measure: str, ours: Sequence[float], other: Sequence[float], unit: str, detail: str = "") -> Figure:
     ratios = np.divide(ours, other)
     detail = f"{len(ratios)} pairs, {ratios.min():.2f} to {ratios.max():.2f}; {detail}".strip("; ")
     return Figure(measure, statistics.median(ours), statistics.median(other), unit, np.median(ratios), detail)
@@ -158,8 +157,8 @@ def start_up(pairs: int) -> Iterator[Figure]:
         return Figure(measure, ours, limit, unit, ours / limit, "against the limit")
 
     def memory(model: str, peak: int) -> Figure:
-        configs, dtype = [Source(name).config for name in (model, SMALL)], jnp.dtype(jnp.bfloat16)
-        held = sum(weight_bytes(config, dtype) + 128 * bytes_per_token(config, dtype) for config in configs)
+        splits, dtype = [Split(Source(name).config) for name in (model, SMALL)], jnp.dtype(jnp.bfloat16)
+        held = sum(weight_bytes(split, dtype) + 128 * bytes_per_token(split, dtype) for split in splits)
         return against_limit(
             f"{model.split('-')[1]} with 135M, peak memory", peak / 1e9, 1.25 * held / 1e9 + 1, "GB"
         )

@@ -8,12 +8,14 @@ import jax
 import typer
 
 from specjax.cli.bench import bench
+from specjax.cli.doctor import doctor
 from specjax.cli.generate import generate
 from specjax.errors import SpecjaxError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(bench)
+app.command()(doctor)
 
 
 @app.callback(invoke_without_command=True)

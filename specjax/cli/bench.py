@@ -40,6 +40,7 @@ def bench(
     batch_size: Annotated[int | None, typer.Option(help="Rows decoded together (default 1).")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed passes over the prompts.")] = 3,
     dtype: shared.DtypeFlag = None,
+    tensor_parallel: shared.TensorParallelFlag = None,
     config: shared.ConfigFlag = None,
     assignments: shared.SetFlag = None,
     as_json: shared.JsonFlag = False,
@@ -50,11 +51,10 @@ def bench(
     settings = dict(options.settings)
     defaults: dict[str, Any] = {"max_tokens": 64} | options.defaults
     configured = settings.pop("method", None)
-    runnable = [
-        name for name, preset in PRESETS.items() if options.draft_model or not preset.uses_draft_model
-    ]
+    runnable = [name for name, preset in PRESETS.items() if options.draft_model or not preset.uses_draft_model]
     methods = dict.fromkeys(["plain", *(method or ([configured] if configured else runnable))])
 
+    shared.join(options)
     target, small = Source(options.model), Source(options.draft_model) if options.draft_model else None
     requests = load_requests(Engine(target, **settings), input_file, defaults, settings.get("batch_size", 1))
     # Several engines must fit in memory together.

@@ -48,7 +48,7 @@ def generate(
     kv_budget: Annotated[
         int | None, typer.Option(metavar="TOKENS", help="Tokens that a sparse method reads.")
     ] = None,
-    tensor_parallel: Annotated[int | None, typer.Option(help="Devices to split the model over.")] = None,
+    tensor_parallel: shared.TensorParallelFlag = None,
 ) -> None:
     """Generate text for a prompt, or for each row of a JSONL file."""
     flags = {key: value for key, value in locals().items() if key in shared.KEYS and value is not False}
@@ -57,13 +57,12 @@ def generate(
     for flag, value in (("--drafter", drafter), ("--kv-budget", kv_budget)):
         if value is not None:
             raise SpecjaxError(f"method {preset.name!r} does not use {flag}; leave it out")
-    if tensor_parallel not in (None, 1):
-        raise SpecjaxError("models run on one device; leave out --tensor-parallel")
     if options.draft_model and not preset.uses_draft_model:
         print(f"specjax: method {preset.name!r} does not use the draft model", file=sys.stderr)
 
     rows = collect_rows(prompt, input_file, options.defaults)
     settings = {"batch_size": min(len(rows), DEFAULT_BATCH)} | options.settings
+    shared.join(options)
     engine = Engine(options.model, draft_model=options.draft_model, **settings)
     rows = [tokenized(row, engine) for row in rows]
     if input_file is None and isinstance(rows[0].request, SpecjaxError):

@@ -1,11 +1,14 @@
 """Gathers options from a config file, `--set` and flags, each overriding the one before."""
 
 import dataclasses
+import os
 import statistics
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 import typer
 import yaml
 
@@ -13,12 +16,14 @@ from specjax.cli.files import parse, read_text
 from specjax.engine.request import PROMPT_FIELDS, Request
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
+from specjax.hosts import join_hosts
 from specjax.settings import Settings
 
 CONFIG_VERSION = 1
 REQUEST_KEYS = {name: kind for name, kind in scalar_types(Request).items() if name not in PROMPT_FIELDS}
 SETTING_KEYS = scalar_types(Settings)
-KEYS = {"model": str, "draft_model": str, **SETTING_KEYS, **REQUEST_KEYS}
+HOST_KEYS = {"coordinator": str, "num_processes": int, "process_id": int}
+KEYS = {"model": str, "draft_model": str, **HOST_KEYS, **SETTING_KEYS, **REQUEST_KEYS}
 NULLS = ("", "null", "~")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -29,6 +34,7 @@ DraftModelFlag = Annotated[
 ]
 DraftLengthFlag = Annotated[int | None, typer.Option(metavar="K", help="Drafts a round (default 4).")]
 DtypeFlag = Annotated[str | None, typer.Option(help="bfloat16 (default) or float32.")]
+TensorParallelFlag = Annotated[int | None, typer.Option(metavar="N", help="Devices to split the models over.")]
 InputFlag = Annotated[Path | None, typer.Option("--input", metavar="FILE", help="JSONL, one request a line.")]
 ConfigFlag = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings and defaults.")]
 SetFlag = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any config key.")]
@@ -41,6 +47,7 @@ class Options:
     draft_model: str | None
     settings: dict[str, Any]
     defaults: dict[str, Any]  # for each request
+    hosts: dict[str, Any]
 
 
 def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mapping[str, Any]) -> Options:
@@ -57,7 +64,24 @@ def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mappin
     defaults = {key: value for key, value in values.items() if key in REQUEST_KEYS}
     Request("check the defaults once, not on each row", **defaults)
     settings = {key: value for key, value in values.items() if key in SETTING_KEYS}
-    return Options(values["model"], values.get("draft_model"), settings, defaults)
+    return Options(
+        values["model"],
+        values.get("draft_model"),
+        settings,
+        defaults,
+        {key: values.get(key) for key in HOST_KEYS},
+    )
+
+
+def join(options: Options) -> None:
+    """Joins the other hosts, if any. All compute the same results, and only the first prints them."""
+    join_hosts(**options.hosts)
+    if jax.process_count() == 1:
+        return
+    sys.stdout.flush()
+    results = os.dup(sys.stdout.fileno()) if jax.process_index() == 0 else os.open(os.devnull, os.O_WRONLY)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # The CPU's collectives log to standard output.
+    sys.stdout = os.fdopen(results, "w", encoding="utf-8")
 
 
 class TextLoader(yaml.BaseLoader):
@@ -82,9 +106,7 @@ def read_config(path: Path) -> dict[str, Any]:
         if not isinstance(values, dict):
             raise SpecjaxError("expected lines of `key: value`")
         if (version := values.pop("version", str(CONFIG_VERSION))) != str(CONFIG_VERSION):
-            raise SpecjaxError(
-                f"this specjax reads config version {CONFIG_VERSION}, not {version}; upgrade it"
-            )
+            raise SpecjaxError(f"this specjax reads config version {CONFIG_VERSION}, not {version}; upgrade it")
         return typed(values)
     except SpecjaxError as error:
         raise SpecjaxError(f"{path}: {error}") from error

@@ -24,9 +24,7 @@ def read_requests(path: Path, defaults: Mapping[str, Any]) -> list[Row]:
     rows = []
     for index, (place, row) in enumerate(read_rows(path)):
         given = row.get("id") if isinstance(row, dict) else None
-        rows.append(
-            Row(str(index) if given is None else given, f"{path}, {place}", to_request(row, defaults))
-        )
+        rows.append(Row(str(index) if given is None else given, f"{path}, {place}", to_request(row, defaults)))
     if not rows:
         raise SpecjaxError(f"{path} has no rows; write one JSON object a line")
     return rows

@@ -31,6 +31,8 @@ class ModelDrafter(Drafter):
     def init(self, params: Params, capacity: paged.Capacity) -> DraftCache:
         if not isinstance(params.drafter, Model):
             raise SpecjaxError("ModelDrafter needs a draft model: pass Params(target, load_model(...))")
+        if params.drafter.split.mesh != params.target.split.mesh:
+            raise SpecjaxError("load the draft model with the target's tensor_parallel")
         return DraftCache(paged.allocate(params.drafter, capacity), jnp.zeros(capacity.batch, jnp.int32))
 
     def observe(self, params: Params, state: State, span: Span) -> State:
@@ -76,7 +78,7 @@ class ModelDrafter(Drafter):
         zeros = jnp.zeros_like(wanted)
         start = (state, zeros, jnp.zeros((len(wanted), width, vocabulary), jnp.float32), zeros)
         state, drafted, probs, tokens_read = lax.while_loop(lambda c: (c[1] < wanted).any(), one_pass, start)
-        read = tokens_read.astype(jnp.float32) * paged.bytes_per_token(model.config, model.dtype)
+        read = paged.bytes_read(model, tokens_read)
         return state, Proposal(read_tokens(state.tokens, state.lengths, width), drafted, probs, read)
 
 

@@ -16,6 +16,7 @@ from specjax.engine.sizing import plan_capacity
 from specjax.engine.source import Source, as_source
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
+from specjax.models.load import parse_backend
 from specjax.presets import choose_preset
 from specjax.settings import Settings
 from specjax.state import Params
@@ -54,7 +55,7 @@ class Engine:
         if (self._settings.max_context or 0) > context:
             raise SpecjaxError(f"max_context is past the model's context; set it to {context} or less")
 
-        check_keys([self._settings.backend], BACKENDS, "backend")
+        check_keys([self._settings.backend], ["auto", *BACKENDS], "backend")
         self._capacity = plan_capacity(self._settings, self._sources, self._settings.max_context or context)
         self._scheduler: Scheduler | None = None
         self._unreported_compile_seconds = 0.0
@@ -73,8 +74,7 @@ class Engine:
             if context < self._target.config.context_length:
                 remedy += ", or raise max_context or kv_tokens if memory allows"
             raise SpecjaxError(
-                f"the prompt has {len(ids)} tokens, but the context holds {context}, answer included; "
-                + remedy
+                f"the prompt has {len(ids)} tokens, but the context holds {context}, answer included; " + remedy
             )
         return ids
 
@@ -94,9 +94,7 @@ class Engine:
         if not isinstance(prompts, Iterable) or isinstance(prompts, str):
             prompts = [prompts]
         requests = [as_request(prompt, **options) for prompt in prompts]
-        return (
-            self._run([(request, self.tokenize(request)) for request in requests]) if requests else iter(())
-        )
+        return self._run([(request, self.tokenize(request)) for request in requests]) if requests else iter(())
 
     def _start(self) -> Scheduler:
         with self._starting:
@@ -104,8 +102,10 @@ class Engine:
                 for source in self._sources:
                     source.check_weights()  # All of them, before the slow steps.
                 enable_compilation_cache()
-                params = Params(*(source.load(self._settings) for source in self._sources))
-                chunk = self._settings.prefill_chunk or params.target.backend.prefill_chunk
+                settings, configs = self._settings, [source.config for source in self._sources]
+                backend = parse_backend(settings.backend, configs, settings.page_size)
+                params = Params(*(source.load(settings, backend) for source in self._sources))
+                chunk = settings.prefill_chunk or backend.prefill_chunk
                 runner = Runner(self._decoder, params, self._capacity, min(chunk, self._capacity.context))
                 self._scheduler, self._unreported_compile_seconds = Scheduler(runner), runner.compile_seconds
             return self._scheduler

@@ -1,6 +1,5 @@
 """One request's progress on the host."""
 
-import secrets
 import time
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -38,7 +37,7 @@ class Job:
         self._text, self._outbox = text, outbox
         self._first_token_time = 0.0
 
-    def sampling(self) -> Sampling:
+    def sampling(self, default_seed: int) -> Sampling:
         request = self.request
         return Sampling(
             temperature=request.temperature,
@@ -46,7 +45,7 @@ class Job:
             top_p=request.top_p,
             min_p=request.min_p,
             repetition_penalty=request.repetition_penalty,
-            seed=secrets.randbits(32) if request.seed is None else int(request.seed) % 2**32,
+            seed=default_seed if request.seed is None else int(request.seed) % 2**32,
             ignore_eos=request.ignore_eos,
         )
 

@@ -14,12 +14,14 @@ from jaxtyping import Array, Int
 
 from specjax.decoder import Decoder
 from specjax.kv.paged import Capacity
+from specjax.models.split import SHARED
 from specjax.prompts import admit, empty_state, prefill_chunk
 from specjax.rounds import step
 from specjax.sampling import RowSampling, Sampling
 from specjax.state import Info, Params, State
 
 MAX_BURST = 16
+PROGRAMS = ("prefill", "burst", "admit")
 
 
 def burst(decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""]) -> tuple[State, Info]:
@@ -39,6 +41,35 @@ def burst(decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""]
     return lax.while_loop(unfinished, one_round, (jnp.int32(0), state, infos))[1:]
 
 
+def lower_program(name: str, decoder: Decoder, params: Params, state: State, chunk: int) -> jax.stages.Lowered:
+    """One of `PROGRAMS`, over donated state. The arguments may be mere shapes."""
+    row, mesh = np.zeros(1, np.int32), params.target.split.mesh
+    # The state must come back laid out as it went in, and every host must be able to read the infos.
+    same, everywhere = None, None
+    if mesh is not None:
+        same, everywhere = jax.tree.map(lambda leaf: leaf.sharding, state), jax.NamedSharding(mesh, SHARED)
+    if name == "admit":
+        request = request_arrays(state, [], 0, Sampling(), [])
+        return jax.jit(admit, donate_argnums=0, out_shardings=same).lower(state, row, *request)
+    jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
+    if name == "prefill":
+        return jit(functools.partial(prefill_chunk, decoder, width=chunk)).lower(params, state, row)
+    return jit(functools.partial(burst, decoder)).lower(params, state, np.int32(1))
+
+
+def request_arrays(
+    like: State, prompt: Sequence[int], limit: int, sampling: Sampling, pages: list[int]
+) -> tuple[Any, ...]:
+    """The arguments of `admit` for one row, built on the host."""
+    tokens, table = (np.zeros((1, each.shape[1]), np.int32) for each in (like.tokens, like.table))
+    tokens[0, : len(prompt)], table[0, : len(pages)] = prompt, pages
+    settings: Any = {
+        name: np.array([value], getattr(like.sampling, name).dtype) for name, value in vars(sampling).items()
+    }
+    lengths, limits = np.array([[len(prompt)], [limit]], np.int32)
+    return tokens, lengths, limits, RowSampling(**settings), table
+
+
 class Runner:
     """Compiles everything at construction. A compiled program refuses new shapes, so none compiles later."""
 
@@ -47,25 +78,17 @@ class Runner:
         start = time.perf_counter()
         self._empty_state = functools.partial(jax.jit(empty_state), decoder, params, capacity)
         self.state: State = self._empty_state()
-        row, rounds = np.zeros(1, np.int32), np.int32(1)
-        programs: list[tuple[Any, ...]] = [
-            (functools.partial(prefill_chunk, decoder, width=chunk), 1, params, self.state, row),
-            (functools.partial(burst, decoder), 1, params, self.state, rounds),
-            (admit, 0, self.state, row, *self._request([], 0, Sampling(), [])),
-        ]
         # XLA compiles one program while Python traces the next.
         with ThreadPoolExecutor() as pool:
             compiling = [
-                pool.submit(jax.jit(function, donate_argnums=state).lower(*arguments).compile)
-                for function, state, *arguments in programs
+                pool.submit(lower_program(name, decoder, params, self.state, chunk).compile)
+                for name in PROGRAMS
             ]
         self.prefill_program, self.burst_program, self.admit_program = (each.result() for each in compiling)
         self.compile_seconds = time.perf_counter() - start
 
-    def admit(
-        self, row: int, prompt: Sequence[int], limit: int, sampling: Sampling, pages: list[int]
-    ) -> None:
-        request = self._request(prompt, limit, sampling, pages)
+    def admit(self, row: int, prompt: Sequence[int], limit: int, sampling: Sampling, pages: list[int]) -> None:
+        request = request_arrays(self.state, prompt, limit, sampling, pages)
         self.state = self.admit_program(self.state, np.array([row], np.int32), *request)
 
     def reset(self) -> None:
@@ -84,17 +107,3 @@ class Runner:
         leaves, structure = jax.tree.flatten(jax.device_get(stacked))
         infos = (jax.tree.unflatten(structure, one) for one in zip(*leaves, strict=True))
         return [info for info in infos if info.emitted.any()]
-
-    def _request(
-        self, prompt: Sequence[int], limit: int, sampling: Sampling, pages: list[int]
-    ) -> tuple[Any, ...]:
-        """The arguments of `admit` for one row, built on the host."""
-        tokens = np.zeros((1, self.capacity.context), np.int32)
-        table = np.zeros((1, self.capacity.table_width), np.int32)
-        tokens[0, : len(prompt)], table[0, : len(pages)] = prompt, pages
-        like = self.state.sampling
-        settings = {
-            name: np.array([value], getattr(like, name).dtype) for name, value in vars(sampling).items()
-        }
-        lengths, limits = np.array([[len(prompt)], [limit]], np.int32)
-        return tokens, lengths, limits, RowSampling(**settings), table  # type: ignore[arg-type]

@@ -1,15 +1,21 @@
 """Continuous batching: which job holds which row and pages, and what runs next."""
 
+import random
+import secrets
 import threading
 import time
 from collections import deque
 
+import jax
+
 from specjax.engine.job import Job, Outbox
 from specjax.engine.results import Update
 from specjax.engine.runner import Runner
+from specjax.hosts import agree
 
 # Rounds go to the device in bursts of about this long: few enough calls, and text still flows.
 BURST_SECONDS = 0.1
+LOCKSTEP_BURST = 8  # rounds
 
 
 class Scheduler:
@@ -25,6 +31,7 @@ class Scheduler:
         self.free_pages = list(range(runner.capacity.pages))
         self._pages: dict[int, list[int]] = {}
         self._burst = 1
+        self._seeds = random.Random(agree(secrets.randbits(63)))
         self._turn = threading.Condition()
         self._driving = False
 
@@ -83,7 +90,9 @@ class Scheduler:
             row = next(row for row in range(capacity.batch) if row not in self.running)
             self.running[row], self._pages[row] = job, self.free_pages[:needed]
             del self.free_pages[:needed]
-            self.runner.admit(row, job.prompt, job.limit, job.sampling(), self._pages[row])
+            self.runner.admit(
+                row, job.prompt, job.limit, job.sampling(self._seeds.getrandbits(32)), self._pages[row]
+            )
 
     def _release(self, row: int) -> None:
         del self.running[row]
@@ -103,6 +112,8 @@ class Scheduler:
         start = time.perf_counter()
         rounds = self.runner.decode(self._burst)
         self._burst = max(1, int(BURST_SECONDS * len(rounds) / (time.perf_counter() - start)))
+        if jax.process_count() > 1:  # Their clocks would disagree.
+            self._burst = LOCKSTEP_BURST
         for info in rounds:
             for row, job in list(self.running.items()):
                 if info.emitted[row]:

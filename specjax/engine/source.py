@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from specjax.models.checkpoint import open_checkpoint
-from specjax.models.load import parse_dtype, read_model, weight_bytes
+from specjax.models.load import parse_dtype, read_model
 from specjax.models.transformer import Model
 from specjax.settings import Settings
 from specjax.text.tokenizer import load_tokenizer
+from specjax_kernels import Backend
 
 
 class Source:
@@ -16,26 +17,20 @@ class Source:
         self.checkpoint = open_checkpoint(name)
         self.config = self.checkpoint.config
         self.tokenizer = load_tokenizer(name)
-        self._models: dict[tuple[str, str], Model] = {}
+        self._models: dict[tuple[str, int, Backend], Model] = {}
 
     def check_weights(self) -> None:
         """Downloads them if need be, and reads their headers."""
         self.checkpoint.open_weights()
 
-    def bytes_to_load(self, settings: Settings) -> int:
-        return (
-            0 if variant(settings) in self._models else weight_bytes(self.config, parse_dtype(settings.dtype))
-        )
+    def is_loaded(self, settings: Settings) -> bool:
+        return any(key[:2] == (settings.dtype, settings.tensor_parallel) for key in self._models)
 
-    def load(self, settings: Settings) -> Model:
-        if variant(settings) not in self._models:
-            self._models[variant(settings)] = read_model(self.checkpoint, *variant(settings))
-        return self._models[variant(settings)]
-
-
-def variant(settings: Settings) -> tuple[str, str]:
-    """The settings that shape the loaded weights."""
-    return settings.dtype, settings.backend
+    def load(self, settings: Settings, backend: Backend) -> Model:
+        dtype, devices, _ = key = settings.dtype, settings.tensor_parallel, backend
+        if key not in self._models:
+            self._models[key] = read_model(self.checkpoint, parse_dtype(dtype), backend, devices)
+        return self._models[key]
 
 
 def as_source(model: str | Path | Source) -> Source:

@@ -64,9 +64,7 @@ def compare(
     def summarize(method: str, runs: list[Trial]) -> Result:
         medians = map(statistics.median, zip(*map(dataclasses.astuple, runs), strict=True))
         pairs = zip(runs, baseline, strict=True)
-        speedup = statistics.median(
-            run.decode_tokens_per_second / base if base else 1.0 for run, base in pairs
-        )
+        speedup = statistics.median(run.decode_tokens_per_second / base if base else 1.0 for run, base in pairs)
         return Result(*medians, method=method, speedup=speedup)  # type: ignore[misc]
 
     return [summarize(method, runs) for method, runs in trials.items()]

@@ -4,9 +4,9 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from specjax.models.config import ModelConfig
+from specjax.models.split import OWN, SHARED, Split
 from specjax.models.transformer import Heads, Hidden, Model, forward
 from specjax.structs import part
 from specjax_kernels import Backend, Pool, Rows, write
@@ -28,14 +28,20 @@ class Capacity:
         return -(-self.context // self.page_size)
 
 
-def bytes_per_token(config: ModelConfig, dtype: jnp.dtype) -> int:
-    return config.num_layers * config.num_kv_heads * 2 * config.head_dim * dtype.itemsize
+def bytes_per_token(split: Split, dtype: jnp.dtype) -> int:
+    """On each device."""
+    return split.config.num_layers * split.heads()[1].size * 2 * split.config.head_dim * dtype.itemsize
+
+
+def bytes_read(model: Model, tokens: Int[Array, " batch"]) -> Float[Array, " batch"]:
+    """What attention over so many tokens reads, on all devices together."""
+    return tokens.astype(jnp.float32) * (bytes_per_token(model.split, model.dtype) * model.split.devices)
 
 
 def allocate(model: Model, capacity: Capacity) -> Pools:
-    config = model.config
-    shape = (capacity.pages, config.num_kv_heads, capacity.page_size, 2 * config.head_dim)
-    return model.backend.allocate(config.num_layers, shape, model.dtype)
+    config, split = model.config, model.split
+    shape = (capacity.pages, split.heads()[1].size, capacity.page_size, 2 * config.head_dim)
+    return split.per_device(lambda: model.backend.allocate(config.num_layers, shape, model.dtype), (), OWN)()
 
 
 def extend(
@@ -47,14 +53,19 @@ def extend(
     counts: Int[Array, " batch"],
 ) -> tuple[Pools, Hidden]:
     """Runs each row's first `count` tokens at positions from `start` on, and stores their KV."""
-    rows = Rows(table, lengths=starts + counts, starts=starts, counts=counts)
 
-    def attend(pools: Pools, layer: int, q: Heads, k: Heads, v: Heads) -> tuple[Pools, Heads]:
-        pool, out = write_and_attend(model.backend, pools[layer], q, k, v, rows)
-        return (*pools[:layer], pool, *pools[layer + 1 :]), out
+    def on_device(model: Model, pools: Pools, tokens: Array, rows: Rows) -> tuple[Pools, Hidden]:
+        def attend(pools: Pools, layer: int, q: Heads, k: Heads, v: Heads) -> tuple[Pools, Heads]:
+            pool, out = write_and_attend(model.backend, pools[layer], q, k, v, rows)
+            return (*pools[:layer], pool, *pools[layer + 1 :]), out
 
-    offsets = jnp.arange(tokens.shape[1])[None]
-    return forward(model, tokens, starts[:, None] + offsets, offsets < counts[:, None], attend, pools)
+        offsets = jnp.arange(tokens.shape[1])[None]
+        return forward(
+            model, tokens, rows.starts[:, None] + offsets, offsets < rows.counts[:, None], attend, pools
+        )
+
+    run = model.split.per_device(on_device, (OWN, OWN, SHARED, SHARED), (OWN, SHARED))
+    return run(model, pools, tokens, Rows(table, lengths=starts + counts, starts=starts, counts=counts))
 
 
 @jax.jit(static_argnums=0)

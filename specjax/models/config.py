@@ -119,9 +119,7 @@ def _refuse_sliding_window(config: Json, family: str, model: ModelConfig) -> Non
     layer_types = _as_list(config.get("layer_types"))
     for layer_type in layer_types:
         if layer_type != "full_attention":
-            raise SpecjaxError(
-                f"layer_types {layer_type!r} is not supported; use a model with full attention."
-            )
+            raise SpecjaxError(f"layer_types {layer_type!r} is not supported; use a model with full attention.")
     if layer_types or config.get("sliding_window") is None:
         return
     # Qwen configs carry a window that is off unless it is switched on and some layer comes late enough.

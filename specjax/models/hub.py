@@ -90,9 +90,7 @@ def _download(repo: str, files: Sequence[str], *, commit: str | None, progress: 
 def _explain(repo: str, error: Exception) -> str:
     errors = hub.errors
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return (
-            f"{repo} is not fully downloaded and HF_HUB_OFFLINE is set; unset it, or pass a model's folder."
-        )
+        return f"{repo} is not fully downloaded and HF_HUB_OFFLINE is set; unset it, or pass a model's folder."
     if isinstance(error, errors.GatedRepoError):
         return f"{repo} is gated; accept its terms on its Hugging Face page, then run `hf auth login`."
     if isinstance(error, errors.HfHubHTTPError):

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.models.config import ModelConfig
 from specjax.models.rope import rotate, rotation
+from specjax.models.split import OWN, SHARED, Split
 from specjax.structs import pytree, static
 from specjax_kernels import Backend, Weight
 
@@ -46,9 +47,13 @@ class Model:
     layers: tuple[Layer, ...]
     norm: Float[Array, " hidden"]
     head: Weight | None  # None when tied to the embedding
-    config: ModelConfig = static()
+    split: Split = static()
     dtype: jnp.dtype = static()
     backend: Backend = static()
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.split.config
 
 
 def rms_norm(
@@ -67,11 +72,12 @@ def project(backend: Backend, linear: Linear, x: Float[Array, "..."], live: Live
 # The two halves of a layer are jitted so that a deep model traces each of them once.
 @jax.jit(static_argnums=(0, 1))
 def before_attention(
-    config: ModelConfig, backend: Backend, layer: Layer, x: Hidden, angles: tuple[Array, Array], live: Live
+    split: Split, backend: Backend, layer: Layer, x: Hidden, angles: tuple[Array, Array], live: Live
 ) -> tuple[Heads, Heads, Heads]:
+    config, (queries, keys) = split.config, split.heads()
     qkv = project(backend, layer.qkv, rms_norm(backend, x, layer.attention_norm, config.norm_eps), live)
     heads = qkv.reshape(*live.shape, -1, config.head_dim)
-    q, k, v = jnp.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=2)
+    q, k, v = jnp.split(heads, [queries.size, queries.size + keys.size], axis=2)
     if layer.q_norm is not None and layer.k_norm is not None:
         q = rms_norm(backend, q, layer.q_norm, config.norm_eps)
         k = rms_norm(backend, k, layer.k_norm, config.norm_eps)
@@ -80,12 +86,12 @@ def before_attention(
 
 @jax.jit(static_argnums=(0, 1))
 def after_attention(
-    config: ModelConfig, backend: Backend, layer: Layer, x: Hidden, attended: Heads, live: Live
+    split: Split, backend: Backend, layer: Layer, x: Hidden, attended: Heads, live: Live
 ) -> Hidden:
-    x += project(backend, layer.output, attended.reshape(*live.shape, -1), live)
-    gate_up = project(backend, layer.gate_up, rms_norm(backend, x, layer.mlp_norm, config.norm_eps), live)
+    x += split.total(project(backend, layer.output, attended.reshape(*live.shape, -1), live))
+    gate_up = project(backend, layer.gate_up, rms_norm(backend, x, layer.mlp_norm, split.config.norm_eps), live)
     gate, up = jnp.split(gate_up, 2, axis=-1)
-    return x + project(backend, layer.down, jax.nn.silu(gate) * up, live)
+    return x + split.total(project(backend, layer.down, jax.nn.silu(gate) * up, live))
 
 
 def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carry:
@@ -96,6 +102,14 @@ def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carr
     )
 
 
+def embed(model: Model, tokens: Int[Array, "batch width"]) -> Hidden:
+    """An id past the vocabulary, which a partner model with more padding can emit, reads as the last."""
+    size = model.split.vocabulary().size
+    own = tokens.clip(0, model.config.vocab_size - 1) - model.split.device() * size
+    rows = model.backend.take(model.embedding, own.clip(0, size - 1))
+    return model.split.total(jnp.where(((own >= 0) & (own < size))[..., None], rows, 0.0))
+
+
 def forward(
     model: Model,
     tokens: Int[Array, "batch width"],
@@ -104,16 +118,23 @@ def forward(
     attend: Callable[[Carry, int, Heads, Heads, Heads], tuple[Carry, Heads]],
     carry: Carry,
 ) -> tuple[Carry, Hidden]:
-    """Runs the layers, threading `carry` through `attend(carry, layer index, q, k, v)`."""
-    config, backend = model.config, model.backend
+    """Runs the layers, threading `carry` through `attend(carry, layer index, q, k, v)`.
+
+    Call it inside `model.split.per_device`: `attend` is given one device's heads.
+    """
+    config, split, backend = model.config, model.split, model.backend
     angles = computed_once(lambda: rotation(config.rope, config.head_dim, positions), live.any())
-    x = backend.take(model.embedding, tokens)
+    x = embed(model, tokens)
     for index, layer in enumerate(model.layers):
-        carry, attended = attend(carry, index, *before_attention(config, backend, layer, x, angles, live))
-        x = after_attention(config, backend, layer, x, attended, live)
+        carry, attended = attend(carry, index, *before_attention(split, backend, layer, x, angles, live))
+        x = after_attention(split, backend, layer, x, attended, live)
     return carry, x
 
 
 def unembed(model: Model, x: Hidden, live: Live) -> Float[Array, "batch width vocabulary"]:
+    def on_device(head: Weight, norm: Array, x: Hidden, live: Live) -> Array:
+        own = model.backend.matmul(rms_norm(model.backend, x, norm, model.config.norm_eps), head, live)
+        return model.split.joined(own)[..., : model.config.vocab_size]
+
     head = model.embedding if model.head is None else model.head
-    return model.backend.matmul(rms_norm(model.backend, x, model.norm, model.config.norm_eps), head, live)
+    return model.split.per_device(on_device, (OWN, OWN, SHARED, SHARED), SHARED)(head, model.norm, x, live)

@@ -126,9 +126,7 @@ def _read_headers(paths: Sequence[Path]) -> dict[str, _Header]:
         with _open(path) as file:
             for name in file.offset_keys():
                 if name in headers:
-                    raise SpecjaxError(
-                        f"{name} is in {headers[name].path} and in {path}; download them again."
-                    )
+                    raise SpecjaxError(f"{name} is in {headers[name].path} and in {path}; download them again.")
                 if not name.endswith("rotary_emb.inv_freq"):  # Older checkpoints store this derived table.
                     tensor = file.get_slice(name)
                     headers[name] = _Header(path, name, tensor.get_dtype(), tuple(tensor.get_shape()))

@@ -51,9 +51,7 @@ class ChatTemplate:
     def _compiled(self) -> jinja2.Template:
         """Compiled on first use, so that a missing or broken template does not get in a raw prompt's way."""
         if not self.source:
-            raise SpecjaxError(
-                f"{self.model_name} has no chat template; pass the prompt as it is with --raw."
-            )
+            raise SpecjaxError(f"{self.model_name} has no chat template; pass the prompt as it is with --raw.")
         try:
             return _environment().from_string(self.source)
         except jinja2.TemplateSyntaxError as error:
@@ -80,9 +78,7 @@ def _default_template(config: Json) -> str | None:
 
 
 def _special_tokens(config: Json) -> dict[str, str]:
-    tokens = {
-        key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()
-    }
+    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
     return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
 
 

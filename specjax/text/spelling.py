@@ -22,9 +22,7 @@ class Spelling:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         self._decoder = backend.decoder
-        self._special_ids = {
-            id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special
-        }
+        self._special_ids = {id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
         # A decoder may be a sequence of steps, so ask what it does rather than what it is.
         self._is_byte_level = self._join(["Ã", "©"]) == "é"
         self._has_byte_fallback = self._join(["<0xC3>", "<0xA9>"]) == "é"

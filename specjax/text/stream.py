@@ -14,9 +14,7 @@ class TextStream:
     space that a SentencePiece tokenizer drops at the start. Stop strings match in the output only.
     """
 
-    def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt_ids: Iterable[int] = ()
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt_ids: Iterable[int] = ()) -> None:
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in self._stops):
             raise SpecjaxError("A stop string is empty or not text; give each at least one character.")

@@ -92,11 +92,7 @@ def check_same_tokens(target: Tokenizer, draft: Tokenizer) -> None:
     added_to_both = ours.get_added_tokens_decoder().keys() & theirs.get_added_tokens_decoder().keys()
     for token_id in range(max(ours.get_vocab_size(), theirs.get_vocab_size())):
         our_token, their_token = ours.id_to_token(token_id), theirs.id_to_token(token_id)
-        if (
-            our_token != their_token
-            and None not in (our_token, their_token)
-            and token_id not in added_to_both
-        ):
+        if our_token != their_token and None not in (our_token, their_token) and token_id not in added_to_both:
             raise SpecjaxError(
                 f"The tokenizers differ: id {token_id} is {our_token!r} in {target.name} but {their_token!r} "
                 f"in {draft.name}; use a draft model of the target's family, or the ngram method."

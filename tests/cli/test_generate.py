@@ -49,9 +49,7 @@ def test_bad_rows_spoil_only_themselves_and_order_is_kept(generate, tmp_path):
     lines = [
         json.dumps({"id": "long", "prompt": "hi", "max_tokens": 30}),
         "{oops",
-        json.dumps(
-            {"id": 7, "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2.0, "seed": None}
-        ),
+        json.dumps({"id": 7, "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2.0, "seed": None}),
         json.dumps({"prompt": "x" * 100}),
         json.dumps({"prompt": "hi", "temprature": 1}),
         json.dumps({"id": "é\u2028", "prompt_token_ids": [1, 2]}),

@@ -12,9 +12,7 @@ def test_lengths_and_settings_do_not_recompile(tiny, compilations):
     run("draft", params, [[1], [2]], 7, width=8)
     assert compilations
     compilations.clear()
-    run(
-        "draft", params, [[1, 2, 3], [4] * 8], 7, temperature=0.8, top_k=5, top_p=0.5, seed=9, ignore_eos=True
-    )
+    run("draft", params, [[1, 2, 3], [4] * 8], 7, temperature=0.8, top_k=5, top_p=0.5, seed=9, ignore_eos=True)
     assert not compilations
 
 

@@ -38,9 +38,7 @@ def test_output_equals_transformers_alone_and_in_a_ragged_batch(tiny, method, na
     case = TINY[name]
     params = Params(tiny(**case.checkpoint), tiny(**case.checkpoint | {"num_hidden_layers": 1}))
     for others in ([[]] * 3, RAGGED):
-        result = run(
-            method, params, [case.prompt_ids, *others], 20, repetition_penalty=case.repetition_penalty
-        )
+        result = run(method, params, [case.prompt_ids, *others], 20, repetition_penalty=case.repetition_penalty)
         assert outputs(result)[0] == case.greedy_ids
 
 

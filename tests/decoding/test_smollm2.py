@@ -7,6 +7,7 @@ import pytest
 from specjax import Engine, Request
 from specjax.engine.source import Source
 from specjax.settings import Settings
+from specjax_kernels import select_backend
 from tests.expected import SMOLLM2
 from tests.helpers import MEDIUM, SMALL, all_logits
 
@@ -26,7 +27,7 @@ def engine(sources, method, **settings):
 
 @pytest.mark.parametrize("name", [SMALL, MEDIUM])
 def test_logits_match_transformers(sources, name):
-    case, model = SMOLLM2[name], sources[name].load(Settings(dtype="float32"))
+    case, model = SMOLLM2[name], sources[name].load(Settings(dtype="float32"), select_backend())
     logits = np.asarray(all_logits(model, np.array([case.prompt_ids]))[0])
     np.testing.assert_allclose(np.take_along_axis(logits, case.top_ids, 1), case.top_logits, atol=1e-3)
     np.testing.assert_array_equal(logits.argmax(-1), case.top_ids[:, 0])

@@ -234,7 +234,7 @@ def test_an_interrupt_ends_the_running_requests_but_not_the_engine(plain, pair, 
 
 
 def test_the_pool_shrinks_to_the_memory_at_hand(tiny_folder, monkeypatch):
-    monkeypatch.setattr(sizing, "free_bytes", lambda: 2_000_000)
+    monkeypatch.setattr(sizing, "free_bytes", lambda devices: 2_000_000)
     engine = Engine(tiny_folder(max_position_embeddings=2**17), batch_size=8)
     assert engine._capacity.context == 5120
     with pytest.raises(SpecjaxError, match="raise max_context or kv_tokens"):

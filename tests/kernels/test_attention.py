@@ -91,7 +91,9 @@ def test_selected_tokens_match_float64_and_no_others_are_read(backend, shape):
     for_examples(backend, shape, check)
 
 
-@pytest.mark.parametrize(("shape", "reduce"), [(SHAPES[0], "sum"), (SHAPES[1], "max"), (SHAPES[3], "sum")], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "reduce"), [(SHAPES[0], "sum"), (SHAPES[1], "max"), (SHAPES[3], "sum")], ids=str
+)
 def test_token_scores_match_float64(backend, shape, reduce):
     def check(problem):
         _, logsumexp, probs = solve(problem, visible_keys(problem)[:, :, None])
@@ -144,8 +146,6 @@ def test_merging_empty_partials_gives_no_nan():
 def test_write_stores_only_live_tokens_and_drops_those_past_the_table(dtype):
     keys = jnp.arange(1.0, 10.0).reshape(3, 3, 1, 1)
     table, starts, counts = jnp.array([[2, 0], [1, 3], [4, 5]]), jnp.array([1, 3, 0]), jnp.array([2, 3, 0])
-    pool = from_stored(
-        write(jnp.zeros((6, 1, 2, 2), dtype), keys, -keys, Rows(table, starts, starts, counts))
-    )
+    pool = from_stored(write(jnp.zeros((6, 1, 2, 2), dtype), keys, -keys, Rows(table, starts, starts, counts)))
     expected = np.array([[2, 0], [0, 0], [0, 1], [0, 4], [0, 0], [0, 0]])
     np.testing.assert_array_equal(np.asarray(pool[:, 0], np.float32), np.stack([expected, -expected], -1))

@@ -59,9 +59,7 @@ def test_two_processes_starting_together_compile_once(tmp_path):
     assert len(list((tmp_path / "kernels").glob("*.so"))) == 1
 
 
-@pytest.mark.parametrize(
-    ("compiler", "cause"), [("no-such-compiler", "no C++ compiler"), ("false", "failed")]
-)
+@pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "no C++ compiler"), ("false", "failed")])
 def test_without_a_working_compiler_auto_says_so_once(tmp_path, monkeypatch, caplog, compiler, cause):
     monkeypatch.setenv("SPECJAX_CACHE", str(tmp_path))
     monkeypatch.setenv("CXX", compiler)

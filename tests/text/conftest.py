@@ -30,9 +30,7 @@ def sentencepiece():
 
 def _bpe(alphabet, merges, **options):
     tokens = ["<s>", *alphabet, *("".join(pair) for pair in merges)]
-    backend = tokenizers.Tokenizer(
-        models.BPE({token: i for i, token in enumerate(tokens)}, merges, **options)
-    )
+    backend = tokenizers.Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges, **options))
     backend.add_special_tokens(["<s>"])
     return backend
 

@@ -60,9 +60,7 @@ def test_special_tokens_are_variables_wherever_they_are_declared(tmp_path):
     assert prompt_of(tokenizer) == "beu"
 
 
-@pytest.mark.parametrize(
-    ("source", "message"), [(None, "no chat template"), ("{% if %}", "broken at line 1")]
-)
+@pytest.mark.parametrize(("source", "message"), [(None, "no chat template"), ("{% if %}", "broken at line 1")])
 def test_without_a_usable_template_raw_prompts_still_work(tmp_path, source, message):
     tokenizer = load(tmp_path, chat_template=source)
     assert tokenizer.encode("ab") == [0, 1]

@@ -62,9 +62,7 @@ class CpuBackend(Backend):
         ids = ids.clip(0, weight.columns - 1)
         words = jnp.asarray(weight.words)[:, ids // PANEL, :, ids % PANEL].swapaxes(-1, -2)
         if words.dtype == jnp.uint32:
-            words = lax.bitcast_convert_type(
-                jnp.stack([words << 16, words >> 16 << 16], axis=-1), jnp.float32
-            )
+            words = lax.bitcast_convert_type(jnp.stack([words << 16, words >> 16 << 16], axis=-1), jnp.float32)
         return words.reshape(*ids.shape, -1)[..., : weight.depth]
 
     def matmul(

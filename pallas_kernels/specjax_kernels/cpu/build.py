@@ -26,9 +26,7 @@ class BuildError(RuntimeError):
 
 
 def find_compiler() -> list[str]:
-    candidates = (
-        [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["c++"], ["g++"], ["clang++"]]
-    )
+    candidates = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["c++"], ["g++"], ["clang++"]]
     for command in candidates:
         if shutil.which(command[0]):
             return command
@@ -81,9 +79,7 @@ def build(folder: Path) -> Path:
             return library
         built = Path(scratch) / library.name
         arguments = [*compiler_flags(), "-I", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built]
-        result = subprocess.run(
-            [*compiler, *map(str, arguments)], capture_output=True, text=True, check=False
-        )
+        result = subprocess.run([*compiler, *map(str, arguments)], capture_output=True, text=True, check=False)
         if result.returncode:
             cause = next((line for line in result.stderr.splitlines() if "error" in line), "no message")
             raise BuildError(f"{compiler[0]} failed ({cause.strip()}); set CXX to a C++17 compiler")

@@ -47,7 +47,9 @@ class TpuBackend(Backend):
         return dtype
 
     def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
-        return self._attend(self.plan(q, pool), q, pool, Scalars(rows.table.ravel(), *rows[1:], rows.lengths), None)
+        return self._attend(
+            self.plan(q, pool), q, pool, Scalars(rows.table.ravel(), *rows[1:], rows.lengths), None
+        )
 
     def attend_selected(self, q: Queries, pool: Pool, rows: Rows, selected: Selection) -> Partial:
         """A DMA cannot address one bfloat16 token, so XLA gathers the tokens into pages for the kernel."""
@@ -64,7 +66,9 @@ class TpuBackend(Backend):
         kv_heads, context, plan = pool.shape[1], rows.table.shape[1] * pool.shape[2], self.plan(q, pool)
         plan = plan._replace(splits=pl.cdiv(context, SCORED_BLOCKS * plan.block))
         totals = to_rows(logsumexp[..., None], kv_heads, plan.tile), query_spec(plan, kv_heads, 1)
-        spec = pl.BlockSpec((None, None, kv_heads, SCORED_BLOCKS, plan.block), lambda s, b, t, _: (t, b, 0, s, 0))
+        spec = pl.BlockSpec(
+            (None, None, kv_heads, SCORED_BLOCKS, plan.block), lambda s, b, t, _: (t, b, 0, s, 0)
+        )
         result = (plan.tiles, len(q), kv_heads, plan.splits * SCORED_BLOCKS, plan.block), spec
         scalars = Scalars(rows.table.ravel(), *rows[1:], rows.lengths)
         kernel, scratch = functools.partial(scores_kernel, reduce), [buffers(plan, pool, plan.lanes)]
@@ -90,11 +94,17 @@ class TpuBackend(Backend):
             spec = pl.BlockSpec((None, None, kv_heads, plan.tile, size), lambda s, b, t, _: (s, b, 0, t, 0))
             return (plan.splits, len(q), kv_heads, plan.tiles * plan.tile, size), spec
 
-        spec = None if positions is None else pl.BlockSpec((None, *positions.shape[1:]), lambda s, b, t, _: (b, 0, 0, 0))
+        spec = (
+            None
+            if positions is None
+            else pl.BlockSpec((None, *positions.shape[1:]), lambda s, b, t, _: (b, 0, 0, 0))
+        )
         running: Any = (pltpu.VMEM((kv_heads, plan.tile, size), jnp.float32) for size in (1, 1, plan.lanes))
         scratch = [buffers(plan, pool, 2 * plan.dim), Softmax(*running)]
         results = [result(plan.lanes), result(1)]
-        out, logsumexp = self._launch(attention_kernel, plan, scalars, q, pool, (positions, spec), results, scratch)
+        out, logsumexp = self._launch(
+            attention_kernel, plan, scalars, q, pool, (positions, spec), results, scratch
+        )
         return from_rows(out[..., -plan.dim :], logsumexp[..., 0], q.shape)
 
     def _launch(
@@ -117,7 +127,11 @@ class TpuBackend(Backend):
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
                 grid=(plan.splits, len(q), plan.tiles),
-                in_specs=[query_spec(plan, kv_heads, plan.lanes), pl.BlockSpec(memory_space=pl.ANY), extra[1]],
+                in_specs=[
+                    query_spec(plan, kv_heads, plan.lanes),
+                    pl.BlockSpec(memory_space=pl.ANY),
+                    extra[1],
+                ],
                 out_specs=[spec for _, spec in results],
                 scratch_shapes=scratch,
             ),
@@ -128,7 +142,9 @@ class TpuBackend(Backend):
 
 
 def query_spec(plan: Plan, kv_heads: int, size: int) -> pl.BlockSpec:
-    return pl.BlockSpec((None, kv_heads, plan.tile, size), lambda split, request, tile, _: (request, 0, tile, 0))
+    return pl.BlockSpec(
+        (None, kv_heads, plan.tile, size), lambda split, request, tile, _: (request, 0, tile, 0)
+    )
 
 
 def buffers(plan: Plan, pool: Pool, lanes: int) -> tuple[Any, Any]:

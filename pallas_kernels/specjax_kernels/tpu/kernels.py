@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from specjax_kernels.reference import Reduce
 from specjax_kernels.softmax import Softmax, base_2_scores, probabilities
-from specjax_kernels.tiles import ceil_div, row_limits, share_of_blocks, tile_limit
+from specjax_kernels.tiles import ceil_div, row_limits, tile_limit
 
 Ref: TypeAlias = Any
 
@@ -76,7 +76,9 @@ def for_each_block(
         def _(entry: Int[Array, ""]) -> None:
             page, side = scalars.table[table_row + index * (block // page_size) + entry], index & 1
             place = pl.ds(pl.multiple_of(entry * page_size, page_size), page_size)
-            action(pltpu.make_async_copy(pool.at[page, :, :, :lanes], buffer.at[side, :, place], arrived.at[side]))
+            action(
+                pltpu.make_async_copy(pool.at[page, :, :, :lanes], buffer.at[side, :, place], arrived.at[side])
+            )
 
     def start_fetching(index: Int[Array, ""]) -> None:
         pl.when(index < last)(lambda: copy_pages(index, lambda copy: copy.start()))
@@ -133,13 +135,21 @@ def attention_kernel(
 
     each_head = pl.loop(0, q.shape[0])
     each_head(lambda head: store(head, Softmax.empty(plan.tile, plan.lanes)))
-    blocks = share_of_blocks(keys, plan.block, pl.program_id(0), plan.splits)
-    for_each_block(scalars, pool, buffers, keys, blocks, add_block)
+    # The live keys are shared out, not the capacity.
+    first, last = (ceil_div(ceil_div(keys, plan.block) * (pl.program_id(0) + i), plan.splits) for i in (0, 1))
+    for_each_block(scalars, pool, buffers, keys, (first, last), add_block)
     each_head(finish)
 
 
 def scores_kernel(
-    reduce: Reduce, plan: Plan, scalars: Scalars, q: Ref, pool: Ref, logsumexp: Ref, out: Ref, buffers: tuple[Ref, Ref]
+    reduce: Reduce,
+    plan: Plan,
+    scalars: Scalars,
+    q: Ref,
+    pool: Ref,
+    logsumexp: Ref,
+    out: Ref,
+    buffers: tuple[Ref, Ref],
 ) -> None:
     """Here a split is a fixed run of blocks, so that its scores fit in vector memory."""
     limit, keys = limits(plan, scalars)

@@ -1,0 +1,159 @@
+"""Measures this machine's accelerator, with random weights at Qwen3-8B shapes and no network.
+
+It runs the doctor, times our attention beside cuDNN's and XLA's, and times each method's two steps.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("", "pallas_kernels")]
+import jax
+import jax.numpy as jnp
+
+import specjax
+from scripts.shapes import cut, random_model
+from specjax.cli.doctor import show
+from specjax.evaluation import kernels
+from specjax.evaluation.diagnosis import diagnose
+from specjax.kv.paged import Capacity
+from specjax.presets import PRESETS
+from specjax.prompts import empty_state
+from specjax.settings import Settings
+from specjax_kernels import PAGE_SIZE, Backend, select_backend
+from specjax_kernels.pages import from_stored, to_stored
+
+RESULT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    contexts: tuple[int, ...]
+    widths: tuple[int, ...]
+    rotated_bytes: int  # of KV that the timed calls cycle through, so that no cache holds it
+    models: tuple[str, str]
+    layers: int | None
+    step_context: int
+
+
+FULL = Scale((4096, 32768, 131072), (1, 2, 4, 8, 16), 2**31, ("Qwen3-8B", "Qwen3-0.6B"), None, 32768)
+SMALL = Scale((512,), (1, 4), 2**22, ("SmolLM2-360M", "SmolLM2-135M"), 1, 512)
+
+
+def time_attention(backend: Backend, scale: Scale) -> Iterator[dict[str, Any]]:
+    """The peers get the easier problem: contiguous keys and values, and no mask."""
+    peers = ("cudnn", "xla") if backend.name == "gpu" else ("xla",)
+    for context in scale.contexts:
+        size = context * kernels.TOKEN_BYTES
+        pools = kernels.random_pools(backend, context, min(32, scale.rotated_bytes // size))
+        flat = (from_stored(pool).swapaxes(1, 2).reshape(1, context, kernels.KV_HEADS, -1) for pool in pools)
+        contiguous = [jnp.split(tokens, 2, axis=-1) for tokens in flat]
+        for width in scale.widths:
+            q, rows = kernels.one_request(context, width)
+            calls = {"specjax": kernels.chained(lambda *given: backend.attend(*given).out, q, pools, rows)}
+            calls |= {peer: kernels.chained(functools.partial(dense, peer), q, contiguous) for peer in peers}
+            turns = [[kernels.seconds_per_call(call, repeats=1) for call in calls.values()] for _ in range(7)]
+            times = {
+                name: statistics.median(each) / len(pools) for name, *each in zip(calls, *turns, strict=True)
+            }
+            yield {
+                "context": context,
+                "queries": width,
+                **{f"{name}_microseconds": 1e6 * seconds for name, seconds in times.items()},
+                "gigabytes_per_second": size / times["specjax"] / 1e9,
+            }
+
+
+def dense(implementation: Any, q: jax.Array, keys_and_values: list[jax.Array]) -> jax.Array:
+    return jax.nn.dot_product_attention(q.astype(jnp.bfloat16), *keys_and_values, implementation=implementation)
+
+
+def midway(decoder: specjax.Decoder, params: specjax.Params, context: int) -> specjax.State:
+    """One request that has `context` tokens behind it, with random KV in place of a long prefill."""
+    pages = context // PAGE_SIZE + 8
+    state = jax.jit(empty_state)(decoder, params, Capacity(1, pages * PAGE_SIZE, pages, PAGE_SIZE))
+
+    def fill(leaf: jax.Array) -> jax.Array:
+        if leaf.ndim == 4:
+            return to_stored(jax.random.normal(jax.random.key(0), leaf.shape), leaf.dtype)
+        return jnp.full_like(leaf, context)  # The drafter's count of cached tokens.
+
+    return dataclasses.replace(
+        state,
+        tokens=jnp.arange(pages * PAGE_SIZE)[None] % 7,
+        lengths=jnp.array([context + 1]),
+        limits=jnp.array([pages * PAGE_SIZE]),
+        cached=jnp.array([context]),
+        table=jnp.arange(pages)[None],
+        kv=jax.tree.map(fill, state.kv),
+        drafter=jax.tree.map(fill, state.drafter),
+    )
+
+
+def time_steps(backend: Backend, scale: Scale) -> Iterator[dict[str, Any]]:
+    """Each call is dispatched from Python and awaited, which the engine's bursts avoid."""
+    models = [random_model(cut(name, scale.layers), backend) for name in scale.models]
+    draft, verify = (jax.jit(function, donate_argnames="state") for function in (specjax.draft, specjax.verify))
+
+    def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+        start = time.perf_counter()
+        return jax.block_until_ready(function(*arguments)), 1e3 * (time.perf_counter() - start)
+
+    for preset in PRESETS.values():
+        decoder, params = preset.build(Settings()), specjax.Params(*models[: 1 + preset.uses_draft_model])
+        state, rounds = midway(decoder, params, scale.step_context), []
+        for _ in range(23):
+            (state, proposal), drafting = timed(draft, decoder, params, state)
+            # Random weights end an n-gram's matches at once. Verify a full draft all the same.
+            proposal = dataclasses.replace(proposal, counts=jnp.full_like(proposal.counts, decoder.max_drafts))
+            (state, _), verifying = timed(verify, decoder, params, state, proposal)
+            rounds.append((drafting, verifying))
+        drafting, verifying = map(statistics.median, zip(*rounds[2:], strict=True))
+        sizes = {"method": preset.name, "context": scale.step_context, "drafts": decoder.max_drafts}
+        yield sizes | {"draft_milliseconds": drafting, "verify_milliseconds": verifying}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("accelerator_report.json"))
+    parser.add_argument("--small", action="store_true", help="tiny sizes, to try the script on a CPU")
+    arguments = parser.parse_args()
+    if jax.default_backend() == "cpu" and not arguments.small:
+        parser.error("JAX sees no accelerator; install the cuda or tpu extra, or pass --small")
+    if not arguments.out.parent.is_dir():
+        parser.error(f"the folder {arguments.out.parent} does not exist")
+    scale, backend, start = SMALL if arguments.small else FULL, select_backend(), time.perf_counter()
+
+    found = diagnose()
+    show(found)
+    report: dict[str, Any] = {
+        "version": RESULT_VERSION,
+        "models": scale.models,
+        "doctor": dataclasses.asdict(found),
+    }
+    for section, measure in {"attention": time_attention, "steps": time_steps}.items():
+        for row in measure(backend, scale):
+            print(
+                *(
+                    f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}"
+                    for key, value in row.items()
+                )
+            )
+            report.setdefault(section, []).append(row)
+            # After every row, so that a run cut short keeps what it measured.
+            partial = arguments.out.with_name(arguments.out.name + ".partial")
+            partial.write_text(json.dumps(report | {"seconds": time.perf_counter() - start}, indent=1))
+            partial.replace(arguments.out)
+    print(f"Wrote {arguments.out} after {time.perf_counter() - start:.0f} s")
+    sys.exit(not all(check.passed for check in found.checks))
+
+
+if __name__ == "__main__":
+    main()

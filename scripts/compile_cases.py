@@ -1,0 +1,29 @@
+"""What scripts/compile_check.py compiles. Every case runs a batch of 4 at a context of 32,768."""
+
+from typing import NamedTuple
+
+BATCH, CONTEXT = 4, 32768
+GIB = 2**30
+
+
+class Case(NamedTuple):
+    target: str
+    drafter: str
+    topology: str  # "h100:<count>", or a TPU topology
+    memory: float  # that one device offers programs
+
+
+CASES = {
+    "8b-h100": Case("Qwen3-8B", "Qwen3-0.6B", "h100:1", 80e9),
+    "8b-v5e": Case("Qwen3-8B", "Qwen3-0.6B", "v5e:2x2", 15.75 * GIB),
+    "8b-v6e": Case("Qwen3-8B", "Qwen3-0.6B", "v6e:2x2", 31.25 * GIB),
+    # The drafter has 2 KV heads, and heads of 64.
+    "72b-v6e": Case("Qwen2.5-72B", "Qwen2.5-0.5B", "v6e:2x4", 31.25 * GIB),
+    # Heads of 64 throughout.
+    "360m-h100": Case("SmolLM2-360M", "SmolLM2-135M", "h100:1", 80e9),
+    "360m-v5e": Case("SmolLM2-360M", "SmolLM2-135M", "v5e:1", 15.75 * GIB),
+}
+
+HEADER = """\
+| Case | Program | Kernels | Device GB | Host GB | Temporary MB | Of the KV pool | Seconds | Result |
+|---|---|---|---|---|---|---|---|---|"""

@@ -1,0 +1,56 @@
+"""Compiles every method's decode step for an H100 and for TPUs, with no device, and checks that it fits.
+
+It needs only the standard library, and keeps libtpu in an environment of its own.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from scripts.compile_cases import CASES, HEADER
+from scripts.environments import COMPILERS, ROOT, prepare
+
+# Without these, libtpu asks a cloud metadata server about its host as soon as it loads.
+OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "JAX_PLATFORMS": "cpu",
+    "TPU_LOG_DIR": "disabled",
+}
+
+
+def without_network() -> list[str]:
+    """A prefix that runs a command in an empty network namespace, where the system allows one."""
+    for prefix in (["unshare", "-n"], ["unshare", "--map-root-user", "-n"]):
+        if shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
+            return prefix
+    print("No network namespace is allowed here; libtpu's metadata query is still off.", file=sys.stderr)
+    return []
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--full", action="store_true", help="whole models, rather than two layers of each")
+    parser.add_argument("--case", nargs="+", choices=CASES, default=list(CASES))
+    arguments = parser.parse_args()
+    command = [*without_network(), str(prepare("compile", COMPILERS)), "-m", "scripts.compile_worker"]
+
+    print(HEADER, flush=True)
+    # A process each, since a compiler that meets something it cannot handle may abort.
+    failed = [
+        name
+        for name in arguments.case
+        if subprocess.run(
+            [*command, name, *["--full"] * arguments.full], cwd=ROOT, env=os.environ | OFFLINE
+        ).returncode
+    ]
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

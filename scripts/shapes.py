@@ -1,0 +1,69 @@
+"""Published models' shapes, with random weights or none, for checks that need no download."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.models.checkpoint import tensor_shapes
+from specjax.models.config import ModelConfig
+from specjax.models.rope import Rope
+from specjax.models.shards import Read, build_model
+from specjax.models.split import OWN, Split
+from specjax.models.transformer import Model
+from specjax_kernels import Backend
+
+BFLOAT16 = jnp.dtype(jnp.bfloat16)
+
+
+def shape(
+    vocabulary: int, hidden: int, mlp: int, layers: int, heads: int, kv: int, dim: int, **flags: Any
+) -> ModelConfig:
+    return ModelConfig(vocabulary, hidden, mlp, layers, heads, kv, dim, 2**18, 1e-6, Rope(1e6), **flags)
+
+
+MODELS = {
+    "Qwen3-8B": shape(151936, 4096, 12288, 36, 32, 8, 128, qk_norm=True),
+    "Qwen3-0.6B": shape(151936, 1024, 3072, 28, 16, 8, 128, qk_norm=True, tied_head=True),
+    "Qwen2.5-72B": shape(152064, 8192, 29568, 80, 64, 8, 128, qkv_bias=True),
+    "Qwen2.5-0.5B": shape(151936, 896, 4864, 24, 14, 2, 64, qkv_bias=True, tied_head=True),
+    "SmolLM2-360M": shape(49152, 960, 2560, 32, 15, 5, 64, tied_head=True),
+    "SmolLM2-135M": shape(49152, 576, 1536, 30, 9, 3, 64, tied_head=True),
+}
+
+
+def cut(name: str, layers: int | None) -> ModelConfig:
+    """The model at its real widths, with only some layers if asked."""
+    return dataclasses.replace(MODELS[name], num_layers=layers or MODELS[name].num_layers)
+
+
+def reader(config: ModelConfig, fill: Callable[[tuple[int, ...]], np.ndarray]) -> Read:
+    shapes = tensor_shapes(config)
+    return lambda name, *slices: fill(shapes[name])[slices]
+
+
+def random_model(config: ModelConfig, backend: Backend) -> Model:
+    noise = (0.02 * np.random.default_rng(0).standard_normal(1_000_003)).astype(BFLOAT16)
+
+    def fill(size: tuple[int, ...]) -> np.ndarray:
+        return np.resize(noise, size) if len(size) > 1 else np.ones(size, BFLOAT16)
+
+    return build_model(reader(config, fill), Split(config), BFLOAT16, backend)
+
+
+def abstract_model(split: Split, backend: Backend, whole: jax.sharding.Mesh) -> Model:
+    """Shapes laid out on `whole`, through the real loader. One layer is built and repeated."""
+
+    def describe(own: np.ndarray) -> jax.ShapeDtypeStruct:
+        size = (len(own) * split.devices, *own.shape[1:])
+        return jax.ShapeDtypeStruct(size, own.dtype, sharding=jax.NamedSharding(whole, OWN))
+
+    one_layer = Split(dataclasses.replace(split.config, num_layers=1), split.mesh)
+    read = reader(one_layer.config, lambda size: np.broadcast_to(np.zeros((), BFLOAT16), size))
+    model = build_model(
+        read, one_layer, BFLOAT16, backend, place=lambda _, make: jax.tree.map(describe, make(0))
+    )
+    return dataclasses.replace(model, layers=model.layers * split.config.num_layers, split=split)

@@ -1,0 +1,47 @@
+"""`specjax doctor`."""
+
+import collections
+import dataclasses
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from specjax.cli.output import stderr_console, write_json
+from specjax.evaluation.diagnosis import Diagnosis, diagnose
+
+RESULT_VERSION = 1
+
+
+def doctor(
+    backend: Annotated[str, typer.Option(metavar="NAME", help="The kernels to check.")] = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the devices and backends, then check and time each kernel. Exits with 1 if one is wrong."""
+    with stderr_console().status("Checking the kernels"):
+        found = diagnose(backend)
+    if as_json:
+        write_json({"version": RESULT_VERSION, **dataclasses.asdict(found)})
+    else:
+        show(found)
+    if not all(check.passed for check in found.checks):
+        raise typer.Exit(1)
+
+
+def show(found: Diagnosis) -> None:
+    console, copy = Console(markup=False, highlight=False), found.copy_gigabytes_per_second
+    devices = ", ".join(f"{count} x {kind}" for kind, count in collections.Counter(found.devices).items())
+    console.print(f"jax {found.versions['jax']} on {devices}, {found.free_bytes / 1e9:.1f} GB free\n")
+    backends = Table("backend", "", box=None, pad_edge=False)
+    for name, status in found.backends.items():
+        backends.add_row(name, "checked below" if name == found.backend else status)
+    kernels = Table(
+        f"kernel, {found.context} tokens", "result", "error", "GB/s", "of copy", box=None, pad_edge=False
+    )
+    kernels.add_row("plain copy", "", "", f"{copy:.1f}", "")
+    for check in found.checks:
+        speed = check.gigabytes_per_second
+        result = "ok" if check.passed else "WRONG"
+        kernels.add_row(check.kernel, result, f"{check.error:.0e}", f"{speed:.1f}", f"{speed / copy:.0%}")
+    console.print(backends, "", kernels)

@@ -1,0 +1,155 @@
+"""Checks and times the kernels on the device that is really there."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from specjax_kernels import PAGE_SIZE, Backend, Pool, Rows
+from specjax_kernels.pages import to_stored
+
+HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # as in Qwen3-8B and Llama-3.1-8B
+TOKEN_BYTES = KV_HEADS * 2 * HEAD_DIM * 2
+TOLERANCE = 0.02  # of the result's size; rounding activations to bfloat16 accounts for a quarter of it
+BFLOAT16 = jnp.dtype(jnp.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    kernel: str
+    error: float  # against the XLA reference, relative to the result's size
+    gigabytes_per_second: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error < TOLERANCE  # NaN fails.
+
+
+def seconds_per_call(call: Callable[[], Any], calls: int = 4, repeats: int = 5) -> float:
+    """After a warm-up. Several calls are queued before each wait, to hide the cost of dispatch."""
+
+    def batch() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready([call() for _ in range(calls)][-1])
+        return (time.perf_counter() - start) / calls
+
+    jax.block_until_ready(call())
+    return statistics.median(batch() for _ in range(repeats))
+
+
+def chained(
+    kernel: Callable[..., Array], x: Array, buffers: Sequence[Any], *shared: Any
+) -> Callable[[], Array]:
+    """Calls `kernel(x, buffer, *shared)` on each buffer in turn, as layers do, so that no cache holds them."""
+
+    @jax.jit
+    def run(x: Array, buffers: Sequence[Any], *shared: Any) -> Array:
+        once = jax.jit(kernel)
+        for buffer in buffers:
+            out = once(x, buffer, *shared)
+            x += 1e-3 * (out if out.shape == x.shape else out.sum()).astype(x.dtype)
+        return x
+
+    return functools.partial(run, x, buffers, *shared)
+
+
+def copy_bandwidth(size: int) -> float:
+    """Gigabytes a second, read and written, of a plain pass over an array."""
+    increment, held = jax.jit(lambda x: x + 1, donate_argnums=0), [jnp.arange(size // 4, dtype=jnp.int32)]
+
+    def call() -> Array:
+        held[0] = increment(held[0])
+        return held[0]
+
+    return 2 * size / seconds_per_call(call) / 1e9
+
+
+def random_pools(backend: Backend, context: int, count: int) -> list[Pool]:
+    shape = (context // PAGE_SIZE, KV_HEADS, PAGE_SIZE, 2 * HEAD_DIM)
+    first = to_stored(jax.random.normal(jax.random.key(0), shape), backend.pool_dtype(BFLOAT16))
+    return [jnp.roll(first, index, axis=0) for index in range(count)]
+
+
+def one_request(context: int, width: int) -> tuple[Array, Rows]:
+    """The last `width` queries of a full context on shuffled pages."""
+    table = np.random.default_rng(0).permutation(context // PAGE_SIZE)[None]
+    rows = Rows(*(jnp.array(each, jnp.int32) for each in (table, [context], [context - width], [width])))
+    return jax.random.normal(jax.random.key(1), (1, width, HEADS, HEAD_DIM)), rows
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    return float(jnp.linalg.norm((actual - expected).ravel()) / jnp.linalg.norm(expected.ravel()))
+
+
+def check_kernels(backend: Backend, context: int, layers: int) -> Iterator[Check]:
+    """Each kernel at batch 1, with bandwidth counted over the bytes that it has to read."""
+    pools, reference = random_pools(backend, context, layers), Backend()
+
+    def check(
+        name: str,
+        kernel: Callable[..., Array],
+        size: int,
+        x: Array,
+        buffers: Any,
+        *shared: Any,
+        unpacked: Any = None,
+    ) -> Check:
+        ours, theirs = (functools.partial(kernel, each) for each in (backend, reference))
+        plain = buffers[0] if unpacked is None else unpacked
+        error = relative_error(jax.jit(ours)(x, buffers[0], *shared), jax.jit(theirs)(x, plain, *shared))
+        return Check(
+            name, error, size * len(buffers) / seconds_per_call(chained(ours, x, buffers, *shared)) / 1e9
+        )
+
+    size = context * TOKEN_BYTES
+    for width in (1, 8):
+        q, rows = one_request(context, width)
+        yield check(f"attention, width {width}", lambda b, *given: b.attend(*given).out, size, q, pools, rows)
+
+    every = np.tile(np.arange(context, dtype=np.int32), (1, KV_HEADS, 1))
+    selected = jnp.asarray(np.sort(np.random.default_rng(0).permuted(every, axis=2)[..., : context // 8]))
+    yield check(
+        "selected tokens",
+        lambda b, *given: b.attend_selected(*given).out,
+        size // 8,
+        q,
+        pools,
+        rows,
+        selected,
+    )
+    logsumexp = jax.jit(reference.attend)(q, pools[0], rows).logsumexp
+    yield check(
+        "token scores",
+        lambda b, *given: b.token_scores(*given, jnp.sum),
+        size // 2,
+        q,
+        pools,
+        rows,
+        logsumexp,
+    )
+
+    del pools
+    depth = 2048
+    matrix = (
+        np.random.default_rng(0)
+        .standard_normal((min(size // depth // 2, 16384), depth), np.float32)
+        .astype(BFLOAT16)
+    )
+    weights = [jax.device_put(backend.pack(matrix.copy())) for _ in range(layers)]
+    x = jax.random.normal(jax.random.key(2), (4, depth))
+    yield check(
+        "matmul",
+        lambda b, *given: b.matmul(*given),
+        matrix.nbytes,
+        x,
+        weights,
+        jnp.ones(4, jnp.bool_),
+        unpacked=matrix,
+    )

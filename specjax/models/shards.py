@@ -1,0 +1,111 @@
+"""Builds a `Model` one layer and one device at a time, reading only what that device holds."""
+
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from specjax.models.split import OWN, Share, Split
+from specjax.models.transformer import Layer, Linear, Model
+from specjax_kernels import Backend, Weight
+
+# A block of a tensor, by its Hugging Face name and a slice for each leading axis.
+Read: TypeAlias = Callable[..., np.ndarray]
+
+LOADING_THREADS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One device's arrays, on the host."""
+
+    read: Read
+    split: Split
+    dtype: jnp.dtype
+    backend: Backend
+    device: int
+
+    def vector(self, name: str) -> Any:
+        return self.read(name).astype(np.float32)
+
+    def vocabulary(self, name: str) -> Weight:
+        return self.backend.pack(self._block(name, self.split.vocabulary(self.device), 0, self.dtype))
+
+    def layer(self, index: int) -> Layer:
+        config, prefix = self.split.config, f"model.layers.{index}"
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        queries, keys = (share.times(config.head_dim) for share in self.split.heads(self.device))
+        inner = self.split.mlp(self.device)
+        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+        return Layer(
+            attention_norm=self.vector(f"{prefix}.input_layernorm.weight"),
+            qkv=self._by_outputs(qkv, config.qkv_bias),
+            q_norm=self.vector(f"{attention}.q_norm.weight") if config.qk_norm else None,
+            k_norm=self.vector(f"{attention}.k_norm.weight") if config.qk_norm else None,
+            output=self._by_inputs(f"{attention}.o_proj", queries, config.output_bias),
+            mlp_norm=self.vector(f"{prefix}.post_attention_layernorm.weight"),
+            gate_up=self._by_outputs({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, config.mlp_bias),
+            down=self._by_inputs(f"{mlp}.down_proj", inner, config.mlp_bias),
+        )
+
+    def _by_outputs(self, shares: dict[str, Share], has_bias: bool) -> Linear:
+        """Several projections of one input, fused."""
+
+        def fused(kind: str, dtype: DTypeLike) -> Any:
+            return np.concatenate(
+                [self._block(f"{name}.{kind}", share, 0, dtype) for name, share in shares.items()]
+            )
+
+        return Linear(
+            self.backend.pack(fused("weight", self.dtype)), fused("bias", np.float32) if has_bias else None
+        )
+
+    def _by_inputs(self, name: str, share: Share, has_bias: bool) -> Linear:
+        """The devices' results are summed, so only the first adds the bias."""
+        bias = self.vector(f"{name}.bias") * np.float32(self.device == 0) if has_bias else None
+        return Linear(self.backend.pack(self._block(f"{name}.weight", share, 1, self.dtype)), bias)
+
+    def _block(self, name: str, share: Share, axis: int, dtype: DTypeLike) -> np.ndarray:
+        block = self.read(name, *[slice(None)] * axis, slice(share.start, share.stop)).astype(dtype, copy=False)
+        padding = [(0, 0)] * block.ndim
+        padding[axis] = (0, share.size - block.shape[axis])
+        return np.pad(block, padding) if np.any(padding) else block
+
+
+def place(split: Split, make: Callable[[int], Any]) -> Any:
+    """Puts `make(device index)` on each of this process's devices, and joins their arrays."""
+    if split.mesh is None:
+        return jax.device_put(make(0), may_alias=True)
+    sharding = jax.NamedSharding(split.mesh, OWN)
+    local = [
+        (i, device)
+        for i, device in enumerate(split.mesh.devices.flat)
+        if device in sharding.addressable_devices
+    ]
+
+    def join(*own: jax.Array) -> jax.Array:
+        return jax.make_array_from_single_device_arrays(
+            (len(own[0]) * split.devices, *own[0].shape[1:]), sharding, own
+        )
+
+    return jax.tree.map(join, *(jax.device_put(make(i), device, may_alias=True) for i, device in local))
+
+
+def build_model(
+    read: Read, split: Split, dtype: jnp.dtype, backend: Backend, place: Callable[..., Any] = place
+) -> Model:
+    def piece(make: Callable[[Shard, Any], Any], which: str | int) -> Any:
+        placed = place(split, lambda device: make(Shard(read, split, dtype, backend, device), which))
+        return jax.block_until_ready(placed)  # Or host copies would pile up behind the transfers.
+
+    # The largest tensors go first, while there is most room for their unpacked copies.
+    embedding = piece(Shard.vocabulary, "model.embed_tokens.weight")
+    head = None if split.config.tied_head else piece(Shard.vocabulary, "lm_head.weight")
+    with ThreadPoolExecutor(LOADING_THREADS) as pool:
+        layers = tuple(pool.map(lambda index: piece(Shard.layer, index), range(split.config.num_layers)))
+    return Model(embedding, layers, piece(Shard.vector, "model.norm.weight"), head, split, dtype, backend)

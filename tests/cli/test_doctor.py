@@ -1,0 +1,34 @@
+import dataclasses
+
+import jax
+import pytest
+
+from specjax.evaluation import diagnosis
+from specjax_kernels import Backend
+
+
+@pytest.fixture(autouse=True)
+def small_sizes(monkeypatch):
+    monkeypatch.setattr(diagnosis, "problem_size", lambda backend: (256, 1))
+
+
+def test_doctor_checks_every_kernel_of_the_backend_in_use(cli):
+    outcome = cli("doctor", "--json")
+    (found,) = outcome.rows
+    assert (outcome.status, found["backend"]) == (0, jax.default_backend())
+    assert [check["error"] < 0.01 and check["gigabytes_per_second"] > 0 for check in found["checks"]] == [
+        True
+    ] * 5
+    assert [found["backends"][name] == "available" for name in ("cpu", "gpu", "tpu")].count(True) == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class SkipsAPage(Backend):
+    def attend(self, q, pool, rows):
+        return super().attend(q, pool, rows._replace(lengths=rows.lengths - 16))
+
+
+def test_doctor_fails_on_a_wrong_kernel(cli, monkeypatch):
+    monkeypatch.setattr(diagnosis, "parse_backend", lambda name: SkipsAPage())
+    outcome = cli("doctor")
+    assert (outcome.status, outcome.out.count("WRONG"), outcome.out.count(" ok ")) == (1, 2, 3)

@@ -1,0 +1,55 @@
+"""Whole generations through the accelerator kernels: natively where there is a device, else interpreted."""
+
+import jax
+import pytest
+
+from specjax import Engine, Request, SpecjaxError
+from specjax_kernels import select_backend, selection
+from tests.expected import SMOLLM2
+from tests.helpers import SMALL
+
+PLATFORM = jax.default_backend()
+BACKENDS = ["gpu-interpreted", "tpu-interpreted"] if PLATFORM == "cpu" else [PLATFORM]
+SETTINGS = {"dtype": "float32", "page_size": 16, "prefill_chunk": 16}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_tiny_model_gives_the_references_tokens(tiny_folder, backend):
+    target, small = tiny_folder(head_dim=64), tiny_folder(head_dim=64, num_hidden_layers=1)
+    requests = [Request(prompt_token_ids=list(range(3, length)), max_tokens=8) for length in (5, 33)]
+    ours, reference = (
+        Engine(target, draft_model=small, draft_length=2, backend=name, batch_size=2, **SETTINGS).generate(
+            requests
+        )
+        for name in (backend, "reference")
+    )
+    assert [(each.token_ids, each.stats.accepted) for each in ours] == [
+        (each.token_ids, each.stats.accepted) for each in reference
+    ]
+    assert 0 < sum(each.stats.accepted for each in ours) < sum(each.stats.drafted for each in ours)
+    assert ours[0].stats.backend == backend
+
+
+@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_smollm2_gives_transformers_tokens(backend):
+    chat = SMOLLM2[SMALL].chats["story"]
+    engine = Engine(SMALL, method="ngram", backend=backend, dtype="float32", max_context=128)
+    assert engine.generate(Request(messages=chat.messages, max_tokens=6)).token_ids == chat.greedy_ids[:6]
+
+
+@pytest.mark.skipif(PLATFORM != "cpu", reason="needs a machine with no accelerator")
+@pytest.mark.parametrize(
+    ("backend", "cause"), [("gpu", "running on a cpu"), ("tpu-interpreted", "head size 16")]
+)
+def test_a_forced_backend_that_cannot_run_is_refused(tiny_folder, backend, cause):
+    with pytest.raises(SpecjaxError, match=cause):
+        Engine(tiny_folder(), backend=backend).warm_up()
+
+
+def test_auto_falls_back_aloud_on_a_head_size_that_the_kernels_lack(monkeypatch, caplog):
+    monkeypatch.setitem(selection.BACKENDS, PLATFORM, selection.BACKENDS["gpu-interpreted"])
+    assert select_backend.__wrapped__("auto", (64, 128)).name == "gpu-interpreted"
+    assert select_backend.__wrapped__("auto", (64, 96)).name == "reference"
+    assert ["head size 96" in message for message in caplog.messages] == [True]

@@ -1,0 +1,130 @@
+"""A split model gives one device's results. The CPU platform stands in for eight devices."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import specjax
+from specjax import Engine, Request
+from specjax.models.checkpoint import Weights
+from specjax.models.load import weight_bytes
+from specjax.models.split import Split, make_mesh
+from tests.helpers import all_logits, outputs, run
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+AWKWARD = {
+    "num_attention_heads": 15,
+    "num_key_value_heads": 3,
+    "head_dim": 16,
+    "hidden_size": 60,
+    "vocab_size": 67,
+}
+ROWS = [
+    {"prompt": "hello there", "max_tokens": 20},
+    {"prompt": "a", "max_tokens": 9},
+    {"prompt": "sampled", "max_tokens": 12, "temperature": 1.0, "seed": 5},
+]
+
+
+@pytest.mark.parametrize(
+    ("devices", "config"),
+    [
+        (2, {"family": "qwen3", "tie_word_embeddings": True}),
+        (8, {"family": "qwen2"}),  # Copies of each KV head, some with no query head.
+        (2, AWKWARD | {"attention_bias": True, "mlp_bias": True}),  # Nothing divides evenly.
+        (7, AWKWARD),  # Two copies of each KV head, and a device with none.
+    ],
+)
+def test_logits_equal_one_devices(tiny, tiny_folder, devices, config):
+    model = specjax.load_model(tiny_folder(**config), dtype="float32", tensor_parallel=devices)
+    ids = np.arange(64).reshape(2, 32)
+    np.testing.assert_allclose(all_logits(model, ids, 16), all_logits(tiny(**config), ids, 16), atol=1e-4)
+
+
+def test_the_jitted_generate_gives_one_devices_tokens(tiny, tiny_folder):
+    configs = ({}, {"num_hidden_layers": 1})
+    split = [
+        specjax.load_model(tiny_folder(**config), dtype="float32", tensor_parallel=4) for config in configs
+    ]
+    ours, solo = (
+        run("draft", specjax.Params(*pair), [[9, 3]], 20) for pair in (split, [tiny(**c) for c in configs])
+    )
+    assert (outputs(ours), ours.accepted[0]) == (outputs(solo), solo.accepted[0])
+    with pytest.raises(specjax.SpecjaxError, match="tensor_parallel"):
+        run("draft", specjax.Params(split[0], tiny()), [[9, 3]], 20)
+
+
+@pytest.mark.parametrize("backend", ["auto", "gpu-interpreted"])
+def test_the_engine_gives_one_devices_tokens_with_a_drafter_of_fewer_heads(tiny_folder, backend):
+    target, small = tiny_folder(num_key_value_heads=4), tiny_folder(num_hidden_layers=1)
+    settings = {
+        "draft_model": small,
+        "dtype": "float32",
+        "batch_size": 2,
+        "page_size": 16,
+        "prefill_chunk": 8,
+    }
+    engines = Engine(target, tensor_parallel=4, backend=backend, **settings), Engine(target, **settings)
+    ours, solo = (engine.generate([Request(**row) for row in ROWS]) for engine in engines)
+    assert [(c.token_ids, c.stats.accepted) for c in ours] == [(c.token_ids, c.stats.accepted) for c in solo]
+    assert sum(each.stats.accepted for each in ours) > 0
+    for pools in (engines[0]._scheduler.runner.state.kv, engines[0]._scheduler.runner.state.drafter.kv):
+        assert [shard.data.shape for shard in pools[0].addressable_shards] == [(8, 1, 16, 32)] * 4
+
+
+def test_weights_are_read_and_held_a_share_at_a_time(tiny_folder, monkeypatch):
+    read, shares = Weights.read, []
+
+    def recording(self, name, *slices):
+        block = read(self, name, *slices)
+        shares.append(block.size / read(self, name).size if block.ndim == 2 else 0)
+        return block
+
+    monkeypatch.setattr(Weights, "read", recording)
+    model = specjax.load_model(tiny_folder(num_key_value_heads=4), dtype="float32", tensor_parallel=4)
+    assert max(shares) == 1 / 4
+    held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
+    assert (
+        held == weight_bytes(model.split, model.dtype) < 0.26 * weight_bytes(Split(model.config), model.dtype)
+    )
+
+
+def test_more_devices_than_there_are_is_refused():
+    with pytest.raises(specjax.SpecjaxError, match="JAX sees 8"):
+        make_mesh(9)
+
+
+def test_two_processes_on_loopback_give_one_devices_tokens(tiny_folder, tmp_path):
+    target, small = tiny_folder(), tiny_folder(num_hidden_layers=1)
+    unseeded = {"prompt": "hosts must agree on its seed", "temperature": 1.0}
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, [*ROWS, unseeded])))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = f"-m specjax generate --input {tmp_path}/rows.jsonl --json --model {target} --draft-model {small}"
+    command += " --dtype float32 --batch-size 2 --tensor-parallel 4"
+    command += f" --set coordinator=127.0.0.1:{port} --set num_processes=2 --set process_id="
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, *f"{command}{index}".split()], env=environment, stdout=subprocess.PIPE
+        )
+        for index in range(2)
+    ]
+    try:
+        first, second = (host.communicate(timeout=180)[0] for host in hosts)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert ([host.returncode for host in hosts], second) == ([0, 0], b"")
+    solo = Engine(target, draft_model=small, dtype="float32", batch_size=2).generate(
+        [Request(**row) for row in ROWS]
+    )
+    assert [json.loads(line)["token_ids"] for line in first.splitlines()][:3] == [
+        each.token_ids for each in solo
+    ]
