@@ -3,4 +3,3 @@ version: 1
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 draft_model: HuggingFaceTB/SmolLM2-135M-Instruct
 method: draft
-draft_length: 4

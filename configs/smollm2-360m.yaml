@@ -3,4 +3,3 @@ version: 1
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 draft_model: HuggingFaceTB/SmolLM2-135M-Instruct
 method: draft
-draft_length: 3

@@ -22,12 +22,18 @@ def fixed(settings: Settings) -> FixedLength:
     return FixedLength() if settings.draft_length is None else FixedLength(settings.draft_length)
 
 
+def with_draft_model(settings: Settings) -> Decoder:
+    if settings.draft_length is None:
+        return Decoder(ModelDrafter(min_confidence=0.4), FixedLength(5))
+    return Decoder(ModelDrafter(), fixed(settings))
+
+
 PRESETS = {
     preset.name: preset
     for preset in (
         Preset("plain", lambda s: Decoder()),
         Preset("ngram", lambda s: Decoder(NgramDrafter(s.ngram_min, s.ngram_max), fixed(s))),
-        Preset("draft", lambda s: Decoder(ModelDrafter(), fixed(s)), uses_draft_model=True),
+        Preset("draft", with_draft_model, uses_draft_model=True),
     )
 }
 

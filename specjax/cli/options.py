@@ -32,7 +32,7 @@ ModelFlag = Annotated[str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="Th
 DraftModelFlag = Annotated[
     str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="A smaller model with the same tokenizer.")
 ]
-DraftLengthFlag = Annotated[int | None, typer.Option(metavar="K", help="Drafts a round (default 4).")]
+DraftLengthFlag = Annotated[int | None, typer.Option(metavar="K", help="Fixes the drafts a round.")]
 DtypeFlag = Annotated[str | None, typer.Option(help="bfloat16 (default) or float32.")]
 TensorParallelFlag = Annotated[int | None, typer.Option(metavar="N", help="Devices to split the models over.")]
 InputFlag = Annotated[Path | None, typer.Option("--input", metavar="FILE", help="JSONL, one request a line.")]
@@ -101,7 +101,7 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         values = yaml.load(read_text(path), TextLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
-        raise SpecjaxError(f"{path} is not valid YAML: {error}") from error
+        raise SpecjaxError(f"{path} is not valid YAML: {error}; correct it") from error
     try:
         if not isinstance(values, dict):
             raise SpecjaxError("expected lines of `key: value`")

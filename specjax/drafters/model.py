@@ -1,10 +1,12 @@
 """Drafts with a smaller model that shares the target's tokenizer."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.decoder import Drafter
 from specjax.errors import SpecjaxError
@@ -24,9 +26,29 @@ class DraftCache:
     cached: Int[Array, " batch"]
 
 
+class Drafting(NamedTuple):
+    """Progress within a round."""
+
+    state: State
+    drafted: Int[Array, " batch"]
+    probs: Float[Array, "batch width vocabulary"]
+    confidence: Float[Array, " batch"]
+    tokens_read: Int[Array, " batch"]
+
+
 @part
 class ModelDrafter(Drafter):
-    """Samples from the `Model` in `params.drafter`. It stops drafting where that model's context ends."""
+    """Samples from the `Model` in `params.drafter`. It stops drafting where that model's context ends.
+
+    A row's round ends early once the product of the model's top probabilities falls under `min_confidence`.
+    That never drops a draft already drawn, so sampling stays exact.
+    """
+
+    min_confidence: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.min_confidence <= 1:
+            raise SpecjaxError(f"min_confidence must be from 0 to 1, not {self.min_confidence}")
 
     def init(self, params: Params, capacity: paged.Capacity) -> DraftCache:
         if not isinstance(params.drafter, Model):
@@ -53,11 +75,14 @@ class ModelDrafter(Drafter):
         without_rejected = jnp.minimum(state.drafter.cached, state.cached)
         state = replace(state, drafter=DraftCache(state.drafter.kv, without_rejected))
 
-        def one_pass(carry: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
+        def unfinished(so_far: Drafting) -> Bool[Array, " batch"]:
+            return (so_far.drafted < wanted) & ~(so_far.confidence < self.min_confidence)
+
+        def one_pass(so_far: Drafting) -> Drafting:
             """Feeds each row the tokens that the model has not seen, and drafts where none remain."""
-            state, drafted, probs, tokens_read = carry
+            state, drafted, probs, confidence, tokens_read = so_far
             cache, ends = state.drafter, state.lengths + drafted
-            counts = jnp.where(drafted < wanted, (ends - cache.cached).clip(max=PASS_WIDTH), 0)
+            counts = jnp.where(unfinished(so_far), (ends - cache.cached).clip(max=PASS_WIDTH), 0)
             unseen = read_tokens(state.tokens, cache.cached, PASS_WIDTH)
             kv, hidden = paged.extend(model, cache.kv, state.table, unseen, cache.cached, counts)
             cache = DraftCache(kv, cache.cached + counts)
@@ -68,16 +93,20 @@ class ModelDrafter(Drafter):
             keys = round_keys(state.sampling, state.lengths, drafted + Use.DRAFT.value)
             token, distribution = sample(logits[:, 0], state.sampling, keys)
             made = drafting.astype(jnp.int32)
-            return (
+            if self.min_confidence:
+                confidence *= jnp.where(drafting, jax.nn.softmax(logits[:, 0]).max(-1), 1.0)
+            return Drafting(
                 replace(state, tokens=write_tokens(state.tokens, ends, token[:, None], made), drafter=cache),
                 drafted + made,
                 probs.at[rows, jnp.where(drafting, drafted, width)].set(distribution, mode="drop"),
+                confidence,
                 tokens_read + jnp.where(counts > 0, cache.cached, 0),
             )
 
         zeros = jnp.zeros_like(wanted)
-        start = (state, zeros, jnp.zeros((len(wanted), width, vocabulary), jnp.float32), zeros)
-        state, drafted, probs, tokens_read = lax.while_loop(lambda c: (c[1] < wanted).any(), one_pass, start)
+        probs = jnp.zeros((len(wanted), width, vocabulary), jnp.float32)
+        start = Drafting(state, zeros, probs, jnp.ones(len(wanted), jnp.float32), zeros)
+        state, drafted, probs, _, tokens_read = lax.while_loop(lambda c: unfinished(c).any(), one_pass, start)
         read = paged.bytes_read(model, tokens_read)
         return state, Proposal(read_tokens(state.tokens, state.lengths, width), drafted, probs, read)
 

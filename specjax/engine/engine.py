@@ -67,14 +67,14 @@ class Engine:
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that the model would be given. Raises `SpecjaxError` if the request cannot run."""
-        ids = encode(as_request(prompt), self._target.tokenizer, self._target.config.vocab_size)
-        context = self._capacity.context
-        if len(ids) >= context:
-            remedy = "shorten it"
+        context, vocabulary = self._capacity.context, self._target.config.vocab_size
+        ids = encode(as_request(prompt), self._target.tokenizer, vocabulary, context)
+        if ids is None or len(ids) >= context:
+            count, remedy = f"over {2 * context}" if ids is None else len(ids), "shorten it"
             if context < self._target.config.context_length:
                 remedy += ", or raise max_context or kv_tokens if memory allows"
             raise SpecjaxError(
-                f"the prompt has {len(ids)} tokens, but the context holds {context}, answer included; " + remedy
+                f"the prompt has {count} tokens, but the context holds {context}, answer included; {remedy}"
             )
         return ids
 
@@ -143,4 +143,6 @@ class Engine:
 
 def as_request(prompt: Prompt, **options: Any) -> Request:
     check_keys(options, scalar_types(Request), "option")
+    if isinstance(prompt, dict):
+        raise SpecjaxError("a prompt is text or a Request; pass a chat as Request(messages=[...])")
     return replace(prompt, **options) if isinstance(prompt, Request) else Request(prompt, **options)

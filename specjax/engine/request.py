@@ -47,22 +47,26 @@ class Request:
             raise SpecjaxError(f"stop may hold {MAX_STOPS} texts of up to {MAX_STOP_LENGTH} characters")
 
 
-def encode(request: Request, tokenizer: Tokenizer, vocabulary: int) -> list[int]:
-    if request.prompt is not None:
-        if not (request.prompt if request.raw else request.prompt.strip()):
-            raise SpecjaxError("the prompt is empty; give some text")
-        chat = [{"role": "user", "content": request.prompt}]
-        ids: Any = tokenizer.encode(request.prompt) if request.raw else tokenizer.encode_chat(chat)
-    elif request.messages is not None:
-        ids = tokenizer.encode_chat(request.messages)
-    else:
-        ids = request.prompt_token_ids
-        ids = np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids
+def encode(request: Request, tokenizer: Tokenizer, vocabulary: int, context: int) -> list[int] | None:
+    """None for text that is plainly longer than the context, which would be slow to count."""
+    if request.prompt is not None and not (request.prompt if request.raw else request.prompt.strip()):
+        raise SpecjaxError("the prompt is empty; give some text")
+    if isinstance(request.messages, str):
+        raise SpecjaxError("messages must be a list; pass text as prompt")
+    ids: Any = request.prompt_token_ids
+    if ids is None:
+        chat = [{"role": "user", "content": request.prompt}] if request.messages is None else request.messages
+        ids = tokenizer.encode_within(request.prompt if request.raw and request.prompt else chat, context)
+        if ids is None:
+            return None
+    ids = np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids
     if not isinstance(ids, list | tuple | range):
         raise SpecjaxError("prompt_token_ids must be a list of whole numbers")
     if not ids:
         raise SpecjaxError("the prompt is empty; give at least one token")
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < vocabulary:
-            raise SpecjaxError(f"the prompt holds {token!r}, but token ids run from 0 to {vocabulary - 1}")
+            raise SpecjaxError(
+                f"the prompt holds {token!r}, but token ids are integers from 0 to {vocabulary - 1}"
+            )
     return [int(token) for token in ids]

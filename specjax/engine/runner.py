@@ -77,7 +77,6 @@ class Runner:
         self.params, self.capacity, self.chunk = params, capacity, chunk
         start = time.perf_counter()
         self._empty_state = functools.partial(jax.jit(empty_state), decoder, params, capacity)
-        self.state: State = self._empty_state()
         # XLA compiles one program while Python traces the next.
         with ThreadPoolExecutor() as pool:
             compiling = [
@@ -87,13 +86,17 @@ class Runner:
         self.prefill_program, self.burst_program, self.admit_program = (each.result() for each in compiling)
         self.compile_seconds = time.perf_counter() - start
 
+    @functools.cached_property
+    def state(self) -> State:
+        return self._empty_state()
+
+    def reset(self) -> None:
+        """The next use makes a new state, so two pools never coexist and an interrupt here loses nothing."""
+        vars(self).pop("state", None)
+
     def admit(self, row: int, prompt: Sequence[int], limit: int, sampling: Sampling, pages: list[int]) -> None:
         request = request_arrays(self.state, prompt, limit, sampling, pages)
         self.state = self.admit_program(self.state, np.array([row], np.int32), *request)
-
-    def reset(self) -> None:
-        del self.state  # Two pools may not fit.
-        self.state = self._empty_state()
 
     def idle(self, row: int) -> None:
         self.admit(row, [], 0, Sampling(), [])

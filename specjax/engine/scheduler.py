@@ -72,10 +72,10 @@ class Scheduler:
 
     def _restart(self) -> None:
         """After Ctrl-C or an error in mid-call, the donated state or a burst's tokens may be lost."""
+        self.runner.reset()
         for job in self.running.values():
             job.abort()
         self.running, self.free_pages = {}, list(range(self.runner.capacity.pages))
-        self.runner.reset()
 
     def _admit(self) -> None:
         capacity = self.runner.capacity

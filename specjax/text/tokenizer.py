@@ -12,6 +12,7 @@ from specjax.text.chat import CHAT_FILES, ChatTemplate, Messages, load_chat_temp
 from specjax.text.spelling import Spelling
 
 _CONFIG_FILE = "tokenizer_config.json"
+_CHARACTERS_PER_TOKEN = 16  # four times that of prose
 
 
 class Tokenizer:
@@ -31,6 +32,15 @@ class Tokenizer:
         """The ids of a conversation, up to where the assistant's answer begins."""
         # The template writes the special tokens itself; adding them again would double BOS.
         return self._encode(self._chat_template.render(messages), add_special_tokens=False)
+
+    def encode_within(self, prompt: str | Messages, limit: int) -> list[int] | None:
+        """`encode` or `encode_chat`, or quickly None if the prompt's opening alone is far past `limit`."""
+        raw = isinstance(prompt, str)
+        text = prompt if isinstance(prompt, str) else self._chat_template.render(prompt)
+        opening = text[: _CHARACTERS_PER_TOKEN * limit]
+        if opening != text and len(self._encode(opening, add_special_tokens=raw)) > 2 * limit:
+            return None
+        return self._encode(text, add_special_tokens=raw)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Special tokens and ids past the tokenizer's last give none."""

@@ -9,6 +9,7 @@ import pytest
 
 import specjax
 from specjax import Decoder, FixedLength, Params
+from specjax.models.split import Split
 from tests.expected import TINY
 from tests.helpers import DECODERS, REPETITIVE, ScriptDrafter, all_logits, outputs, pad, prefill, run, step
 
@@ -52,6 +53,15 @@ def test_each_row_of_a_ragged_batch_is_the_argmax_of_one_dense_pass(tiny, method
     np.testing.assert_array_equal(result.lengths, 1 + result.rounds + result.accepted)
     if method != "plain":
         assert 0 < result.accepted.sum() < result.drafted.sum()
+
+
+def test_in_bfloat16_xla_only_ever_swaps_nearly_tied_tokens(tiny, tiny_folder):
+    """Its matmuls round differently at each width, so `plain` and `draft` may each take either of two."""
+    model, prompts = specjax.load_model(tiny_folder(), backend="reference"), [[i, 3] for i in range(32)]
+    texts = script_for(prompts, outputs(run("draft", Params(model, model), prompts, 62)))
+    logits = np.asarray(all_logits(tiny(), texts))[:, 1:-1]
+    gaps = logits.max(-1) - np.take_along_axis(logits, texts[:, 2:, None], -1)[..., 0]
+    assert 0 < gaps.max() < 0.1 * logits.std()
 
 
 def test_rows_that_accept_differently_each_match_their_solo_run(tiny):
@@ -101,7 +111,7 @@ def test_end_of_sequence_inside_a_block_ends_the_output_there(tiny, twins):
     reference = outputs(run("plain", twins, [[9, 3]], 20))[0]
     for index in range(11):
         config = dataclasses.replace(tiny().config, eos_ids=(99, reference[index]))
-        params = Params(dataclasses.replace(tiny(), config=config), script_for([[9, 3]], [reference]))
+        params = Params(dataclasses.replace(tiny(), split=Split(config)), script_for([[9, 3]], [reference]))
         result = run(SCRIPT, params, [[9, 3]], 20)
         assert outputs(result) == [reference[: reference.index(reference[index]) + 1]]
         assert result.lengths[0] == 1 + result.rounds[0] + result.accepted[0]

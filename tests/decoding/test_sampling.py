@@ -89,6 +89,15 @@ def test_samples_follow_the_targets_exact_distribution(unlike, method, setting):
     assert method == "plain" or 0.02 < rate < 0.9
 
 
+def test_stopping_on_low_confidence_keeps_the_distribution(unlike):
+    wary, settings = Decoder(specjax.ModelDrafter(min_confidence=0.4)), SETTINGS["top-p"]
+    assert goodness_of_fit(wary, unlike, settings)[0] > 1e-3
+    drafted = [
+        run(each, unlike, [PROMPT] * BATCH, LENGTH, seed=0, **settings).drafted for each in (wary, "draft")
+    ]
+    assert 0 < (drafted[0] < drafted[1]).mean() < 1
+
+
 @part
 class Understating(specjax.ModelDrafter):
     """Makes the acceptance ratio a quarter too large."""

@@ -227,10 +227,24 @@ def test_an_interrupt_ends_the_running_requests_but_not_the_engine(plain, pair, 
         patch.setattr(runner, "decode", lose_the_state)
         with pytest.raises(KeyboardInterrupt):
             pair.generate("hi")
+    runner.reset()  # as after a second interrupt
     with pytest.raises(RuntimeError, match="interrupted"):
         list(bystander)
     assert pair.generate("hi", max_tokens=9).token_ids == plain.generate("hi", max_tokens=9).token_ids
     assert all_free(pair)
+
+
+def test_a_huge_prompt_is_refused_from_its_opening(plain):
+    for request in ("word " * 10**6, Request("word " * 10**6, raw=True)):
+        with pytest.raises(SpecjaxError, match="has over 128 tokens"):
+            plain.tokenize(request)
+
+
+def test_a_chat_with_no_text_or_outside_a_request_is_refused(plain):
+    with pytest.raises(SpecjaxError, match="empty"):
+        plain.tokenize(Request(messages=[{"role": "user", "content": " "}]))
+    with pytest.raises(SpecjaxError, match="messages="):
+        plain.generate([{"role": "user", "content": "hi"}])
 
 
 def test_the_pool_shrinks_to_the_memory_at_hand(tiny_folder, monkeypatch):

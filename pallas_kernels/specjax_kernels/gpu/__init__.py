@@ -83,13 +83,16 @@ class GpuBackend(Backend):
         group = heads // kv_heads
         most_rows = 32 if pool.dtype.itemsize == 4 else 128 if self.roomy else 64
         tile = min(max(16, pl.next_power_of_2(width * group)), most_rows)
-        tiles, block = pl.cdiv(width * group, tile), min(128, BLOCK_BYTES // (size * pool.dtype.itemsize))
+        # Few rows leave room for blocks of twice the size, which stream a little faster.
+        wide = self.roomy and tile <= 64 and pool.dtype.itemsize == 2
+        block = min(128, (1 + wide) * BLOCK_BYTES // (size * pool.dtype.itemsize))
+        tiles, in_flight = pl.cdiv(width * group, tile), 3 if self.roomy and not (wide and size > 128) else 2
         # Enough splits for one request to fill the chip.
         splits = min(
             self.cores // (kv_heads * tiles), MOST_SPLITS, MOST_PARTIALS // batch, pl.cdiv(keys, block)
         )
         # Behind a page lookup, each block in flight takes Triton two stages.
-        warps, stages = 8 if tile > 64 else 4, 7 if self.roomy else 5
+        warps, stages = 8 if tile > 64 else 4, 2 * in_flight + 1
         return Plan(kv_heads, group, width, page_size, tile, tiles, block, max(1, splits), warps, stages)
 
     def _attend(
