@@ -59,7 +59,7 @@ def imagined(topology: str) -> Iterator[tuple[Mesh, Backend]]:
     """Devices that can be compiled for but not run on."""
     chip, size = topology.split(":")
     if chip != "h100":
-        devices = topologies.get_topology_desc(f"{chip}:2x2" if size == "1" else topology, "tpu").devices
+        devices: Any = topologies.get_topology_desc(f"{chip}:2x2" if size == "1" else topology, "tpu").devices
         yield (
             Mesh(np.array(devices[:1] if size == "1" else devices), (AXIS,)),
             TpuBackend(devices[0].num_cores),
@@ -97,10 +97,10 @@ def copies_a_pool(text: str, state: State, devices: int) -> bool:
 
 def check(name: str, case: Case, layers: int | None, mesh: Mesh, backend: Backend) -> Iterator[bool]:
     """Prints a row for each method's decode step, and for the prefill of the method with two models."""
-    split_mesh = mesh if mesh.size > 1 else None
-    models = {each: abstract_model(Split(cut(each, layers), split_mesh), backend, mesh) for each in case[:2]}
+    split_mesh, pair = mesh if mesh.size > 1 else None, (case.target, case.drafter)
+    models = {each: abstract_model(Split(cut(each, layers), split_mesh), backend, mesh) for each in pair}
     for preset in PRESETS.values():
-        used = case[: 1 + preset.uses_draft_model]
+        used = pair[: 1 + preset.uses_draft_model]
         decoder, params = preset.build(Settings()), Params(*(models[each] for each in used))
         state = abstract_state(decoder, params, mesh)
         pool = (
@@ -111,7 +111,7 @@ def check(name: str, case: Case, layers: int | None, mesh: Mesh, backend: Backen
         wanted = {"burst": preset.name, **({"prefill": "prefill"} if preset.uses_draft_model else {})}
         for program, label in wanted.items():
             start = time.perf_counter()
-            compiled = lower_program(program, decoder, params, state, backend.prefill_chunk).compile()
+            compiled: Any = lower_program(program, decoder, params, state, backend.prefill_chunk).compile()
             memory, text = compiled.memory_analysis(), compiled.as_text()
             temporary = memory.temp_size_in_bytes
             device = (

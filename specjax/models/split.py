@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
@@ -96,4 +97,7 @@ class Split:
         return x if self.mesh is None else lax.psum(x, AXIS)
 
     def joined(self, x: Float[Array, "*rows share"]) -> Float[Array, "*rows whole"]:
-        return x if self.mesh is None else lax.all_gather(x, AXIS, axis=x.ndim - 1, tiled=True)
+        if self.mesh is None:
+            return x
+        # Gathered along the last axis, a TPU would make that the major one and pad the rows to 128 lanes.
+        return jnp.concatenate(jnp.unstack(lax.all_gather(x, AXIS)), axis=-1)

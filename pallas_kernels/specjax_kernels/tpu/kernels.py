@@ -86,12 +86,12 @@ def for_each_block(
     start_fetching(first)
 
     @pl.loop(first, last)
-    def _(index: Int[Array, ""]) -> None:
+    def each_block(index: Int[Array, ""]) -> None:
         start_fetching(index + 1)
         copy_pages(index, lambda copy: copy.wait())
 
         @pl.loop(0, kv_heads)
-        def _(head: Int[Array, ""]) -> None:
+        def each_head(head: Int[Array, ""]) -> None:
             tokens = buffer.at[index & 1, head]
 
             @pl.when((index + 1) * block > keys)  # Zero times a stale NaN is NaN.
