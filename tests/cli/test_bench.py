@@ -1,6 +1,6 @@
 def test_bench_compares_each_method_with_plain(cli, tiny_folder, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "hello"}\n{"prompt": "good day"}')
-    models = ["--model", tiny_folder(), "--draft-model", tiny_folder()]
+    models = ["--model", tiny_folder(), "--draft-model", tiny_folder(), "--draft-length", 4]
     rows = cli(
         "bench", *models, "--input", tmp_path / "rows.jsonl", "--max-tokens", 11, "--repeats", 1, "--json"
     ).rows
