@@ -134,7 +134,8 @@ def test_output_fills_the_context_and_a_longer_prompt_is_refused(plain, twins):
 
 
 def test_drafting_stops_at_the_drafters_context_and_the_stats_say_so(tiny_folder, plain):
-    engine = Engine(tiny_folder(), draft_model=tiny_folder(max_position_embeddings=32), **SMALL_PAGES)
+    short = tiny_folder(max_position_embeddings=32)
+    engine = Engine(tiny_folder(), draft_model=short, draft_length=4, **SMALL_PAGES)
     requests = [ids(list(range(length)), max_tokens=20) for length in (28, 40, 4)]
     completions = engine.generate(requests)
     assert tokens(completions) == tokens(plain.generate(requests))
