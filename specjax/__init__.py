@@ -1,11 +1,12 @@
 """Speculative decoding for long-context LLMs, in JAX. Only the names in `__all__` are public."""
 
 from specjax.decoder import Decoder, Drafter
-from specjax.drafters import ModelDrafter, NgramDrafter
+from specjax.drafters import ModelDrafter, NgramDrafter, RunAhead
 from specjax.engine import Completion, Engine, Request, Stats, Update
 from specjax.errors import SpecjaxError
 from specjax.generation import Generation, generate, prefill
-from specjax.kv.paged import Capacity
+from specjax.kv.placement import Capacity
+from specjax.kv.streamed import StreamedKV
 from specjax.models.load import load_model
 from specjax.models.transformer import Model
 from specjax.rounds import draft, step, verify
@@ -29,11 +30,13 @@ __all__ = [
     "Params",
     "Proposal",
     "Request",
+    "RunAhead",
     "Sampling",
     "Span",
     "SpecjaxError",
     "State",
     "Stats",
+    "StreamedKV",
     "Tokenizer",
     "Update",
     "draft",

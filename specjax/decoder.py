@@ -5,7 +5,8 @@ from typing import Any
 from jaxtyping import Array, Int
 
 from specjax.errors import SpecjaxError
-from specjax.kv.paged import Capacity
+from specjax.kv.placement import Capacity
+from specjax.kv.store import ResidentKV
 from specjax.schedules import FixedLength, Schedule
 from specjax.state import Params, Proposal, Span, State
 from specjax.structs import part
@@ -38,6 +39,7 @@ class Decoder:
 
     drafter: Drafter | None = None
     schedule: Schedule = FixedLength()
+    store: ResidentKV = ResidentKV()
 
     def __post_init__(self) -> None:
         if not isinstance(self.drafter, Drafter | None):
@@ -46,6 +48,8 @@ class Decoder:
             )
         if not hasattr(self.schedule, "plan"):
             raise SpecjaxError(f"a schedule such as FixedLength(4) was expected, not {self.schedule!r}")
+        if not isinstance(self.store, ResidentKV):
+            raise SpecjaxError(f"a store such as StreamedKV() was expected, not {self.store!r}")
 
     @property
     def max_drafts(self) -> int:

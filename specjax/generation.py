@@ -1,19 +1,22 @@
 """Whole generations as pure functions: prefill, then a loop of `step`."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Int
 
 from specjax.decoder import Decoder
 from specjax.errors import SpecjaxError
-from specjax.kv.paged import Capacity
+from specjax.kv.allocator import Allocator
+from specjax.kv.placement import Capacity, Placement
 from specjax.prompts import admit, empty_state, prefill_chunk
 from specjax.rounds import step
 from specjax.sampling import Sampling, for_rows
 from specjax.state import Params, State, read_tokens
 from specjax.structs import pytree
-from specjax_kernels import PAGE_SIZE
 
 
 @pytree
@@ -25,6 +28,21 @@ class Generation:
     rounds: Int[Array, " batch"]
     drafted: Int[Array, " batch"]
     accepted: Int[Array, " batch"]
+
+
+def equal_shares(decoder: Decoder, batch: int, context: int, widest: int) -> tuple[Capacity, Placement]:
+    """The least room in which every row can fill its context."""
+    capacity = Capacity(batch, context, decoder.store.page_size, widest)
+    pages, host_chunks, _ = decoder.store.claims(capacity, context)[0]
+    capacity = replace(
+        capacity,
+        pages=batch * pages,
+        drafter_pages=batch * capacity.pages_for(context),
+        host_chunks=batch * host_chunks,
+    )
+    allocator = Allocator(decoder.store, capacity)
+    rows = (allocator.take(row, context) for row in range(batch))
+    return capacity, jax.tree.map(lambda *each: np.concatenate(each), *rows)
 
 
 def prefill(
@@ -50,16 +68,16 @@ def prefill(
         raise SpecjaxError('max_tokens must be a positive int; under jit, use static_argnames="max_tokens"')
     lengths = jnp.full(batch, width if lengths is None else lengths, jnp.int32).clip(0, width)
 
-    context = min(width + max_tokens, context_length)
-    table = jnp.arange(batch * -(-context // PAGE_SIZE), dtype=jnp.int32).reshape(batch, -1)
-    state = empty_state(decoder, params, Capacity(batch, context, table.size, PAGE_SIZE))
+    context, chunk = min(width + max_tokens, context_length), min(width, backend.prefill_chunk)
+    capacity, placement = equal_shares(decoder, batch, context, widest=max(chunk, decoder.max_drafts + 1))
+    state = empty_state(decoder, params, capacity)
     rows = jnp.arange(batch)
     tokens = jnp.pad(prompts, ((0, 0), (0, context - width)))
     limits = jnp.minimum(lengths + max_tokens, context)
-    state = admit(state, rows, tokens, lengths, limits, for_rows(sampling, batch), table)
+    state = admit(state, rows, tokens, lengths, limits, for_rows(sampling, batch), placement)
     return lax.while_loop(
         lambda state: (state.cached < state.prompt_lengths).any(),
-        lambda state: prefill_chunk(decoder, params, state, rows, min(width, backend.prefill_chunk))[0],
+        lambda state: prefill_chunk(decoder, params, state, rows, chunk)[0],
         state,
     )
 

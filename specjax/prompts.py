@@ -7,15 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.decoder import Decoder
-from specjax.kv import paged
-from specjax.models.transformer import unembed
+from specjax.kv.allocator import Allocator
+from specjax.kv.placement import Capacity, Placement
+from specjax.models.transformer import Block, unembed
 from specjax.rounds import commit, observe
 from specjax.sampling import RowSampling, Sampling, for_rows
-from specjax.state import Info, Params, Span, State, no_drafts, read_tokens
+from specjax.schedules.base import MAX_DRAFTS
+from specjax.state import Allowance, Info, Params, Span, State, no_drafts, read_tokens
 
 
-def empty_state(decoder: Decoder, params: Params, capacity: paged.Capacity) -> State:
+def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
     zeros = jnp.zeros(capacity.batch, jnp.int32)
+    nowhere = Allocator(decoder.store, capacity).nowhere()
     return State(
         tokens=jnp.zeros((capacity.batch, capacity.context), jnp.int32),
         lengths=zeros,
@@ -23,8 +26,9 @@ def empty_state(decoder: Decoder, params: Params, capacity: paged.Capacity) -> S
         limits=zeros,
         cached=zeros,
         sampling=for_rows(Sampling(), capacity.batch),
-        table=jnp.zeros((capacity.batch, capacity.table_width), jnp.int32),
-        kv=paged.allocate(params.target, capacity),
+        allowance=Allowance(zeros + MAX_DRAFTS, zeros + MAX_DRAFTS),
+        placement=jax.tree.map(lambda row: jnp.zeros((capacity.batch, *row.shape[1:]), row.dtype), nowhere),
+        kv=decoder.store.allocate(params.target, capacity),
         drafter=None if decoder.drafter is None else decoder.drafter.init(params, capacity),
     )
 
@@ -36,9 +40,9 @@ def admit(
     lengths: Int[Array, " rows"],
     limits: Int[Array, " rows"],
     sampling: RowSampling,
-    table: Int[Array, "rows table_width"],
+    placement: Placement,
 ) -> State:
-    """Replaces some rows' requests. `table` must cover `limits` tokens. An empty prompt idles a row."""
+    """Replaces some rows' requests. `placement` must cover `limits`. An empty prompt idles a row."""
     return replace(
         state,
         tokens=state.tokens.at[rows].set(tokens),
@@ -47,7 +51,7 @@ def admit(
         limits=state.limits.at[rows].set(limits),
         cached=state.cached.at[rows].set(0),
         sampling=jax.tree.map(lambda old, new: old.at[rows].set(new), state.sampling, sampling),
-        table=state.table.at[rows].set(table),
+        placement=jax.tree.map(lambda old, new: old.at[rows].set(new), state.placement, placement),
     )
 
 
@@ -59,7 +63,9 @@ def prefill_chunk(
     remaining = state.prompt_lengths[rows] - starts
     counts = remaining.clip(0, width)
     span = Span(rows, read_tokens(state.tokens[rows], starts, width), starts, counts, is_prompt=True)
-    kv, hidden = paged.extend(params.target, state.kv, state.table[rows], span.tokens, starts, counts)
+    block, placement = Block(span.tokens, starts, counts, state.limits[rows]), jax.tree.map(lambda all: all[rows], state.placement)
+    kv, hidden, _ = decoder.store.extend(params.target, state.kv, placement, block)
+    kv = decoder.store.keep(params.target, kv, placement, starts, counts)
     state = replace(state, kv=kv, cached=state.cached.at[rows].add(counts))
 
     batch = len(state.tokens)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Int
 from specjax.acceptance import accept, leading_run
 from specjax.decoder import Decoder
 from specjax.kv import paged
-from specjax.models.transformer import unembed
+from specjax.models.transformer import Block, unembed
 from specjax.sampling import Scores, penalize
 from specjax.state import Info, Params, Proposal, Span, State, no_drafts, read_tokens, write_tokens
 
@@ -23,6 +23,7 @@ def draft(decoder: Decoder, params: Params, state: State) -> tuple[State, Propos
     if decoder.drafter is None or decoder.max_drafts == 0:
         return state, no_drafts(len(state.tokens))
     wanted = jnp.minimum(decoder.schedule.plan(state), room_for_drafts(state))
+    wanted = jnp.minimum(wanted, state.allowance.drafts)
     return decoder.drafter.propose(params, state, wanted, decoder.max_drafts)
 
 
@@ -35,14 +36,15 @@ def verify(decoder: Decoder, params: Params, state: State, proposal: Proposal) -
     block = read_tokens(tokens, starts, proposal.tokens.shape[1] + 1)
     counts = jnp.where(active, proposal.counts + 1, 0)
 
-    kv, hidden = paged.extend(target, state.kv, state.table, block, starts, counts)
+    store, placement = decoder.store, state.placement
+    kv, hidden, from_host = store.extend(target, state.kv, placement, Block(block, starts, counts, state.limits))
     logits = unembed(target, hidden, jnp.arange(block.shape[1])[None] < counts[:, None])
-    state, info = commit(params, replace(state, tokens=tokens, kv=kv), logits, proposal, active)
-    state = replace(state, cached=starts + info.emitted)
+    state, info = commit(params, replace(state, tokens=tokens), logits, proposal, active)
+    state = replace(state, cached=starts + info.emitted, kv=store.keep(target, kv, placement, starts, info.emitted))
 
     span = Span(jnp.arange(len(block)), block, starts, info.emitted, is_prompt=False)
-    read = paged.bytes_read(target, jnp.where(active, starts + counts, 0))
-    return observe(decoder, params, state, span), replace(info, kv_bytes_read=read + proposal.kv_bytes_read)
+    read = paged.bytes_read(target, jnp.where(active, starts + counts, 0)) + proposal.kv_bytes_read
+    return observe(decoder, params, state, span), replace(info, kv_bytes_read=read, host_bytes_read=from_host)
 
 
 def room_for_drafts(state: State) -> Int[Array, " batch"]:
@@ -69,7 +71,8 @@ def commit(
         lengths=lengths,
         limits=jnp.where(before_eos < emitted, lengths, state.limits),
     )
-    return state, Info(new, emitted, proposal.counts, jnp.zeros(len(new), jnp.float32))
+    no_bytes = jnp.zeros(len(new), jnp.float32)
+    return state, Info(new, emitted, proposal.counts, no_bytes, no_bytes)
 
 
 def observe(decoder: Decoder, params: Params, state: State, span: Span) -> State:

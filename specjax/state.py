@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.kv.paged import Pools
+from specjax.kv.placement import Placement
 from specjax.models.transformer import Model
 from specjax.sampling import RowSampling
 from specjax.structs import pytree, static
@@ -17,6 +17,14 @@ class Params:
 
     target: Model
     drafter: Any = None
+
+
+@pytree
+class Allowance:
+    """Caps on each row's drafting, which an engine sets between calls from what it has measured."""
+
+    drafts: Int[Array, " batch"]
+    ahead: Int[Array, " batch"]  # drafts for the next round, made during this one's verification
 
 
 @pytree
@@ -33,8 +41,9 @@ class State:
     limits: Int[Array, " batch"]  # the length at which a row ends; end-of-sequence lowers it
     cached: Int[Array, " batch"]  # tokens in `kv`: while decoding, all but the newest
     sampling: RowSampling
-    table: Int[Array, "batch table_width"]
-    kv: Pools
+    allowance: Allowance
+    placement: Placement
+    kv: Any  # the store's own
     drafter: Any
 
     @property
@@ -76,6 +85,7 @@ class Info:
     emitted: Int[Array, " batch"]
     drafted: Int[Array, " batch"]
     kv_bytes_read: Float[Array, " batch"]
+    host_bytes_read: Float[Array, " batch"]  # the part of it that came from host memory
 
     @property
     def accepted(self) -> Int[Array, " batch"]:

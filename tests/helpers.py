@@ -4,7 +4,7 @@ import numpy as np
 
 import specjax
 from specjax.kv import paged
-from specjax.models.transformer import unembed
+from specjax.models.transformer import Block, unembed
 from specjax.structs import part
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -55,12 +55,11 @@ def all_logits(model, ids, chunk=None):
 
     def one_chunk(pools, start):
         tokens = jax.lax.dynamic_slice_in_dim(ids, start, chunk, axis=1)
-        pools, hidden = paged.extend(
-            model, pools, table, tokens, jnp.full(batch, start), jnp.full(batch, chunk)
-        )
+        block = Block(tokens, *(jnp.full(batch, each) for each in (start, chunk, length)))
+        pools, hidden = paged.extend(model, pools, table, block)
         return pools, unembed(model, hidden, jnp.ones((batch, chunk), bool))
 
-    pools = paged.allocate(model, paged.Capacity(batch, length, table.size, 16))
+    pools = paged.allocate(model, table.size, 16)
     return (
         jax.lax.scan(one_chunk, pools, jnp.arange(0, length, chunk))[1]
         .swapaxes(0, 1)

@@ -7,25 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.models.split import OWN, SHARED, Split
-from specjax.models.transformer import Heads, Hidden, Model, forward
-from specjax.structs import part
-from specjax_kernels import Backend, Pool, Rows, write
+from specjax.models.transformer import Block, Heads, Hidden, Model, forward
+from specjax_kernels import Backend, Partial, Pool, Rows, write
 
 Pools: TypeAlias = tuple[Pool, ...]
-
-
-@part
-class Capacity:
-    """The sizes that a decoder's state is compiled for."""
-
-    batch: int
-    context: int  # tokens in one row: its prompt and its output
-    pages: int  # shared by all rows
-    page_size: int
-
-    @property
-    def table_width(self) -> int:
-        return -(-self.context // self.page_size)
 
 
 def bytes_per_token(split: Split, dtype: jnp.dtype) -> int:
@@ -38,39 +23,42 @@ def bytes_read(model: Model, tokens: Int[Array, " batch"]) -> Float[Array, " bat
     return tokens.astype(jnp.float32) * (bytes_per_token(model.split, model.dtype) * model.split.devices)
 
 
-def allocate(model: Model, capacity: Capacity) -> Pools:
-    config, split = model.config, model.split
-    shape = (capacity.pages, split.heads()[1].size, capacity.page_size, 2 * config.head_dim)
-    return split.per_device(lambda: model.backend.allocate(config.num_layers, shape, model.dtype), (), OWN)()
+def page_shape(model: Model, page_size: int) -> tuple[int, int, int]:
+    """On each device."""
+    return model.split.heads()[1].size, page_size, 2 * model.config.head_dim
 
 
-def extend(
-    model: Model,
-    pools: Pools,
-    table: Int[Array, "batch table_width"],
-    tokens: Int[Array, "batch width"],
-    starts: Int[Array, " batch"],
-    counts: Int[Array, " batch"],
-) -> tuple[Pools, Hidden]:
-    """Runs each row's first `count` tokens at positions from `start` on, and stores their KV."""
+def allocate(model: Model, pages: int, page_size: int) -> Pools:
+    layers, shape = model.config.num_layers, (pages, *page_shape(model, page_size))
+    return model.split.per_device(lambda: model.backend.allocate(layers, shape, model.dtype), (), OWN)()
 
-    def on_device(model: Model, pools: Pools, tokens: Array, rows: Rows) -> tuple[Pools, Hidden]:
+
+def extend(model: Model, pools: Pools, table: Int[Array, "batch table_width"], block: Block) -> tuple[Pools, Hidden]:
+    """Runs a block of tokens, and stores their KV."""
+
+    def on_device(model: Model, pools: Pools, table: Array, block: Block) -> tuple[Pools, Hidden]:
+        rows = Rows(table, block.starts + block.counts, block.starts, block.counts)
+
         def attend(pools: Pools, layer: int, q: Heads, k: Heads, v: Heads) -> tuple[Pools, Heads]:
-            pool, out = write_and_attend(model.backend, pools[layer], q, k, v, rows)
-            return (*pools[:layer], pool, *pools[layer + 1 :]), out
+            pools, attended = attend_layer(model.backend, pools, layer, q, k, v, rows)
+            return pools, attended.out
 
-        offsets = jnp.arange(tokens.shape[1])[None]
-        return forward(
-            model, tokens, rows.starts[:, None] + offsets, offsets < rows.counts[:, None], attend, pools
-        )
+        return forward(model, block, attend, pools)
 
     run = model.split.per_device(on_device, (OWN, OWN, SHARED, SHARED), (OWN, SHARED))
-    return run(model, pools, tokens, Rows(table, lengths=starts + counts, starts=starts, counts=counts))
+    return run(model, pools, table, block)
+
+
+def attend_layer(
+    backend: Backend, pools: Pools, layer: int, q: Heads, k: Heads, v: Heads, rows: Rows
+) -> tuple[Pools, Partial]:
+    pool, attended = write_and_attend(backend, pools[layer], q, k, v, rows)
+    return (*pools[:layer], pool, *pools[layer + 1 :]), attended
 
 
 @jax.jit(static_argnums=0)
 def write_and_attend(
     backend: Backend, pool: Pool, q: Heads, k: Heads, v: Heads, rows: Rows
-) -> tuple[Pool, Heads]:
+) -> tuple[Pool, Partial]:
     pool = write(pool, k, v, rows)
-    return pool, backend.attend(q, pool, rows).out
+    return pool, backend.attend(q, pool, rows)

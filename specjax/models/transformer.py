@@ -1,7 +1,7 @@
 """The one transformer. It knows no cache: its caller supplies attention."""
 
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,15 @@ Hidden: TypeAlias = Float[Array, "batch width hidden"]
 Heads: TypeAlias = Float[Array, "batch width heads dim"]
 Live: TypeAlias = Bool[Array, "batch width"]
 Carry = TypeVar("Carry")
+
+
+class Block(NamedTuple):
+    """What one pass runs: each row's first `count` tokens, at positions from `start` on."""
+
+    tokens: Int[Array, "batch width"]
+    starts: Int[Array, " batch"]
+    counts: Int[Array, " batch"]
+    limits: Int[Array, " batch"]  # the length that the row's request may reach
 
 
 @pytree
@@ -112,9 +121,7 @@ def embed(model: Model, tokens: Int[Array, "batch width"]) -> Hidden:
 
 def forward(
     model: Model,
-    tokens: Int[Array, "batch width"],
-    positions: Int[Array, "batch width"],
-    live: Live,
+    block: Block,
     attend: Callable[[Carry, int, Heads, Heads, Heads], tuple[Carry, Heads]],
     carry: Carry,
 ) -> tuple[Carry, Hidden]:
@@ -123,8 +130,10 @@ def forward(
     Call it inside `model.split.per_device`: `attend` is given one device's heads.
     """
     config, split, backend = model.config, model.split, model.backend
+    offsets = jnp.arange(block.tokens.shape[1])[None]
+    positions, live = block.starts[:, None] + offsets, offsets < block.counts[:, None]
     angles = computed_once(lambda: rotation(config.rope, config.head_dim, positions), live.any())
-    x = embed(model, tokens)
+    x = embed(model, block.tokens)
     for index, layer in enumerate(model.layers):
         carry, attended = attend(carry, index, *before_attention(split, backend, layer, x, angles, live))
         x = after_attention(split, backend, layer, x, attended, live)

@@ -1,0 +1,79 @@
+"""A draft model that goes on drafting while the target verifies, as in SpecStream (arXiv:2609.33184)."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int, Key
+
+from specjax.decoder import Drafter
+from specjax.drafters.model import DraftCache, Drafting, ModelDrafter, draft_keys, no_probs
+from specjax.kv.placement import Capacity
+from specjax.sampling import Use, round_keys
+from specjax.state import Params, Proposal, Span, State, read_tokens, write_tokens
+from specjax.structs import part, pytree
+
+SERIAL = ModelDrafter()
+
+
+@pytree
+class Ahead:
+    cache: DraftCache
+    lengths: Int[Array, " batch"]  # that a row has if all of its drafts were accepted; 0 for no guess
+    tokens: Int[Array, "batch guess_and_drafts"]  # a guess at the target's own token, then drafts after it
+    counts: Int[Array, " batch"]  # of those drafts
+    probs: Array
+
+
+@part
+class RunAhead(Drafter):
+    """Proposes what `ModelDrafter()` does, and then makes the next round's drafts on a guess.
+
+    The guess is that every draft is accepted and the target adds the token that the model would. Nothing
+    in that work depends on the verification, nor the reverse. If the guess holds, the drafts are the ones
+    that would have been drawn afterwards, with the same keys. Otherwise they are dropped.
+    """
+
+    max_drafts: int = 7  # made ahead
+
+    def init(self, params: Params, capacity: Capacity) -> Ahead:
+        zeros, width = jnp.zeros(capacity.batch, jnp.int32), self.max_drafts + 1
+        tokens = jnp.zeros((capacity.batch, width), jnp.int32)
+        return Ahead(SERIAL.init(params, capacity), zeros, tokens, zeros, no_probs(params, capacity.batch, width))
+
+    def observe(self, params: Params, state: State, span: Span) -> State:
+        if not span.is_prompt:
+            return state
+        ahead = state.drafter
+        cache = SERIAL.observe(params, replace(state, drafter=ahead.cache), span).drafter
+        return replace(state, drafter=replace(ahead, cache=cache, lengths=ahead.lengths.at[span.rows].set(0)))
+
+    def propose(
+        self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
+    ) -> tuple[State, Proposal]:
+        model, start = params.drafter, self._resume(state, wanted, width)
+        now = SERIAL.draft_until(model, start, wanted, lambda index: draft_keys(state, state.lengths, index))
+        proposal, hoped = now.proposal(model), state.lengths + now.drafted + 1
+
+        def keys(index: Int[Array, " batch"]) -> Key[Array, " batch"]:
+            # The guess shares the target's noise, which makes it likelier to hold and changes no output.
+            guessing = round_keys(state.sampling, state.lengths, Use.NEXT)
+            return jnp.where(index == 0, guessing, draft_keys(state, hoped, index - 1))
+
+        # Written to a copy of the tokens, which the verifier never sees.
+        imagined = replace(now.state, lengths=hoped - 1)
+        more = jnp.minimum(jnp.minimum(wanted, state.allowance.ahead), state.limits - hoped - 1)
+        start = Drafting.after(imagined, jnp.zeros_like(wanted), state.drafter.probs)
+        later = SERIAL.draft_until(model, start, jnp.where(more > 0, more.clip(max=self.max_drafts) + 1, 0), keys)
+        made = later.proposal(model)
+        ahead = Ahead(later.state.drafter, hoped, made.tokens, (made.counts - 1).clip(0), later.probs)
+        read = proposal.kv_bytes_read + made.kv_bytes_read
+        return replace(now.state, drafter=ahead), replace(proposal, kv_bytes_read=read)
+
+    def _resume(self, state: State, wanted: Int[Array, " batch"], width: int) -> Drafting:
+        """A round's start, with the drafts made ahead where the guess held."""
+        ahead, newest = state.drafter, read_tokens(state.tokens, (state.lengths - 1).clip(0), 1)[:, 0]
+        held = (ahead.lengths == state.lengths) & (ahead.tokens[:, 0] == newest)
+        ready = jnp.where(held, jnp.minimum(ahead.counts, wanted), 0)
+        tokens = write_tokens(state.tokens, state.lengths, ahead.tokens[:, 1:], ready)
+        probs = jnp.take(ahead.probs, jnp.arange(1, width + 1), axis=1, mode="clip")
+        return Drafting.after(replace(state, tokens=tokens, drafter=ahead.cache), ready, probs)

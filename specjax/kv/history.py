@@ -1,0 +1,101 @@
+"""Sealed chunks of KV in pinned host memory.
+
+They move only as whole slices of the first axis: a TPU cannot compile a finer write, or a gather.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, Shaped
+
+from specjax.kv import paged
+from specjax.models.split import OWN
+from specjax.models.transformer import Model
+from specjax.structs import pytree, static
+from specjax_kernels import Pool
+
+
+@pytree
+class History:
+    """A chunk is kept as two halves, so that a loop over chunks can fill two buffers in turn.
+
+    All layers share one array, so that the same loop can go on to fetch for the next layer.
+    """
+
+    halves: Shaped[Array, "layers_slots_halves pages kv_heads page_size key_and_value"]
+    layers: int = static()
+
+    @property
+    def slots(self) -> int:
+        return len(self.halves) // (2 * self.layers)
+
+    @property
+    def half_pages(self) -> int:
+        return self.halves.shape[1]
+
+    @property
+    def page_size(self) -> int:
+        return self.halves.shape[3]
+
+    def half_bytes(self, model: Model) -> float:
+        """In one layer, for all devices together."""
+        return float(math.prod(self.halves.shape[1:]) * model.dtype.itemsize * model.split.devices)
+
+    def index(self, layer: Int[Array, ""] | int, slot: Int[Array, ""]) -> Int[Array, ""]:
+        return 2 * (layer * self.slots + slot)
+
+    def fetch(self, layer: Int[Array, ""] | int, slot: Int[Array, ""], half: int) -> Pool:
+        index = self.index(layer, slot) + half
+        pages = lax.dynamic_index_in_dim(self.halves, index, keepdims=False, allow_negative_indices=False)
+        return jax.device_put(pages, jax.memory.Space.Device)
+
+    def buffer(self, halves: int) -> Pool:
+        """Room on the device for so many halves."""
+        return jnp.zeros((halves * self.half_pages, *self.halves.shape[2:]), self.halves.dtype)
+
+
+class Chunks(NamedTuple):
+    """Some of the rows' chunks: every row's first, then every row's second, and so on. The rest is padding."""
+
+    rows: Int[Array, " most"]
+    indices: Int[Array, " most"]  # within the row
+    slots: Int[Array, " most"]
+    per_row: Int[Array, " batch"]
+
+    @classmethod
+    def between(
+        cls, host_slots: Int[Array, "batch chunks"], first: Int[Array, " batch"], end: Int[Array, " batch"]
+    ) -> "Chunks":
+        every = jnp.arange(host_slots.shape[1])[:, None]
+        indices, rows = jnp.nonzero((first[None] <= every) & (every < end[None]), size=host_slots.size)
+        return cls(rows, indices, host_slots[rows, indices], end - first)
+
+
+def allocate(model: Model, slots: int, chunk: int, page_size: int) -> History:
+    layers = model.config.num_layers
+    shape = (layers * slots * 2, chunk // (2 * page_size), *paged.page_shape(model, page_size))
+
+    def on_host() -> Array:
+        return jax.device_put(model.backend.allocate(1, shape, model.dtype)[0], jax.memory.Space.Host)
+
+    return History(model.split.per_device(on_host, (), OWN)(), layers)
+
+
+def seal(history: History, pools: paged.Pools, table: Int[Array, "batch table_width"], due: Chunks) -> History:
+    """Copies chunks from their rows' pages to their slots."""
+    size = 2 * history.half_pages
+
+    def one_chunk(at: Int[Array, ""], halves: Array) -> Array:
+        pages = table[due.rows[at], due.indices[at] * size + jnp.arange(size)]
+        for layer, pool in enumerate(pools):
+            chunk = jnp.take(pool, pages, axis=0, mode="clip").reshape(2, *halves.shape[1:])
+            chunk = jax.device_put(chunk, jax.memory.Space.Host)
+            index = history.index(layer, due.slots[at])
+            halves = lax.dynamic_update_slice_in_dim(halves, chunk, index, 0, allow_negative_indices=False)
+        return halves
+
+    return replace(history, halves=lax.fori_loop(0, due.per_row.sum(), one_chunk, history.halves))

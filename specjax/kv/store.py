@@ -1,0 +1,41 @@
+"""Where the target's KV lives."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specjax.kv import paged
+from specjax.kv.placement import Capacity, Claim, Placement
+from specjax.models.transformer import Block, Hidden, Model
+from specjax.structs import part
+from specjax_kernels import PAGE_SIZE
+
+
+@part
+class ResidentKV:
+    """Keeps it all on the device. Other stores override parts of this one."""
+
+    @property
+    def page_size(self) -> int:
+        """One that suits the store."""
+        return PAGE_SIZE
+
+    def claims(self, capacity: Capacity, limit: int) -> list[Claim]:
+        """The ways to hold a request of `limit` tokens, from the fewest pages to the most."""
+        return [Claim(capacity.pages_for(limit), host_chunks=0, tail=limit)]
+
+    def allocate(self, model: Model, capacity: Capacity) -> Any:
+        return paged.allocate(model, capacity.pages, capacity.page_size)
+
+    def extend(
+        self, model: Model, kv: Any, placement: Placement, block: Block
+    ) -> tuple[Any, Hidden, Float[Array, " batch"]]:
+        """Runs a block of tokens and stores their KV. Also gives the bytes that came from the host."""
+        return *paged.extend(model, kv, placement.table, block), jnp.zeros(len(block.tokens), jnp.float32)
+
+    def keep(
+        self, model: Model, kv: Any, placement: Placement, starts: Int[Array, " batch"], counts: Int[Array, " batch"]
+    ) -> Any:
+        """Learns that `counts` tokens from `starts` on will never be rolled back."""
+        return kv

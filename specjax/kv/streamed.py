@@ -1,0 +1,107 @@
+"""SpecStream's KV store (arXiv:2609.33184): history in host memory, and only a tail on the device."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specjax.errors import SpecjaxError
+from specjax.kv import history, paged
+from specjax.kv.history import Chunks, History
+from specjax.kv.placement import Capacity, Claim, Placement
+from specjax.kv.readers import Restorer, Streamer
+from specjax.kv.store import ResidentKV
+from specjax.models.split import OWN, SHARED
+from specjax.models.transformer import Block, Heads, Hidden, Model, forward
+from specjax.structs import part, pytree, static
+from specjax_kernels import PAGE_SIZE, Rows
+
+
+@pytree
+class Tiers:
+    pools: paged.Pools
+    history: History
+    widest: int = static()  # a wider pass would lap its ring of pages
+
+
+@part
+class StreamedKV(ResidentKV):
+    """Seals the target's KV into host memory `chunk` tokens at a time, and streams it back for each pass.
+
+    The newest `tail` tokens always stay on the device. With `restore`, a layer's whole history is copied
+    back before attention starts: the baseline that streaming is compared with.
+    """
+
+    chunk: int = 2048
+    tail: int = 512
+    restore: bool = False
+
+    def __post_init__(self) -> None:
+        if self.chunk < 2 or self.chunk % 2 or self.tail < 0:
+            raise SpecjaxError(
+                f"streaming needs an even chunk and a tail of 0 or more, not {self.chunk} and {self.tail}"
+            )
+
+    @property
+    def page_size(self) -> int:
+        return math.gcd(PAGE_SIZE, self.chunk // 2)
+
+    def claims(self, capacity: Capacity, limit: int) -> list[Claim]:
+        # Beside the tail, a ring holds the chunk that is filling and the pass that is running.
+        whole, spare = capacity.pages_for(limit), self.chunk + capacity.widest
+        tails = [self.tail, *range(self.tail + self.chunk, limit - spare, self.chunk), max(limit, self.tail)]
+        return [
+            Claim(min(whole, capacity.pages_for(tail + spare)), max(0, limit - 1 - tail) // self.chunk, tail)
+            for tail in tails
+        ]
+
+    def allocate(self, model: Model, capacity: Capacity) -> Tiers:
+        on_host = history.allocate(model, max(1, capacity.host_chunks), self.chunk, capacity.page_size)
+        return Tiers(super().allocate(model, capacity), on_host, capacity.widest)
+
+    def sealed(self, placement: Placement, kept: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        """How many chunks are on the host. Only kept tokens count, so a rollback never reaches them."""
+        return (kept - placement.tails).clip(0) // self.chunk
+
+    def extend(
+        self, model: Model, kv: Tiers, placement: Placement, block: Block
+    ) -> tuple[Tiers, Hidden, Float[Array, " batch"]]:
+        if block.tokens.shape[1] > kv.widest:
+            raise SpecjaxError(f"this state has room for {kv.widest - 1} drafts a round; propose fewer")
+
+        def on_device(model: Model, kv: Tiers, placement: Placement, block: Block) -> tuple[Any, Hidden, Array]:
+            sealed = jnp.where(block.counts > 0, self.sealed(placement, block.starts), 0)
+            tail = after(placement.table, sealed * self.chunk, kv.history.page_size, block)
+            chunks = Chunks.between(placement.host_slots, jnp.zeros_like(sealed), sealed)
+            reader = (Restorer if self.restore else Streamer)(model.backend, kv.history, chunks, block.counts)
+
+            def attend(carry: Any, layer: int, q: Heads, k: Heads, v: Heads) -> tuple[Any, Heads]:
+                pools, attended = paged.attend_layer(model.backend, carry[0], layer, q, k, v, tail)
+                progress, attended = reader.attend(carry[1], layer, q, attended)
+                return (pools, progress), attended.out
+
+            (pools, progress), hidden = forward(model, block, attend, (kv.pools, reader.start()))
+            return pools, hidden, progress.halves_fetched
+
+        run = model.split.per_device(on_device, (OWN, OWN, SHARED, SHARED), (OWN, SHARED, SHARED))
+        pools, hidden, halves = run(model, kv, placement, block)
+        return replace(kv, pools=pools), hidden, halves.astype(jnp.float32) * kv.history.half_bytes(model)
+
+    def keep(
+        self, model: Model, kv: Tiers, placement: Placement, starts: Int[Array, " batch"], counts: Int[Array, " batch"]
+    ) -> Tiers:
+        before, now = (self.sealed(placement, kept) for kept in (starts, starts + counts))
+        due = Chunks.between(placement.host_slots, before, now)
+        seal = model.split.per_device(history.seal, (OWN, OWN, SHARED, SHARED), OWN)
+        return replace(kv, history=seal(kv.history, kv.pools, placement.table, due))
+
+
+def after(
+    table: Int[Array, "batch table_width"], skipped: Int[Array, " batch"], page_size: int, block: Block
+) -> Rows:
+    """The rows as if they began after their first `skipped` tokens."""
+    entries = skipped[:, None] // page_size + jnp.arange(table.shape[1])[None]
+    starts = block.starts - skipped
+    return Rows(jnp.take_along_axis(table, entries, 1, mode="clip"), starts + block.counts, starts, block.counts)
