@@ -1,6 +1,7 @@
 """Measures this machine's accelerator, with random weights at Qwen3-8B shapes and no network.
 
-It runs the doctor, times our attention beside cuDNN's and XLA's, and times each method's two steps.
+It runs the doctor, times our attention beside cuDNN's and XLA's, times each method's two steps, and times
+streamed history beside a full restore.
 """
 
 import argparse
@@ -10,27 +11,30 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("", "pallas_kernels")]
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import specjax
-from scripts.shapes import cut, random_model
+from scripts.shapes import cut, random_model, roomy_plan
 from specjax.cli.doctor import show
+from specjax.engine.plan import Plan
 from specjax.evaluation import kernels
 from specjax.evaluation.diagnosis import diagnose
-from specjax.kv.paged import Capacity
+from specjax.memory import link_speed
+from specjax.models.transformer import Model
 from specjax.presets import PRESETS
 from specjax.prompts import empty_state
-from specjax.settings import Settings
-from specjax_kernels import PAGE_SIZE, Backend, select_backend
+from specjax_kernels import Backend, select_backend
 from specjax_kernels.pages import from_stored, to_stored
 
 RESULT_VERSION = 1
+SECTIONS = ("attention", "steps", "streaming")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +45,12 @@ class Scale:
     models: tuple[str, str]
     layers: int | None
     step_context: int
+    streamed_context: int
+    chunk: int
 
 
-FULL = Scale((4096, 32768, 131072), (1, 2, 4, 8, 16), 2**31, ("Qwen3-8B", "Qwen3-0.6B"), None, 32768)
-SMALL = Scale((512,), (1, 4), 2**22, ("SmolLM2-360M", "SmolLM2-135M"), 1, 512)
+FULL = Scale((4096, 32768, 131072), (1, 2, 4, 8, 16), 2**31, ("Qwen3-8B", "Qwen3-0.6B"), None, 32768, 16384, 2048)
+SMALL = Scale((512,), (1, 4), 2**22, ("SmolLM2-360M", "SmolLM2-135M"), 1, 512, 512, 256)
 
 
 def time_attention(backend: Backend, scale: Scale) -> Iterator[dict[str, Any]]:
@@ -75,55 +81,93 @@ def dense(implementation: Any, q: jax.Array, keys_and_values: list[jax.Array]) -
     return jax.nn.dot_product_attention(q.astype(jnp.bfloat16), *keys_and_values, implementation=implementation)
 
 
-def midway(decoder: specjax.Decoder, params: specjax.Params, context: int) -> specjax.State:
-    """One request that has `context` tokens behind it, with random KV in place of a long prefill."""
-    pages = context // PAGE_SIZE + 8
-    state = jax.jit(empty_state)(decoder, params, Capacity(1, pages * PAGE_SIZE, pages, PAGE_SIZE))
+def midway(plan: Plan, params: specjax.Params, context: int) -> specjax.State:
+    """Requests that have `context` tokens behind them, with random KV in place of a long prefill."""
+    capacity, allocator = plan.capacity, plan.allocator()
+    state = jax.jit(empty_state)(plan.decoder, params, capacity)
+    rows = (allocator.take(row, capacity.context) for row in range(capacity.batch))
 
     def fill(leaf: jax.Array) -> jax.Array:
+        if leaf.ndim == 1:  # The drafter's count of cached tokens.
+            return jnp.full_like(leaf, context)
         if leaf.ndim == 4:
             return to_stored(jax.random.normal(jax.random.key(0), leaf.shape), leaf.dtype)
-        return jnp.full_like(leaf, context)  # The drafter's count of cached tokens.
+        if leaf.ndim == 5:  # History, on the host.
+            return jax.device_put(np.zeros(leaf.shape, leaf.dtype), leaf.sharding)
+        return leaf
 
     return dataclasses.replace(
         state,
-        tokens=jnp.arange(pages * PAGE_SIZE)[None] % 7,
-        lengths=jnp.array([context + 1]),
-        limits=jnp.array([pages * PAGE_SIZE]),
-        cached=jnp.array([context]),
-        table=jnp.arange(pages)[None],
+        tokens=jnp.broadcast_to(jnp.arange(capacity.context)[None] % 7, state.tokens.shape),
+        lengths=state.lengths + context + 1,
+        limits=state.limits + capacity.context,
+        cached=state.cached + context,
+        placement=jax.tree.map(lambda *each: jnp.concatenate(each), *rows),
         kv=jax.tree.map(fill, state.kv),
         drafter=jax.tree.map(fill, state.drafter),
     )
 
 
-def time_steps(backend: Backend, scale: Scale) -> Iterator[dict[str, Any]]:
+def time_rounds(method: str, models: Sequence[Model], context: int, **settings: Any) -> dict[str, Any]:
     """Each call is dispatched from Python and awaited, which the engine's bursts avoid."""
-    models = [random_model(cut(name, scale.layers), backend) for name in scale.models]
     draft, verify = (jax.jit(function, donate_argnames="state") for function in (specjax.draft, specjax.verify))
 
     def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
         start = time.perf_counter()
         return jax.block_until_ready(function(*arguments)), 1e3 * (time.perf_counter() - start)
 
+    models = models[: 1 + PRESETS[method].uses_draft_model]
+    plan, params = roomy_plan(method, models, context + 256, **settings), specjax.Params(*models)
+    decoder, state, rounds = plan.decoder, midway(plan, params, context), []
+    for _ in range(15):
+        (state, proposal), drafting = timed(draft, decoder, params, state)
+        # Random weights end an n-gram's matches at once. Verify a full draft all the same.
+        proposal = dataclasses.replace(proposal, counts=jnp.full_like(proposal.counts, decoder.max_drafts))
+        (state, info), verifying = timed(verify, decoder, params, state, proposal)
+        rounds.append((drafting, verifying))
+    drafting, verifying = map(statistics.median, zip(*rounds[2:], strict=True))
+    return {"method": method, "context": context, "drafts": decoder.max_drafts} | {
+        "host_gigabytes": float(info.host_bytes_read.sum()) / 1e9,
+        "draft_milliseconds": drafting,
+        "verify_milliseconds": verifying,
+    }
+
+
+def time_steps(models: Sequence[Model], scale: Scale) -> Iterator[dict[str, Any]]:
     for preset in PRESETS.values():
-        decoder, params = preset.build(Settings()), specjax.Params(*models[: 1 + preset.uses_draft_model])
-        state, rounds = midway(decoder, params, scale.step_context), []
-        for _ in range(23):
-            (state, proposal), drafting = timed(draft, decoder, params, state)
-            # Random weights end an n-gram's matches at once. Verify a full draft all the same.
-            proposal = dataclasses.replace(proposal, counts=jnp.full_like(proposal.counts, decoder.max_drafts))
-            (state, _), verifying = timed(verify, decoder, params, state, proposal)
-            rounds.append((drafting, verifying))
-        drafting, verifying = map(statistics.median, zip(*rounds[2:], strict=True))
-        sizes = {"method": preset.name, "context": scale.step_context, "drafts": decoder.max_drafts}
-        yield sizes | {"draft_milliseconds": drafting, "verify_milliseconds": verifying}
+        streaming = {} if preset.offload == "never" else {"offload": "always", "offload_chunk": scale.chunk}
+        yield time_rounds(preset.name, models, scale.step_context, overlap="never", **streaming)
+
+
+def time_streaming(models: Sequence[Model], scale: Scale) -> Iterator[dict[str, Any]]:
+    """One verification of 3 drafts, streamed and with the baseline that restores each layer first."""
+    streamed, restored = (
+        time_rounds(
+            "ngram",
+            models,
+            scale.streamed_context,
+            draft_length=3,
+            offload="always",
+            offload_chunk=scale.chunk,
+            full_restore=full_restore,
+        )
+        for full_restore in (False, True)
+    )
+    yield {
+        "context": scale.streamed_context,
+        "host_gigabytes": streamed["host_gigabytes"],
+        "link_gigabytes_per_second": link_speed() / 1e9,
+        "streamed_milliseconds": streamed["verify_milliseconds"],
+        "full_restore_milliseconds": restored["verify_milliseconds"],
+        "speedup": restored["verify_milliseconds"] / streamed["verify_milliseconds"],
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("accelerator_report.json"))
     parser.add_argument("--small", action="store_true", help="tiny sizes, to try the script on a CPU")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     arguments = parser.parse_args()
     if jax.default_backend() == "cpu" and not arguments.small:
         parser.error("JAX sees no accelerator; install the cuda or tpu extra, or pass --small")
@@ -138,8 +182,14 @@ def main() -> None:
         "models": scale.models,
         "doctor": dataclasses.asdict(found),
     }
-    for section, measure in {"attention": time_attention, "steps": time_steps}.items():
-        for row in measure(backend, scale):
+    models = functools.cache(lambda: [random_model(cut(name, scale.layers), backend) for name in scale.models])
+    sections = {
+        "attention": lambda: time_attention(backend, scale),
+        "steps": lambda: time_steps(models(), scale),
+        "streaming": lambda: time_streaming(models(), scale),
+    }
+    for section in arguments.only:
+        for row in sections[section]():
             print(
                 *(
                     f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}"

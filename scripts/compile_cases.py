@@ -9,13 +9,14 @@ GIB = 2**30
 class Case(NamedTuple):
     target: str
     drafter: str
-    topology: str  # "h100:<count>", or a TPU topology
+    topology: str  # "h100:1", or a TPU topology
     memory: float  # that one device offers programs
+    streaming_in_depth: bool = False
 
 
 CASES = {
-    "8b-h100": Case("Qwen3-8B", "Qwen3-0.6B", "h100:1", 80e9),
-    "8b-v5e": Case("Qwen3-8B", "Qwen3-0.6B", "v5e:2x2", 15.75 * GIB),
+    "8b-h100": Case("Qwen3-8B", "Qwen3-0.6B", "h100:1", 80e9, streaming_in_depth=True),
+    "8b-v5e": Case("Qwen3-8B", "Qwen3-0.6B", "v5e:2x2", 15.75 * GIB, streaming_in_depth=True),
     "8b-v6e": Case("Qwen3-8B", "Qwen3-0.6B", "v6e:2x2", 31.25 * GIB),
     # The drafter has 2 KV heads, and heads of 64.
     "72b-v6e": Case("Qwen2.5-72B", "Qwen2.5-0.5B", "v6e:2x4", 31.25 * GIB),
@@ -25,5 +26,5 @@ CASES = {
 }
 
 HEADER = """\
-| Case | Program | Kernels | Device GB | Host GB | Temporary MB | Of the KV pool | Seconds | Result |
-|---|---|---|---|---|---|---|---|---|"""
+| Case | Program | Kernels | Under a transfer | Device GB | Host GB | Temporary MB | Of the KV | Seconds | Result |
+|---|---|---|---|---|---|---|---|---|---|"""

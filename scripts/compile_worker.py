@@ -1,146 +1,118 @@
 """Compiles one case. Run it through scripts/compile_check.py, which makes libtpu safe to load."""
 
-import contextlib
-import math
-import os
-import re
+import dataclasses
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
-if os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
-    sys.exit("run scripts/compile_check.py instead")
-
 import jax
-import numpy as np
-from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
+from scripts import hlo
 from scripts.compile_cases import BATCH, CASES, CONTEXT, Case
-from scripts.shapes import MODELS, abstract_model, cut
-from specjax.engine.runner import lower_program
-from specjax.kv.paged import Capacity, bytes_per_token
-from specjax.models.split import AXIS, OWN, SHARED, Split
+from scripts.imagined import Hardware, Program, imagine
+from scripts.shapes import BFLOAT16, MODELS, abstract_model, cut, roomy_plan
+from specjax.engine.runner import trace_program
+from specjax.kv.paged import bytes_per_token
+from specjax.models.split import OWN, SHARED, Split
+from specjax.models.transformer import Model
 from specjax.presets import PRESETS
 from specjax.prompts import empty_state
-from specjax.settings import Settings
-from specjax.state import Params, State
-from specjax_kernels import PAGE_SIZE, Backend
-from specjax_kernels.gpu import GpuBackend
-from specjax_kernels.tpu import TpuBackend
+from specjax.state import Params
 
 FEW_LAYERS = 2
-MOST_TEMPORARY = 0.1  # of the whole model's KV pool
-H100 = {
-    "core_count": 132,
-    "fpus_per_core": 128,
-    "clock_rate_ghz": 1.98,
-    "device_memory_size": 80 * 10**9,
-    "memory_bandwidth": 3 * 10**12,
-    "l2_cache_size": 50 << 20,
-    "threads_per_warp": 32,
-    "threads_per_block_limit": 1024,
-    "threads_per_core_limit": 2048,
-    "registers_per_core_limit": 1 << 16,
-    "registers_per_block_limit": 1 << 16,
-    "shared_memory_per_block": 48 << 10,
-    "shared_memory_per_block_optin": 227 << 10,
-    "shared_memory_per_core": 228 << 10,
-    "block_dim_limit_x": 2**31 - 1,
-    "block_dim_limit_y": 2**16 - 1,
-    "block_dim_limit_z": 2**16 - 1,
-    "cuda_compute_capability": "{ major: 9 }",
-}
+MOST_TEMPORARY = 0.1  # of the whole models' KV
+MOST_GROWTH = 0.1  # on the device, when a streamed context grows fourfold
+POOL, HISTORY = 4, 5  # the ranks by which they are known among the state's arrays
 
 
-@contextlib.contextmanager
-def imagined(topology: str) -> Iterator[tuple[Mesh, Backend]]:
-    """Devices that can be compiled for but not run on."""
-    chip, size = topology.split(":")
-    if chip != "h100":
-        devices: Any = topologies.get_topology_desc(f"{chip}:2x2" if size == "1" else topology, "tpu").devices
-        yield (
-            Mesh(np.array(devices[:1] if size == "1" else devices), (AXIS,)),
-            TpuBackend(devices[0].num_cores),
+@dataclasses.dataclass
+class Checker:
+    name: str
+    case: Case
+    hardware: Hardware
+    models: list[Model]  # the target and the drafter
+    failed: bool = False
+
+    def check(self, label: str, program: str, method: str, context: int = CONTEXT, **settings: Any) -> Program:
+        """Compiles one of the engine's programs, and prints its row."""
+        start, mesh = time.perf_counter(), self.hardware.mesh
+        models = self.models[: 1 + PRESETS[method].uses_draft_model]
+        plan, params = roomy_plan(method, models, context, batch_size=BATCH, **settings), Params(*models)
+
+        def laid_out(leaf: Any) -> jax.ShapeDtypeStruct:
+            kind = "pinned_host" if leaf.ndim == HISTORY else "device"
+            sharding = jax.NamedSharding(mesh, OWN if leaf.ndim >= POOL else SHARED, memory_kind=kind)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        state = jax.tree.map(laid_out, jax.eval_shape(empty_state, plan.decoder, params, plan.capacity))
+        sizes = {
+            rank: [leaf.size // mesh.size for leaf in jax.tree.leaves(state) if leaf.ndim == rank]
+            for rank in (POOL, HISTORY)
+        }
+        if program == "start":
+            layout = jax.tree.map(lambda leaf: leaf.sharding, state)
+            traced = jax.jit(empty_state, out_shardings=layout).trace(plan.decoder, params, plan.capacity)
+        else:
+            traced = trace_program(program, plan.decoder, params, state, self.hardware.backend.prefill_chunk)
+        compiled = self.hardware.compile(traced)
+
+        names = (self.case.target, self.case.drafter)[: len(models)]
+        whole = [bytes_per_token(Split(MODELS[name], models[0].split.mesh), BFLOAT16) for name in names]
+        share, history = compiled.temporary / (BATCH * context * sum(whole)), 2 * sum(sizes[HISTORY])
+        kernels, overlapped = hlo.count_kernels(compiled.text), hlo.count_overlapped_kernels(compiled.text)
+        # Prefill never needs the output of the drafter's last layer.
+        layers = sum(model.config.num_layers for model in models) - (program == "prefill")
+        streams = history and program != "start" and not settings.get("full_restore")
+        faults = {
+            "does not fit": compiled.device > self.case.memory,
+            "kernels missing": program != "start" and kernels < layers,
+            "too much temporary": share > MOST_TEMPORARY,
+            # One layer's pool is a few percent of them all, so a copy of it could hide under that limit.
+            "copies a pool": hlo.copies_any(compiled.text, sizes[POOL] + sizes[HISTORY]),
+            "history is not once on the host": not history <= compiled.host <= 1.01 * history,
+            "transfers are not overlapped": streams and overlapped < 2 * models[0].config.num_layers,
+            "overlap where there can be none": overlapped and not streams,
+        }
+        cells = [kernels, overlapped, f"{compiled.device / 1e9:.2f}", f"{compiled.host / 1e9:.2f}"]
+        cells += [f"{compiled.temporary / 1e6:.0f}", f"{share:.2%}", f"{time.perf_counter() - start:.0f}"]
+        self.report(label, cells, faults)
+        return compiled
+
+    def check_growth(self) -> None:
+        """With `ngram`, so that all of the device's KV is the target's."""
+        weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.models[0]))
+        short, long = (
+            self.check(f"ngram, streamed, {context // 1024}K", "burst", "ngram", context, offload="always").device
+            - weights // self.hardware.mesh.size
+            for context in (CONTEXT, 4 * CONTEXT)
         )
-        return
-    fields = " ".join(f"{key}: {value}" for key, value in H100.items())
-    config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" device_description_str: "NVIDIA H100"'
-    config += " runtime_version { major: 13 } dnn_version_info { major: 9 minor: 12 }"
-    devices = topologies.get_topology_desc("gpu", "cuda", target_config=config, topology=f"1x1x{size}").devices
-    card = AbstractDevice(device_kind="NVIDIA H100", num_cores=1, platform="cuda")
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=card)):
-        yield Mesh(np.array(devices), (AXIS,)), GpuBackend()
+        growth = long / short - 1
+        self.report(f"KV and temporaries grow {growth:.1%}", [""] * 7, {"too much": growth > MOST_GROWTH})
+
+    def report(self, label: str, cells: list[Any], faults: Mapping[str, Any]) -> None:
+        result = ", ".join(fault for fault, found in faults.items() if found)
+        print("", self.name, label, *cells, result or "ok", "", sep=" | ", flush=True)
+        self.failed |= bool(result)
 
 
-def is_pool(leaf: Any) -> bool:
-    return leaf.ndim == 4
-
-
-def abstract_state(decoder: Any, params: Params, mesh: Mesh) -> State:
-    capacity = Capacity(BATCH, CONTEXT, BATCH * CONTEXT // PAGE_SIZE, PAGE_SIZE)
-
-    def laid_out(leaf: Any) -> jax.ShapeDtypeStruct:
-        sharding = jax.NamedSharding(mesh, OWN if is_pool(leaf) else SHARED)
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
-
-    return jax.tree.map(laid_out, jax.eval_shape(empty_state, decoder, params, capacity))
-
-
-def copies_a_pool(text: str, state: State, devices: int) -> bool:
-    """One layer's pool is a few percent of them all, so a copy of it could hide under the limit."""
-    sizes = {leaf.size // devices for leaf in jax.tree.leaves(state) if is_pool(leaf)}
-    copied = re.findall(r"= \(?bf16\[([\d,]+)\]\S* (?:copy|transpose|reshape)\(", text)
-    return any(math.prod(map(int, shape.split(","))) in sizes for shape in copied)
-
-
-def check(name: str, case: Case, layers: int | None, mesh: Mesh, backend: Backend) -> Iterator[bool]:
-    """Prints a row for each method's decode step, and for the prefill of the method with two models."""
-    split_mesh, pair = mesh if mesh.size > 1 else None, (case.target, case.drafter)
-    models = {each: abstract_model(Split(cut(each, layers), split_mesh), backend, mesh) for each in pair}
+def check_case(name: str, layers: int | None) -> bool:
+    case = CASES[name]
+    hardware = imagine(case.topology)
+    mesh = hardware.mesh
+    splits = (Split(cut(each, layers), mesh if mesh.size > 1 else None) for each in (case.target, case.drafter))
+    checker = Checker(name, case, hardware, [abstract_model(split, hardware.backend, mesh) for split in splits])
     for preset in PRESETS.values():
-        used = pair[: 1 + preset.uses_draft_model]
-        decoder, params = preset.build(Settings()), Params(*(models[each] for each in used))
-        state = abstract_state(decoder, params, mesh)
-        pool = (
-            BATCH
-            * CONTEXT
-            * sum(bytes_per_token(Split(MODELS[m], split_mesh), params.target.dtype) for m in used)
-        )
-        wanted = {"burst": preset.name, **({"prefill": "prefill"} if preset.uses_draft_model else {})}
-        for program, label in wanted.items():
-            start = time.perf_counter()
-            compiled: Any = lower_program(program, decoder, params, state, backend.prefill_chunk).compile()
-            memory, text = compiled.memory_analysis(), compiled.as_text()
-            temporary = memory.temp_size_in_bytes
-            device = (
-                memory.argument_size_in_bytes
-                + memory.output_size_in_bytes
-                - memory.alias_size_in_bytes
-                + temporary
-            )
-            host = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
-            kernels = sum("custom-call(" in line and "specjax_attention" in line for line in text.splitlines())
-            # Prefill never needs the output of the drafter's last layer.
-            expected = sum(models[each].config.num_layers for each in used) - (program == "prefill")
-            faults = {
-                "does not fit": device > case.memory,
-                "kernels missing": kernels < expected,
-                "too much temporary": temporary > MOST_TEMPORARY * pool,
-                "copies a pool": copies_a_pool(text, state, mesh.size),
-            }
-            sizes = f"{device / 1e9:.2f} | {host / 1e9:.2f} | {temporary / 1e6:.0f} | {temporary / pool:.2%}"
-            result = ", ".join(fault for fault, found in faults.items() if found) or "ok"
-            print(
-                f"| {name} | {label} | {kernels} | {sizes} | {time.perf_counter() - start:.0f} | {result} |",
-                flush=True,
-            )
-            yield result == "ok"
+        streaming = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
+        checker.check(preset.name, "burst", preset.name, **streaming)
+    checker.check("draft, prefill", "prefill", "draft")
+    if case.streaming_in_depth:
+        checker.check("plain, streamed, start", "start", "plain", offload="always")
+        checker.check("plain, streamed, prefill", "prefill", "plain", offload="always")
+        checker.check("plain, full restore", "burst", "plain", offload="always", full_restore=True)
+        checker.check_growth()
+    return not checker.failed
 
 
 if __name__ == "__main__":
-    chosen = sys.argv[1]
-    with imagined(CASES[chosen].topology) as hardware:
-        results = list(check(chosen, CASES[chosen], None if "--full" in sys.argv else FEW_LAYERS, *hardware))
-    sys.exit(not all(results))
+    sys.exit(not check_case(sys.argv[1], None if "--full" in sys.argv else FEW_LAYERS))

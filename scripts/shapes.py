@@ -1,19 +1,24 @@
 """Published models' shapes, with random weights or none, for checks that need no download."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax.engine.plan import Plan, make_plan
+from specjax.engine.sizing import Budget
+from specjax.kv.paged import bytes_per_token
 from specjax.models.checkpoint import tensor_shapes
 from specjax.models.config import ModelConfig
 from specjax.models.rope import Rope
 from specjax.models.shards import Read, build_model
 from specjax.models.split import OWN, Split
 from specjax.models.transformer import Model
+from specjax.presets import PRESETS
+from specjax.settings import Settings
 from specjax_kernels import Backend
 
 BFLOAT16 = jnp.dtype(jnp.bfloat16)
@@ -26,6 +31,7 @@ def shape(
 
 
 MODELS = {
+    "Qwen3-32B": shape(151936, 5120, 25600, 64, 64, 8, 128, qk_norm=True),
     "Qwen3-8B": shape(151936, 4096, 12288, 36, 32, 8, 128, qk_norm=True),
     "Qwen3-0.6B": shape(151936, 1024, 3072, 28, 16, 8, 128, qk_norm=True, tied_head=True),
     "Qwen2.5-72B": shape(152064, 8192, 29568, 80, 64, 8, 128, qkv_bias=True),
@@ -38,6 +44,12 @@ MODELS = {
 def cut(name: str, layers: int | None) -> ModelConfig:
     """The model at its real widths, with only some layers if asked."""
     return dataclasses.replace(MODELS[name], num_layers=layers or MODELS[name].num_layers)
+
+
+def roomy_plan(method: str, models: Sequence[Model], context: int, **settings: Any) -> Plan:
+    """What an engine would compile if memory were no object."""
+    budget = Budget(2**50, 2**50, *(bytes_per_token(model.split, model.dtype) for model in models))
+    return make_plan(PRESETS[method], Settings(**settings), budget, context)
 
 
 def reader(config: ModelConfig, fill: Callable[[tuple[int, ...]], np.ndarray]) -> Read:

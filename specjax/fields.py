@@ -26,6 +26,10 @@ def option(default: Any, low: float = -math.inf, high: float = math.inf) -> Any:
     return dataclasses.field(default=default, metadata={"bounds": (low, high)})
 
 
+def choice(default: str | None, *choices: str) -> Any:
+    return dataclasses.field(default=default, metadata={"choices": choices})
+
+
 def scalar_types(cls: type) -> dict[str, type | None]:
     """Each field's type if it is a plain scalar, optional or not."""
     options = {
@@ -48,6 +52,8 @@ def check_fields(instance: Any) -> None:
         if low is not None and not low <= value <= high:  # NaN fails too.
             bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
             raise SpecjaxError(f"{field.name} must be {bounds}, not {reprlib.repr(value)}")
+        if "choices" in field.metadata:
+            check_keys([value], field.metadata["choices"], field.name)
 
 
 def check_keys(keys: Iterable[Any], known: Collection[str], what: str) -> None:

@@ -1,9 +1,11 @@
 """How much memory is left, so that a model too large is refused before the system kills the process."""
 
 import resource
+import time
 from pathlib import Path
 
 import jax
+import numpy as np
 import psutil
 
 from specjax.errors import SpecjaxError
@@ -47,6 +49,17 @@ def free_bytes(devices: int = 1) -> int:
     if "bytes_limit" in stats[0]:
         return agree(min(each["bytes_limit"] - each["bytes_in_use"] for each in stats))
     return agree(host_room() // len(local))
+
+
+def link_speed(size: int = 64 << 20) -> float:
+    """Bytes a second from pinned host memory to a device."""
+    device = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], "one"), jax.P())
+    pinned, times = jax.device_put(np.ones(size, np.uint8), device.with_memory_kind("pinned_host")), []
+    for _ in range(4):
+        start = time.perf_counter()
+        jax.device_put(pinned, device).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return size / min(times)
 
 
 def require_memory(

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable
 
 from specjax.decoder import Decoder
-from specjax.drafters import ModelDrafter, NgramDrafter
+from specjax.drafters import ModelDrafter, NgramDrafter, RunAhead
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys
 from specjax.schedules import FixedLength
+from specjax.schedules.base import WIDTHS
 from specjax.settings import Settings
 
 
@@ -16,16 +17,22 @@ class Preset:
     name: str
     build: Callable[[Settings], Decoder]
     uses_draft_model: bool = False
+    offload: str = "never"  # unless the settings say otherwise
+    measures_width: bool = False  # the engine lowers the schedule's length as its clock advises
 
 
-def fixed(settings: Settings) -> FixedLength:
-    return FixedLength() if settings.draft_length is None else FixedLength(settings.draft_length)
+def fixed(settings: Settings, default: int = FixedLength.max_drafts) -> FixedLength:
+    return FixedLength(default if settings.draft_length is None else settings.draft_length)
 
 
 def with_draft_model(settings: Settings) -> Decoder:
-    if settings.draft_length is None:
-        return Decoder(ModelDrafter(min_confidence=0.4), FixedLength(5))
-    return Decoder(ModelDrafter(), fixed(settings))
+    min_confidence = 0.4 if settings.draft_length is None else 0.0
+    return Decoder(ModelDrafter(min_confidence), fixed(settings, 5))
+
+
+def specstream(settings: Settings) -> Decoder:
+    schedule = fixed(settings, max(WIDTHS))
+    return Decoder(ModelDrafter() if settings.overlap == "never" else RunAhead(schedule.max_drafts), schedule)
 
 
 PRESETS = {
@@ -34,6 +41,7 @@ PRESETS = {
         Preset("plain", lambda s: Decoder()),
         Preset("ngram", lambda s: Decoder(NgramDrafter(s.ngram_min, s.ngram_max), fixed(s))),
         Preset("draft", with_draft_model, uses_draft_model=True),
+        Preset("specstream", specstream, uses_draft_model=True, offload="auto", measures_width=True),
     )
 }
 

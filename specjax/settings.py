@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from specjax.fields import check_fields, option
+from specjax.errors import SpecjaxError
+from specjax.fields import check_fields, choice, option
 from specjax.schedules.base import MAX_DRAFTS
 from specjax_kernels import PAGE_SIZE
 
@@ -21,8 +22,17 @@ class Settings:
     batch_size: int = option(1, 1, 4096)
     max_context: int | None = option(None, 2, 2**24)
     kv_tokens: int | None = option(None, 2, 2**30)
+    device_kv_bytes: int | None = option(None, 1)
     page_size: int = option(PAGE_SIZE, 1, 4096)
     prefill_chunk: int | None = option(None, 1, 2**16)
+    offload: str | None = choice(None, "auto", "always", "never")
+    offload_chunk: int | None = option(None, 2, 2**16)
+    offload_tail: int | None = option(None, 0, 2**24)
+    host_kv_bytes: int | None = option(None, 0)
+    full_restore: bool = False
+    overlap: str = choice("auto", "auto", "always", "never")
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.kv_tokens is not None and self.device_kv_bytes is not None:
+            raise SpecjaxError("kv_tokens and device_kv_bytes both set the KV budget; give only one")

@@ -1,3 +1,5 @@
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,3 +67,22 @@ def all_logits(model, ids, chunk=None):
         .swapaxes(0, 1)
         .reshape(batch, length, -1)
     )
+
+
+def ids(tokens, **options):
+    return specjax.Request(prompt_token_ids=tokens, **options)
+
+
+def traffic(count, seed, **options):
+    draw = random.Random(seed)
+    prompts = ([draw.randrange(62) for _ in range(draw.randint(1, 40))] for _ in range(count))
+    return [ids(prompt, max_tokens=draw.randint(1, 24), **options) for prompt in prompts]
+
+
+def tokens(completions):
+    return [completion.token_ids for completion in completions]
+
+
+def all_free(engine):
+    scheduler = engine._scheduler
+    return not scheduler.running and scheduler.allocator.is_empty

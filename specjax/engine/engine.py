@@ -8,11 +8,12 @@ from typing import Any, TypeAlias, overload
 
 from specjax.engine.compilation import enable_compilation_cache
 from specjax.engine.job import Job, Outbox
+from specjax.engine.plan import make_plan
 from specjax.engine.request import Request, encode
 from specjax.engine.results import Completion, Stats, Update
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
-from specjax.engine.sizing import plan_capacity
+from specjax.engine.sizing import measure_budget
 from specjax.engine.source import Source, as_source
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
@@ -44,7 +45,7 @@ class Engine:
         check_keys(settings, scalar_types(Settings), "setting")
         self._settings = Settings(**settings)
         self._preset = choose_preset(self._settings.method, draft_model is not None)
-        self._decoder = self._preset.build(self._settings)
+        self._preset.build(self._settings)  # Its parts check their settings before anything downloads.
 
         self._target = as_source(model)
         self._sources = [self._target]
@@ -56,7 +57,9 @@ class Engine:
             raise SpecjaxError(f"max_context is past the model's context; set it to {context} or less")
 
         check_keys([self._settings.backend], ["auto", *BACKENDS], "backend")
-        self._capacity = plan_capacity(self._settings, self._sources, self._settings.max_context or context)
+        context = self._settings.max_context or context
+        budget = measure_budget(self._settings, self._sources, context)
+        self._plan = make_plan(self._preset, self._settings, budget, context)
         self._scheduler: Scheduler | None = None
         self._unreported_compile_seconds = 0.0
         self._starting = threading.Lock()
@@ -67,15 +70,18 @@ class Engine:
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that the model would be given. Raises `SpecjaxError` if the request cannot run."""
-        context, vocabulary = self._capacity.context, self._target.config.vocab_size
-        ids = encode(as_request(prompt), self._target.tokenizer, vocabulary, context)
+        context, vocabulary = self._plan.capacity.context, self._target.config.vocab_size
+        request = as_request(prompt)
+        ids = encode(request, self._target.tokenizer, vocabulary, context)
         if ids is None or len(ids) >= context:
             count, remedy = f"over {2 * context}" if ids is None else len(ids), "shorten it"
             if context < self._target.config.context_length:
-                remedy += ", or raise max_context or kv_tokens if memory allows"
+                remedy += ", or raise max_context or the KV budget if memory allows"
+                remedy += ", or set offload=auto" if self._plan.settings.offload == "never" else ""
             raise SpecjaxError(
                 f"the prompt has {count} tokens, but the context holds {context}, answer included; {remedy}"
             )
+        self._plan.require_host_memory(min(len(ids) + request.max_tokens, context))
         return ids
 
     @overload
@@ -105,9 +111,11 @@ class Engine:
                 settings, configs = self._settings, [source.config for source in self._sources]
                 backend = parse_backend(settings.backend, configs, settings.page_size)
                 params = Params(*(source.load(settings, backend) for source in self._sources))
-                chunk = settings.prefill_chunk or backend.prefill_chunk
-                runner = Runner(self._decoder, params, self._capacity, min(chunk, self._capacity.context))
-                self._scheduler, self._unreported_compile_seconds = Scheduler(runner), runner.compile_seconds
+                plan = self._plan
+                chunk = min(settings.prefill_chunk or backend.prefill_chunk, plan.capacity.widest)
+                runner = Runner(plan.decoder, params, plan.capacity, min(chunk, plan.capacity.context))
+                self._scheduler = Scheduler(runner, plan.allocator(), plan.controller())
+                self._unreported_compile_seconds = runner.compile_seconds
             return self._scheduler
 
     def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
@@ -116,10 +124,10 @@ class Engine:
         shortest = min(source.config.context_length for source in self._sources)
 
         def make_job(index: int, request: Request, prompt: list[int]) -> Job:
-            limit = min(len(prompt) + request.max_tokens, self._capacity.context)
+            limit = min(len(prompt) + request.max_tokens, self._plan.capacity.context)
             stats = Stats(
                 method=self._preset.name,
-                lossless=self._decoder.lossless,
+                lossless=self._plan.decoder.lossless,
                 backend=scheduler.runner.params.target.backend.name,
                 prompt_tokens=len(prompt),
                 compile_seconds=compile_seconds,

@@ -37,6 +37,11 @@ class Job:
         self._text, self._outbox = text, outbox
         self._first_token_time = 0.0
 
+    @property
+    def is_seeded(self) -> bool:
+        """Whether it draws at random, and must draw the same next time."""
+        return self.request.seed is not None and self.request.temperature > 0
+
     def sampling(self, default_seed: int) -> Sampling:
         request = self.request
         return Sampling(
@@ -61,7 +66,7 @@ class Job:
             self._first_token_time = time.perf_counter()
             self._publish(self._keep(tokens))
 
-    def add_round(self, tokens: Sequence[int], drafted: int, kv_bytes_read: int) -> None:
+    def add_round(self, tokens: Sequence[int], drafted: int, kv_bytes_read: int, host_bytes_read: int) -> None:
         before, stats = len(self.output), self.stats
         text = self._keep(tokens)
         self.stats = replace(
@@ -70,6 +75,7 @@ class Job:
             drafted=stats.drafted + drafted,
             accepted=stats.accepted + len(self.output) - before - 1,
             kv_bytes_read=stats.kv_bytes_read + kv_bytes_read,
+            host_bytes_read=stats.host_bytes_read + host_bytes_read,
             decode_seconds=time.perf_counter() - self._first_token_time,
         )
         self._publish(text)

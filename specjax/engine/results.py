@@ -16,6 +16,7 @@ class Stats:
     drafted: int = 0
     accepted: int = 0
     kv_bytes_read: int = 0
+    host_bytes_read: int = 0
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0

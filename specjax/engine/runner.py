@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,19 +14,20 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.decoder import Decoder
-from specjax.kv.paged import Capacity
+from specjax.kv.placement import Capacity, Placement
 from specjax.models.split import SHARED
 from specjax.prompts import admit, empty_state, prefill_chunk
 from specjax.rounds import step
 from specjax.sampling import RowSampling, Sampling
-from specjax.state import Info, Params, State
+from specjax.state import Allowance, Info, Params, State
 
 MAX_BURST = 16
 PROGRAMS = ("prefill", "burst", "admit")
 
 
-def burst(decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""]) -> tuple[State, Info]:
+def burst(decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""], allowance: Allowance) -> tuple[State, Info]:
     """Up to `rounds` steps with their infos stacked. It ends when a row does, so the row can be refilled."""
+    state = replace(state, allowance=allowance)
     one_step = jax.jit(step)  # Shares one trace between the shapes and the loop.
     shapes = one_step.eval_shape(decoder, params, state)[1]
     infos = jax.tree.map(lambda info: jnp.zeros((MAX_BURST, *info.shape), info.dtype), shapes)
@@ -41,7 +43,7 @@ def burst(decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""]
     return lax.while_loop(unfinished, one_round, (jnp.int32(0), state, infos))[1:]
 
 
-def lower_program(name: str, decoder: Decoder, params: Params, state: State, chunk: int) -> jax.stages.Lowered:
+def trace_program(name: str, decoder: Decoder, params: Params, state: State, chunk: int) -> jax.stages.Traced:
     """One of `PROGRAMS`, over donated state. The arguments may be mere shapes."""
     row, mesh = np.zeros(1, np.int32), params.target.split.mesh
     # The state must come back laid out as it went in, and every host must be able to read the infos.
@@ -49,25 +51,29 @@ def lower_program(name: str, decoder: Decoder, params: Params, state: State, chu
     if mesh is not None:
         same, everywhere = jax.tree.map(lambda leaf: leaf.sharding, state), jax.NamedSharding(mesh, SHARED)
     if name == "admit":
-        request = request_arrays(state, [], 0, Sampling(), [])
-        return jax.jit(admit, donate_argnums=0, out_shardings=same).lower(state, row, *request)
+        request = request_arrays(state, [], 0, Sampling(), None)
+        return jax.jit(admit, donate_argnums=0, out_shardings=same).trace(state, row, *request)
     jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
     if name == "prefill":
-        return jit(functools.partial(prefill_chunk, decoder, width=chunk)).lower(params, state, row)
-    return jit(functools.partial(burst, decoder)).lower(params, state, np.int32(1))
+        return jit(functools.partial(prefill_chunk, decoder, width=chunk)).trace(params, state, row)
+    return jit(functools.partial(burst, decoder)).trace(params, state, np.int32(1), zeros(state.allowance, len(state.tokens)))
 
 
 def request_arrays(
-    like: State, prompt: Sequence[int], limit: int, sampling: Sampling, pages: list[int]
+    like: State, prompt: Sequence[int], limit: int, sampling: Sampling, placement: Placement | None
 ) -> tuple[Any, ...]:
     """The arguments of `admit` for one row, built on the host."""
-    tokens, table = (np.zeros((1, each.shape[1]), np.int32) for each in (like.tokens, like.table))
-    tokens[0, : len(prompt)], table[0, : len(pages)] = prompt, pages
+    tokens = zeros(like.tokens, 1)
+    tokens[0, : len(prompt)] = prompt
     settings: Any = {
         name: np.array([value], getattr(like.sampling, name).dtype) for name, value in vars(sampling).items()
     }
     lengths, limits = np.array([[len(prompt)], [limit]], np.int32)
-    return tokens, lengths, limits, RowSampling(**settings), table
+    return tokens, lengths, limits, RowSampling(**settings), placement or zeros(like.placement, 1)
+
+
+def zeros(like: Any, rows: int) -> Any:
+    return jax.tree.map(lambda leaf: np.zeros((rows, *leaf.shape[1:]), leaf.dtype), like)
 
 
 class Runner:
@@ -80,7 +86,7 @@ class Runner:
         # XLA compiles one program while Python traces the next.
         with ThreadPoolExecutor() as pool:
             compiling = [
-                pool.submit(lower_program(name, decoder, params, self.state, chunk).compile)
+                pool.submit(trace_program(name, decoder, params, self.state, chunk).lower().compile)
                 for name in PROGRAMS
             ]
         self.prefill_program, self.burst_program, self.admit_program = (each.result() for each in compiling)
@@ -94,19 +100,20 @@ class Runner:
         """The next use makes a new state, so two pools never coexist and an interrupt here loses nothing."""
         vars(self).pop("state", None)
 
-    def admit(self, row: int, prompt: Sequence[int], limit: int, sampling: Sampling, pages: list[int]) -> None:
-        request = request_arrays(self.state, prompt, limit, sampling, pages)
+    def admit(self, row: int, prompt: Sequence[int], limit: int, sampling: Sampling, placement: Placement | None) -> None:
+        request = request_arrays(self.state, prompt, limit, sampling, placement)
         self.state = self.admit_program(self.state, np.array([row], np.int32), *request)
 
     def idle(self, row: int) -> None:
-        self.admit(row, [], 0, Sampling(), [])
+        self.admit(row, [], 0, Sampling(), None)
 
     def prefill(self, row: int) -> Info:
         self.state, info = self.prefill_program(self.params, self.state, np.array([row], np.int32))
         return jax.device_get(info)
 
-    def decode(self, rounds: int) -> list[Info]:
-        self.state, stacked = self.burst_program(self.params, self.state, np.int32(min(rounds, MAX_BURST)))
+    def decode(self, rounds: int, allowance: Allowance) -> list[Info]:
+        most = np.int32(min(rounds, MAX_BURST))
+        self.state, stacked = self.burst_program(self.params, self.state, most, allowance)
         leaves, structure = jax.tree.flatten(jax.device_get(stacked))
         infos = (jax.tree.unflatten(structure, one) for one in zip(*leaves, strict=True))
         return [info for info in infos if info.emitted.any()]

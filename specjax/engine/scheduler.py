@@ -1,5 +1,6 @@
 """Continuous batching: which job holds which row and pages, and what runs next."""
 
+import itertools
 import random
 import secrets
 import threading
@@ -8,10 +9,12 @@ from collections import deque
 
 import jax
 
+from specjax.engine.control import Controller
 from specjax.engine.job import Job, Outbox
 from specjax.engine.results import Update
 from specjax.engine.runner import Runner
 from specjax.hosts import agree
+from specjax.kv.allocator import Allocator
 
 # Rounds go to the device in bursts of about this long: few enough calls, and text still flows.
 BURST_SECONDS = 0.1
@@ -19,17 +22,15 @@ LOCKSTEP_BURST = 8  # rounds
 
 
 class Scheduler:
-    """First come, first served. A job reserves all its pages at admission, so it never stalls later.
+    """First come, first served.
 
     There is no background thread: whichever caller is waiting for text drives the whole batch.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, allocator: Allocator, controller: Controller) -> None:
+        self.runner, self.allocator, self.controller = runner, allocator, controller
         self.waiting: deque[Job] = deque()
         self.running: dict[int, Job] = {}  # by row, in order of admission
-        self.free_pages = list(range(runner.capacity.pages))
-        self._pages: dict[int, list[int]] = {}
         self._burst = 1
         self._seeds = random.Random(agree(secrets.randbits(63)))
         self._turn = threading.Condition()
@@ -75,7 +76,8 @@ class Scheduler:
         self.runner.reset()
         for job in self.running.values():
             job.abort()
-        self.running, self.free_pages = {}, list(range(self.runner.capacity.pages))
+        self.running = {}
+        self.allocator.clear()
 
     def _admit(self) -> None:
         capacity = self.runner.capacity
@@ -83,20 +85,18 @@ class Scheduler:
             if self.waiting[0].finished:  # Cancelled.
                 self.waiting.popleft()
                 continue
-            needed = -(-self.waiting[0].limit // capacity.page_size)
-            if needed > len(self.free_pages):
-                return
-            job = self.waiting.popleft()
             row = next(row for row in range(capacity.batch) if row not in self.running)
-            self.running[row], self._pages[row] = job, self.free_pages[:needed]
-            del self.free_pages[:needed]
-            self.runner.admit(
-                row, job.prompt, job.limit, job.sampling(self._seeds.getrandbits(32)), self._pages[row]
-            )
+            # A copy, since other threads add to the queue.
+            job, *others = itertools.islice(self.waiting.copy(), capacity.batch - len(self.running))
+            placement = self.allocator.take(row, job.limit, [other.limit for other in others])
+            if placement is None:
+                return
+            self.running[row] = self.waiting.popleft()
+            self.runner.admit(row, job.prompt, job.limit, job.sampling(self._seeds.getrandbits(32)), placement)
 
     def _release(self, row: int) -> None:
         del self.running[row]
-        self.free_pages[:0] = self._pages.pop(row)  # Reused first, so untouched pages stay untouched.
+        self.allocator.release(row)
         self.runner.idle(row)
 
     def _prefill(self, row: int, job: Job) -> int:
@@ -109,15 +109,19 @@ class Scheduler:
         return count
 
     def _decode(self) -> None:
+        allowance = self.controller.plan({row: job for row, job in self.running.items() if job.output})
         start = time.perf_counter()
-        rounds = self.runner.decode(self._burst)
-        self._burst = max(1, int(BURST_SECONDS * len(rounds) / (time.perf_counter() - start)))
+        rounds = self.runner.decode(self._burst, allowance)
+        seconds = time.perf_counter() - start
+        self.controller.record(rounds, seconds)
+        self._burst = max(1, int(BURST_SECONDS * len(rounds) / seconds))
         if jax.process_count() > 1:  # Their clocks would disagree.
             self._burst = LOCKSTEP_BURST
         for info in rounds:
             for row, job in list(self.running.items()):
                 if info.emitted[row]:
                     tokens = info.tokens[row, : info.emitted[row]].tolist()
-                    job.add_round(tokens, int(info.drafted[row]), int(info.kv_bytes_read[row]))
+                    counters = info.drafted, info.kv_bytes_read, info.host_bytes_read
+                    job.add_round(tokens, *(int(counter[row]) for counter in counters))
                 if job.finished:
                     self._release(row)

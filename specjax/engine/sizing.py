@@ -1,40 +1,126 @@
-"""Sizes the KV pool to the memory that the weights leave."""
+"""Sizes the KV pools to a budget, which by default is the memory that the weights leave."""
 
+import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
 
 from specjax.engine.source import Source
-from specjax.kv.paged import Capacity, bytes_per_token
-from specjax.memory import free_bytes, require_memory
+from specjax.errors import SpecjaxError
+from specjax.hosts import agree
+from specjax.kv.paged import bytes_per_token
+from specjax.kv.placement import Capacity
+from specjax.kv.store import ResidentKV
+from specjax.kv.streamed import StreamedKV
+from specjax.memory import free_bytes, host_room, require_memory
 from specjax.models.load import parse_dtype, weight_bytes
 from specjax.models.split import Split, make_mesh
 from specjax.settings import Settings
 
 KV_SHARE = 0.8  # of what the weights leave; the rest is for activations and the compiler
+HOST_SHARE = 0.5  # of free host memory, since pinned memory is lost to every other program
 SMALLEST_POOL = 1024  # tokens
 
 
-def plan_capacity(settings: Settings, sources: Sequence[Source], context: int) -> Capacity:
-    """Pages for every row's whole context if they fit. If not, requests queue for pages as for rows."""
-    page_size, dtype = settings.page_size, parse_dtype(settings.dtype)
-    devices = settings.tensor_parallel
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """Bytes, all for one device."""
+
+    device: int
+    host: int
+    target_token: int
+    drafter_token: int = 0
+
+
+def measure_budget(settings: Settings, sources: Sequence[Source], context: int) -> Budget:
+    """What the settings ask for, or else what is free. It refuses what the devices cannot hold."""
+    dtype, devices = parse_dtype(settings.dtype), settings.tensor_parallel
     splits = {source: Split(source.config, make_mesh(devices)) for source in sources}
     weights = sum(
         weight_bytes(split, dtype) for source, split in splits.items() if not source.is_loaded(settings)
     )
-    token_bytes = sum(bytes_per_token(splits[source], dtype) for source in sources)
-    tokens = settings.kv_tokens
-    if tokens is None:
-        tokens = settings.batch_size * -(-context // page_size) * page_size
-        fitting = max(SMALLEST_POOL, int(KV_SHARE * (free_bytes(devices) - weights) / token_bytes))
-        if fitting < tokens:
-            # Only its top three bits, so that drift in free memory rarely misses the compilation cache.
-            spare_bits = fitting.bit_length() - 3
-            tokens = fitting >> spare_bits << spare_bits
-    require_memory(
-        weights + tokens * token_bytes,
-        devices,
-        f"the weights and {tokens} tokens of KV",
-        remedy="use a smaller model, bfloat16, more devices or a lower kv_tokens",
+    tokens = [bytes_per_token(splits[source], dtype) for source in sources]
+
+    def in_whole_pages(count: int) -> int:
+        return (count + -count % settings.page_size) * sum(tokens)
+
+    if settings.kv_tokens is not None:
+        device = in_whole_pages(settings.kv_tokens)
+    elif settings.device_kv_bytes is not None:
+        device = settings.device_kv_bytes
+    else:
+        fitting = int(KV_SHARE * (free_bytes(devices) - weights) / sum(tokens))
+        device = in_whole_pages(steady(max(SMALLEST_POOL, fitting)))
+    device = min(device, settings.batch_size * in_whole_pages(context))
+    remedy = "use a smaller model, bfloat16, more devices, or a lower kv_tokens or device_kv_bytes"
+    require_memory(weights + device, devices, f"the weights and {device // sum(tokens)} tokens of KV", remedy)
+
+    free = agree(host_room()) // min(devices, jax.local_device_count())
+    if jax.default_backend() == "cpu":  # It is all one memory.
+        free = max(0, free - weights - device)
+    host = steady(int(HOST_SHARE * free))
+    if settings.host_kv_bytes is not None:
+        host = min(settings.host_kv_bytes, steady(free))
+    return Budget(device, host, *tokens)
+
+
+def steady(amount: int) -> int:
+    """Only its top three bits, so that drift in free memory rarely misses the compilation cache."""
+    spare_bits = max(0, amount.bit_length() - 3)
+    return amount >> spare_bits << spare_bits
+
+
+def plan_memory(settings: Settings, budget: Budget, context: int, drafts: int) -> tuple[ResidentKV, Capacity]:
+    """Room for every row's whole context if it fits. If not, requests stream, or queue for pages."""
+    page_size, token_bytes = settings.page_size, budget.target_token + budget.drafter_token
+    pages = budget.device // (page_size * token_bytes)
+    if pages * page_size < 2:
+        raise SpecjaxError(f"device_kv_bytes holds no page of KV; raise it well past {page_size * token_bytes}")
+    capacity = Capacity(settings.batch_size, context, page_size, widest=context)
+    everything = capacity.batch * capacity.pages_for(context)
+    if settings.offload == "always" or (settings.offload == "auto" and pages < everything):
+        return plan_streaming(settings, budget, capacity, drafts)
+    pages = min(pages, everything)
+    context, drafter_pages = min(context, pages * page_size), pages if budget.drafter_token else 0
+    return ResidentKV(), replace(capacity, context=context, pages=pages, drafter_pages=drafter_pages)
+
+
+def plan_streaming(
+    settings: Settings, budget: Budget, capacity: Capacity, drafts: int
+) -> tuple[StreamedKV, Capacity]:
+    """As many rings as the budget holds, each with a whole context for the draft model."""
+    page_size, whole = capacity.page_size, capacity.pages_for(capacity.context)
+    target_page, drafter_page = page_size * budget.target_token, page_size * budget.drafter_token
+    for chunk in chunk_sizes(settings):
+        tail = chunk // 4 if settings.offload_tail is None else settings.offload_tail
+        store = StreamedKV(chunk, tail, settings.full_restore)
+        capacity = replace(capacity, widest=max(settings.prefill_chunk or chunk // 4, drafts + 1))
+        ring = store.claims(capacity, capacity.context)[0].pages
+        if ring * target_page + whole * drafter_page <= budget.device:
+            break
+    else:
+        # No whole context fits, so take the longest that does: past one ring if it can be.
+        resident = budget.device // (target_page + drafter_page)
+        whole = resident if resident <= ring else (budget.device - ring * target_page) // drafter_page
+        capacity, ring = replace(capacity, context=whole * page_size), min(ring, whole)
+
+    requests = min(capacity.batch, budget.device // (ring * target_page + whole * drafter_page))
+    drafter_pages = requests * whole if drafter_page else 0
+    pages = (budget.device - drafter_pages * drafter_page) // target_page
+    pages = min(pages, capacity.batch * (ring if settings.offload == "always" else whole))
+    host_chunks = min(
+        min(capacity.batch, -(-pages // ring)) * store.claims(capacity, capacity.context)[0].host_chunks,
+        budget.host // (store.chunk * budget.target_token),
     )
-    pages = -(-tokens // page_size)
-    return Capacity(settings.batch_size, min(context, pages * page_size), pages, page_size)
+    return store, replace(capacity, pages=pages, drafter_pages=drafter_pages, host_chunks=host_chunks)
+
+
+def chunk_sizes(settings: Settings) -> list[int]:
+    """To try in turn. A smaller chunk makes a smaller ring, but slower transfers and prefill."""
+    step = 2 * settings.page_size
+    if settings.offload_chunk is None:
+        return [-(-(StreamedKV.chunk >> halvings) // step) * step for halvings in range(4)]
+    if settings.offload_chunk % step:
+        raise SpecjaxError(f"offload_chunk must be a multiple of {step}, twice page_size; change one of them")
+    return [settings.offload_chunk]

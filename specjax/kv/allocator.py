@@ -32,10 +32,6 @@ class Allocator:
     def claims(self, limit: int) -> list[Claim]:
         return self.store.claims(self.capacity, limit)[: None if self.prefer_resident else 1]
 
-    def fewest_host_chunks(self, limit: int) -> int:
-        """What a request needs on the host even when it runs alone."""
-        return min(claim.host_chunks for claim in self.claims(limit) if claim.pages <= self.capacity.pages)
-
     def take(self, row: int, limit: int, waiting: Iterable[int] = ()) -> Placement | None:
         """Room for `limit` tokens, or None for now. It leaves the least that the `waiting` limits need."""
         pages, drafter_pages, host_chunks = map(len, self._free)

@@ -7,6 +7,7 @@ from jaxtyping import Array, Int
 from specjax.state import State
 
 MAX_DRAFTS = 64
+WIDTHS = (1, 3, 5, 7)  # drafts that a controller chooses among; the target verifies one token more
 
 
 class Schedule(Protocol):

@@ -43,9 +43,9 @@ def expected_probabilities(
     return (weights / weights.sum())[np.argsort(order)]
 
 
-def exact_distribution(model, sampling):
+def exact_distribution(model, sampling, length):
     """The probability of every possible output, by enumeration."""
-    texts = np.array([[*PROMPT, *tail] for tail in itertools.product(range(VOCABULARY), repeat=LENGTH - 1)])
+    texts = np.array([[*PROMPT, *tail] for tail in itertools.product(range(VOCABULARY), repeat=length - 1)])
     distribution = []
     for text, logits in zip(texts, np.asarray(all_logits(model, texts)), strict=True):
         steps = [
@@ -58,14 +58,14 @@ def exact_distribution(model, sampling):
     return np.concatenate(distribution)
 
 
-def goodness_of_fit(decoder, params, sampling):
+def goodness_of_fit(decoder, params, sampling, length=LENGTH, samples=SAMPLES):
     """A chi-square p-value, 0 if an impossible output occurred; and the share of drafts accepted."""
     batches = [
-        run(decoder, params, [PROMPT] * BATCH, LENGTH, seed=s, **sampling) for s in range(0, SAMPLES, BATCH)
+        run(decoder, params, [PROMPT] * BATCH, length, seed=s, **sampling) for s in range(0, samples, BATCH)
     ]
     result = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-    codes = np.ravel_multi_index(result.tokens.T, (VOCABULARY,) * LENGTH)
-    expected = exact_distribution(params.target, sampling) * SAMPLES
+    codes = np.ravel_multi_index(result.tokens.T, (VOCABULARY,) * length)
+    expected = exact_distribution(params.target, sampling, length) * samples
     observed = np.bincount(codes, minlength=len(expected))
     rate = result.accepted.sum() / max(result.drafted.sum(), 1)
     if observed[expected == 0].any():
@@ -96,6 +96,14 @@ def test_stopping_on_low_confidence_keeps_the_distribution(unlike):
         run(each, unlike, [PROMPT] * BATCH, LENGTH, seed=0, **settings).drafted for each in (wary, "draft")
     ]
     assert 0 < (drafted[0] < drafted[1]).mean() < 1
+
+
+def test_streaming_and_drafting_ahead_keep_the_distribution(unlike):
+    """With one draft a round, those made ahead are used from the second round on."""
+    decoder = Decoder(specjax.RunAhead(), FixedLength(1), specjax.StreamedKV(chunk=4, tail=1))
+    p_value, rate = goodness_of_fit(decoder, unlike, SETTINGS["top-p"], length=5, samples=10_000)
+    assert p_value > 1e-3
+    assert 0.02 < rate < 0.9
 
 
 @part

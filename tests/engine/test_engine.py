@@ -11,7 +11,7 @@ import pytest
 import specjax
 from specjax import Engine, Request, SpecjaxError
 from specjax.engine import sizing
-from tests.helpers import REPETITIVE, outputs, run
+from tests.helpers import REPETITIVE, all_free, ids, outputs, run, tokens, traffic
 from tests.tiny import CHARACTERS, write_checkpoint
 
 PROMPT = [9, 3]
@@ -33,25 +33,6 @@ def pair(tiny_folder):
 @pytest.fixture(scope="module")
 def twins(tiny_folder):
     return Engine(tiny_folder(), draft_model=tiny_folder(), draft_length=8, **SMALL_PAGES)
-
-
-def ids(tokens, **options):
-    return Request(prompt_token_ids=tokens, **options)
-
-
-def traffic(count, seed, **options):
-    draw = random.Random(seed)
-    prompts = ([draw.randrange(62) for _ in range(draw.randint(1, 40))] for _ in range(count))
-    return [ids(prompt, max_tokens=draw.randint(1, 24), **options) for prompt in prompts]
-
-
-def tokens(completions):
-    return [completion.token_ids for completion in completions]
-
-
-def all_free(engine):
-    scheduler = engine._scheduler
-    return not scheduler.running and sorted(scheduler.free_pages) == list(range(engine._capacity.pages))
 
 
 def test_queued_requests_get_the_pure_functions_answers_in_order(tiny, pair):
@@ -201,13 +182,13 @@ def test_a_second_thread_joins_the_running_batch(pair, monkeypatch):
     scheduler, together, late = pair._scheduler, [], []
     decode = scheduler.runner.decode
 
-    def decode_once_joined(rounds):
+    def decode_once_joined(rounds, allowance):
         if not late:
             late.append(pool.submit(pair.generate, ids([2], max_tokens=5)))
             while not scheduler.waiting:
                 time.sleep(0.001)
         together.append(len(scheduler.running))
-        return decode(1)
+        return decode(1, allowance)
 
     monkeypatch.setattr(scheduler.runner, "decode", decode_once_joined)
     with ThreadPoolExecutor(1) as pool:
@@ -220,8 +201,8 @@ def test_an_interrupt_ends_the_running_requests_but_not_the_engine(plain, pair, 
     next(bystander)
     runner = pair._scheduler.runner
 
-    def lose_the_state(rounds):
-        runner.burst_program(runner.params, runner.state, np.int32(1))
+    def lose_the_state(rounds, allowance):
+        runner.burst_program(runner.params, runner.state, np.int32(1), allowance)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -251,8 +232,8 @@ def test_a_chat_with_no_text_or_outside_a_request_is_refused(plain):
 def test_the_pool_shrinks_to_the_memory_at_hand(tiny_folder, monkeypatch):
     monkeypatch.setattr(sizing, "free_bytes", lambda devices: 2_000_000)
     engine = Engine(tiny_folder(max_position_embeddings=2**17), batch_size=8)
-    assert engine._capacity.context == 5120
-    with pytest.raises(SpecjaxError, match="raise max_context or kv_tokens"):
+    assert engine._plan.capacity.context == 5120
+    with pytest.raises(SpecjaxError, match="raise max_context or the KV budget"):
         engine.tokenize(ids([1] * 6000))
 
 

@@ -1,0 +1,32 @@
+"""Reads facts from the text of a compiled program, whose instructions stand in the order that they run."""
+
+import math
+import re
+from collections.abc import Collection
+
+
+def is_kernel(line: str) -> bool:
+    return "custom-call(" in line and "specjax_attention" in line
+
+
+def count_kernels(text: str) -> int:
+    return sum(map(is_kernel, text.splitlines()))
+
+
+def copies_any(text: str, sizes: Collection[int]) -> bool:
+    """Whether it copies a bfloat16 array with one of these numbers of elements."""
+    copied = re.findall(r"= \(?bf16\[([\d,]+)\]\S* (?:copy|transpose|reshape)\(", text)
+    return any(math.prod(map(int, shape.split(","))) in sizes for shape in copied)
+
+
+def count_overlapped_kernels(text: str) -> int:
+    """Those between the start and the end of a transfer from the host, which is memory space 5."""
+    in_flight: set[str] = set()
+    overlapped = 0
+    for line in text.splitlines():
+        if started := re.match(r"\s*(%\S+) = .*S\(5\).* (?:dynamic-slice|fusion|async)-start\(", line):
+            in_flight.add(started[1])
+        elif ended := re.search(r"-done\((%[^\s,)]+)", line):
+            in_flight.discard(ended[1])
+        overlapped += is_kernel(line) and bool(in_flight)
+    return overlapped

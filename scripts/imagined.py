@@ -1,0 +1,93 @@
+"""Devices that can be compiled for but not run on. Import it only under scripts/compile_check.py."""
+
+import dataclasses
+import os
+import sys
+from typing import Any, NamedTuple
+
+if os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
+    sys.exit("run scripts/compile_check.py instead")
+
+import jax
+import numpy as np
+from jax._src import gpu_info
+from jax._src.lib import xla_client
+from jax.experimental import topologies
+from jax.extend.backend import get_compile_options
+from jax.sharding import Mesh
+
+from specjax.models.split import AXIS
+from specjax_kernels import Backend
+from specjax_kernels.gpu import GpuBackend
+from specjax_kernels.tpu import TpuBackend
+
+H100 = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "device_memory_size": 80 * 10**9,
+    "memory_bandwidth": 3 * 10**12,
+    "l2_cache_size": 50 << 20,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_core_limit": 1 << 16,
+    "registers_per_block_limit": 1 << 16,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 227 << 10,
+    "shared_memory_per_core": 228 << 10,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "cuda_compute_capability": "{ major: 9 }",
+}
+
+
+class Program(NamedTuple):
+    """Bytes are for one device."""
+
+    text: str  # in the order in which it runs
+    device: int
+    host: int
+    temporary: int
+
+    @classmethod
+    def of(cls, text: str, memory: Any) -> "Program":
+        def total(prefix: str) -> int:
+            given, made, reused, temporary = (
+                getattr(memory, f"{prefix}{kind}_size_in_bytes") for kind in ("argument", "output", "alias", "temp")
+            )
+            return given + made - reused + temporary
+
+        return cls(text, total(""), total("host_"), memory.temp_size_in_bytes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    mesh: Mesh  # to lay shapes out on
+    backend: Backend
+    gpu: Any = None
+
+    def compile(self, traced: jax.stages.Traced) -> Program:
+        if self.gpu is None:
+            compiled: Any = traced.lower().compile()
+            return Program.of(compiled.as_text(), compiled.memory_analysis())
+        module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+        compiled = self.gpu.client.compile(module, xla_client.DeviceList((self.gpu,)), get_compile_options(1, 1))
+        return Program.of(compiled.hlo_modules()[0].to_string(), compiled.get_compiled_memory_stats())
+
+
+def imagine(topology: str) -> Hardware:
+    """`topology` is "h100:1", or a TPU's."""
+    chip, size = topology.split(":")
+    if chip != "h100":
+        devices: Any = topologies.get_topology_desc(f"{chip}:2x2" if size == "1" else topology, "tpu").devices
+        mesh = Mesh(np.array(devices[:1] if size == "1" else devices), (AXIS,))
+        return Hardware(mesh, TpuBackend(devices[0].num_cores))
+    fields = " ".join(f"{key}: {value}" for key, value in H100.items())
+    config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" device_description_str: "NVIDIA H100"'
+    config += " runtime_version { major: 13 } dnn_version_info { major: 9 minor: 12 }"
+    (gpu,) = topologies.get_topology_desc("gpu", "cuda", target_config=config, topology="1x1x1").devices
+    # An imagined GPU forgets memory kinds, so shapes are laid out on the CPU, which then stands in for it.
+    gpu_info.registry["cpu"] = lambda: gpu_info.get_gpu_info_from_version(gpu_info.GpuVersion.H100)
+    return Hardware(Mesh(np.array(jax.devices("cpu")[:1]), (AXIS,)), GpuBackend(), gpu)

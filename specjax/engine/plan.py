@@ -1,0 +1,62 @@
+"""Settles what the settings leave open, from the method and the memory at hand."""
+
+import dataclasses
+from dataclasses import replace
+
+import jax
+
+from specjax.decoder import Decoder
+from specjax.engine.control import STEADY_WIDTH, Controller
+from specjax.engine.sizing import Budget, plan_memory
+from specjax.errors import SpecjaxError
+from specjax.kv.allocator import Allocator
+from specjax.kv.placement import Capacity
+from specjax.memory import link_speed
+from specjax.presets import Preset
+from specjax.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """It needs no weights, and no device memory."""
+
+    preset: Preset
+    settings: Settings
+    budget: Budget
+    decoder: Decoder
+    capacity: Capacity
+
+    def allocator(self) -> Allocator:
+        return Allocator(self.decoder.store, self.capacity, prefer_resident=self.settings.offload != "always")
+
+    def controller(self) -> Controller:
+        width: int | None = self.decoder.max_drafts
+        if self.preset.measures_width and self.settings.draft_length is None:
+            width = None if jax.process_count() == 1 else STEADY_WIDTH  # Hosts' clocks would disagree.
+        gated = self.settings.overlap == "auto" and self.preset.measures_width
+        # The devices share out each transfer, and each has a link of its own.
+        return Controller(self.capacity.batch, width, link_speed() * self.settings.tensor_parallel if gated else None)
+
+    def require_host_memory(self, limit: int) -> None:
+        """Refuses a request that could not run even alone."""
+        claims = self.decoder.store.claims(self.capacity, limit)[: 1 if self.settings.offload == "always" else None]
+        needed = min(claim.host_chunks for claim in claims if claim.pages <= self.capacity.pages)
+        if needed > self.capacity.host_chunks:
+            size = needed * self.decoder.store.chunk * self.budget.target_token  # type: ignore[attr-defined]
+            raise SpecjaxError(
+                f"not enough host memory for the history of {limit} tokens, answer included: {size:,} bytes "
+                f"needed, {self.budget.host:,} allowed; shorten it, free some memory or raise host_kv_bytes"
+            )
+
+
+def make_plan(preset: Preset, settings: Settings, budget: Budget, context: int) -> Plan:
+    settings = replace(settings, offload=settings.offload or preset.offload)
+    store, capacity = plan_memory(settings, budget, context, preset.build(settings).max_drafts)
+    if settings.overlap == "auto" and not (capacity.host_chunks and can_overlap()):
+        settings = replace(settings, overlap="never")
+    return Plan(preset, settings, budget, replace(preset.build(settings), store=store), capacity)
+
+
+def can_overlap() -> bool:
+    """A CPU has no transfer to hide work behind, and several hosts cannot each follow a clock."""
+    return jax.default_backend() != "cpu" and jax.process_count() == 1

@@ -1,0 +1,112 @@
+"""History in host memory, and drafts made ahead, change where work happens and nothing else."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.interpreters import partial_eval
+
+import specjax
+from specjax import Decoder, FixedLength, ModelDrafter, Params, RunAhead, StreamedKV
+from tests.helpers import ScriptDrafter, outputs, pad, prefill, run, step
+
+RAGGED = [[9], [3, 1, 4, 1, 5, 9, 2], list(range(20, 53))]
+STORE = StreamedKV(chunk=4, tail=2)
+CHUNK_BYTES = 4 * 2 * 2 * 2 * 16 * 4  # tokens, layers, heads, key and value, channels, bytes
+
+
+@pytest.fixture(scope="module")
+def pair(tiny):
+    return Params(tiny(), tiny(num_hidden_layers=1))
+
+
+@pytest.fixture(scope="module")
+def answers(pair):
+    return outputs(run("plain", pair, RAGGED, 31))
+
+
+def sealed(state):
+    return np.maximum(np.asarray(state.cached) - STORE.tail, 0) // STORE.chunk
+
+
+@pytest.mark.parametrize("store", [STORE, dataclasses.replace(STORE, restore=True)], ids=["streamed", "restored"])
+def test_each_byte_of_history_crosses_once_a_round_whatever_is_rejected(tiny, answers, store):
+    """The rows accept 0, 2 and 4 drafts a round, so rejections fall on every position of a chunk."""
+    script = pad([prompt + answer for prompt, answer in zip(RAGGED, answers, strict=True)], 64)[0]
+    script[0] += 1
+    script[1, 7 + 3 :: 3] += 1
+    decoder, params = Decoder(ScriptDrafter(), store=store), Params(tiny(), script % 64)
+    state, rounds = prefill(decoder, params, *pad(RAGGED), max_tokens=31), np.zeros(3, int)
+    assert state.kv.history.halves.sharding.memory_kind == "pinned_host"
+    while state.active.any():
+        expected = sealed(state) * np.asarray(state.active) * CHUNK_BYTES
+        state, info = step(decoder, params, state)
+        np.testing.assert_array_equal(info.host_bytes_read, expected)
+        rounds += np.asarray(info.emitted) > 0
+    assert [row[len(p) :][:31].tolist() for row, p in zip(state.tokens, RAGGED, strict=True)] == answers
+    assert (rounds.tolist(), sealed(state).tolist()) == ([30, 10, 6], [7, 8, 15])
+
+
+def test_history_is_really_read_from_the_host(tiny):
+    decoder, params = Decoder(store=STORE), Params(tiny())
+    state = prefill(decoder, params, *pad(RAGGED[2:]), max_tokens=4)
+    history = state.kv.history
+    noise = np.random.default_rng(0).standard_normal(history.halves.shape, np.float32)
+    spoiled = dataclasses.replace(history, halves=jax.device_put(9 * noise, history.halves.sharding))
+    other = dataclasses.replace(state, kv=dataclasses.replace(state.kv, history=spoiled))
+    assert step(decoder, params, other)[1].tokens[0, 0] != step(decoder, params, state)[1].tokens[0, 0]
+
+
+def test_a_proposal_wider_than_the_ring_allows_is_refused(tiny):
+    decoder, params = Decoder(store=STORE), Params(tiny())
+    state = jax.eval_shape(lambda: specjax.prefill(decoder, params, np.ones((1, 4)), max_tokens=40))
+    proposal = specjax.Proposal(jnp.zeros((1, 4), jnp.int32), jnp.array([4]))
+    with pytest.raises(specjax.SpecjaxError, match="room for 3 drafts"):
+        jax.eval_shape(specjax.verify, decoder, params, state, proposal)
+
+
+def test_drafting_ahead_gives_the_very_tokens_and_counts_of_drafting_in_turn(pair, answers):
+    sampling = {"temperature": np.array([0, 0, 0, 0.6, 0.6, 1.0]), "repetition_penalty": np.array([1] * 5 + [1.3])}
+    ahead, serial = (
+        run(Decoder(drafter, FixedLength(2)), pair, RAGGED * 2, 31, **sampling)
+        for drafter in (RunAhead(), ModelDrafter())
+    )
+    assert jax.tree.all(jax.tree.map(np.array_equal, ahead, serial))
+    assert outputs(ahead)[:3] == answers
+    assert 0 < ahead.accepted.sum() < ahead.drafted.sum()
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_work_done_ahead_is_kept_only_if_the_guess_holds(tiny, temperature):
+    """With no more allowed ahead, a round that has its drafts ready never runs the draft model."""
+    decoder, twins = Decoder(RunAhead(), FixedLength(3)), Params(tiny(), tiny())
+    draft, verify = jax.jit(specjax.draft), jax.jit(specjax.verify)
+    state = prefill(decoder, twins, np.array([[9, 3]] * 3), None, specjax.Sampling(temperature=temperature), max_tokens=40)
+    state, proposal = draft(decoder, twins, state)
+    state, _ = verify(decoder, twins, state, dataclasses.replace(proposal, counts=jnp.array([3, 2, 3])))
+    state = dataclasses.replace(
+        state,
+        tokens=state.tokens.at[2, 6].set((state.tokens[2, 6] + 1) % 64),  # The target chose another token.
+        allowance=dataclasses.replace(state.allowance, ahead=jnp.zeros(3, jnp.int32)),
+    )
+    state, proposal = draft(decoder, twins, state)
+    assert (proposal.kv_bytes_read > 0).tolist() == [False, True, True]
+    assert verify(decoder, twins, state, proposal)[1].accepted.tolist() == [3, 3, 3]
+
+
+def test_drafting_ahead_and_verifying_do_not_wait_for_each_other(tiny, pair):
+    decoder = Decoder(RunAhead(), FixedLength(3), STORE)
+    state = prefill(decoder, pair, *pad(RAGGED), max_tokens=31)
+
+    def needs(result):
+        """How many loops run the draft model on the way to a result, and whether the target runs."""
+        jaxpr = jax.make_jaxpr(lambda params: result(*specjax.step(decoder, params, state)))(pair).jaxpr
+        weights, drafter = jaxpr.invars[0], jaxpr.invars[len(jax.tree.leaves(pair.target))]
+        kept = partial_eval.dce_jaxpr(jaxpr, [True])[0].eqns
+        users = [[eqn for eqn in kept if any(each is var for each in eqn.invars)] for var in (drafter, weights)]
+        return len(users[0]), bool(users[1])
+
+    assert needs(lambda state, info: info.tokens) == (1, True)
+    assert needs(lambda state, info: state.drafter.tokens) == (2, False)

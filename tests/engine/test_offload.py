@@ -1,0 +1,162 @@
+"""Admission against a KV budget, with history in host memory."""
+
+import itertools
+
+import jax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scripts.shapes import BFLOAT16, MODELS
+from specjax import Engine, SpecjaxError
+from specjax.engine.plan import make_plan
+from specjax.engine.sizing import Budget
+from specjax.kv.paged import bytes_per_token
+from specjax.models.split import Split
+from specjax.presets import PRESETS
+from specjax.settings import Settings
+from tests.helpers import REPETITIVE, all_free, ids, tokens, traffic
+
+TOKEN_BYTES = 512  # the tiny target's; its one-layer drafter takes half as much
+SMALL_RINGS = {"dtype": "float32", "page_size": 2, "prefill_chunk": 6, "offload_chunk": 4, "offload_tail": 2}
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_folder):
+    return Engine(tiny_folder(), dtype="float32", page_size=4, prefill_chunk=8)
+
+
+@pytest.fixture(scope="module")
+def tight(tiny_folder):
+    """The device holds 40 tokens, and the host 24."""
+    budgets = {"device_kv_bytes": 40 * TOKEN_BYTES, "host_kv_bytes": 24 * TOKEN_BYTES}
+    folder = tiny_folder(max_position_embeddings=128)
+    return Engine(folder, method="ngram", offload="auto", batch_size=2, **budgets, **SMALL_RINGS)
+
+
+@pytest.fixture(scope="module")
+def specstream(tiny_folder):
+    small, always = tiny_folder(num_hidden_layers=1), {"offload": "always", "overlap": "always"}
+    return Engine(tiny_folder(), draft_model=small, method="specstream", batch_size=3, **always, **SMALL_RINGS)
+
+
+def test_specstream_gives_plains_tokens_at_every_width_and_frees_all(plain, specstream, compilations):
+    specstream.warm_up()
+    requests = traffic(30, seed=0)
+    expected = tokens(plain.generate(requests))
+    compilations.clear()
+    completions = specstream.generate(requests)
+    assert tokens(completions) == expected
+    stats = [each.stats for each in completions]
+    assert 0 < sum(each.accepted for each in stats) < sum(each.drafted for each in stats)
+    assert 0 < sum(each.host_bytes_read for each in stats) < sum(each.kv_bytes_read for each in stats)
+    assert all_free(specstream)
+    assert not compilations
+
+
+def test_a_seeded_request_repeats_whatever_width_the_others_get(specstream, monkeypatch):
+    seeded, results = ids([1, 2, 3], temperature=1.0, seed=42, max_tokens=40), []
+    specstream.warm_up()
+    for width in (1, 7):
+        monkeypatch.setattr(specstream._scheduler.controller._chooser, "choose", lambda _, width=width: width)
+        own, other = specstream.generate([seeded, ids([4], max_tokens=60)])
+        assert width - 1 < other.stats.drafted / other.stats.rounds <= width
+        results.append(own.token_ids)
+    assert results[0] == results[1]
+
+
+def test_history_stays_resident_while_it_fits_and_a_larger_prompt_spills(plain, tight):
+    requests = [ids((REPETITIVE * 5)[:length], max_tokens=8) for length in (32, 50)]
+    fitting, larger = (tight.generate(request) for request in requests)
+    assert tokens([fitting, larger]) == tokens(plain.generate(requests))
+    assert fitting.stats.host_bytes_read == 0 < larger.stats.host_bytes_read
+
+
+def test_requests_stream_rather_than_queue(plain, tight):
+    requests = [ids(REPETITIVE, max_tokens=16), ids(REPETITIVE[1:], max_tokens=13)]
+    updates = list(tight.stream(requests))
+    first_end = next(at for at, update in enumerate(updates) if update.completion)
+    assert {update.index for update in updates[:first_end]} == {0, 1}
+    done = sorted((update for update in updates if update.completion), key=lambda update: update.index)
+    assert tokens(update.completion for update in done) == tokens(plain.generate(requests))
+
+
+def test_too_little_host_memory_refuses_one_request_and_the_running_ones_go_on(plain, tight):
+    request = ids(REPETITIVE, max_tokens=40)
+    running = tight.stream(request)
+    next(running)
+    with pytest.raises(SpecjaxError, match=r"not enough host memory .* 100 tokens.* raise host_kv_bytes"):
+        tight.generate(ids([1] * 90, max_tokens=10))
+    assert list(running)[-1].completion.token_ids == plain.generate(request).token_ids
+    assert all_free(tight)
+
+
+def test_no_program_copies_the_history(tiny_folder):
+    folder = tiny_folder(max_position_embeddings=32768)
+    engine = Engine(folder, offload="always", offload_chunk=256, offload_tail=4096, prefill_chunk=4)
+    engine.warm_up()
+    runner = engine._scheduler.runner
+    for program in (runner.burst_program, runner.prefill_program, runner.admit_program):
+        assert program.memory_analysis().temp_size_in_bytes < runner.state.kv.pools[0].nbytes
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_a_split_model_streams_its_own_shares(tiny_folder, plain):
+    engine = Engine(tiny_folder(), offload="always", tensor_parallel=2, **SMALL_RINGS)
+    request = ids(list(range(30)), max_tokens=3)
+    completion = engine.generate(request)
+    assert completion.token_ids == plain.generate(request).token_ids
+    assert completion.stats.host_bytes_read == (28 + 28) * TOKEN_BYTES
+
+
+def admitted(method, offload, device_bytes, limit=32768):
+    names = ["Qwen3-32B", "Qwen3-0.6B"][: 1 + PRESETS[method].uses_draft_model]
+    budget = Budget(device_bytes, 2**42, *(bytes_per_token(Split(MODELS[name]), BFLOAT16) for name in names))
+    plan = make_plan(PRESETS[method], Settings(batch_size=256, offload=offload), budget, limit)
+    held = plan.capacity.pages * budget.target_token + plan.capacity.drafter_pages * budget.drafter_token
+    assert held * plan.capacity.page_size <= device_bytes
+    allocator = plan.allocator()
+    return next(row for row in itertools.count() if not allocator.take(row, limit, [limit] * (255 - row)))
+
+
+@pytest.mark.parametrize(
+    ("method", "gigabytes", "resident", "streamed"),
+    [("specstream", 50, 4, 10), ("specstream", 75, 6, 16), ("ngram", 50, 5, 62), ("ngram", 69, 8, 85)],
+)
+def test_one_budget_admits_many_more_long_requests(method, gigabytes, resident, streamed):
+    assert [admitted(method, each, gigabytes * 10**9) for each in ("never", "auto")] == [resident, streamed]
+
+
+@given(
+    device=st.integers(12, 600),
+    host=st.integers(0, 600),
+    drafter=st.sampled_from([0, 1, 3]),
+    offload=st.sampled_from(["auto", "always", "never"]),
+    limits=st.lists(st.integers(2, 100), min_size=1, max_size=4),
+)
+def test_what_is_not_refused_is_admitted_alone_within_the_budget(device, host, drafter, offload, limits):
+    settings = Settings(batch_size=4, offload=offload, **SMALL_RINGS)
+    plan = make_plan(PRESETS["ngram"], settings, Budget(device, host, 2, drafter), 100)
+    capacity, allocator = plan.capacity, plan.allocator()
+    assert (2 * capacity.pages + drafter * capacity.drafter_pages) * capacity.page_size <= device
+    assert 2 * 4 * capacity.host_chunks <= host
+    limit = min(limits[0], capacity.context)
+    if allocator.take(0, limit, limits[1:]) is None:
+        with pytest.raises(SpecjaxError, match="host memory"):
+            plan.require_host_memory(limit)
+    else:
+        plan.require_host_memory(limit)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"offload": "yes"}, "choose from always, auto, never"),
+        ({"offload": "always", "offload_chunk": 100}, "multiple of 256"),
+        ({"device_kv_bytes": 10}, "holds no page"),
+        ({"device_kv_bytes": 10**6, "kv_tokens": 64}, "only one"),
+    ],
+)
+def test_a_bad_setting_names_its_cause(tiny_folder, settings, message):
+    with pytest.raises(SpecjaxError, match=message):
+        Engine(tiny_folder(), **settings)
