@@ -10,7 +10,7 @@ demo: .venv/.runtime
 	@$(BIN)/specjax generate "$$PROMPT" --config configs/smollm2-360m.yaml
 
 test: .venv/.dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -20,8 +20,16 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Every run builds the kernels afresh, and tests share each other's compiled programs."""
-    os.environ["SPECJAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    own = tmp_path_factory.getbasetemp()
+    os.environ["SPECJAX_CACHE"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
     enable_compilation_cache()
+
+
+@pytest.fixture(autouse=True)
+def quick_compiler(request):
+    """Tiny models spend their time compiling. Real weights get the compiler that users get."""
+    is_tiny = jax.default_backend() == "cpu" and not request.node.get_closest_marker("real")
+    jax.config.update("jax_disable_most_optimizations", is_tiny)
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,8 @@ def test_bench_compares_each_method_with_plain(cli, tiny_folder, tmp_path):
     rows = cli(
         "bench", *models, "--input", tmp_path / "rows.jsonl", "--max-tokens", 11, "--repeats", 1, "--json"
     ).rows
-    plain, _, draft = rows
-    assert [row["method"] for row in rows] == ["plain", "ngram", "draft"]
+    plain, _, draft, _ = rows
+    assert [row["method"] for row in rows] == ["plain", "ngram", "draft", "specstream"]
     assert (plain["speedup"], plain["mean_accepted_length"], draft["mean_accepted_length"]) == (1, 1, 5)
     assert draft["speedup"] == draft["decode_tokens_per_second"] / plain["decode_tokens_per_second"]
 

@@ -111,7 +111,6 @@ def test_shipped_configs_load(path):
         (["hi", "--set", "draft_lenght=3"], "did you mean 'draft_length'"),
         (["hi", "--set", "batch_size=two"], "batch_size must be a whole number"),
         (["hi", "--set", "batch_size"], "KEY=VALUE"),
-        (["hi", "--set", "kv_tokens=1000000000"], "not enough memory"),
         (["hi", "--method", "draft"], "--draft-model"),
         (["hi", "--method", "eagle"], "unknown method 'eagle'"),
         (["hi", "--kv-budget", 5], "does not use --kv-budget"),
@@ -124,6 +123,12 @@ def test_shipped_configs_load(path):
 )
 def test_a_bad_option_is_one_line_and_status_2(generate, arguments, cause):
     assert_refused(generate(*arguments), cause)
+
+
+def test_a_pool_too_large_for_memory_is_refused(generate, tiny_folder):
+    model = tiny_folder(max_position_embeddings=2**24)
+    outcome = generate("hi", "--model", model, "--batch-size", 4096, "--set", f"device_kv_bytes={10**13}")
+    assert_refused(outcome, "not enough memory")
 
 
 @pytest.mark.parametrize(

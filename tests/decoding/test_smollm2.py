@@ -1,5 +1,8 @@
 """Real weights, against what Transformers gave."""
 
+import argparse
+import inspect
+
 import jax
 import numpy as np
 import pytest
@@ -63,3 +66,18 @@ def test_a_stop_string_early_in_a_long_accepted_run_is_found(sources):
         assert "".join(update.text for update in updates) == completion.text == text
         assert (len(completion.token_ids), completion.finish_reason) == (3, "stop")
         assert (completion.stats.rounds, completion.stats.drafted, completion.stats.accepted) == (1, 8, 1)
+
+
+@pytest.mark.slow
+def test_streamed_history_gives_plains_tokens_at_4k(sources):
+    text = sources[MEDIUM].tokenizer.encode(inspect.getsource(argparse))
+    requests = [Request(prompt_token_ids=text[:length], max_tokens=64) for length in (4140, 1070, 40)]
+    settings = {"draft_model": sources[SMALL], "dtype": "float32", "batch_size": 2}
+    plain = Engine(sources[MEDIUM], method="plain", **settings).generate(requests)
+    settings |= {"method": "specstream", "offload": "always", "offload_chunk": 256, "prefill_chunk": 256}
+    for overlap in ("never", "always"):
+        completions = Engine(sources[MEDIUM], overlap=overlap, **settings).generate(requests)
+        assert [each.token_ids for each in completions] == [each.token_ids for each in plain]
+        stats = completions[0].stats
+        assert 0 < stats.accepted < stats.drafted
+        assert 15 < stats.host_bytes_read / stats.rounds / (256 * 32 * 5 * 128 * 4) < 16  # chunks a round
