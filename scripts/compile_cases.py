@@ -26,5 +26,5 @@ CASES = {
 }
 
 HEADER = """\
-| Case | Program | Kernels | Under a transfer | Device GB | Host GB | Temporary MB | Of the KV | Seconds | Result |
+| Case | Program | Kernels | Overlapped | Device GB | Host GB | Temporary MB | Of the KV | Seconds | Result |
 |---|---|---|---|---|---|---|---|---|---|"""

@@ -83,7 +83,9 @@ class Checker:
         """With `ngram`, so that all of the device's KV is the target's."""
         weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.models[0]))
         short, long = (
-            self.check(f"ngram, streamed, {context // 1024}K", "burst", "ngram", context, offload="always").device
+            self.check(
+                f"ngram, streamed, {context // 1024}K", "burst", "ngram", context, offload="always"
+            ).device
             - weights // self.hardware.mesh.size
             for context in (CONTEXT, 4 * CONTEXT)
         )

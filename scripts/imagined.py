@@ -55,7 +55,8 @@ class Program(NamedTuple):
     def of(cls, text: str, memory: Any) -> "Program":
         def total(prefix: str) -> int:
             given, made, reused, temporary = (
-                getattr(memory, f"{prefix}{kind}_size_in_bytes") for kind in ("argument", "output", "alias", "temp")
+                getattr(memory, f"{prefix}{kind}_size_in_bytes")
+                for kind in ("argument", "output", "alias", "temp")
             )
             return given + made - reused + temporary
 
@@ -73,7 +74,9 @@ class Hardware:
             compiled: Any = traced.lower().compile()
             return Program.of(compiled.as_text(), compiled.memory_analysis())
         module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
-        compiled = self.gpu.client.compile(module, xla_client.DeviceList((self.gpu,)), get_compile_options(1, 1))
+        compiled = self.gpu.client.compile(
+            module, xla_client.DeviceList((self.gpu,)), get_compile_options(1, 1)
+        )
         return Program.of(compiled.hlo_modules()[0].to_string(), compiled.get_compiled_memory_stats())
 
 

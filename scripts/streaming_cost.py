@@ -20,7 +20,9 @@ CONTEXT, TURNS, TOKENS_A_TURN = 4096, 15, 32
 
 def turns(engine: Engine, prompt: list[int]) -> Iterator[float]:
     """Tokens a second in each turn."""
-    stream = engine.stream(Request(prompt_token_ids=prompt, max_tokens=2 * TURNS * TOKENS_A_TURN, ignore_eos=True))
+    stream = engine.stream(
+        Request(prompt_token_ids=prompt, max_tokens=2 * TURNS * TOKENS_A_TURN, ignore_eos=True)
+    )
     next(stream)
     (job,) = engine._start().running.values()
     for _ in range(TURNS):
@@ -28,8 +30,8 @@ def turns(engine: Engine, prompt: list[int]) -> Iterator[float]:
         while len(job.output) < before + TOKENS_A_TURN:
             next(stream)
         yield (len(job.output) - before) / (time.perf_counter() - start)
-    stats, tokens = job.stats, len(job.output)
-    traffic = f"{stats.host_bytes_read / stats.rounds / 1e6:.1f} MB a round, {stats.host_bytes_read / tokens / 1e6:.1f} a token"
+    stats, moved = job.stats, job.stats.host_bytes_read / 1e6
+    traffic = f"{moved / stats.rounds:.1f} MB a round, {moved / len(job.output):.1f} a token"
     print(f"{stats.method}: accepted length {stats.mean_accepted_length:.2f}; from the host {traffic}")
 
 
@@ -47,7 +49,9 @@ def main() -> None:
     streamed, resident = np.transpose(list(zip(*(turns(engine, prompt) for engine in engines), strict=True)))
     ratios = streamed / resident
     print(f"specstream {np.median(streamed):.1f} tokens/s, draft {np.median(resident):.1f}")
-    print(f"median ratio {np.median(ratios):.2f} in {TURNS} pairs, from {ratios.min():.2f} to {ratios.max():.2f}")
+    print(
+        f"median ratio {np.median(ratios):.2f} in {TURNS} pairs, from {ratios.min():.2f} to {ratios.max():.2f}"
+    )
 
 
 if __name__ == "__main__":

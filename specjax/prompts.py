@@ -63,7 +63,10 @@ def prefill_chunk(
     remaining = state.prompt_lengths[rows] - starts
     counts = remaining.clip(0, width)
     span = Span(rows, read_tokens(state.tokens[rows], starts, width), starts, counts, is_prompt=True)
-    block, placement = Block(span.tokens, starts, counts, state.limits[rows]), jax.tree.map(lambda all: all[rows], state.placement)
+    block, placement = (
+        Block(span.tokens, starts, counts, state.limits[rows]),
+        jax.tree.map(lambda all: all[rows], state.placement),
+    )
     kv, hidden, _ = decoder.store.extend(params.target, state.kv, placement, block)
     kv = decoder.store.keep(params.target, kv, placement, starts, counts)
     state = replace(state, kv=kv, cached=state.cached.at[rows].add(counts))

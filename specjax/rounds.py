@@ -37,10 +37,14 @@ def verify(decoder: Decoder, params: Params, state: State, proposal: Proposal) -
     counts = jnp.where(active, proposal.counts + 1, 0)
 
     store, placement = decoder.store, state.placement
-    kv, hidden, from_host = store.extend(target, state.kv, placement, Block(block, starts, counts, state.limits))
+    kv, hidden, from_host = store.extend(
+        target, state.kv, placement, Block(block, starts, counts, state.limits)
+    )
     logits = unembed(target, hidden, jnp.arange(block.shape[1])[None] < counts[:, None])
     state, info = commit(params, replace(state, tokens=tokens), logits, proposal, active)
-    state = replace(state, cached=starts + info.emitted, kv=store.keep(target, kv, placement, starts, info.emitted))
+    state = replace(
+        state, cached=starts + info.emitted, kv=store.keep(target, kv, placement, starts, info.emitted)
+    )
 
     span = Span(jnp.arange(len(block)), block, starts, info.emitted, is_prompt=False)
     read = paged.bytes_read(target, jnp.where(active, starts + counts, 0)) + proposal.kv_bytes_read

@@ -38,7 +38,9 @@ class RunAhead(Drafter):
     def init(self, params: Params, capacity: Capacity) -> Ahead:
         zeros, width = jnp.zeros(capacity.batch, jnp.int32), self.max_drafts + 1
         tokens = jnp.zeros((capacity.batch, width), jnp.int32)
-        return Ahead(SERIAL.init(params, capacity), zeros, tokens, zeros, no_probs(params, capacity.batch, width))
+        return Ahead(
+            SERIAL.init(params, capacity), zeros, tokens, zeros, no_probs(params, capacity.batch, width)
+        )
 
     def observe(self, params: Params, state: State, span: Span) -> State:
         if not span.is_prompt:
@@ -63,7 +65,9 @@ class RunAhead(Drafter):
         imagined = replace(now.state, lengths=hoped - 1)
         more = jnp.minimum(jnp.minimum(wanted, state.allowance.ahead), state.limits - hoped - 1)
         start = Drafting.after(imagined, jnp.zeros_like(wanted), state.drafter.probs)
-        later = SERIAL.draft_until(model, start, jnp.where(more > 0, more.clip(max=self.max_drafts) + 1, 0), keys)
+        later = SERIAL.draft_until(
+            model, start, jnp.where(more > 0, more.clip(max=self.max_drafts) + 1, 0), keys
+        )
         made = later.proposal(model)
         ahead = Ahead(later.state.drafter, hoped, made.tokens, (made.counts - 1).clip(0), later.probs)
         read = proposal.kv_bytes_read + made.kv_bytes_read

@@ -85,7 +85,9 @@ class ModelDrafter(Drafter):
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
         start = Drafting.after(state, jnp.zeros_like(wanted), no_probs(params, len(wanted), width))
-        done = self.draft_until(params.drafter, start, wanted, lambda index: draft_keys(state, state.lengths, index))
+        done = self.draft_until(
+            params.drafter, start, wanted, lambda index: draft_keys(state, state.lengths, index)
+        )
         return done.state, done.proposal(params.drafter)
 
     def draft_until(
@@ -107,7 +109,9 @@ class ModelDrafter(Drafter):
             state, drafted, probs, confidence, tokens_read = so_far
             cache, ends = state.drafter, state.lengths + drafted
             counts = jnp.where(unfinished(so_far), (ends - cache.cached).clip(max=PASS_WIDTH), 0)
-            unseen = Block(read_tokens(state.tokens, cache.cached, PASS_WIDTH), cache.cached, counts, state.limits)
+            unseen = Block(
+                read_tokens(state.tokens, cache.cached, PASS_WIDTH), cache.cached, counts, state.limits
+            )
             kv, hidden = paged.extend(model, cache.kv, state.placement.drafter_table, unseen)
             cache = DraftCache(kv, cache.cached + counts)
             drafting = (counts > 0) & (cache.cached == ends)
@@ -129,7 +133,9 @@ class ModelDrafter(Drafter):
         return lax.while_loop(lambda so_far: unfinished(so_far).any(), one_pass, start)
 
 
-def draft_keys(state: State, lengths: Int[Array, " batch"], index: Int[Array, " batch"]) -> Key[Array, " batch"]:
+def draft_keys(
+    state: State, lengths: Int[Array, " batch"], index: Int[Array, " batch"]
+) -> Key[Array, " batch"]:
     """For a draft of the round that starts at `lengths`."""
     return round_keys(state.sampling, lengths, index + Use.DRAFT.value)
 

@@ -35,11 +35,15 @@ class Plan:
             width = None if jax.process_count() == 1 else STEADY_WIDTH  # Hosts' clocks would disagree.
         gated = self.settings.overlap == "auto" and self.preset.measures_width
         # The devices share out each transfer, and each has a link of its own.
-        return Controller(self.capacity.batch, width, link_speed() * self.settings.tensor_parallel if gated else None)
+        return Controller(
+            self.capacity.batch, width, link_speed() * self.settings.tensor_parallel if gated else None
+        )
 
     def require_host_memory(self, limit: int) -> None:
         """Refuses a request that could not run even alone."""
-        claims = self.decoder.store.claims(self.capacity, limit)[: 1 if self.settings.offload == "always" else None]
+        claims = self.decoder.store.claims(self.capacity, limit)[
+            : 1 if self.settings.offload == "always" else None
+        ]
         needed = min(claim.host_chunks for claim in claims if claim.pages <= self.capacity.pages)
         if needed > self.capacity.host_chunks:
             size = needed * self.decoder.store.chunk * self.budget.target_token  # type: ignore[attr-defined]

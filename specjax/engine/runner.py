@@ -25,7 +25,9 @@ MAX_BURST = 16
 PROGRAMS = ("prefill", "burst", "admit")
 
 
-def burst(decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""], allowance: Allowance) -> tuple[State, Info]:
+def burst(
+    decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""], allowance: Allowance
+) -> tuple[State, Info]:
     """Up to `rounds` steps with their infos stacked. It ends when a row does, so the row can be refilled."""
     state = replace(state, allowance=allowance)
     one_step = jax.jit(step)  # Shares one trace between the shapes and the loop.
@@ -56,7 +58,9 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
     jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
     if name == "prefill":
         return jit(functools.partial(prefill_chunk, decoder, width=chunk)).trace(params, state, row)
-    return jit(functools.partial(burst, decoder)).trace(params, state, np.int32(1), zeros(state.allowance, len(state.tokens)))
+    return jit(functools.partial(burst, decoder)).trace(
+        params, state, np.int32(1), zeros(state.allowance, len(state.tokens))
+    )
 
 
 def request_arrays(
@@ -100,7 +104,9 @@ class Runner:
         """The next use makes a new state, so two pools never coexist and an interrupt here loses nothing."""
         vars(self).pop("state", None)
 
-    def admit(self, row: int, prompt: Sequence[int], limit: int, sampling: Sampling, placement: Placement | None) -> None:
+    def admit(
+        self, row: int, prompt: Sequence[int], limit: int, sampling: Sampling, placement: Placement | None
+    ) -> None:
         request = request_arrays(self.state, prompt, limit, sampling, placement)
         self.state = self.admit_program(self.state, np.array([row], np.int32), *request)
 

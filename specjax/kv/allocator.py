@@ -36,7 +36,9 @@ class Allocator:
         """Room for `limit` tokens, or None for now. It leaves the least that the `waiting` limits need."""
         pages, drafter_pages, host_chunks = map(len, self._free)
         for_drafter = self.capacity.pages_for(limit) if self.capacity.drafter_pages else 0
-        fitting = [each for each in self.claims(limit) if each.pages <= pages and each.host_chunks <= host_chunks]
+        fitting = [
+            each for each in self.claims(limit) if each.pages <= pages and each.host_chunks <= host_chunks
+        ]
         if not fitting or for_drafter > drafter_pages:
             return None
         share = max(fitting[0].pages, pages - sum(self.claims(each)[0].pages for each in waiting))

@@ -33,7 +33,9 @@ def allocate(model: Model, pages: int, page_size: int) -> Pools:
     return model.split.per_device(lambda: model.backend.allocate(layers, shape, model.dtype), (), OWN)()
 
 
-def extend(model: Model, pools: Pools, table: Int[Array, "batch table_width"], block: Block) -> tuple[Pools, Hidden]:
+def extend(
+    model: Model, pools: Pools, table: Int[Array, "batch table_width"], block: Block
+) -> tuple[Pools, Hidden]:
     """Runs a block of tokens, and stores their KV."""
 
     def on_device(model: Model, pools: Pools, table: Array, block: Block) -> tuple[Pools, Hidden]:

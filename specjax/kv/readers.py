@@ -30,7 +30,12 @@ class Reader:
     queries: Int[Array, " batch"]
 
     def add(
-        self, so_far: Partial, q: Heads, pool: Pool, table: Int[Array, "batch pages"], halves: Int[Array, " batch"]
+        self,
+        so_far: Partial,
+        q: Heads,
+        pool: Pool,
+        table: Int[Array, "batch pages"],
+        halves: Int[Array, " batch"],
     ) -> Partial:
         """Merges in attention over each row's first `halves`. All of history precedes every query."""
         lengths = halves * (self.history.half_pages * self.history.page_size)
@@ -71,7 +76,9 @@ class Pipeline(Reader):
     ) -> tuple[Progress, Partial]:
         """`ready` holds this layer's first halves going in, and the next layer's coming out."""
 
-        def one_cohort(step: Array, carry: tuple[Progress, Partial], more: bool = True) -> tuple[Progress, Partial]:
+        def one_cohort(
+            step: Array, carry: tuple[Progress, Partial], more: bool = True
+        ) -> tuple[Progress, Partial]:
             front, so_far = carry
             back = self.fetch(layer, step, 1, front.halves_fetched)
             so_far = self.consume(so_far, q, front.buffers, step)
@@ -129,7 +136,10 @@ class Restorer(Reader):
         firsts = 2 * pages * (chunks.per_row.cumsum() - chunks.per_row)
 
         def restore(at: Int[Array, ""], progress: Progress) -> Progress:
-            row, halves = chunks.rows[at], [self.history.fetch(layer, chunks.slots[at], half) for half in (0, 1)]
+            row, halves = (
+                chunks.rows[at],
+                [self.history.fetch(layer, chunks.slots[at], half) for half in (0, 1)],
+            )
             first = firsts[row] + 2 * pages * chunks.indices[at]
             pool = lax.dynamic_update_slice_in_dim(progress.buffers, jnp.concatenate(halves), first, 0)
             return Progress(pool, progress.halves_fetched.at[row].add(len(halves)))

@@ -35,7 +35,12 @@ class ResidentKV:
         return *paged.extend(model, kv, placement.table, block), jnp.zeros(len(block.tokens), jnp.float32)
 
     def keep(
-        self, model: Model, kv: Any, placement: Placement, starts: Int[Array, " batch"], counts: Int[Array, " batch"]
+        self,
+        model: Model,
+        kv: Any,
+        placement: Placement,
+        starts: Int[Array, " batch"],
+        counts: Int[Array, " batch"],
     ) -> Any:
         """Learns that `counts` tokens from `starts` on will never be rolled back."""
         return kv

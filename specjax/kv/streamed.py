@@ -90,7 +90,12 @@ class StreamedKV(ResidentKV):
         return replace(kv, pools=pools), hidden, halves.astype(jnp.float32) * kv.history.half_bytes(model)
 
     def keep(
-        self, model: Model, kv: Tiers, placement: Placement, starts: Int[Array, " batch"], counts: Int[Array, " batch"]
+        self,
+        model: Model,
+        kv: Tiers,
+        placement: Placement,
+        starts: Int[Array, " batch"],
+        counts: Int[Array, " batch"],
     ) -> Tiers:
         before, now = (self.sealed(placement, kept) for kept in (starts, starts + counts))
         due = Chunks.between(placement.host_slots, before, now)
@@ -104,4 +109,6 @@ def after(
     """The rows as if they began after their first `skipped` tokens."""
     entries = skipped[:, None] // page_size + jnp.arange(table.shape[1])[None]
     starts = block.starts - skipped
-    return Rows(jnp.take_along_axis(table, entries, 1, mode="clip"), starts + block.counts, starts, block.counts)
+    return Rows(
+        jnp.take_along_axis(table, entries, 1, mode="clip"), starts + block.counts, starts, block.counts
+    )

@@ -31,7 +31,9 @@ def sealed(state):
     return np.maximum(np.asarray(state.cached) - STORE.tail, 0) // STORE.chunk
 
 
-@pytest.mark.parametrize("store", [STORE, dataclasses.replace(STORE, restore=True)], ids=["streamed", "restored"])
+@pytest.mark.parametrize(
+    "store", [STORE, dataclasses.replace(STORE, restore=True)], ids=["streamed", "restored"]
+)
 def test_each_byte_of_history_crosses_once_a_round_whatever_is_rejected(tiny, answers, store):
     """The rows accept 0, 2 and 4 drafts a round, so rejections fall on every position of a chunk."""
     script = pad([prompt + answer for prompt, answer in zip(RAGGED, answers, strict=True)], 64)[0]
@@ -68,7 +70,10 @@ def test_a_proposal_wider_than_the_ring_allows_is_refused(tiny):
 
 
 def test_drafting_ahead_gives_the_very_tokens_and_counts_of_drafting_in_turn(pair, answers):
-    sampling = {"temperature": np.array([0, 0, 0, 0.6, 0.6, 1.0]), "repetition_penalty": np.array([1] * 5 + [1.3])}
+    sampling = {
+        "temperature": np.array([0, 0, 0, 0.6, 0.6, 1.0]),
+        "repetition_penalty": np.array([1] * 5 + [1.3]),
+    }
     ahead, serial = (
         run(Decoder(drafter, FixedLength(2)), pair, RAGGED * 2, 31, **sampling)
         for drafter in (RunAhead(), ModelDrafter())
@@ -83,7 +88,9 @@ def test_work_done_ahead_is_kept_only_if_the_guess_holds(tiny, temperature):
     """With no more allowed ahead, a round that has its drafts ready never runs the draft model."""
     decoder, twins = Decoder(RunAhead(), FixedLength(3)), Params(tiny(), tiny())
     draft, verify = jax.jit(specjax.draft), jax.jit(specjax.verify)
-    state = prefill(decoder, twins, np.array([[9, 3]] * 3), None, specjax.Sampling(temperature=temperature), max_tokens=40)
+    state = prefill(
+        decoder, twins, np.array([[9, 3]] * 3), None, specjax.Sampling(temperature=temperature), max_tokens=40
+    )
     state, proposal = draft(decoder, twins, state)
     state, _ = verify(decoder, twins, state, dataclasses.replace(proposal, counts=jnp.array([3, 2, 3])))
     state = dataclasses.replace(

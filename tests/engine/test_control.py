@@ -31,7 +31,9 @@ def usual(planned):
 
 
 @pytest.mark.parametrize(
-    ("verify", "rate", "best"), [(1.0, 0.3, 1), (100.0, 0.9, 7), (4.0, 0.75, 3)], ids=["useless", "streaming", "even"]
+    ("verify", "rate", "best"),
+    [(1.0, 0.3, 1), (100.0, 0.9, 7), (4.0, 0.75, 3)],
+    ids=["useless", "streaming", "even"],
 )
 def test_the_width_follows_costs_and_acceptance(verify, rate, best):
     planned = simulate(Controller(1, None, None), 200, lambda width, _: verify + width, rate)
@@ -54,5 +56,7 @@ def test_drafting_ahead_is_bounded_by_the_slack(transfer, ahead):
 
 @pytest.mark.parametrize(("slowdown", "least", "most"), [(1.02, 0.95, 1), (1.08, 0.01, 0.05)])
 def test_drafting_ahead_backs_off_if_rounds_slow_by_over_five_percent(slowdown, least, most):
-    planned = simulate(Controller(1, 3, LINK), 500, lambda _, ahead: slowdown if ahead else 1.0, host_bytes=0.9 * LINK)
+    planned = simulate(
+        Controller(1, 3, LINK), 500, lambda _, ahead: slowdown if ahead else 1.0, host_bytes=0.9 * LINK
+    )
     assert least <= np.mean([ahead > 0 for _, ahead in planned]) <= most
