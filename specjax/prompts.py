@@ -68,8 +68,7 @@ def prefill_chunk(
         jax.tree.map(lambda all: all[rows], state.placement),
     )
     kv, hidden, _ = decoder.store.extend(params.target, state.kv, placement, block)
-    kv = decoder.store.keep(params.target, kv, placement, starts, counts)
-    state = replace(state, kv=kv, cached=state.cached.at[rows].add(counts))
+    state = replace(state, cached=state.cached.at[rows].add(counts))
 
     batch = len(state.tokens)
     ended = jnp.zeros(batch, jnp.bool_).at[rows].set((counts > 0) & (counts == remaining))
@@ -77,4 +76,7 @@ def prefill_chunk(
     last = hidden[jnp.arange(len(rows)), (counts - 1).clip(0)]
     last = jnp.zeros((batch, 1, hidden.shape[-1]), hidden.dtype).at[rows, 0].set(last)
     state, info = commit(params, state, unembed(params.target, last, ended[:, None]), no_drafts(batch), ended)
+    # Equal to `counts`, but known only after the pass: XLA would copy a store that it may write while reading.
+    kept = jnp.minimum(counts, state.lengths[rows] - starts)
+    state = replace(state, kv=decoder.store.keep(params.target, kv, placement, starts, kept))
     return observe(decoder, params, state, span), info

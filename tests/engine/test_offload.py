@@ -74,11 +74,10 @@ def test_history_stays_resident_while_it_fits_and_a_larger_prompt_spills(plain, 
 
 def test_requests_stream_rather_than_queue(plain, tight):
     requests = [ids(REPETITIVE, max_tokens=16), ids(REPETITIVE[1:], max_tokens=13)]
-    updates = list(tight.stream(requests))
-    first_end = next(at for at, update in enumerate(updates) if update.completion)
-    assert {update.index for update in updates[:first_end]} == {0, 1}
-    done = sorted((update for update in updates if update.completion), key=lambda update: update.index)
-    assert tokens(update.completion for update in done) == tokens(plain.generate(requests))
+    completions = tight.generate(requests)
+    assert tokens(completions) == tokens(plain.generate(requests))
+    assert completions[0].stats.host_bytes_read == 0 < completions[1].stats.host_bytes_read
+    assert tight.generate(requests[1]).stats.host_bytes_read == 0
 
 
 def test_too_little_host_memory_refuses_one_request_and_the_running_ones_go_on(plain, tight):
