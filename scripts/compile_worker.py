@@ -105,7 +105,7 @@ def check_case(name: str, layers: int | None) -> bool:
     splits = (Split(cut(each, layers), mesh if mesh.size > 1 else None) for each in (case.target, case.drafter))
     checker = Checker(name, case, hardware, [abstract_model(split, hardware.backend, mesh) for split in splits])
     for preset in PRESETS.values():
-        streaming = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
+        streaming: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
         checker.check(preset.name, "burst", preset.name, **streaming)
     checker.check("draft, prefill", "prefill", "draft")
     if case.streaming_in_depth:

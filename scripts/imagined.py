@@ -10,7 +10,7 @@ if os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
 
 import jax
 import numpy as np
-from jax._src import gpu_info
+from jax._src import gpu_info  # type: ignore[attr-defined]
 from jax._src.lib import xla_client
 from jax.experimental import topologies
 from jax.extend.backend import get_compile_options

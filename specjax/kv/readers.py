@@ -1,5 +1,6 @@
 """Two ways to attend to history in host memory: while it arrives, or after all of it has."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -93,7 +94,7 @@ class Pipeline(Reader):
         # The very last cohort has nothing to prefetch.
         final = (self.steps - 1).clip(0)
         carry = lax.fori_loop(0, final, one_cohort, (ready, so_far))
-        return lax.fori_loop(final, self.steps, lambda *given: one_cohort(*given, more=False), carry)
+        return lax.fori_loop(final, self.steps, functools.partial(one_cohort, more=False), carry)
 
 
 @pytree
