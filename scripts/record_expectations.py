@@ -55,6 +55,15 @@ TINY_CHECKPOINTS: dict[str, dict[str, Any]] = {
     },
     "yarn-untruncated": {"rope_scaling": {**TUNED_YARN, "truncate": False, "attention_factor": 1.2}},
     "yarn-mscale": {"rope_scaling": {**TUNED_YARN, "mscale": 2.0, "mscale_all_dim": 0.5}},
+    "dynamic-rope_scaling": {
+        "max_position_embeddings": 16,
+        "rope_theta": THETA,
+        "rope_scaling": {"type": "dynamic", "factor": 2.0},
+    },
+    "dynamic-rope_parameters": {
+        "max_position_embeddings": 32,
+        "rope_parameters": {"rope_type": "dynamic", "rope_theta": THETA, "factor": 2.5, ORIGINAL: 8},
+    },
 }
 REPETITION_PENALTIES = {"llama-repetition-penalty": 1.3}
 
@@ -98,11 +107,16 @@ def record_tiny() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model = load_model(write_checkpoint(folder, **arguments))
             logits[name] = logits_of(model, prompt).numpy()
+            output = (
+                greedy_at_full_length(model, prompt, TINY_NEW_TOKENS)
+                if name.startswith("dynamic")
+                else greedy(model, prompt, TINY_NEW_TOKENS, penalty)
+            )
             cases[name] = {
                 "checkpoint": arguments,
                 "prompt_ids": prompt,
                 "repetition_penalty": penalty,
-                **greedy(model, prompt, TINY_NEW_TOKENS, penalty),
+                **output,
             }
     save("tiny", cases)
     np.savez_compressed(EXPECTED / "tiny_logits.npz", **logits)
@@ -165,11 +179,20 @@ def greedy(model: Any, prompt: list[int], new_tokens: int, penalty: float = 1.0)
         output_scores=True,
         return_dict_in_generate=True,
     )
-    best, second = torch.cat(output.scores).topk(2).values.T
-    return {
-        "greedy_ids": output.sequences[0, len(prompt) :].tolist(),
-        "smallest_lead": round(float((best - second).min()), 5),
-    }
+    return continuation(output.sequences[0, len(prompt) :].tolist(), torch.cat(output.scores))
+
+
+def greedy_at_full_length(model: Any, prompt: list[int], new_tokens: int) -> dict[str, Any]:
+    """Every pass is padded to the final length, so that dynamic RoPE keeps one base, as it does in specjax."""
+    ids = prompt + [0] * new_tokens
+    for position in range(len(prompt), len(ids)):
+        ids[position] = int(logits_of(model, ids)[position - 1].argmax())
+    return continuation(ids[len(prompt) :], logits_of(model, ids)[len(prompt) - 1 : -1])
+
+
+def continuation(ids: list[int], scores: torch.Tensor) -> dict[str, Any]:
+    best, second = scores.topk(2).values.T
+    return {"greedy_ids": ids, "smallest_lead": round(float((best - second).min()), 5)}
 
 
 def save(name: str, cases: dict[str, Any]) -> None:

@@ -57,7 +57,29 @@ class YarnScaling:
         return np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0.0, 1.0)
 
 
-Scaling = LinearScaling | Llama3Scaling | YarnScaling
+@dataclass(frozen=True)
+class DynamicScaling:
+    """Dynamic NTK: raises the base for a request that may pass the original context, by how far it may.
+
+    The base follows the request's limit, not its current length. Otherwise a token's keys would depend on how
+    many drafts were verified with it, and speculation would change the output.
+    """
+
+    factor: float
+    original_length: int
+
+    def for_limits(
+        self, frequencies: Float32[np.ndarray, " pairs"], limits: Int[Array, " batch"]
+    ) -> Float32[Array, "batch 1 pairs"]:
+        excess = (limits - self.original_length).astype(jnp.float32)[:, None, None]
+        stretch = 1 + jnp.maximum(excess, 0) * (self.factor / self.original_length)
+        # A base of theta * stretch ** (dim / (dim - 2)) keeps the first pair and slows the last by `stretch`.
+        powers = np.linspace(0, -1, len(frequencies), dtype=np.float32)[None, None, :]
+        return frequencies[None, None, :] * jnp.where(excess > 0, stretch**powers, 1.0)
+
+
+FixedScaling = LinearScaling | Llama3Scaling | YarnScaling
+Scaling = FixedScaling | DynamicScaling
 
 
 @dataclass(frozen=True)
@@ -66,9 +88,9 @@ class Rope:
     scaling: Scaling | None = None
 
     def frequencies(self, head_dim: int) -> Float32[np.ndarray, " pairs"]:
-        """Radians per position, for each pair of channels."""
+        """Radians per position, for each pair of channels, before any dynamic scaling."""
         frequencies = self.theta ** (-np.arange(0, head_dim, 2) / head_dim)
-        if self.scaling is not None:
+        if isinstance(self.scaling, FixedScaling):
             slowed = self.scaling.slowed_share(frequencies, self.theta)
             frequencies = frequencies * (1 - slowed + slowed / self.scaling.factor)
         return frequencies.astype(np.float32)
@@ -80,10 +102,19 @@ class Rope:
 
 
 def rotation(
-    rope: Rope, head_dim: int, positions: Int[Array, "batch width"]
+    rope: Rope, head_dim: int, positions: Int[Array, "batch width"], limits: Int[Array, " batch"]
 ) -> tuple[Float32[Array, "batch width pairs"], Float32[Array, "batch width pairs"]]:
-    """The cosines and sines for `rotate`, computed once and shared by all layers."""
-    angles = positions.astype(jnp.float32)[:, :, None] * rope.frequencies(head_dim)[None, None, :]
+    """The cosines and sines for `rotate`, computed once and shared by all layers.
+
+    `limits` is the length that each row's request may reach. Only dynamic scaling reads it.
+    """
+    frequencies = rope.frequencies(head_dim)
+    by_row = (
+        rope.scaling.for_limits(frequencies, limits)
+        if isinstance(rope.scaling, DynamicScaling)
+        else frequencies[None, None, :]
+    )
+    angles = positions.astype(jnp.float32)[:, :, None] * by_row
     return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)
 
 

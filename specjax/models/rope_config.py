@@ -4,16 +4,19 @@ import math
 
 from specjax.errors import SpecjaxError
 from specjax.models.json_files import Json, count, flag, number, section, wrong_value
-from specjax.models.rope import LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling
+from specjax.models.rope import DynamicScaling, LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _COMMON_KEYS = {"rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL_LENGTH}
 _KEYS_BY_TYPE: dict[str, set[str]] = {
     "default": set(),
     "linear": {"factor"},
+    "dynamic": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
 }
+# Dynamic scaling has no end of its own. InternLM's makers run it to 6.1 times the original length at factor 2.
+_DYNAMIC_REACH = 8
 
 
 def parse_rope(config: Json, max_positions: int) -> Rope:
@@ -35,6 +38,8 @@ def parse_rope(config: Json, max_positions: int) -> Rope:
 
 def context_length(rope: Rope, max_positions: int) -> int:
     """Linear and YaRN configs often keep the length before scaling; Llama 3's state the length after."""
+    if isinstance(rope.scaling, DynamicScaling):
+        return round(max_positions * max(rope.scaling.factor, _DYNAMIC_REACH))
     if isinstance(rope.scaling, LinearScaling | YarnScaling):
         return max(max_positions, round(rope.scaling.original_length * rope.scaling.factor))
     return max_positions
@@ -57,6 +62,8 @@ def _parse_scaling(kind: str, settings: Json, max_positions: int) -> Scaling:
     factor = number(settings, "factor")
     if factor < 1:
         raise wrong_value("The RoPE factor", factor, "1 or more")
+    if kind == "dynamic":  # As in Transformers, an original length in the config has no say.
+        return DynamicScaling(factor, max_positions)
     original_length = count(settings, _ORIGINAL_LENGTH, max_positions)
     if kind == "linear":
         return LinearScaling(factor, original_length)

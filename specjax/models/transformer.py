@@ -132,7 +132,7 @@ def forward(
     config, split, backend = model.config, model.split, model.backend
     offsets = jnp.arange(block.tokens.shape[1])[None]
     positions, live = block.starts[:, None] + offsets, offsets < block.counts[:, None]
-    angles = computed_once(lambda: rotation(config.rope, config.head_dim, positions), live.any())
+    angles = computed_once(lambda: rotation(config.rope, config.head_dim, positions, block.limits), live.any())
     x = embed(model, block.tokens)
     for index, layer in enumerate(model.layers):
         carry, attended = attend(carry, index, *before_attention(split, backend, layer, x, angles, live))
