@@ -22,6 +22,16 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role[0] }}:{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>a:{% endif %}"
 )
+INTERNLM2_KEYS = {
+    "architectures": ["InternLM2ForCausalLM"],
+    "attn_implementation": "eager",
+    "auto_map": {
+        "AutoConfig": "configuration_internlm2.InternLM2Config",
+        "AutoModel": "modeling_internlm2.InternLM2ForCausalLM",
+        "AutoModelForCausalLM": "modeling_internlm2.InternLM2ForCausalLM",
+    },
+    "bias": False,
+}
 
 
 def write_checkpoint(
@@ -37,12 +47,15 @@ def write_checkpoint(
 
     A tensor depends only on the seed, its name and its shape. So `num_hidden_layers=1` gives a drafter
     that partly agrees with the default model, and `vocab_size=72` gives that model with 8 more ids.
+    An internlm2 checkpoint holds the Llama one's numbers, renamed and fused.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = tiny_config(family, **config_overrides)
     stored = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
     tensors = {name: _random(name, shape, seed).astype(stored) for name, shape in _shapes(config).items()}
+    if family == "internlm2":
+        tensors = _as_internlm2(tensors, config)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _write_weights(folder, tensors, shards)
     _write_tokenizer(folder, config["vocab_size"])
@@ -64,6 +77,7 @@ def tiny_config(family: str = "llama", **overrides) -> dict:
         "bos_token_id": None,
         "eos_token_id": None,
         **({"head_dim": 32} if family == "qwen3" else {}),  # Qwen3's heads are wider than hidden / heads.
+        **(INTERNLM2_KEYS if family == "internlm2" else {}),
         **overrides,
     }
 
@@ -72,7 +86,7 @@ def _shapes(config: dict) -> dict[str, tuple[int, ...]]:
     family, hidden, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
     head_dim = config.get("head_dim") or hidden // config["num_attention_heads"]
     queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
-    attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    attention_bias, mlp_bias = config.get("attention_bias") or config.get("bias"), config.get("mlp_bias")
     qkv_bias = attention_bias or family == "qwen2"
 
     layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
@@ -112,6 +126,33 @@ def _random(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     # The gains spread the logits and sharpen attention, so that a wrong position or key shows.
     gains = {"embed_tokens": 2.5, "lm_head": 2.5, "q_proj": 1.5, "k_proj": 1.5, "o_proj": 0.5}
     return (gains.get(name.split(".")[-2], 1.0) * noise / np.sqrt(shape[1])).astype(np.float32)
+
+
+def _as_internlm2(llama: dict[str, np.ndarray], config: dict) -> dict[str, np.ndarray]:
+    renames = {
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "self_attn.q_proj": "attention.wqkv",
+        "self_attn.o_proj": "attention.wo",
+        "mlp.gate_proj": "feed_forward.w1",
+        "mlp.down_proj": "feed_forward.w2",
+        "mlp.up_proj": "feed_forward.w3",
+    }
+    tensors = {}
+    for name, tensor in llama.items():
+        if "q_proj" in name:
+            q, k, v = (
+                np.split(llama[name.replace("q_proj", part)], config["num_key_value_heads"])
+                for part in ("q_proj", "k_proj", "v_proj")
+            )
+            tensor = np.concatenate([rows for group in zip(q, k, v, strict=True) for rows in group])
+        for old, new in renames.items():
+            name = name.replace(old, new)
+        if "self_attn" not in name:
+            tensors[name] = tensor
+    return tensors
 
 
 def _write_weights(folder: Path, tensors: dict[str, np.ndarray], shards: int) -> None:

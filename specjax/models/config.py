@@ -1,6 +1,7 @@
 """The shape of a transformer, read from a Hugging Face config.json."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from specjax.errors import SpecjaxError
 from specjax.models.json_files import Json, count, flag, number, section, wrong_value
@@ -28,6 +29,7 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     eos_ids: tuple[int, ...] = ()
+    layout: Literal["llama", "internlm2"] = "llama"  # how the checkpoint names and fuses its tensors
 
 
 # What Transformers assumes for a key that config.json leaves out.
@@ -36,7 +38,10 @@ _FAMILY_DEFAULTS: dict[str, Json] = {
     "llama": {"max_position_embeddings": 2048, "eos_token_id": 2},
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": {**_QWEN_DEFAULTS, "head_dim": 128},
+    "internlm2": {"max_position_embeddings": 2048, "eos_token_id": 2, "bias": True},
 }
+# Transformers has no InternLM2, so every such checkpoint names this class, whose computation specjax has.
+_INTERNLM2_CODE = "modeling_internlm2.InternLM2ForCausalLM"
 
 # Keys that change the computation whenever they are set, and the kind of model to use instead.
 _UNSUPPORTED_KEYS = {
@@ -61,7 +66,7 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
     hidden_size, num_heads = count(config, "hidden_size"), count(config, "num_attention_heads")
     max_positions = count(config, "max_position_embeddings")
     rope = parse_rope(config, max_positions)
-    attention_bias = family != "qwen2" and flag(config, "attention_bias")
+    attention_bias = family != "qwen2" and flag(config, "bias" if family == "internlm2" else "attention_bias")
     model = ModelConfig(
         vocab_size=count(config, "vocab_size"),
         hidden_size=hidden_size,
@@ -79,6 +84,7 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
         mlp_bias=family == "llama" and flag(config, "mlp_bias"),
         qk_norm=family == "qwen3",
         eos_ids=eos_ids,
+        layout="internlm2" if family == "internlm2" else "llama",
     )
     if model.num_heads % model.num_kv_heads:
         raise wrong_value("num_key_value_heads", model.num_kv_heads, f"a divisor of the {num_heads} heads")
@@ -104,15 +110,21 @@ def _refuse_unsupported(config: Json, family: str) -> None:
         raise SpecjaxError(f"hidden_act {activation!r} is not supported; use a model with silu.")
     if not flag(config, "is_causal", True):
         raise SpecjaxError("is_causal false is not supported; use a causal language model.")
-    expected = f"{family.capitalize()}ForCausalLM"
+    expected = "InternLM2ForCausalLM" if family == "internlm2" else f"{family.capitalize()}ForCausalLM"
     for architecture in _as_list(config.get("architectures")):
         if str(architecture).lower() != expected.lower():
             raise SpecjaxError(f"architectures {architecture!r} is not supported; use a {expected} model.")
-    if "AutoModelForCausalLM" in section(config, "auto_map"):
+    if _has_custom_code(config, family):
         raise SpecjaxError(
             "auto_map asks for the checkpoint's own code, which specjax never runs; "
             f"remove auto_map if the model is a standard {expected}."
         )
+
+
+def _has_custom_code(config: Json, family: str) -> bool:
+    code = section(config, "auto_map").get("AutoModelForCausalLM")
+    # A fine-tune names the code of the model that it came from, as owner/name--module.Class.
+    return code is not None and (family, str(code).rpartition("--")[2]) != ("internlm2", _INTERNLM2_CODE)
 
 
 def _refuse_sliding_window(config: Json, family: str, model: ModelConfig) -> None:

@@ -24,7 +24,7 @@ def load_model(
     """Loads a Hugging Face hub id or a folder.
 
     Args:
-        source: A Llama, Qwen2 or Qwen3 checkpoint in safetensors.
+        source: A Llama, Qwen2, Qwen3 or InternLM2 checkpoint in safetensors.
         dtype: How weights and KV are stored, "bfloat16" or "float32".
         backend: The kernels to run on. "auto" takes the best ones for the platform.
         tensor_parallel: How many devices to split it over. A target and its drafter must agree.

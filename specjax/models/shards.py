@@ -14,7 +14,7 @@ from specjax.models.split import OWN, Share, Split
 from specjax.models.transformer import Layer, Linear, Model
 from specjax_kernels import Backend, Weight
 
-# A block of a tensor, by its Hugging Face name and a slice for each leading axis.
+# A block of a tensor, by its name in a Llama checkpoint and a slice for each leading axis.
 Read: TypeAlias = Callable[..., np.ndarray]
 
 LOADING_THREADS = 2

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from jaxtyping import Int
 from safetensors import SafetensorError, safe_open
 
 from specjax.errors import SpecjaxError
 from specjax.models.config import ModelConfig
 from specjax.models.json_files import refuse_lfs_pointer
+from specjax.models.layouts import fused_rows, stored_name
 
 Shape = tuple[int, ...]
 
@@ -22,7 +24,7 @@ _ALL = slice(None)
 
 
 def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
-    """Every tensor of the model by its Hugging Face name. Matrices are [outputs, inputs]."""
+    """Every tensor of the model by its name in a Llama checkpoint. Matrices are [outputs, inputs]."""
     hidden, inner = config.hidden_size, config.intermediate_size
     queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
 
@@ -51,6 +53,15 @@ def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
     return shapes
 
 
+def _stored_shapes(config: ModelConfig) -> dict[str, Shape]:
+    """Every tensor by the checkpoint's own name. A fused one has the rows of all its parts."""
+    shapes: dict[str, Shape] = {}
+    for name, (rows, *columns) in tensor_shapes(config).items():
+        stored = stored_name(config, name)
+        shapes[stored] = (shapes.get(stored, (0,))[0] + rows, *columns)
+    return shapes
+
+
 class _Header(NamedTuple):
     path: Path
     name: str
@@ -59,30 +70,31 @@ class _Header(NamedTuple):
 
 
 class Weights:
-    """Safetensors files that hold exactly the tensors of a config. Safe to read from several threads."""
+    """Safetensors files that hold exactly the tensors of a config. Safe to read from several threads.
+
+    Callers use the names of `tensor_shapes`. Errors use the checkpoint's own.
+    """
 
     def __init__(self, paths: Sequence[Path], config: ModelConfig) -> None:
-        self._folder = paths[0].parent
+        self._folder, self._config = paths[0].parent, config
+        self._head, self._embedding = stored_name(config, _HEAD), stored_name(config, _EMBEDDING)
         self._headers = _read_headers(paths)
-        if config.tied_head and _HEAD in self._headers:
+        if config.tied_head and self._head in self._headers:
             # Some tools save a tied matrix under both names, and some under the head's alone.
-            self._headers.setdefault(_EMBEDDING, self._headers[_HEAD])
+            self._headers.setdefault(self._embedding, self._headers[self._head])
             self._check_head_is_tied()
-            del self._headers[_HEAD]
-        self._check_headers(tensor_shapes(config))
+            del self._headers[self._head]
+        self._check_headers(_stored_shapes(config))
 
     def dtype(self, name: str) -> np.dtype:
-        return _DTYPES[self._headers[name].dtype]
+        return _DTYPES[self._headers[stored_name(self._config, name)].dtype]
 
     def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> np.ndarray:
         """A copy of a tensor, or of a block of it, in the stored dtype. Slices clamp as NumPy's do."""
-        header = self._headers[name]
-        block = [range(size)[part] for size, part in zip(header.shape, (rows, columns), strict=False)]
-        if not all(block):
-            return np.empty([len(axis) for axis in block], self.dtype(name))
-        # Mapped pages count as resident until the file closes, so it is open for one read only.
-        with _open(header.path) as file:
-            return file.get_slice(header.name)[tuple(slice(a.start, a.stop, a.step) for a in block)]
+        header, own_rows = self._headers[stored_name(self._config, name)], fused_rows(self._config, name)
+        if own_rows is None:
+            return _read_block(header, rows, columns)
+        return np.concatenate([_read_block(header, run, columns) for run in _runs(own_rows[rows])])
 
     def _check_headers(self, expected: dict[str, Shape]) -> None:
         remedy = "check that config.json belongs to these weights"
@@ -97,7 +109,7 @@ class Weights:
                     f"{name} in {header.path} has shape {header.shape}, not {expected[name]}; {remedy}."
                 )
         missing = expected.keys() - self._headers.keys()
-        if missing == {_HEAD}:
+        if missing == {self._head}:
             remedy = "set tie_word_embeddings in config.json if the head is the embedding"
         if missing:
             raise SpecjaxError(f"The weights in {self._folder} lack {_summarize(missing)}; {remedy}.")
@@ -108,16 +120,31 @@ class Weights:
             )
 
     def _check_head_is_tied(self) -> None:
-        head, embedding = self._headers[_HEAD], self._headers[_EMBEDDING]
+        head, embedding = self._headers[self._head], self._headers[self._embedding]
         if head.dtype not in _DTYPES or embedding.dtype not in _DTYPES:
             return  # Not readable; a quantized embedding is refused with the other headers.
         # A separately trained head differs everywhere, so a few rows tell.
         sample = slice(64)
         if not np.array_equal(self.read(_HEAD, sample), self.read(_EMBEDDING, sample)):
             raise SpecjaxError(
-                f"{_HEAD} in {head.path} differs from the embedding that config.json ties it to; "
+                f"{head.name} in {head.path} differs from the embedding that config.json ties it to; "
                 "set tie_word_embeddings to false."
             )
+
+
+def _runs(rows: Int[np.ndarray, " rows"]) -> list[slice]:
+    """`rows` as slices of consecutive rows, of which there is always one."""
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    return [slice(run[0], run[-1] + 1) if run.size else slice(0) for run in runs]
+
+
+def _read_block(header: _Header, rows: slice, columns: slice) -> np.ndarray:
+    block = [range(size)[part] for size, part in zip(header.shape, (rows, columns), strict=False)]
+    if not all(block):
+        return np.empty([len(axis) for axis in block], _DTYPES[header.dtype])
+    # Mapped pages count as resident until the file closes, so it is open for one read only.
+    with _open(header.path) as file:
+        return file.get_slice(header.name)[tuple(slice(a.start, a.stop, a.step) for a in block)]
 
 
 def _read_headers(paths: Sequence[Path]) -> dict[str, _Header]:

@@ -2,8 +2,8 @@ import pytest
 
 from specjax.errors import SpecjaxError
 from specjax.models.config import parse_config
-from specjax.models.rope import LinearScaling, Rope
-from tests.tiny import tiny_config
+from specjax.models.rope import DynamicScaling, LinearScaling, Rope
+from tests.tiny import INTERNLM2_KEYS, tiny_config
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1, "high_freq_factor": 4, ORIGINAL: 8192}
@@ -22,6 +22,8 @@ def parse(family="llama", **overrides):
         ("qwen2", {}, {"qkv_bias"}),
         ("qwen3", {}, {"qk_norm"}),
         ("qwen3", {"attention_bias": True}, {"qk_norm", "qkv_bias", "output_bias"}),
+        ("internlm2", {}, set()),
+        ("internlm2", {"bias": True}, {"qkv_bias", "output_bias"}),
     ],
 )
 def test_family_and_flags_decide_the_features(family, overrides, features):
@@ -37,6 +39,37 @@ def test_absent_keys_take_the_defaults_of_the_family(family, expected):
     config = parse_config({"model_type": family, "num_attention_heads": 64, **sizes}, None)
     assert (config.num_kv_heads, config.head_dim, config.context_length, config.eos_ids) == expected
     assert (config.norm_eps, config.rope, config.tied_head) == (1e-6, Rope(theta=10000.0), False)
+
+
+def test_the_config_of_internlm2_5_chat_is_read():
+    config = {
+        **INTERNLM2_KEYS,
+        "model_type": "internlm2",
+        "vocab_size": 92544,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 32768,
+        "rope_scaling": {"factor": 2.0, "type": "dynamic"},
+        "rope_theta": 1000000,
+        "eos_token_id": 2,
+        "pretraining_tp": 1,
+    }
+    model = parse_config(config, {"eos_token_id": [2, 92542]})
+    assert (model.rope, model.head_dim, model.eos_ids) == (
+        Rope(1e6, DynamicScaling(2.0, 32768)),
+        128,
+        (2, 92542),
+    )
+    del config["bias"]
+    assert (model.qkv_bias, parse_config(config).qkv_bias) == (False, True)
+
+
+def test_a_fine_tune_may_name_the_code_of_the_internlm2_that_it_came_from():
+    code = "internlm/internlm2_5-7b-chat--modeling_internlm2.InternLM2ForCausalLM"
+    assert parse("internlm2", auto_map={"AutoModelForCausalLM": code}) == parse("internlm2")
 
 
 def test_equal_configs_hash_alike():
@@ -82,6 +115,8 @@ def test_every_rope_spelling_keeps_theta_and_scaling(spelling):
         (131072, {"type": "yarn", "factor": 4.0, ORIGINAL: 32768}, 131072),
         (4096, {"type": "linear", "factor": 4.0}, 16384),
         (131072, LLAMA3, 131072),
+        (32768, {"type": "dynamic", "factor": 2.0}, 262144),
+        (4096, {"type": "dynamic", "factor": 16.0}, 65536),
     ],
 )
 def test_context_length_includes_the_extension(max_positions, scaling, expected):
@@ -110,6 +145,9 @@ def test_settings_without_effect_are_accepted(overrides):
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}, "auto_map"),
+        ({"auto_map": INTERNLM2_KEYS["auto_map"]}, "auto_map"),
+        ({"family": "internlm2", "auto_map": {"AutoModelForCausalLM": "modeling.Model"}}, "auto_map"),
+        ({"family": "internlm2", "architectures": ["InternLM2ForRewardModel"]}, "InternLM2ForRewardModel"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
@@ -122,7 +160,8 @@ def test_settings_without_effect_are_accepted(overrides):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ({"rope_scaling": {"type": "longrope", "factor": 2}}, "'longrope'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2, "alpha": 1000}}, "alpha"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
         ({"rope_scaling": {"factor": 2}}, "factor"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),

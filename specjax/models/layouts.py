@@ -1,0 +1,39 @@
+"""Where a checkpoint stores each tensor. The rest of specjax knows tensors by Llama's names only."""
+
+import numpy as np
+from jaxtyping import Int
+
+from specjax.models.config import ModelConfig
+
+_INTERNLM2_MODULES = {
+    "embed_tokens": "tok_embeddings",
+    "input_layernorm": "attention_norm",
+    "self_attn": "attention",
+    "q_proj": "wqkv",
+    "k_proj": "wqkv",
+    "v_proj": "wqkv",
+    "o_proj": "wo",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp": "feed_forward",
+    "gate_proj": "w1",
+    "up_proj": "w3",
+    "down_proj": "w2",
+    "lm_head": "output",
+}
+
+
+def stored_name(config: ModelConfig, name: str) -> str:
+    """Tensors that are stored fused share a name."""
+    if config.layout == "llama":
+        return name
+    return ".".join(_INTERNLM2_MODULES.get(module, module) for module in name.split("."))
+
+
+def fused_rows(config: ModelConfig, name: str) -> Int[np.ndarray, " rows"] | None:
+    """The rows that `name` takes up in a fused tensor, or None if it is stored on its own."""
+    # For each KV head in turn, wqkv holds its query heads, then its key, then its value.
+    heads = {"q_proj": slice(-2), "k_proj": slice(-2, -1), "v_proj": slice(-1, None)}.get(name.split(".")[-2])
+    if config.layout == "llama" or heads is None:
+        return None
+    rows = np.arange((config.num_heads + 2 * config.num_kv_heads) * config.head_dim)
+    return rows.reshape(config.num_kv_heads, -1, config.head_dim)[:, heads].ravel()
