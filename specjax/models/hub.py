@@ -43,8 +43,11 @@ class ModelFiles:
             return hub.try_to_load_from_cache(self.name, file, revision=commit) is hub._CACHED_NO_EXIST
 
 
-def find_model(source: str | Path, required: str, optional: Sequence[str] = ()) -> ModelFiles:
-    """Resolve a folder or hub id, with the named small files on disk. Cached files cost no request."""
+def find_model(source: str | Path, *required: str, optional: Sequence[str] = ()) -> ModelFiles:
+    """Resolve a folder or hub id. Cached files cost no request.
+
+    The first of the `required` files that the model has is then on disk, with the `optional` ones.
+    """
     name, folder = str(source), Path(os.path.expanduser(source))  # noqa: PTH111 (Path raises on ~typo)
     if name and folder.is_dir():
         files = ModelFiles(name, folder)
@@ -54,23 +57,26 @@ def find_model(source: str | Path, required: str, optional: Sequence[str] = ()) 
         files = _find_on_hub(source, required, optional)
     else:
         raise SpecjaxError(f"There is no folder {name!r}; pass a model's folder, or a hub id as owner/name.")
-    if not files.has(required):
-        raise SpecjaxError(f"{name} has no {required}; use a model saved in the Hugging Face format.")
+    if not any(map(files.has, required)):
+        missing = " or ".join(required)
+        raise SpecjaxError(f"{name} has no {missing}; use a model saved in the Hugging Face format.")
     return files
 
 
-def _find_on_hub(repo: str, required: str, optional: Sequence[str]) -> ModelFiles:
+def _find_on_hub(repo: str, required: Sequence[str], optional: Sequence[str]) -> ModelFiles:
     # Staying with the cached commit means that config, tokenizer and weights are of one version.
-    cached = (hub.try_to_load_from_cache(repo, file) for file in (required, "config.json"))
+    cached = (hub.try_to_load_from_cache(repo, file) for file in (*required, "config.json"))
     found = next((path for path in cached if isinstance(path, str)), None)
-    if found is None:
-        return ModelFiles(repo, _download(repo, [required, *optional], commit=None), from_hub=True)
-    files = ModelFiles(repo, Path(found).parent, from_hub=True)
+    folder = _download(repo, [required[0], *optional], commit=None) if found is None else Path(found).parent
+    files = ModelFiles(repo, folder, from_hub=True)
     try:
-        files.fetch([required, *optional])
+        for file in required:
+            files.fetch([file, *optional])
+            if files.has(file):
+                break
     except SpecjaxError:
         # Older caches do not record which files a model lacks, and must still work offline.
-        if not files.has(required):
+        if not any(map(files.has, required)):
             raise
     return files
 

@@ -11,14 +11,20 @@ from specjax.errors import SpecjaxError
 Json = Mapping[str, Any]
 
 
-def read_text(path: Path) -> str:
-    """Read a UTF-8 file, with or without a byte-order mark, or a UTF-16 one as PowerShell saves it."""
+def read_bytes(path: Path) -> bytes:
     try:
         data = path.read_bytes()
-        refuse_lfs_pointer(path, data)
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except OSError as error:
         raise SpecjaxError(f"Cannot read {path} ({error.strerror}); check the file.") from error
+    refuse_lfs_pointer(path, data)
+    return data
+
+
+def read_text(path: Path) -> str:
+    """Read a UTF-8 file, with or without a byte-order mark, or a UTF-16 one as PowerShell saves it."""
+    data = read_bytes(path)
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise SpecjaxError(f"{path} is not UTF-8 text; save it as UTF-8 or download it again.") from error
 

@@ -65,8 +65,8 @@ def load_chat_template(files: ModelFiles, config: Json) -> ChatTemplate:
     """`config` is tokenizer_config.json, which holds the template unless that has a file of its own."""
     template_file, token_map_file = (files.folder / name for name in CHAT_FILES)
     source = read_text(template_file) if template_file.is_file() else _default_template(config)
-    special_tokens = _special_tokens(read_optional_json(token_map_file)) | _special_tokens(config)
-    return ChatTemplate(files.name, source, special_tokens)
+    tokens = special_tokens(read_optional_json(token_map_file)) | special_tokens(config)
+    return ChatTemplate(files.name, source, tokens)
 
 
 def _default_template(config: Json) -> str | None:
@@ -77,7 +77,7 @@ def _default_template(config: Json) -> str | None:
     return source if isinstance(source, str) else None
 
 
-def _special_tokens(config: Json) -> dict[str, str]:
+def special_tokens(config: Json) -> dict[str, str]:
     tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
     return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
 

@@ -1,17 +1,19 @@
-"""Text to token ids and back, from a model's tokenizer.json."""
+"""Text to token ids and back, from a model's tokenizer.json or SentencePiece tokenizer.model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import tokenizers
 
 from specjax.errors import SpecjaxError
-from specjax.models.hub import find_model
+from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import Json, read_optional_json, read_text
 from specjax.text.chat import CHAT_FILES, ChatTemplate, Messages, load_chat_template
+from specjax.text.conversion import convert_piece_model
 from specjax.text.spelling import Spelling
 
-_CONFIG_FILE = "tokenizer_config.json"
+_JSON_FILE, _PIECES_FILE = "tokenizer.json", "tokenizer.model"
+_CONFIG_FILE, _OLD_ADDED_FILE = "tokenizer_config.json", "added_tokens.json"
 _CHARACTERS_PER_TOKEN = 16  # four times that of prose
 
 
@@ -61,8 +63,21 @@ class Tokenizer:
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
     """Load the tokenizer of a model's folder or hub id."""
-    files = find_model(source, "tokenizer.json", optional=[_CONFIG_FILE, *CHAT_FILES])
-    path = files.folder / "tokenizer.json"
+    files = find_model(source, _JSON_FILE, _PIECES_FILE, optional=[_CONFIG_FILE, _OLD_ADDED_FILE, *CHAT_FILES])
+    config = read_optional_json(files.folder / _CONFIG_FILE)
+    if files.has(_JSON_FILE):
+        declared = _declared_tokens(config, files.name)
+        backend = _read_backend(files.folder / _JSON_FILE)
+    else:
+        # Normalizing may put a space before a token, which would then match only after one.
+        declared = _declared_tokens(config, files.name, normalized=False)
+        backend = convert_piece_model(files.folder / _PIECES_FILE, config, declared)
+        _refuse_undeclared_tokens(files, declared)
+    _add_declared_tokens(backend, declared, files.name)
+    return Tokenizer(files.name, backend, load_chat_template(files, config))
+
+
+def _read_backend(path: Path) -> tokenizers.Tokenizer:
     definition = read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(definition)
@@ -71,26 +86,47 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
     # Left over from training, these would cut or pad a prompt without a word.
     backend.no_truncation()
     backend.no_padding()
-    config = read_optional_json(files.folder / _CONFIG_FILE)
-    _add_declared_tokens(backend, config, files.name)
-    return Tokenizer(files.name, backend, load_chat_template(files, config))
+    return backend
 
 
-def _add_declared_tokens(backend: tokenizers.Tokenizer, config: Json, name: str) -> None:
-    """Some fine-tunes list their new tokens in tokenizer_config.json only."""
+def _declared_tokens(config: Json, name: str, **overrides: bool) -> dict[int, tokenizers.AddedToken]:
     try:
-        declared = {int(key): fields for key, fields in (config.get("added_tokens_decoder") or {}).items()}
-        for token_id in sorted(declared):
-            if backend.id_to_token(token_id) is None:
-                token = tokenizers.AddedToken(**declared[token_id])
-                backend.add_tokens([token])
-                if backend.token_to_id(token.content) != token_id:
-                    raise ValueError(f"{token.content!r} cannot have id {token_id}")
-    except (AttributeError, OverflowError, TypeError, ValueError) as error:
+        entries = (config.get("added_tokens_decoder") or {}).items()
+        declared = {int(key): tokenizers.AddedToken(**fields | overrides) for key, fields in entries}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise _misdeclared(name, str(error)) from error
+    for token_id, token in declared.items():
+        if token_id not in range(2**32) or not token.content:
+            raise _misdeclared(name, f"{token.content!r} cannot have id {token_id}")
+    return declared
+
+
+def _add_declared_tokens(
+    backend: tokenizers.Tokenizer, declared: Mapping[int, tokenizers.AddedToken], name: str
+) -> None:
+    """Some fine-tunes list their new tokens in tokenizer_config.json only."""
+    for token_id, token in sorted(declared.items()):
+        if backend.id_to_token(token_id) is None:
+            backend.add_tokens([token])
+            if backend.token_to_id(token.content) != token_id:
+                raise _misdeclared(name, f"{token.content!r} cannot have id {token_id}")
+
+
+def _misdeclared(name: str, cause: str) -> SpecjaxError:
+    return SpecjaxError(
+        f"added_tokens_decoder in the {_CONFIG_FILE} of {name} does not fit its tokenizer ({cause}); "
+        "save the tokenizer again."
+    )
+
+
+def _refuse_undeclared_tokens(files: ModelFiles, declared: Mapping[int, tokenizers.AddedToken]) -> None:
+    """The older file does not say which tokens are special, and ignoring it would split them into pieces."""
+    listed = read_optional_json(files.folder / _OLD_ADDED_FILE)
+    if undeclared := listed.keys() - {token.content for token in declared.values()}:
         raise SpecjaxError(
-            f"added_tokens_decoder in the {_CONFIG_FILE} of {name} does not fit its tokenizer.json "
-            f"({error}); save the tokenizer again."
-        ) from error
+            f"{min(undeclared)!r} is in the {_OLD_ADDED_FILE} of {files.name} but not in added_tokens_decoder; "
+            "save the tokenizer again with Transformers."
+        )
 
 
 def check_same_tokens(target: Tokenizer, draft: Tokenizer) -> None:

@@ -15,6 +15,7 @@ from huggingface_hub import constants
 from specjax.errors import SpecjaxError
 from specjax.models.checkpoint import open_checkpoint
 from specjax.text.tokenizer import load_tokenizer
+from tests.text.pieces import train
 from tests.tiny import write_checkpoint
 
 REPO, COMMIT = "someone/tiny", "c" * 40
@@ -115,6 +116,18 @@ def test_only_the_indexed_shards_are_downloaded(hub):
     assert set(hub.downloads) == {"config.json", "model.safetensors.index.json", *shards}
 
 
+@pytest.mark.parametrize("wanted", ["tokenizer.json", "tokenizer.model"])
+def test_a_sentencepiece_model_is_downloaded_only_for_want_of_a_tokenizer_json(hub, wanted):
+    (hub.folder / "tokenizer.model").write_bytes(train().SerializeToString())
+    (hub.folder / "tokenization_internlm2.py").write_text("unwanted")
+    if wanted == "tokenizer.model":
+        (hub.folder / "tokenizer.json").unlink()
+    ids = load_tokenizer(REPO).encode("blue")
+    assert set(hub.downloads) == {wanted, "tokenizer_config.json"}
+    hub.requests.clear()
+    assert (load_tokenizer(REPO).encode("blue"), hub.requests) == (ids, [])
+
+
 def test_files_on_disk_cost_no_request(hub):
     load_everything()
     hub.requests.clear()
@@ -128,7 +141,11 @@ def test_an_interrupted_download_does_not_lose_end_of_sequence_ids(hub):
     assert open_checkpoint(REPO).config.eos_ids == (5,)
 
 
-def test_a_cache_without_a_file_listing_works_offline(hub, cache, monkeypatch):
+@pytest.mark.parametrize("has_json", [True, False])
+def test_a_cache_without_a_file_listing_works_offline(hub, cache, monkeypatch, has_json):
+    if not has_json:
+        (hub.folder / "tokenizer.json").unlink()
+        (hub.folder / "tokenizer.model").write_bytes(train().SerializeToString())
     snapshot = shutil.copytree(hub.folder, cache / "snapshots" / COMMIT)
     (cache / "refs").mkdir()
     (cache / "refs" / "main").write_text(COMMIT)
