@@ -9,8 +9,9 @@ export PROMPT
 demo: .venv/.runtime
 	@$(BIN)/specjax generate "$$PROMPT" --config configs/smollm2-360m.yaml
 
+# The interpreted GPU and TPU kernels are slow, and are left to accelerator-check.
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -k 'not interpreted'
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -22,7 +23,8 @@ wheel-check: .venv/.dev
 
 # With no device: the kernel tests on the newest JAX, compilation for GPUs and TPUs, and the report in small.
 accelerator-check: .venv/.runtime
-	python=$$($(PYTHON) scripts/environments.py) && $$python -m pytest -q tests/kernels tests/decoding/test_backends.py
+	python=$$($(PYTHON) scripts/environments.py) && $$python -m pytest -q tests/kernels tests/decoding/test_backends.py tests/decoding/test_tensor_parallel.py \
+		-k 'interpreted or not test_tensor_parallel'
 	$(PYTHON) scripts/compile_check.py
 	$(BIN)/python scripts/accelerator_report.py --small --out .venv/accelerator_report.json
 

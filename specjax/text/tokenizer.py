@@ -9,7 +9,6 @@ from specjax.errors import SpecjaxError
 from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import Json, read_optional_json, read_text
 from specjax.text.chat import CHAT_FILES, ChatTemplate, Messages, load_chat_template
-from specjax.text.conversion import convert_piece_model
 from specjax.text.spelling import Spelling
 
 _JSON_FILE, _PIECES_FILE = "tokenizer.json", "tokenizer.model"
@@ -69,6 +68,8 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
         declared = _declared_tokens(config, files.name)
         backend = _read_backend(files.folder / _JSON_FILE)
     else:
+        from specjax.text.conversion import convert_piece_model  # Few models need protobuf's import time.
+
         # Normalizing may put a space before a token, which would then match only after one.
         declared = _declared_tokens(config, files.name, normalized=False)
         backend = convert_piece_model(files.folder / _PIECES_FILE, config, declared)

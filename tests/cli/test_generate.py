@@ -9,6 +9,7 @@ import pytest
 
 from specjax.cli.options import gather
 from specjax.cli.rows import read_requests
+from specjax.presets import choose_preset
 from specjax.settings import Settings
 from tests.tiny import write_checkpoint
 
@@ -39,7 +40,7 @@ def test_json_has_the_documented_fields(generate):
     assert list(row) == ["id", "text", "token_ids", "finish_reason", "stats"]
     assert " ".join(row["stats"]) == (
         "method lossless backend prompt_tokens rounds drafted accepted mean_accepted_length kv_bytes_read "
-        "compile_seconds prefill_seconds decode_seconds"
+        "host_bytes_read compile_seconds prefill_seconds decode_seconds"
     )
     assert (row["id"], row["stats"]["prompt_tokens"], row["stats"]["rounds"]) == ("0", 5, 7)
     assert row["stats"]["kv_bytes_read"] == sum(range(6, 13)) * 256
@@ -99,7 +100,8 @@ def test_flags_override_set_which_overrides_the_config(tmp_path):
     "path", sorted((Path(__file__).parents[2] / "configs").glob("*.yaml")), ids=lambda p: p.name
 )
 def test_shipped_configs_load(path):
-    assert Settings(**gather(path, [], {}).settings).method == "draft"
+    options = gather(path, [], {})
+    assert choose_preset(Settings(**options.settings).method, options.draft_model is not None).uses_draft_model
 
 
 @pytest.mark.parametrize(

@@ -108,15 +108,18 @@ def test_the_penalty_counts_earlier_drafts_of_the_same_round(twins, method):
 
 
 def test_end_of_sequence_inside_a_block_ends_the_output_there(tiny, twins):
-    reference = outputs(run("plain", twins, [[9, 3]], 20))[0]
-    for index in range(11):
-        config = dataclasses.replace(tiny().config, eos_ids=(99, reference[index]))
-        params = Params(dataclasses.replace(tiny(), split=Split(config)), script_for([[9, 3]], [reference]))
-        result = run(SCRIPT, params, [[9, 3]], 20)
-        assert outputs(result) == [reference[: reference.index(reference[index]) + 1]]
-        assert result.lengths[0] == 1 + result.rounds[0] + result.accepted[0]
-        assert (result.tokens[0, result.lengths[0] :] == -1).all()
-    assert outputs(run(SCRIPT, params, [[9, 3]], 20, ignore_eos=True)) == [reference]
+    prompts, eos = [[first, second] for first in range(64) for second in range(4)], (99, 5, 17, 40)
+    references = outputs(run("plain", twins, prompts, 20))
+    ends = [next((at for at, token in enumerate(row) if token in eos), 19) for row in references]
+    assert set(ends) >= set(range(11))
+    model = dataclasses.replace(tiny(), split=Split(dataclasses.replace(tiny().config, eos_ids=eos)))
+    params = Params(model, script_for(prompts, references))
+    result = run(SCRIPT, params, prompts, 20)
+    assert result.tokens.tolist() == [
+        row[: end + 1] + [-1] * (19 - end) for row, end in zip(references, ends, strict=True)
+    ]
+    np.testing.assert_array_equal(result.lengths, 1 + result.rounds + result.accepted)
+    assert outputs(run(SCRIPT, params, prompts, 20, ignore_eos=True)) == references
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft"])

@@ -58,14 +58,14 @@ def exact_distribution(model, sampling, length):
     return np.concatenate(distribution)
 
 
-def goodness_of_fit(decoder, params, sampling, length=LENGTH, samples=SAMPLES):
+def goodness_of_fit(decoder, params, sampling, length=LENGTH, batch=BATCH):
     """A chi-square p-value, 0 if an impossible output occurred; and the share of drafts accepted."""
     batches = [
-        run(decoder, params, [PROMPT] * BATCH, length, seed=s, **sampling) for s in range(0, samples, BATCH)
+        run(decoder, params, [PROMPT] * batch, length, seed=s, **sampling) for s in range(0, SAMPLES, batch)
     ]
     result = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
     codes = np.ravel_multi_index(result.tokens.T, (VOCABULARY,) * length)
-    expected = exact_distribution(params.target, sampling, length) * samples
+    expected = exact_distribution(params.target, sampling, length) * SAMPLES
     observed = np.bincount(codes, minlength=len(expected))
     rate = result.accepted.sum() / max(result.drafted.sum(), 1)
     if observed[expected == 0].any():
@@ -90,7 +90,7 @@ def test_samples_follow_the_targets_exact_distribution(unlike, method, setting):
 
 
 def test_stopping_on_low_confidence_keeps_the_distribution(unlike):
-    wary, settings = Decoder(specjax.ModelDrafter(min_confidence=0.4)), SETTINGS["top-p"]
+    wary, settings = Decoder(specjax.ModelDrafter(min_confidence=0.7)), SETTINGS["top-p"]
     assert goodness_of_fit(wary, unlike, settings)[0] > 1e-3
     drafted = [
         run(each, unlike, [PROMPT] * BATCH, LENGTH, seed=0, **settings).drafted for each in (wary, "draft")
@@ -101,7 +101,7 @@ def test_stopping_on_low_confidence_keeps_the_distribution(unlike):
 def test_streaming_and_drafting_ahead_keep_the_distribution(unlike):
     """With one draft a round, those made ahead are used from the second round on."""
     decoder = Decoder(specjax.RunAhead(), FixedLength(1), specjax.StreamedKV(chunk=4, tail=1))
-    p_value, rate = goodness_of_fit(decoder, unlike, SETTINGS["top-p"], length=5, samples=10_000)
+    p_value, rate = goodness_of_fit(decoder, unlike, SETTINGS["top-p"], length=5, batch=100)
     assert p_value > 1e-3
     assert 0.02 < rate < 0.9
 
