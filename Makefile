@@ -23,7 +23,7 @@ wheel-check: .venv/.dev
 
 # With no device: the kernel tests on the newest JAX, compilation for GPUs and TPUs, and the report in small.
 accelerator-check: .venv/.runtime
-	python=$$($(PYTHON) scripts/environments.py) && $$python -m pytest -q tests/kernels tests/decoding/test_backends.py tests/decoding/test_tensor_parallel.py \
+	python=$$($(PYTHON) scripts/environments.py) && $$python -m pytest -q -n 2 tests/kernels tests/decoding/test_backends.py tests/decoding/test_tensor_parallel.py \
 		-k 'interpreted or not test_tensor_parallel'
 	$(PYTHON) scripts/compile_check.py
 	$(BIN)/python scripts/accelerator_report.py --small --out .venv/accelerator_report.json

@@ -4,10 +4,12 @@ It needs only the standard library, and keeps libtpu in an environment of its ow
 """
 
 import argparse
+import itertools
 import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -40,15 +42,14 @@ def main() -> None:
     arguments = parser.parse_args()
     command = [*without_network(), str(prepare("compile", COMPILERS)), "-m", "scripts.compile_worker"]
 
+    def fails(name: str) -> bool:
+        """A process each, since a compiler that meets something it cannot handle may abort."""
+        worker = [*command, name, *["--full"] * arguments.full]
+        return subprocess.run(worker, cwd=ROOT, env=os.environ | OFFLINE).returncode != 0
+
     print(HEADER, flush=True)
-    # A process each, since a compiler that meets something it cannot handle may abort.
-    failed = [
-        name
-        for name in arguments.case
-        if subprocess.run(
-            [*command, name, *["--full"] * arguments.full], cwd=ROOT, env=os.environ | OFFLINE
-        ).returncode
-    ]
+    with ThreadPoolExecutor(2) as pool:
+        failed = list(itertools.compress(arguments.case, pool.map(fails, arguments.case)))
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

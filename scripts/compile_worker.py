@@ -94,7 +94,7 @@ class Checker:
 
     def report(self, label: str, cells: list[Any], faults: Mapping[str, Any]) -> None:
         result = ", ".join(fault for fault, found in faults.items() if found)
-        print("", self.name, label, *cells, result or "ok", "", sep=" | ", flush=True)
+        print(f"| {' | '.join(map(str, [self.name, label, *cells, result or 'ok']))} |", flush=True)
         self.failed |= bool(result)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 NEWEST_JAX = "0.12.1"
-TESTS = ("pytest", "hypothesis", "scipy")
+TESTS = ("pytest", "pytest-xdist", "hypothesis", "scipy")
 # The CUDA plugin without NVIDIA's libraries can still compile; nvcc's package brings ptxas.
 COMPILERS = (f"jax[tpu]=={NEWEST_JAX}", f"jax-cuda13-plugin=={NEWEST_JAX}", "nvidia-cuda-nvcc>=13,<14")
 
