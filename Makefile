@@ -9,9 +9,12 @@ export PROMPT
 demo: .venv/.runtime
 	@$(BIN)/specjax generate "$$PROMPT" --config configs/smollm2-360m.yaml
 
-# The interpreted GPU and TPU kernels are slow, and are left to accelerator-check.
+# Tiny models spend their time compiling, so they get a quicker compiler; real weights get the one that users get.
+# The interpreted GPU and TPU kernels are left to accelerator-check.
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile -k 'not interpreted'
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false \
+		$(BIN)/pytest -q -n 2 --dist loadfile -m 'not real and not slow' -k 'not interpreted'
+	$(BIN)/pytest -q -m 'real and not slow'
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -25,13 +25,6 @@ def private_cache(tmp_path_factory):
     enable_compilation_cache()
 
 
-@pytest.fixture(autouse=True)
-def quick_compiler(request):
-    """Tiny models spend their time compiling. Real weights get the compiler that users get."""
-    is_tiny = jax.default_backend() == "cpu" and not request.node.get_closest_marker("real")
-    jax.config.update("jax_disable_most_optimizations", is_tiny)
-
-
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """`tiny_folder(**config)` is a checkpoint that several tests share, so none may change it."""

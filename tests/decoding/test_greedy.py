@@ -108,7 +108,7 @@ def test_the_penalty_counts_earlier_drafts_of_the_same_round(twins, method):
 
 
 def test_end_of_sequence_inside_a_block_ends_the_output_there(tiny, twins):
-    prompts, eos = [[first, second] for first in range(64) for second in range(4)], (99, 5, 17, 40)
+    prompts, eos = [[first, second] for first in range(64) for second in range(12)], (99, 5, 17, 40)
     references = outputs(run("plain", twins, prompts, 20))
     ends = [next((at for at, token in enumerate(row) if token in eos), 19) for row in references]
     assert set(ends) >= set(range(11))
