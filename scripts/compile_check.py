@@ -4,7 +4,6 @@ It needs only the standard library, and keeps libtpu in an environment of its ow
 """
 
 import argparse
-import itertools
 import os
 import shutil
 import subprocess
@@ -48,8 +47,13 @@ def main() -> None:
         return subprocess.run(worker, cwd=ROOT, env=os.environ | OFFLINE).returncode != 0
 
     print(HEADER, flush=True)
-    with ThreadPoolExecutor(2) as pool:
-        failed = list(itertools.compress(arguments.case, pool.map(fails, arguments.case)))
+    # libtpu allows one process at a time, so only GPU cases run beside a TPU's.
+    with ThreadPoolExecutor(1) as gpu, ThreadPoolExecutor(1) as tpu:
+        runs = {
+            name: (gpu if "h100" in CASES[name].topology else tpu).submit(fails, name)
+            for name in arguments.case
+        }
+    failed = [name for name, run in runs.items() if run.result()]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -108,7 +108,7 @@ def check_case(name: str, layers: int | None) -> bool:
         streaming: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
         checker.check(preset.name, "burst", preset.name, **streaming)
     checker.check("draft, prefill", "prefill", "draft")
-    if case.streaming_in_depth:
+    if case.streaming_in_depth and layers:  # More layers would tell nothing more.
         checker.check("plain, streamed, start", "start", "plain", offload="always")
         checker.check("plain, streamed, prefill", "prefill", "plain", offload="always")
         checker.check("plain, full restore", "burst", "plain", offload="always", full_restore=True)

@@ -92,9 +92,7 @@ def test_samples_follow_the_targets_exact_distribution(unlike, method, setting):
 def test_stopping_on_low_confidence_keeps_the_distribution(unlike):
     wary, settings = Decoder(specjax.ModelDrafter(min_confidence=0.4)), SETTINGS["top-p"]
     assert goodness_of_fit(wary, unlike, settings, length=5)[0] > 1e-3
-    drafted = [
-        run(each, unlike, [PROMPT] * BATCH, 5, seed=0, **settings).drafted for each in (wary, "draft")
-    ]
+    drafted = [run(each, unlike, [PROMPT] * BATCH, 5, seed=0, **settings).drafted for each in (wary, "draft")]
     assert 0 < (drafted[0] < drafted[1]).mean() < 1
 
 
