@@ -103,6 +103,7 @@ def midway(plan: Plan, params: specjax.Params, context: int) -> specjax.State:
         tokens=jnp.broadcast_to(jnp.arange(capacity.context)[None] % 7, state.tokens.shape),
         lengths=state.lengths + context + 1,
         limits=state.limits + capacity.context,
+        horizons=state.horizons + capacity.context,
         cached=state.cached + context,
         placement=jax.tree.map(lambda *each: jnp.concatenate(each), *rows),
         kv=jax.tree.map(fill, state.kv),

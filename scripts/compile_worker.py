@@ -51,8 +51,8 @@ class Checker:
             for rank in (POOL, HISTORY)
         }
         if program == "start":
-            layout = jax.tree.map(lambda leaf: leaf.sharding, state)
-            traced = jax.jit(empty_state, out_shardings=layout).trace(plan.decoder, params, plan.capacity)
+            # The unused weights say which devices it is for.
+            traced = jax.jit(empty_state, keep_unused=True).trace(plan.decoder, params, plan.capacity)
         else:
             traced = trace_program(program, plan.decoder, params, state, self.hardware.backend.prefill_chunk)
         compiled = self.hardware.compile(traced)
@@ -64,6 +64,7 @@ class Checker:
         # Prefill never needs the output of the drafter's last layer.
         layers = sum(model.config.num_layers for model in models) - (program == "prefill")
         streams = history and program != "start" and not settings.get("full_restore")
+        pipelines = 1 if program == "prefill" else 2  # A batch has one for cohorts and one for the rest.
         faults = {
             "does not fit": compiled.device > self.case.memory,
             "kernels missing": program != "start" and kernels < layers,
@@ -71,7 +72,8 @@ class Checker:
             # One layer's pool is a few percent of them all, so a copy of it could hide under that limit.
             "copies a pool": hlo.copies_any(compiled.text, sizes[POOL] + sizes[HISTORY]),
             "history is not once on the host": not history <= compiled.host <= 1.01 * history,
-            "transfers are not overlapped": streams and overlapped < 2 * models[0].config.num_layers,
+            "transfers are not overlapped": streams
+            and overlapped < 2 * pipelines * models[0].config.num_layers,
             "overlap where there can be none": overlapped and not streams,
         }
         cells = [kernels, overlapped, f"{compiled.device / 1e9:.2f}", f"{compiled.host / 1e9:.2f}"]

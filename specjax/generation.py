@@ -69,12 +69,14 @@ def prefill(
     lengths = jnp.full(batch, width if lengths is None else lengths, jnp.int32).clip(0, width)
 
     context, chunk = min(width + max_tokens, context_length), min(width, backend.prefill_chunk)
+    if reason := backend.unsupported(params.target.config.head_dim, decoder.store.page_size):
+        raise SpecjaxError(f"the {backend.name} kernels cannot read this store: {reason}; use a larger chunk")
     capacity, placement = equal_shares(decoder, batch, context, widest=max(chunk, decoder.max_drafts + 1))
     state = empty_state(decoder, params, capacity)
     rows = jnp.arange(batch)
     tokens = jnp.pad(prompts, ((0, 0), (0, context - width)))
-    limits = jnp.minimum(lengths + max_tokens, context)
-    state = admit(state, rows, tokens, lengths, limits, for_rows(sampling, batch), placement)
+    horizons = jnp.minimum(lengths + max_tokens, context)
+    state = admit(state, rows, tokens, lengths, horizons, for_rows(sampling, batch), placement)
     return lax.while_loop(
         lambda state: (state.cached < state.prompt_lengths).any(),
         lambda state: prefill_chunk(decoder, params, state, rows, chunk)[0],

@@ -24,6 +24,7 @@ def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
         lengths=zeros,
         prompt_lengths=zeros,
         limits=zeros,
+        horizons=zeros,
         cached=zeros,
         sampling=for_rows(Sampling(), capacity.batch),
         allowance=Allowance(zeros + MAX_DRAFTS, zeros + MAX_DRAFTS),
@@ -38,17 +39,18 @@ def admit(
     rows: Int[Array, " rows"],
     tokens: Int[Array, "rows context"],
     lengths: Int[Array, " rows"],
-    limits: Int[Array, " rows"],
+    horizons: Int[Array, " rows"],
     sampling: RowSampling,
     placement: Placement,
 ) -> State:
-    """Replaces some rows' requests. `placement` must cover `limits`. An empty prompt idles a row."""
+    """Replaces some rows' requests. An empty prompt idles a row."""
     return replace(
         state,
         tokens=state.tokens.at[rows].set(tokens),
         lengths=state.lengths.at[rows].set(lengths),
         prompt_lengths=state.prompt_lengths.at[rows].set(lengths),
-        limits=state.limits.at[rows].set(limits),
+        limits=state.limits.at[rows].set(horizons.clip(max=tokens.shape[1])),
+        horizons=state.horizons.at[rows].set(horizons),
         cached=state.cached.at[rows].set(0),
         sampling=jax.tree.map(lambda old, new: old.at[rows].set(new), state.sampling, sampling),
         placement=jax.tree.map(lambda old, new: old.at[rows].set(new), state.placement, placement),
@@ -64,7 +66,7 @@ def prefill_chunk(
     counts = remaining.clip(0, width)
     span = Span(rows, read_tokens(state.tokens[rows], starts, width), starts, counts, is_prompt=True)
     block, placement = (
-        Block(span.tokens, starts, counts, state.limits[rows]),
+        Block(span.tokens, starts, counts, state.horizons[rows]),
         jax.tree.map(lambda all: all[rows], state.placement),
     )
     kv, hidden, _ = decoder.store.extend(params.target, state.kv, placement, block)

@@ -38,7 +38,7 @@ def verify(decoder: Decoder, params: Params, state: State, proposal: Proposal) -
 
     store, placement = decoder.store, state.placement
     kv, hidden, from_host = store.extend(
-        target, state.kv, placement, Block(block, starts, counts, state.limits)
+        target, state.kv, placement, Block(block, starts, counts, state.horizons)
     )
     logits = unembed(target, hidden, jnp.arange(block.shape[1])[None] < counts[:, None])
     state, info = commit(params, replace(state, tokens=tokens), logits, proposal, active)

@@ -36,3 +36,7 @@ class Settings:
         check_fields(self)
         if self.kv_tokens is not None and self.device_kv_bytes is not None:
             raise SpecjaxError("kv_tokens and device_kv_bytes both set the KV budget; give only one")
+        if (self.offload_chunk or 0) % (step := 2 * self.page_size):
+            raise SpecjaxError(
+                f"offload_chunk must be a multiple of {step}, twice page_size; change one of them"
+            )

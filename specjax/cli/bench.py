@@ -13,12 +13,13 @@ from rich.table import Table
 
 from specjax.cli import options as shared
 from specjax.cli.output import stderr_console, write_json
-from specjax.cli.rows import Row, read_requests, tokenized
+from specjax.cli.rows import Row, context_for, read_requests, tokenized
 from specjax.engine import Engine, Request
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.evaluation.timing import Result, compare
 from specjax.presets import PRESETS
+from specjax.settings import Settings
 
 RESULT_VERSION = 1
 PROMPTS = (
@@ -56,11 +57,12 @@ def bench(
 
     shared.join(options)
     target, small = Source(options.model), Source(options.draft_model) if options.draft_model else None
-    requests = load_requests(Engine(target, **settings), input_file, defaults, settings.get("batch_size", 1))
-    # Several engines must fit in memory together.
-    longest = max(len(request.prompt_token_ids or ()) + request.max_tokens for request in requests)
-    settings.setdefault("max_context", min(1 << longest.bit_length(), target.config.context_length))
+    rows = load_rows(input_file, defaults, Settings(**settings).batch_size)
+    settings.setdefault(
+        "max_context", context_for(rows, target)
+    )  # Several engines must fit in memory together.
     engines = {name: Engine(target, draft_model=small, method=name, **settings) for name in methods}
+    requests = all_good(rows, engines["plain"])
 
     console = stderr_console()
     with Progress(console=console, disable=not console.is_terminal, transient=True) as bar:
@@ -73,11 +75,15 @@ def bench(
         Console().print(to_table(results))
 
 
-def load_requests(engine: Engine, path: Path | None, defaults: dict[str, Any], batch: int) -> list[Request]:
+def load_rows(path: Path | None, defaults: dict[str, Any], batch: int) -> list[Row]:
     prompts = itertools.islice(itertools.cycle(PROMPTS), max(len(PROMPTS), batch))
     built_in = [Row(None, "built-in prompt", Request(prompt, **defaults)) for prompt in prompts]
+    return read_requests(path, defaults) if path else built_in
+
+
+def all_good(rows: Sequence[Row], engine: Engine) -> list[Request]:
     requests = []
-    for row in (tokenized(row, engine) for row in (read_requests(path, defaults) if path else built_in)):
+    for row in (tokenized(row, engine) for row in rows):
         if isinstance(row.request, SpecjaxError):
             raise SpecjaxError(f"{row.place}: {row.request}")
         requests.append(row.request)

@@ -12,8 +12,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from specjax.cli import options as shared
 from specjax.cli.files import read_text
 from specjax.cli.output import OrderedOutput, stderr_console, summary
-from specjax.cli.rows import Row, read_requests, tokenized
+from specjax.cli.rows import Row, context_for, read_requests, tokenized
 from specjax.engine import Engine, Request
+from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.presets import PRESETS, choose_preset
 
@@ -63,7 +64,11 @@ def generate(
     rows = collect_rows(prompt, input_file, options.defaults)
     settings = {"batch_size": min(len(rows), DEFAULT_BATCH)} | options.settings
     shared.join(options)
-    engine = Engine(options.model, draft_model=options.draft_model, **settings)
+    target = Source(options.model)
+    if settings.get("offload", preset.offload) != "never" and "max_context" not in settings:
+        settings["max_context"] = context_for(rows, target)  # It decides how the KV budget is split.
+    small = target if options.draft_model == options.model else options.draft_model
+    engine = Engine(target, draft_model=small, **settings)
     rows = [tokenized(row, engine) for row in rows]
     if input_file is None and isinstance(rows[0].request, SpecjaxError):
         raise rows[0].request

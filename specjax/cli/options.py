@@ -2,9 +2,11 @@
 
 import dataclasses
 import os
+import re
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +27,7 @@ SETTING_KEYS = scalar_types(Settings)
 HOST_KEYS = {"coordinator": str, "num_processes": int, "process_id": int}
 KEYS = {"model": str, "draft_model": str, **HOST_KEYS, **SETTING_KEYS, **REQUEST_KEYS}
 NULLS = ("", "null", "~")
+SIZE = re.compile(r"(\d+\.?\d*(?:e\d\d?)?) ?(?:([kMGT])(i?)B)?")  # such as 8e9, 8GB or 7.5 GiB
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 # Flags that more than one command takes.
@@ -134,6 +137,8 @@ def convert(key: str, value: Any) -> Any:
         return value
     if kind is bool:
         return BOOLEANS.get(value.lower(), value)
+    if key.endswith("_bytes") and (size := SIZE.fullmatch(value)):
+        return int(Decimal(size[1]) * (1024 if size[3] else 1000) ** " kMGT".index(size[2] or " "))
     try:
         return value if kind is None else kind(value)
     except ValueError:

@@ -1,12 +1,15 @@
 """Turns the rows of an input file into requests. A bad row spoils only itself."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from specjax.cli.files import read_rows
 from specjax.engine import Engine, Request
+from specjax.engine.request import encode
+from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
 
@@ -46,6 +49,17 @@ def to_request(row: Any, defaults: Mapping[str, Any]) -> Request | SpecjaxError:
         return Request(**{**defaults, **given})
     except SpecjaxError as error:
         return error
+
+
+def context_for(rows: Iterable[Row], source: Source) -> int:
+    """A `max_context` that holds every good row. It is rounded up, so that like runs share their programs."""
+    config, longest = source.config, 2
+    for request in (row.request for row in rows if isinstance(row.request, Request)):
+        with contextlib.suppress(SpecjaxError):  # The engine reports a bad row.
+            ids = encode(request, source.tokenizer, config.vocab_size, config.context_length)
+            longest = max(longest, config.context_length if ids is None else len(ids) + request.max_tokens)
+    step = 1 << max(0, longest.bit_length() - 5)
+    return min(longest + -longest % step, config.context_length)
 
 
 def tokenized(row: Row, engine: Engine) -> Row:

@@ -7,8 +7,10 @@ from jaxtyping import Array, Int, Key
 
 from specjax.decoder import Drafter
 from specjax.drafters.model import DraftCache, Drafting, ModelDrafter, draft_keys, no_probs
+from specjax.fields import check_fields, option
 from specjax.kv.placement import Capacity
 from specjax.sampling import Use, round_keys
+from specjax.schedules.base import MAX_DRAFTS
 from specjax.state import Params, Proposal, Span, State, read_tokens, write_tokens
 from specjax.structs import part, pytree
 
@@ -33,7 +35,10 @@ class RunAhead(Drafter):
     that would have been drawn afterwards, with the same keys. Otherwise they are dropped.
     """
 
-    max_drafts: int = 7  # made ahead
+    max_drafts: int = option(7, 0, MAX_DRAFTS)  # made ahead
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     def init(self, params: Params, capacity: Capacity) -> Ahead:
         zeros, width = jnp.zeros(capacity.batch, jnp.int32), self.max_drafts + 1

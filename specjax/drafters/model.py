@@ -77,7 +77,7 @@ class ModelDrafter(Drafter):
             return state
         model, cache, rows = params.drafter, state.drafter, span.rows
         counts = jnp.where(state.prompt_lengths[rows] < model.config.context_length, span.counts, 0)
-        block = Block(span.tokens, span.starts, counts, state.limits[rows])
+        block = Block(span.tokens, span.starts, counts, state.horizons[rows])
         kv, _ = paged.extend(model, cache.kv, state.placement.drafter_table[rows], block)
         return replace(state, drafter=DraftCache(kv, cache.cached.at[rows].set(span.starts + span.counts)))
 
@@ -110,7 +110,7 @@ class ModelDrafter(Drafter):
             cache, ends = state.drafter, state.lengths + drafted
             counts = jnp.where(unfinished(so_far), (ends - cache.cached).clip(max=PASS_WIDTH), 0)
             unseen = Block(
-                read_tokens(state.tokens, cache.cached, PASS_WIDTH), cache.cached, counts, state.limits
+                read_tokens(state.tokens, cache.cached, PASS_WIDTH), cache.cached, counts, state.horizons
             )
             kv, hidden = paged.extend(model, cache.kv, state.placement.drafter_table, unseen)
             cache = DraftCache(kv, cache.cached + counts)

@@ -128,6 +128,8 @@ class Controller:
         workload = Workload.of(len(jobs), tokens, self._host_bytes)
         width = self._chooser.choose(workload) if self._fixed_width is None else self._fixed_width
         ahead = self._gate.grant(workload, width, self._host_bytes) if self._gate else MAX_DRAFTS
+        if self._fixed_width is None and all(job.is_seeded for job in jobs.values()):
+            width = STEADY_WIDTH
         self._planned = workload, width, ahead
         caps: Any = [np.full(self._batch, each, np.int32) for each in (width, ahead)]
         if self._fixed_width is None:  # Sampled tokens depend on the width, and a seed must repeat them.

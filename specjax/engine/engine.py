@@ -77,7 +77,8 @@ class Engine:
             count, remedy = f"over {2 * context}" if ids is None else len(ids), "shorten it"
             if context < self._target.config.context_length:
                 remedy += ", or raise max_context or the KV budget if memory allows"
-                remedy += ", or set offload=auto" if self._plan.settings.offload == "never" else ""
+                resident = self._plan.settings.offload == "never"
+                remedy += ", or set offload=auto" if resident else ", or lower offload_tail or prefill_chunk"
             raise SpecjaxError(
                 f"the prompt has {count} tokens, but the context holds {context}, answer included; {remedy}"
             )
@@ -124,17 +125,21 @@ class Engine:
         shortest = min(source.config.context_length for source in self._sources)
 
         def make_job(index: int, request: Request, prompt: list[int]) -> Job:
-            limit = min(len(prompt) + request.max_tokens, self._plan.capacity.context)
+            horizon = min(len(prompt) + request.max_tokens, self._target.config.context_length)
+            limit = min(horizon, self._plan.capacity.context)
+            past_drafter = (
+                f"no drafts past the draft model's context of {shortest}" if limit > shortest else None
+            )
             stats = Stats(
                 method=self._preset.name,
                 lossless=self._plan.decoder.lossless,
                 backend=scheduler.runner.params.target.backend.name,
                 prompt_tokens=len(prompt),
                 compile_seconds=compile_seconds,
-                note=f"no drafts past the draft model's context of {shortest}" if limit > shortest else None,
+                note=past_drafter or self._plan.advice(limit),
             )
             text = TextStream(self._target.tokenizer, request.stop, prompt)
-            return Job(index, request, prompt, limit, self._target.config.eos_ids, text, stats, outbox)
+            return Job(index, request, prompt, horizon, limit, self._target.config.eos_ids, text, stats, outbox)
 
         jobs = [make_job(index, *request) for index, request in enumerate(requests)]
         scheduler.waiting.extend(jobs)

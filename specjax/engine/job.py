@@ -23,6 +23,7 @@ class Job:
         index: int,
         request: Request,
         prompt: list[int],
+        horizon: int,
         limit: int,
         eos_ids: Collection[int],
         text: TextStream,
@@ -30,7 +31,7 @@ class Job:
         outbox: Outbox,
     ) -> None:
         self.index, self.request, self.prompt, self.limit, self.stats = index, request, prompt, limit, stats
-        self.prefilled = 0
+        self.horizon, self.prefilled = horizon, 0
         self.output: list[int] = []
         self.finished = False
         self._eos_ids = () if request.ignore_eos else eos_ids

@@ -1,6 +1,8 @@
 """Settles what the settings leave open, from the method and the memory at hand."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -10,7 +12,7 @@ from specjax.engine.control import STEADY_WIDTH, Controller
 from specjax.engine.sizing import Budget, plan_memory
 from specjax.errors import SpecjaxError
 from specjax.kv.allocator import Allocator
-from specjax.kv.placement import Capacity
+from specjax.kv.placement import Capacity, Claim
 from specjax.memory import link_speed
 from specjax.presets import Preset
 from specjax.settings import Settings
@@ -39,17 +41,33 @@ class Plan:
             self.capacity.batch, width, link_speed() * self.settings.tensor_parallel if gated else None
         )
 
+    @functools.cached_property
+    def _claims(self) -> Callable[[int], list[Claim]]:
+        return self.allocator().claims
+
+    def advice(self, limit: int) -> str | None:
+        """For a request that has to stream only because the budget was split for longer ones."""
+        whole = self.capacity.pages_for(limit)
+        resident_bytes = (
+            whole * self.capacity.page_size * (self.budget.target_token + self.budget.drafter_token)
+        )
+        if (
+            self.settings.offload == "auto"
+            and whole > self.capacity.pages
+            and resident_bytes <= self.budget.device
+        ):
+            return f"the KV budget is split for contexts of {self.capacity.context}; lower max_context to stay resident"
+        return None
+
     def require_host_memory(self, limit: int) -> None:
         """Refuses a request that could not run even alone."""
-        claims = self.decoder.store.claims(self.capacity, limit)[
-            : 1 if self.settings.offload == "always" else None
-        ]
-        needed = min(claim.host_chunks for claim in claims if claim.pages <= self.capacity.pages)
+        needed = min(claim.host_chunks for claim in self._claims(limit) if claim.pages <= self.capacity.pages)
         if needed > self.capacity.host_chunks:
             size = needed * self.decoder.store.chunk * self.budget.target_token  # type: ignore[attr-defined]
+            remedy = self.advice(limit) or "shorten it, free some memory or raise host_kv_bytes"
             raise SpecjaxError(
                 f"not enough host memory for the history of {limit} tokens, answer included: {size:,} bytes "
-                f"needed, {self.budget.host:,} allowed; shorten it, free some memory or raise host_kv_bytes"
+                f"needed, {self.budget.host:,} allowed; {remedy}"
             )
 
 

@@ -64,7 +64,7 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
 
 
 def request_arrays(
-    like: State, prompt: Sequence[int], limit: int, sampling: Sampling, placement: Placement | None
+    like: State, prompt: Sequence[int], horizon: int, sampling: Sampling, placement: Placement | None
 ) -> tuple[Any, ...]:
     """The arguments of `admit` for one row, built on the host."""
     tokens = zeros(like.tokens, 1)
@@ -72,8 +72,8 @@ def request_arrays(
     settings: Any = {
         name: np.array([value], getattr(like.sampling, name).dtype) for name, value in vars(sampling).items()
     }
-    lengths, limits = np.array([[len(prompt)], [limit]], np.int32)
-    return tokens, lengths, limits, RowSampling(**settings), placement or zeros(like.placement, 1)
+    lengths, horizons = np.array([[len(prompt)], [horizon]], np.int32)
+    return tokens, lengths, horizons, RowSampling(**settings), placement or zeros(like.placement, 1)
 
 
 def zeros(like: Any, rows: int) -> Any:
@@ -105,9 +105,9 @@ class Runner:
         vars(self).pop("state", None)
 
     def admit(
-        self, row: int, prompt: Sequence[int], limit: int, sampling: Sampling, placement: Placement | None
+        self, row: int, prompt: Sequence[int], horizon: int, sampling: Sampling, placement: Placement | None
     ) -> None:
-        request = request_arrays(self.state, prompt, limit, sampling, placement)
+        request = request_arrays(self.state, prompt, horizon, sampling, placement)
         self.state = self.admit_program(self.state, np.array([row], np.int32), *request)
 
     def idle(self, row: int) -> None:

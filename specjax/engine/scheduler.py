@@ -92,7 +92,9 @@ class Scheduler:
             if placement is None:
                 return
             self.running[row] = self.waiting.popleft()
-            self.runner.admit(row, job.prompt, job.limit, job.sampling(self._seeds.getrandbits(32)), placement)
+            self.runner.admit(
+                row, job.prompt, job.horizon, job.sampling(self._seeds.getrandbits(32)), placement
+            )
 
     def _release(self, row: int) -> None:
         del self.running[row]

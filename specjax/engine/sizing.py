@@ -119,8 +119,6 @@ def plan_streaming(
 def chunk_sizes(settings: Settings) -> list[int]:
     """To try in turn. A smaller chunk makes a smaller ring, but slower transfers and prefill."""
     step = 2 * settings.page_size
-    if settings.offload_chunk is None:
-        return [-(-(StreamedKV.chunk >> halvings) // step) * step for halvings in range(4)]
-    if settings.offload_chunk % step:
-        raise SpecjaxError(f"offload_chunk must be a multiple of {step}, twice page_size; change one of them")
-    return [settings.offload_chunk]
+    if settings.offload_chunk is not None:
+        return [settings.offload_chunk]
+    return [-(-(StreamedKV.chunk >> halvings) // step) * step for halvings in range(4)]

@@ -83,8 +83,7 @@ class Pipeline(Reader):
             front, so_far = carry
             back = self.fetch(layer, step, 1, front.halves_fetched)
             so_far = self.consume(so_far, q, front.buffers, step)
-            # Without this, XLA starts both transfers together or neither, and one kernel overlaps nothing.
-            back, so_far, step = lax.optimization_barrier((back, so_far, step))
+            back, so_far, step = halfway(back, so_far, step)
             wraps, following = jnp.divmod(step + 1, self.steps)
             front = self.fetch(layer + wraps, following, 0, back.halves_fetched) if more else back
             return front, self.consume(so_far, q, back.buffers, step)
@@ -95,6 +94,18 @@ class Pipeline(Reader):
         final = (self.steps - 1).clip(0)
         carry = lax.fori_loop(0, final, one_cohort, (ready, so_far))
         return lax.fori_loop(final, self.steps, functools.partial(one_cohort, more=False), carry)
+
+
+def halfway(back: Progress, so_far: Partial, step: Int[Array, ""]) -> tuple[Progress, Partial, Int[Array, ""]]:
+    """Makes the next fetch wait until the buffer that it fills has been read, and the other has arrived.
+
+    XLA would otherwise overlap one kernel with nothing, or fetch into a third buffer and copy. On a CPU it
+    ignores barriers, so there the step takes a zero that it cannot know beforehand.
+    """
+    return lax.platform_dependent(
+        cpu=lambda: (back, so_far, step + jnp.isposinf(so_far.logsumexp[0, 0, 0]).astype(jnp.int32)),
+        default=lambda: lax.optimization_barrier((back, so_far, step)),
+    )
 
 
 @pytree

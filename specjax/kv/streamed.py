@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.errors import SpecjaxError
+from specjax.fields import check_fields
 from specjax.kv import history, paged
 from specjax.kv.history import Chunks, History
 from specjax.kv.placement import Capacity, Claim, Placement
@@ -39,6 +40,7 @@ class StreamedKV(ResidentKV):
     restore: bool = False
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if self.chunk < 2 or self.chunk % 2 or self.tail < 0:
             raise SpecjaxError(
                 f"streaming needs an even chunk and a tail of 0 or more, not {self.chunk} and {self.tail}"
@@ -58,6 +60,10 @@ class StreamedKV(ResidentKV):
         ]
 
     def allocate(self, model: Model, capacity: Capacity) -> Tiers:
+        if model.backend.name == "tpu-interpreted":
+            raise SpecjaxError(
+                "JAX's TPU interpreter cannot run with host memory; use gpu-interpreted to stream"
+            )
         on_host = history.allocate(model, max(1, capacity.host_chunks), self.chunk, capacity.page_size)
         return Tiers(super().allocate(model, capacity), on_host, capacity.widest)
 

@@ -61,17 +61,17 @@ class YarnScaling:
 class DynamicScaling:
     """Dynamic NTK: raises the base for a request that may pass the original context, by how far it may.
 
-    The base follows the request's limit, not its current length. Otherwise a token's keys would depend on how
+    The base follows the request's horizon, not its current length. Otherwise a token's keys would depend on how
     many drafts were verified with it, and speculation would change the output.
     """
 
     factor: float
     original_length: int
 
-    def for_limits(
-        self, frequencies: Float32[np.ndarray, " pairs"], limits: Int[Array, " batch"]
+    def for_horizons(
+        self, frequencies: Float32[np.ndarray, " pairs"], horizons: Int[Array, " batch"]
     ) -> Float32[Array, "batch 1 pairs"]:
-        excess = (limits - self.original_length).astype(jnp.float32)[:, None, None]
+        excess = (horizons - self.original_length).astype(jnp.float32)[:, None, None]
         stretch = 1 + jnp.maximum(excess, 0) * (self.factor / self.original_length)
         # A base of theta * stretch ** (dim / (dim - 2)) keeps the first pair and slows the last by `stretch`.
         powers = np.linspace(0, -1, len(frequencies), dtype=np.float32)[None, None, :]
@@ -102,15 +102,15 @@ class Rope:
 
 
 def rotation(
-    rope: Rope, head_dim: int, positions: Int[Array, "batch width"], limits: Int[Array, " batch"]
+    rope: Rope, head_dim: int, positions: Int[Array, "batch width"], horizons: Int[Array, " batch"]
 ) -> tuple[Float32[Array, "batch width pairs"], Float32[Array, "batch width pairs"]]:
     """The cosines and sines for `rotate`, computed once and shared by all layers.
 
-    `limits` is the length that each row's request may reach. Only dynamic scaling reads it.
+    `horizons` is the length that each row's request may reach. Only dynamic scaling reads it.
     """
     frequencies = rope.frequencies(head_dim)
     by_row = (
-        rope.scaling.for_limits(frequencies, limits)
+        rope.scaling.for_horizons(frequencies, horizons)
         if isinstance(rope.scaling, DynamicScaling)
         else frequencies[None, None, :]
     )

@@ -26,7 +26,7 @@ class Block(NamedTuple):
     tokens: Int[Array, "batch width"]
     starts: Int[Array, " batch"]
     counts: Int[Array, " batch"]
-    limits: Int[Array, " batch"]  # the length that the row's request may reach
+    horizons: Int[Array, " batch"]  # the length that the row's request asks to reach
 
 
 @pytree
@@ -132,7 +132,9 @@ def forward(
     config, split, backend = model.config, model.split, model.backend
     offsets = jnp.arange(block.tokens.shape[1])[None]
     positions, live = block.starts[:, None] + offsets, offsets < block.counts[:, None]
-    angles = computed_once(lambda: rotation(config.rope, config.head_dim, positions, block.limits), live.any())
+    angles = computed_once(
+        lambda: rotation(config.rope, config.head_dim, positions, block.horizons), live.any()
+    )
     x = embed(model, block.tokens)
     for index, layer in enumerate(model.layers):
         carry, attended = attend(carry, index, *before_attention(split, backend, layer, x, angles, live))

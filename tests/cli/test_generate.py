@@ -127,6 +127,21 @@ def test_a_bad_option_is_one_line_and_status_2(generate, arguments, cause):
     assert_refused(generate(*arguments), cause)
 
 
+def test_the_budget_is_split_for_the_rows_at_hand(generate, tiny_folder):
+    """Split for the model's whole context, it would leave the target too little for this prompt."""
+    model = tiny_folder(max_position_embeddings=2048)
+    models = ["--model", model, "--draft-model", model, "--method", "specstream"]
+    (row,) = generate("x" * 600, *models, "--set", "device_kv_bytes=0.6MB", "--json").rows
+    assert (row["stats"]["host_bytes_read"], "note" in row["stats"]) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("8e9", 8 * 10**9), ("1.5 GiB", 3 << 29), ("2kB", 2000), ("77", 77)]
+)
+def test_sizes_may_have_units(text, size):
+    assert gather(None, [f"host_kv_bytes={text}"], {"model": "m"}).settings == {"host_kv_bytes": size}
+
+
 def test_a_pool_too_large_for_memory_is_refused(generate, tiny_folder):
     model = tiny_folder(max_position_embeddings=2**24)
     outcome = generate("hi", "--model", model, "--batch-size", 4096, "--set", f"device_kv_bytes={10**13}")

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scripts.shapes import BFLOAT16, MODELS
-from specjax import Engine, SpecjaxError
+from specjax import Engine, Params, SpecjaxError
 from specjax.engine.plan import make_plan
 from specjax.engine.sizing import Budget
 from specjax.kv.paged import bytes_per_token
 from specjax.models.split import Split
 from specjax.presets import PRESETS
 from specjax.settings import Settings
-from tests.helpers import REPETITIVE, all_free, ids, tokens, traffic
+from tests.helpers import REPETITIVE, all_free, ids, outputs, run, tokens, traffic
 
 TOKEN_BYTES = 512  # the tiny target's; its one-layer drafter takes half as much
 SMALL_RINGS = {"dtype": "float32", "page_size": 2, "prefill_chunk": 6, "offload_chunk": 4, "offload_tail": 2}
@@ -88,6 +88,19 @@ def test_too_little_host_memory_refuses_one_request_and_the_running_ones_go_on(p
         tight.generate(ids([1] * 90, max_tokens=10))
     assert list(running)[-1].completion.token_ids == plain.generate(request).token_ids
     assert all_free(tight)
+
+
+def test_a_request_that_streams_for_the_sake_of_longer_ones_is_told_so():
+    plan = make_plan(PRESETS["specstream"], Settings(**SMALL_RINGS), Budget(150, 1000, 2, 1), 100)
+    assert (plan.capacity.pages, plan.capacity.drafter_pages) == (12, 50)
+    assert [bool(plan.advice(limit)) for limit in (24, 25, 50, 51)] == [False, True, True, False]
+
+
+def test_a_budget_that_cuts_a_request_short_leaves_its_dynamic_rope_alone(tiny, tiny_folder):
+    scaled = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+    engine = Engine(tiny_folder(**scaled), dtype="float32", page_size=4, kv_tokens=80)
+    (whole,) = outputs(run("plain", Params(tiny(**scaled)), [list(range(40))], 200))
+    assert engine.generate(ids(list(range(40)), max_tokens=200)).token_ids == whole[:40]
 
 
 def test_no_program_copies_the_history(tiny_folder):

@@ -1,0 +1,21 @@
+"""The compile check's readings of a schedule, on lines cut down from real programs."""
+
+from scripts import hlo
+
+KERNEL = '  %k = f32[4] custom-call(%q), metadata={op_name="specjax_attention"}'
+START = "  %a.1 = ((bf16[9,8]{1,0:S(5)}), bf16[1,8]{1,0}) dynamic-slice-start(%history, %index)"
+DONE = "  %b = bf16[1,8]{1,0} dynamic-slice-done(%a.1)"
+
+
+def test_only_a_kernel_inside_a_transfer_from_the_host_is_overlapped():
+    def overlapped(*lines):
+        return hlo.count_overlapped_kernels("\n".join(lines))
+
+    assert overlapped(KERNEL, START, KERNEL, DONE, KERNEL) == 1
+    assert overlapped(START, DONE, KERNEL) == overlapped(START.replace(":S(5)", ""), KERNEL, DONE) == 0
+
+
+def test_a_copy_is_known_by_its_size():
+    line = "  %c = bf16[16,8,128]{2,1,0} copy(%pool)"
+    assert hlo.copies_any(line, [16 * 8 * 128])
+    assert not hlo.copies_any(line, [8 * 128])
