@@ -47,16 +47,10 @@ class Plan:
 
     def advice(self, limit: int) -> str | None:
         """For a request that has to stream only because the budget was split for longer ones."""
-        whole = self.capacity.pages_for(limit)
-        resident_bytes = (
-            whole * self.capacity.page_size * (self.budget.target_token + self.budget.drafter_token)
-        )
-        if (
-            self.settings.offload == "auto"
-            and whole > self.capacity.pages
-            and resident_bytes <= self.budget.device
-        ):
-            return f"the KV budget is split for contexts of {self.capacity.context}; lower max_context to stay resident"
+        capacity, budget = self.capacity, self.budget
+        could_hold = budget.device // (capacity.page_size * (budget.target_token + budget.drafter_token))
+        if self.settings.offload == "auto" and capacity.pages < capacity.pages_for(limit) <= could_hold:
+            return f"the KV budget is split for {capacity.context} tokens; lower max_context to stay resident"
         return None
 
     def require_host_memory(self, limit: int) -> None:
