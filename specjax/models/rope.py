@@ -126,5 +126,10 @@ def rotate(
     """Rotate in float32 and return `x`'s dtype. Channel `i` pairs with channel `i + head_dim / 2`."""
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     cos, sin = cos[:, :, None, :], sin[:, :, None, :]
-    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return rotated.astype(x.dtype)
+    halves = product(first, cos) - product(second, sin), product(second, cos) + product(first, sin)
+    return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+
+
+def product(a: Float32[Array, "..."], b: Float32[Array, "..."]) -> Float32[Array, "..."]:
+    """The maximum keeps it out of a fused multiply-add, which XLA forms differently at different widths."""
+    return jnp.maximum(a * b, jnp.finfo(jnp.float32).min)
