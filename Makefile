@@ -9,12 +9,12 @@ export PROMPT
 demo: .venv/.runtime
 	@$(BIN)/specjax generate "$$PROMPT" --config configs/smollm2-360m.yaml
 
-# Tiny models spend their time compiling, so they get a quicker compiler; real weights get the one that users get.
+# Tiny models spend their time compiling, so they get a quicker compiler. The second run has the one that users get.
 # The interpreted GPU and TPU kernels are left to accelerator-check.
 test: .venv/.dev
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false \
-		$(BIN)/pytest -q -n 2 --dist loadfile -m 'not real and not slow' -k 'not interpreted'
-	$(BIN)/pytest -q -m 'real and not slow'
+		$(BIN)/pytest -q -n 2 --dist loadfile -m 'not (real or rounding or slow)' -k 'not interpreted'
+	$(BIN)/pytest -q -m '(real or rounding) and not slow'
 
 lint: .venv/.dev
 	$(BIN)/ruff check

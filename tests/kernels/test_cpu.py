@@ -20,6 +20,7 @@ from tests.helpers import all_logits
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU platform")
 
 
+@pytest.mark.rounding
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_logits_are_the_same_bits_at_any_width_and_batch(tiny_folder, family):
     folder = tiny_folder(family=family, hidden_size=960, head_dim=64, max_position_embeddings=2048)
