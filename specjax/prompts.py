@@ -65,10 +65,8 @@ def prefill_chunk(
     remaining = state.prompt_lengths[rows] - starts
     counts = remaining.clip(0, width)
     span = Span(rows, read_tokens(state.tokens[rows], starts, width), starts, counts, is_prompt=True)
-    block, placement = (
-        Block(span.tokens, starts, counts, state.horizons[rows]),
-        jax.tree.map(lambda all: all[rows], state.placement),
-    )
+    block = Block(span.tokens, starts, counts, state.horizons[rows])
+    placement = jax.tree.map(lambda whole: whole[rows], state.placement)
     kv, hidden, _ = decoder.store.extend(params.target, state.kv, placement, block)
     state = replace(state, cached=state.cached.at[rows].add(counts))
 

@@ -58,9 +58,8 @@ def bench(
     shared.join(options)
     target, small = Source(options.model), Source(options.draft_model) if options.draft_model else None
     rows = load_rows(input_file, defaults, Settings(**settings).batch_size)
-    settings.setdefault(
-        "max_context", context_for(rows, target)
-    )  # Several engines must fit in memory together.
+    # Several engines must fit in memory together.
+    settings.setdefault("max_context", context_for(rows, target))
     engines = {name: Engine(target, draft_model=small, method=name, **settings) for name in methods}
     requests = all_good(rows, engines["plain"])
 
