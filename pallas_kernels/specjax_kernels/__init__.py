@@ -3,7 +3,7 @@
 This package is internal. Programs import `specjax`.
 """
 
-from specjax_kernels.pages import PAGE_SIZE, Pool, Rows, select_pages, write
+from specjax_kernels.pages import PAGE_SIZE, Pool, Rows, Selection, select_heads, select_pages, write
 from specjax_kernels.partial import Partial, merge
 from specjax_kernels.reference import Backend, Weight
 from specjax_kernels.selection import BACKENDS, select_backend
@@ -15,9 +15,11 @@ __all__ = [
     "Partial",
     "Pool",
     "Rows",
+    "Selection",
     "Weight",
     "merge",
     "select_backend",
+    "select_heads",
     "select_pages",
     "write",
 ]

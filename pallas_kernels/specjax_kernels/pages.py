@@ -12,8 +12,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 Pool: TypeAlias = Shaped[Array, "pages kv_heads page_size key_and_value"]
-# Distinct token positions for each KV head, in any order. An entry outside the row's length selects nothing.
-Selection: TypeAlias = Int[Array, "batch kv_heads selected"]
+# Distinct token positions in any order, for each KV head or for all. One outside the row selects nothing.
+Selection: TypeAlias = Int[Array, "batch #kv_heads selected"]
 
 NOWHERE = 2**30  # a position that no query sees
 
@@ -82,7 +82,7 @@ def locate_selected(
     page, slot = jnp.divmod(jnp.where(valid, selected, 0), page_size)
     page = jnp.take_along_axis(rows.table[:, None], page, axis=2, mode="clip").clip(0, pages - 1)
     slots = (page * kv_heads + jnp.arange(kv_heads)[None, :, None]) * page_size + slot
-    return slots, jnp.where(valid, selected, NOWHERE)
+    return slots, jnp.broadcast_to(jnp.where(valid, selected, NOWHERE), slots.shape)
 
 
 def selected_ends(positions: Int[Array, "batch kv_heads selected"]) -> Int[Array, " batch"]:
@@ -102,3 +102,10 @@ def select_pages(rows: Rows, selected: Int[Array, "batch selected"], page_size: 
 
     table = jnp.take_along_axis(rows.table, pages, axis=1, mode="clip")
     return Rows(table, selected_before(rows.lengths), selected_before(rows.starts), rows.counts)
+
+
+def select_heads(pool: Pool, rows: Rows, kv_heads: Int[Array, " chosen"]) -> tuple[Pool, Rows]:
+    """The same memory as a pool of one head, with a row for each request and chosen head. Nothing is copied."""
+    table = rows.table[:, None] * pool.shape[1] + kv_heads[None, :, None]
+    each = (field.repeat(len(kv_heads)) for field in rows[1:])
+    return pool.reshape(-1, 1, *pool.shape[2:]), Rows(table.reshape(-1, table.shape[-1]), *each)

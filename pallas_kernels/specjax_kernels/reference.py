@@ -112,6 +112,23 @@ class Backend:
         zeros = jnp.zeros((batch, pool.shape[1], context + -context % block), jnp.float32)
         return fold_blocks(add, zeros, pool, rows, width)[..., :context]
 
+    def top_positions(
+        self,
+        scores: Float[Array, "*rows context"],
+        lengths: Int[Array, "*#rows"],
+        counts: Int[Array, "*#rows"],
+        size: int,
+    ) -> Int[Array, "*rows size"]:
+        """Where the `count` highest of each row's first `length` scores lie, in any order, and then -1.
+
+        No score may be negative. Of equal scores, the earlier wins.
+        """
+        axis, most = scores.ndim - 1, min(size, scores.shape[-1])
+        within = lax.broadcasted_iota(jnp.int32, scores.shape, axis) < lengths[..., None]
+        _, best = lax.top_k(jnp.where(within, scores, -1.0), most)
+        wanted = lax.broadcasted_iota(jnp.int32, best.shape, axis) < jnp.minimum(counts, lengths)[..., None]
+        return jnp.pad(jnp.where(wanted, best, -1), [(0, 0)] * axis + [(0, size - most)], constant_values=-1)
+
 
 def masked_scores(
     q: Queries, tokens: Tokens, visible: Visible

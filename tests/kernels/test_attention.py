@@ -105,6 +105,28 @@ def test_token_scores_match_float64(backend, shape, reduce):
     for_examples(backend, shape, check)
 
 
+def test_one_selection_serves_every_head(backend):
+    shape = SHAPES[1]
+    problem = make_problem(shape, lengths=[576, 66, 200], counts=[5, 4, 0], seed=2)
+    selected = np.tile(np.arange(0, shape.context, 3, dtype=np.int32), (3, 1, 1))
+    visible = visible_keys(problem) & (np.arange(shape.context) % 3 == 0)
+    partial = call(backend, "attend_selected", *arguments(backend, shape, problem), selected)
+    assert_matches(partial, solve(problem, visible[:, :, None]), shape.dtype)
+
+
+@given(seed=st.integers(0, 999), size=st.sampled_from([40, 300]), distinct=st.sampled_from([2, 30, 10**6]))
+@settings(max_examples=20)
+def test_top_positions_are_those_of_a_stable_sort(backend, seed, size, distinct):
+    random = np.random.default_rng(seed)
+    scores = random.choice(np.append(random.random(distinct) ** 20, [0, np.inf]), (4, 2, 200)).astype(np.float32)
+    lengths, counts = random.integers(0, [[[201]], [[size + 1]]], (2, 4, 1), np.int32)
+    found = jax.jit(backend.top_positions, static_argnums=3)(scores, lengths, counts, size)
+    for row, head in np.ndindex(4, 2):
+        best = np.argsort(-scores[row, head, : lengths[row, 0]], kind="stable")[: counts[row, 0]]
+        assert sorted(found[row, head, : len(best)].tolist()) == sorted(best)
+        assert found[row, head, len(best) :].tolist() == [-1] * (size - len(best))
+
+
 def test_selected_pages_match_float64_and_no_others_are_read(backend):
     shape = SHAPES[1]
     problem = make_problem(shape, lengths=[576, 66, 200], counts=[5, 4, 5], seed=2)

@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from specjax_kernels.pages import Pool, Rows
+from specjax_kernels.pages import Pool, Rows, Selection
 from specjax_kernels.partial import Partial
-from specjax_kernels.reference import Backend
+from specjax_kernels.reference import Backend, Queries, Reduce
 
 PANEL = 16  # kPanel in tile.h
 STREAMS = 4  # kStreams in matmul.h
@@ -86,6 +86,33 @@ class CpuBackend(Backend):
         pool = jax.ShapeDtypeStruct(shape, self.pool_dtype(dtype))
         return tuple(jax.ffi.ffi_call("specjax_allocate", [pool] * count)())
 
-    def attend(self, q: Float[Array, "batch width heads dim"], pool: Pool, rows: Rows) -> Partial:
-        results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (q.shape, q.shape[:-1])]
-        return Partial(*jax.ffi.ffi_call("specjax_attention", results)(q, pool, *rows))
+    def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
+        return attention(q, pool, *rows)
+
+    def attend_selected(self, q: Queries, pool: Pool, rows: Rows, selected: Selection) -> Partial:
+        if selected.shape[:2] not in ((len(q), 1), (len(q), pool.shape[1])):
+            raise TypeError(f"a selection of {selected.shape} does not fit q {q.shape} and pool {pool.shape}")
+        return attention(q, pool, *rows, selected)
+
+    def token_scores(
+        self, q: Queries, pool: Pool, rows: Rows, logsumexp: Float[Array, "batch width heads"], reduce: Reduce
+    ) -> Float[Array, "batch kv_heads context"]:
+        result = jax.ShapeDtypeStruct((len(q), pool.shape[1], rows.table.shape[1] * pool.shape[2]), jnp.float32)
+        logsumexp = jnp.broadcast_to(logsumexp, q.shape[:-1])
+        return jax.ffi.ffi_call("specjax_scores", result)(q, pool, *rows, logsumexp, largest=reduce is jnp.max)
+
+    def top_positions(
+        self,
+        scores: Float[Array, "*rows context"],
+        lengths: Int[Array, "*#rows"],
+        counts: Int[Array, "*#rows"],
+        size: int,
+    ) -> Int[Array, "*rows size"]:
+        flat, rows = scores.reshape(-1, scores.shape[-1]), scores.shape[:-1]
+        call = jax.ffi.ffi_call("specjax_top", jax.ShapeDtypeStruct((len(flat), size), jnp.int32))
+        return call(flat, *(jnp.broadcast_to(each, rows).ravel() for each in (lengths, counts))).reshape(*rows, size)
+
+
+def attention(q: Queries, *others: Array) -> Partial:
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (q.shape, q.shape[:-1])]
+    return Partial(*jax.ffi.ffi_call("specjax_attention", results)(q, *others))

@@ -1,6 +1,8 @@
 // The kernels as XLA custom calls. bfloat16 travels as unsigned integers, which XLA moves untouched.
 #include "attention.h"
 #include "matmul.h"
+#include "scores.h"
+#include "top.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -22,19 +24,51 @@ ffi::Error run_matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weight, ffi::Buf
 }
 
 using PerRow = ffi::BufferR1<ffi::S32>;
+using Heads = ffi::BufferR4<ffi::F32>;
+using Table = ffi::BufferR2<ffi::S32>;
 
-ffi::Error run_attention(ffi::BufferR4<ffi::F32> q, ffi::AnyBuffer pool, ffi::BufferR2<ffi::S32> table,
-                         PerRow lengths, PerRow starts, PerRow counts, ffi::ResultBufferR4<ffi::F32> out,
-                         ffi::ResultBufferR3<ffi::F32> logsumexp) {
+Queries describe(Heads q, ffi::AnyBuffer pool, Table table, PerRow lengths, PerRow starts, PerRow counts) {
   const auto queries = q.dimensions(), pages = pool.dimensions();
-  const Attention problem{q.typed_data(),       pool.untyped_data(),     table.typed_data(),
-                          lengths.typed_data(), starts.typed_data(),     counts.typed_data(),
-                          out->typed_data(),    logsumexp->typed_data(), queries[0],
-                          queries[1],           queries[2],              queries[3],
-                          pages[0],             pages[1],                pages[2],
-                          table.dimensions()[1]};
+  return {q.typed_data(),      pool.untyped_data(), table.typed_data(), lengths.typed_data(),
+          starts.typed_data(), counts.typed_data(), queries[0],         queries[1],
+          queries[2],          queries[3],          pages[0],           pages[1],
+          pages[2],            table.dimensions()[1]};
+}
+
+// A selection may follow the rows.
+ffi::Error run_attention(Heads q, ffi::AnyBuffer pool, Table table, PerRow lengths, PerRow starts,
+                         PerRow counts, ffi::RemainingArgs more, ffi::Result<Heads> out,
+                         ffi::ResultBufferR3<ffi::F32> logsumexp) {
+  Attention problem{describe(q, pool, table, lengths, starts, counts), nullptr, 0, 0, out->typed_data(),
+                    logsumexp->typed_data()};
+  if (!more.empty()) {
+    const auto selected = more.get<ffi::BufferR3<ffi::S32>>(0);
+    if (!selected.has_value()) return selected.error();
+    problem.selected = selected->typed_data();
+    problem.lists = selected->dimensions()[1];
+    problem.list_size = selected->dimensions()[2];
+  }
   (pool.element_type() == ffi::F32 ? attention<float> : attention<Bfloat16>)(problem, *team);
   return ffi::Error::Success();
+}
+
+ffi::Error run_scores(Heads q, ffi::AnyBuffer pool, Table table, PerRow lengths, PerRow starts, PerRow counts,
+                      ffi::BufferR3<ffi::F32> logsumexp, bool largest, ffi::ResultBufferR3<ffi::F32> out) {
+  const Scores problem{describe(q, pool, table, lengths, starts, counts), logsumexp.typed_data(),
+                       out->typed_data(), largest};
+  (pool.element_type() == ffi::F32 ? token_scores<float> : token_scores<Bfloat16>)(problem, *team);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_top(ffi::BufferR2<ffi::F32> scores, PerRow lengths, PerRow counts, ffi::Result<Table> out) {
+  top_positions({scores.typed_data(), lengths.typed_data(), counts.typed_data(), out->typed_data(),
+                 scores.dimensions()[0], scores.dimensions()[1], out->dimensions()[1]},
+                *team);
+  return ffi::Error::Success();
+}
+
+auto bind_queries() {
+  return ffi::Ffi::Bind().Arg<Heads>().Arg<ffi::AnyBuffer>().Arg<Table>().Arg<PerRow>().Arg<PerRow>().Arg<PerRow>();
 }
 
 // XLA would zero a new pool. Left untouched, its memory is committed only as pages are used.
@@ -54,14 +88,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_matmul, run_matmul,
                                   .Ret<ffi::BufferR2<ffi::F32>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, run_attention,
-                              ffi::Ffi::Bind()
-                                  .Arg<ffi::BufferR4<ffi::F32>>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::BufferR2<ffi::S32>>()
-                                  .Arg<PerRow>()
-                                  .Arg<PerRow>()
-                                  .Arg<PerRow>()
-                                  .Ret<ffi::BufferR4<ffi::F32>>()
-                                  .Ret<ffi::BufferR3<ffi::F32>>());
+                              bind_queries().RemainingArgs().Ret<Heads>().Ret<ffi::BufferR3<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    specjax_scores, run_scores,
+    bind_queries().Arg<ffi::BufferR3<ffi::F32>>().Attr<bool>("largest").Ret<ffi::BufferR3<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    specjax_top, run_top,
+    ffi::Ffi::Bind().Arg<ffi::BufferR2<ffi::F32>>().Arg<PerRow>().Arg<PerRow>().Ret<Table>());
 
 }  // namespace specjax

@@ -83,7 +83,7 @@ SPECJAX_INLINE float largest_lane(Floats v) {
 #endif
 }
 
-// 2^x for x <= 0, to about two ulps. Exactly 1 at 0, and exactly 0 from -127 down.
+// 2^x for x <= 127, to about two ulps. Exactly 1 at 0, and exactly 0 from -127 down.
 SPECJAX_INLINE Floats exp2(Floats x) {
   x = maximum(splat(-127.f), x);
   const Floats rounder = splat(12582912.f + 127.f);  // 1.5 * 2^23 leaves a biased exponent in the low bits

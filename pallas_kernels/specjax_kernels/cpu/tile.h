@@ -23,6 +23,8 @@ constexpr int kPerWord = sizeof(Word) / sizeof(Element);
 struct Prefetch {
   const char* from;
   int64_t stride;
+  SPECJAX_INLINE void fetch(int64_t offset, int line) const { __builtin_prefetch(from + offset + line * kLine); }
+  SPECJAX_INLINE void advance() { from += stride; }
 };
 
 // The earlier (0) or later (1) element of each word.
@@ -62,9 +64,9 @@ struct Panels {
 };
 
 // out[r][column + c] = sum over k of in[r][k] * weights[k][c], for `Count` panels in a row.
-template <class Element, int Rows, int Count, int Streams>
+template <class Element, int Rows, int Count, int Streams, class Ahead>
 SPECJAX_INLINE void tile(const float* const* in, Panels weights, float* const* out, int64_t column,
-                         Prefetch ahead) {
+                         Ahead ahead) {
   constexpr int Vectors = Count * kVectorsPerPanel;
   const int64_t panel_words = weights.steps * kPanel;
   const float* x[Rows];
@@ -78,7 +80,7 @@ SPECJAX_INLINE void tile(const float* const* in, Panels weights, float* const* o
     SPECJAX_UNROLL for (int stream = 0; stream < Streams; ++stream) {
       const Word* words = step + stream * weights.stream_words;
       SPECJAX_UNROLL for (int line = 0; line < Count; ++line) {
-        __builtin_prefetch(ahead.from + stream * weights.stream_words * sizeof(Word) + line * kLine);
+        ahead.fetch(stream * weights.stream_words * sizeof(Word), line);
       }
       SPECJAX_UNROLL for (int half = 0; half < kPerWord<Element>; ++half) {
         if (half) asm("" : "+r"(words));  // Reload the words: keeping them would spill an accumulator.
@@ -88,7 +90,7 @@ SPECJAX_INLINE void tile(const float* const* in, Panels weights, float* const* o
         });
       }
     }
-    ahead.from += ahead.stride;
+    ahead.advance();
   }
   SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
     SPECJAX_UNROLL for (int v = 0; v < Vectors; ++v) store(out[r] + column + v * kLanes, sums[r][v]);
