@@ -1,6 +1,7 @@
 """Published models' shapes, with random weights or none, for checks that need no download."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax.calibration.heads import DRAFT_LAYERS, HEADS
+from specjax.calibration.results import Calibration, Retrieval
+from specjax.costs import Costs
 from specjax.engine.plan import Plan, make_plan
 from specjax.engine.sizing import Budget
 from specjax.kv.paged import bytes_per_token
@@ -18,7 +22,6 @@ from specjax.models.shards import Read, build_model
 from specjax.models.split import OWN, Split
 from specjax.models.transformer import Model
 from specjax.presets import PRESETS
-from specjax.settings import Settings
 from specjax_kernels import Backend
 
 BFLOAT16 = jnp.dtype(jnp.bfloat16)
@@ -49,7 +52,15 @@ def cut(name: str, layers: int | None) -> ModelConfig:
 def roomy_plan(method: str, models: Sequence[Model], context: int, **settings: Any) -> Plan:
     """What an engine would compile if memory were no object."""
     budget = Budget(2**50, 2**50, *(bytes_per_token(model.split, model.dtype) for model in models))
-    return make_plan(PRESETS[method], Settings(**settings), budget, context)
+    plan = make_plan(PRESETS[method], PRESETS[method].settings(**settings), budget, context)
+    # As many heads as a calibration gives. Random weights have no better ones.
+    target, draft = (
+        tuple(itertools.product(range(model.config.num_layers)[-layers:], range(HEADS)))
+        for model, layers in ((models[0], 1), (models[-1], DRAFT_LAYERS))
+    )
+    return plan.calibrated(
+        Calibration(costs=Costs(), retrieval=Retrieval(target_heads=target, draft_heads=draft))
+    )
 
 
 def reader(config: ModelConfig, fill: Callable[[tuple[int, ...]], np.ndarray]) -> Read:

@@ -1,7 +1,16 @@
 """Speculative decoding for long-context LLMs, in JAX. Only the names in `__all__` are public."""
 
+from specjax.attention.sparse import SparseVerifier
+from specjax.costs import Costs, expected_speedup
 from specjax.decoder import Decoder, Drafter
-from specjax.drafters import ModelDrafter, NgramDrafter, RunAhead
+from specjax.drafters import (
+    ModelDrafter,
+    NgramDrafter,
+    RunAhead,
+    TopPageDrafter,
+    TopTokenDrafter,
+    WindowDrafter,
+)
 from specjax.engine import Completion, Engine, Request, Stats, Update
 from specjax.errors import SpecjaxError
 from specjax.generation import Generation, generate, prefill
@@ -11,16 +20,19 @@ from specjax.models.load import load_model
 from specjax.models.transformer import Model
 from specjax.rounds import draft, step, verify
 from specjax.sampling import Sampling
-from specjax.schedules import FixedLength
+from specjax.schedules import AcceptanceLength, EntropyLength, FixedLength
 from specjax.state import Info, Params, Proposal, Span, State
 from specjax.text.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
+    "AcceptanceLength",
     "Capacity",
     "Completion",
+    "Costs",
     "Decoder",
     "Drafter",
     "Engine",
+    "EntropyLength",
     "FixedLength",
     "Generation",
     "Info",
@@ -33,13 +45,18 @@ __all__ = [
     "RunAhead",
     "Sampling",
     "Span",
+    "SparseVerifier",
     "SpecjaxError",
     "State",
     "Stats",
     "StreamedKV",
     "Tokenizer",
+    "TopPageDrafter",
+    "TopTokenDrafter",
     "Update",
+    "WindowDrafter",
     "draft",
+    "expected_speedup",
     "generate",
     "load_model",
     "load_tokenizer",

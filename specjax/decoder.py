@@ -1,36 +1,79 @@
 """A decoder is a choice of parts. Each part is static under `jit` and owns one slot of the state."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from jaxtyping import Array, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
+from specjax.attention.queries import Queries
+from specjax.attention.views import View
+from specjax.costs import Work
 from specjax.errors import SpecjaxError
 from specjax.kv.placement import Capacity
 from specjax.kv.store import ResidentKV
+from specjax.models.config import ModelConfig
 from specjax.schedules import FixedLength, Schedule
+from specjax.schedules.adaptive import NARROW, AdaptiveLength
 from specjax.state import Params, Proposal, Span, State
 from specjax.structs import part
 
 
-class Drafter:
-    """Guesses the next tokens. A bad guess costs time, never correctness.
+class Observer:
+    """A part that follows the target's progress."""
 
-    Subclass it as a frozen dataclass. Only `propose` is required.
-    """
+    needs_resident_kv: ClassVar[bool] = False
+    preferred_page_size: ClassVar[int | None] = None
 
     def init(self, params: Params, capacity: Capacity) -> Any:
-        """The first value of `state.drafter`."""
+        """The first value of its slot in the state."""
         return None
 
     def observe(self, params: Params, state: State, span: Span) -> State:
         """Learns of tokens that the target kept, after each prefill chunk and each round."""
         return state
 
+    def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
+        """The target's layers whose queries it needs in each span."""
+        return ()
+
+
+class Drafter(Observer):
+    """Guesses the next tokens. A bad guess costs time, never correctness.
+
+    Subclass it as a frozen dataclass. Only `propose` is required.
+    """
+
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
         """Drafts up to `wanted` tokens for each row, in an array `width` wide."""
         raise NotImplementedError
+
+    def resume_drafting(
+        self,
+        state: State,
+        drafting: Bool[Array, " batch"],
+        logits: Float[Array, "batch 1 vocabulary"],
+        queries: Queries,
+        kv_bytes_read: Float[Array, " batch"],
+    ) -> State:
+        """Takes what the target's pass gave for the rows that a `Mix` had still drafting."""
+        raise NotImplementedError
+
+    def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
+        """For each draft, and once a round. Controllers weigh it against the tokens that they expect."""
+        return Work(), Work()
+
+
+@part
+class Verifier(Observer):
+    """Decides what the target reads when it verifies. This one reads everything."""
+
+    lossless: ClassVar[bool] = True
+
+    def view(self, params: Params, state: State, proposal: Proposal) -> tuple[View, Float[Array, " batch"]]:
+        """What the pass reads, and the bytes read to choose it."""
+        return View(), jnp.zeros(len(state.tokens), jnp.float32)
 
 
 @part
@@ -40,6 +83,7 @@ class Decoder:
     drafter: Drafter | None = None
     schedule: Schedule = FixedLength()
     store: ResidentKV = ResidentKV()
+    verifier: Verifier = Verifier()
 
     def __post_init__(self) -> None:
         if not isinstance(self.drafter, Drafter | None):
@@ -50,6 +94,12 @@ class Decoder:
             raise SpecjaxError(f"a schedule such as FixedLength(4) was expected, not {self.schedule!r}")
         if not isinstance(self.store, ResidentKV):
             raise SpecjaxError(f"a store such as StreamedKV() was expected, not {self.store!r}")
+        if not isinstance(self.verifier, Verifier):
+            raise SpecjaxError(f"a verifier such as SparseVerifier(...) was expected, not {self.verifier!r}")
+        if self.needs_resident_kv and not self.store.is_resident:
+            raise SpecjaxError("sparse attention picks from the whole cache, so its history cannot be streamed")
+        if self.drafter is not None and self.drafter.needs_resident_kv and not self.lossless:
+            raise SpecjaxError("the target cannot both draft and verify sparsely; draft with a smaller model")
 
     @property
     def max_drafts(self) -> int:
@@ -57,5 +107,29 @@ class Decoder:
 
     @property
     def lossless(self) -> bool:
-        """Only the verifier decides what is emitted, and it reads the whole context."""
-        return True
+        """Only the verifier decides what is emitted."""
+        return self.verifier.lossless
+
+    @property
+    def observers(self) -> tuple[Observer, ...]:
+        return (self.verifier,) if self.drafter is None else (self.verifier, self.drafter)
+
+    @property
+    def controller(self) -> AdaptiveLength | None:
+        return self.schedule if self.max_drafts and isinstance(self.schedule, AdaptiveLength) else None
+
+    @property
+    def needs_resident_kv(self) -> bool:
+        return any(each.needs_resident_kv for each in self.observers)
+
+    @property
+    def page_size(self) -> int:
+        """One that suits the parts."""
+        return min(each.preferred_page_size or self.store.page_size for each in self.observers)
+
+    def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
+        return tuple(sorted({layer for each in self.observers for layer in each.watched_layers(config)}))
+
+    def compiled_widths(self, drafts: int) -> tuple[int, ...]:
+        """A controller's short rounds must not pay for its longest."""
+        return (NARROW, drafts) if self.controller and drafts > 2 * NARROW else (drafts,)

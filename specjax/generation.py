@@ -32,7 +32,7 @@ class Generation:
 
 def equal_shares(decoder: Decoder, batch: int, context: int, widest: int) -> tuple[Capacity, Placement]:
     """The least room in which every row can fill its context."""
-    capacity = Capacity(batch, context, decoder.store.page_size, widest)
+    capacity = Capacity(batch, context, decoder.page_size, widest, drafts=decoder.max_drafts)
     pages, host_chunks, _ = decoder.store.claims(capacity, context)[0]
     capacity = replace(
         capacity,
@@ -69,7 +69,7 @@ def prefill(
     lengths = jnp.full(batch, width if lengths is None else lengths, jnp.int32).clip(0, width)
 
     context, chunk = min(width + max_tokens, context_length), min(width, backend.prefill_chunk)
-    if reason := backend.unsupported(params.target.config.head_dim, decoder.store.page_size):
+    if reason := backend.unsupported(params.target.config.head_dim, decoder.page_size):
         raise SpecjaxError(f"the {backend.name} kernels cannot read this store: {reason}; use a larger chunk")
     capacity, placement = equal_shares(decoder, batch, context, widest=max(chunk, decoder.max_drafts + 1))
     state = empty_state(decoder, params, capacity)

@@ -19,6 +19,16 @@ def agree(value: int) -> int:
     return int(np.ascontiguousarray(halves).view(np.uint64).min())
 
 
+def first_hosts(text: str) -> str:
+    """The first host's text. Every host must call it."""
+    if jax.process_count() == 1:
+        return text
+    own = np.frombuffer(text.encode(), np.uint8)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(own))))
+    shared = multihost_utils.broadcast_one_to_all(np.resize(own, size).astype(np.int32)) if size else own[:0]
+    return np.asarray(shared, np.uint8).tobytes().decode()
+
+
 def join_hosts(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Starts jax.distributed. `auto` lets JAX find the others, as it can under Slurm, MPI or on a TPU pod."""
     if coordinator is None and num_processes is None and process_id is None:

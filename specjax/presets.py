@@ -2,46 +2,110 @@
 
 import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
+from specjax.attention.sparse import SparseVerifier
+from specjax.calibration.results import Calibration, Retrieval
+from specjax.costs import Costs
 from specjax.decoder import Decoder
-from specjax.drafters import ModelDrafter, NgramDrafter, RunAhead
+from specjax.drafters import (
+    ModelDrafter,
+    NgramDrafter,
+    RunAhead,
+    TopPageDrafter,
+    TopTokenDrafter,
+    WindowDrafter,
+)
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys
-from specjax.schedules import FixedLength
+from specjax.schedules import AcceptanceLength, EntropyLength, FixedLength
 from specjax.schedules.base import WIDTHS
 from specjax.settings import Settings
+
+# Sizes do not depend on a calibration, so an engine plans with this before it has weights to measure.
+UNMEASURED = Calibration(costs=Costs(), retrieval=Retrieval(target_heads=((0, 0),), draft_heads=()))
 
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
     name: str
-    build: Callable[[Settings], Decoder]
+    build: Callable[[Settings, Calibration], Decoder]
     uses_draft_model: bool = False
+    uses_retrieval_heads: bool = False
     offload: str = "never"  # unless the settings say otherwise
     measures_width: bool = False  # the engine lowers the schedule's length as its clock advises
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.build(Settings(), UNMEASURED).needs_resident_kv
+
+    def settings(self, **given: Any) -> Settings:
+        """Checked by the method's parts too, and with its own defaults."""
+        settings = Settings(**given)
+        decoder = self.build(settings, UNMEASURED)
+        if decoder.needs_resident_kv and settings.offload not in (None, "never"):
+            raise SpecjaxError(
+                f"method {self.name!r} picks from the whole cache on the device; set offload=never"
+            )
+        return settings if "page_size" in given else replace(settings, page_size=decoder.page_size)
 
 
 def fixed(settings: Settings, default: int = FixedLength.max_drafts) -> FixedLength:
     return FixedLength(default if settings.draft_length is None else settings.draft_length)
 
 
-def with_draft_model(settings: Settings) -> Decoder:
+def budget(settings: Settings) -> dict[str, Any]:
+    """A number of tokens that is given alone is the whole budget."""
+    given: dict[str, Any] = {} if settings.kv_budget is None else {"tokens": settings.kv_budget, "share": 0.0}
+    return given if settings.kv_share is None else given | {"share": settings.kv_share}
+
+
+def with_draft_model(settings: Settings, _: Calibration) -> Decoder:
     min_confidence = 0.4 if settings.draft_length is None else 0.0
     return Decoder(ModelDrafter(min_confidence), fixed(settings, 5))
 
 
-def specstream(settings: Settings) -> Decoder:
+def specstream(settings: Settings, _: Calibration) -> Decoder:
     schedule = fixed(settings, max(WIDTHS))
     return Decoder(ModelDrafter() if settings.overlap == "never" else RunAhead(schedule.max_drafts), schedule)
+
+
+def sparsespec_l(settings: Settings, calibration: Calibration) -> Decoder:
+    drafter = TopTokenDrafter(**budget(settings))
+    if settings.draft_length is not None:
+        return Decoder(drafter, fixed(settings))
+    assert calibration.costs is not None
+    return Decoder(drafter, EntropyLength(costs=calibration.costs, fit_bias=settings.fit_bias))
+
+
+def aspire(settings: Settings, calibration: Calibration) -> Decoder:
+    variant = {name: getattr(settings, name) for name in ("refresh", "refresh_layer", "synchronized")}
+    drafter = TopPageDrafter(**budget(settings), **variant)
+    if settings.draft_length is not None:
+        return Decoder(drafter, fixed(settings))
+    assert calibration.costs is not None
+    return Decoder(drafter, AcceptanceLength(costs=calibration.costs))
+
+
+def dustin(settings: Settings, calibration: Calibration) -> Decoder:
+    dense, found = with_draft_model(settings, calibration), calibration.retrieval
+    assert found is not None and isinstance(dense.drafter, ModelDrafter)
+    verifier = SparseVerifier(**budget(settings), heads=found.target_heads, split=found.split)
+    return replace(dense, drafter=replace(dense.drafter, heads=found.draft_heads), verifier=verifier)
 
 
 PRESETS = {
     preset.name: preset
     for preset in (
-        Preset("plain", lambda s: Decoder()),
-        Preset("ngram", lambda s: Decoder(NgramDrafter(s.ngram_min, s.ngram_max), fixed(s))),
+        Preset("plain", lambda s, _: Decoder()),
+        Preset("ngram", lambda s, _: Decoder(NgramDrafter(s.ngram_min, s.ngram_max), fixed(s))),
         Preset("draft", with_draft_model, uses_draft_model=True),
         Preset("specstream", specstream, uses_draft_model=True, offload="auto", measures_width=True),
+        Preset("window", lambda s, _: Decoder(WindowDrafter(**budget(s)), fixed(s))),
+        Preset("sparsespec-l", sparsespec_l),
+        Preset("aspire", aspire),
+        Preset("dustin", dustin, uses_draft_model=True, uses_retrieval_heads=True),
     )
 }
 

@@ -8,9 +8,10 @@ from jaxtyping import Array, Int
 
 from specjax.decoder import Decoder
 from specjax.kv.allocator import Allocator
+from specjax.kv.paged import Reading
 from specjax.kv.placement import Capacity, Placement
 from specjax.models.transformer import Block, unembed
-from specjax.rounds import commit, observe
+from specjax.rounds import commit, observe, round_work
 from specjax.sampling import RowSampling, Sampling, for_rows
 from specjax.schedules.base import MAX_DRAFTS
 from specjax.state import Allowance, Info, Params, Span, State, no_drafts, read_tokens
@@ -27,10 +28,12 @@ def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
         horizons=zeros,
         cached=zeros,
         sampling=for_rows(Sampling(), capacity.batch),
-        allowance=Allowance(zeros + MAX_DRAFTS, zeros + MAX_DRAFTS),
+        allowance=Allowance(zeros + MAX_DRAFTS, zeros + MAX_DRAFTS, seeded=zeros == 0),
         placement=jax.tree.map(lambda row: jnp.zeros((capacity.batch, *row.shape[1:]), row.dtype), nowhere),
         kv=decoder.store.allocate(params.target, capacity),
         drafter=None if decoder.drafter is None else decoder.drafter.init(params, capacity),
+        schedule=decoder.controller and decoder.controller.init(capacity.batch),
+        verifier=decoder.verifier.init(params, capacity),
     )
 
 
@@ -64,10 +67,10 @@ def prefill_chunk(
     starts = state.cached[rows]
     remaining = state.prompt_lengths[rows] - starts
     counts = remaining.clip(0, width)
-    span = Span(rows, read_tokens(state.tokens[rows], starts, width), starts, counts, is_prompt=True)
-    block = Block(span.tokens, starts, counts, state.horizons[rows])
+    block = Block(read_tokens(state.tokens[rows], starts, width), starts, counts, state.horizons[rows])
     placement = jax.tree.map(lambda whole: whole[rows], state.placement)
-    kv, hidden, _ = decoder.store.extend(params.target, state.kv, placement, block)
+    reading = Reading(watched=decoder.watched_layers(params.target.config))
+    kv, hidden, queries, _ = decoder.store.extend(params.target, state.kv, placement, block, reading)
     state = replace(state, cached=state.cached.at[rows].add(counts))
 
     batch = len(state.tokens)
@@ -79,4 +82,7 @@ def prefill_chunk(
     # Equal to `counts`, but known only after the pass: XLA would copy a store that it may write while reading.
     kept = jnp.minimum(counts, state.lengths[rows] - starts)
     state = replace(state, kv=decoder.store.keep(params.target, kv, placement, starts, kept))
+    if decoder.controller:
+        state = decoder.controller.restart(state, rows, round_work(decoder, params, state))
+    span = Span(rows, block.tokens, starts, counts, is_prompt=True, queries=queries)
     return observe(decoder, params, state, span), info

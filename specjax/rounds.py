@@ -1,20 +1,27 @@
 """One round of speculative decoding: draft, then verify."""
 
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from specjax.acceptance import accept, leading_run
+from specjax.attention.packing import Packing
+from specjax.costs import Work
 from specjax.decoder import Decoder
-from specjax.kv import paged
+from specjax.kv.paged import Reading
 from specjax.models.transformer import Block, unembed
 from specjax.sampling import Scores, penalize
+from specjax.schedules.adaptive import RoundWork
 from specjax.state import Info, Params, Proposal, Span, State, no_drafts, read_tokens, write_tokens
 
 
 def step(decoder: Decoder, params: Params, state: State) -> tuple[State, Info]:
-    """Adds at least one token to every active row. Donate `state` under `jit`, or its KV is copied."""
+    """Adds tokens to every active row, or in a mix to some. Donate `state` under `jit`, or its KV is copied."""
     return verify(decoder, params, *draft(decoder, params, state))
 
 
@@ -29,26 +36,66 @@ def draft(decoder: Decoder, params: Params, state: State) -> tuple[State, Propos
 
 def verify(decoder: Decoder, params: Params, state: State, proposal: Proposal) -> tuple[State, Info]:
     """Runs the target once over the drafts, and commits those that it accepts and one token more."""
-    target, active, starts = params.target, state.active, state.cached
-    proposal = replace(proposal, counts=proposal.counts.clip(0, proposal.tokens.shape[1]))
-    proposal = replace(proposal, counts=jnp.minimum(proposal.counts, room_for_drafts(state)))
-    tokens = write_tokens(state.tokens, state.lengths, proposal.tokens, proposal.counts)
-    block = read_tokens(tokens, starts, proposal.tokens.shape[1] + 1)
-    counts = jnp.where(active, proposal.counts + 1, 0)
+    drafts, due = proposal.tokens.shape[1], state.active if proposal.mix is None else proposal.mix.verifying
+    proposal = replace(proposal, counts=jnp.minimum(proposal.counts.clip(0, drafts), room_for_drafts(state)))
+    state = replace(state, tokens=write_tokens(state.tokens, state.lengths, proposal.tokens, proposal.counts))
 
-    store, placement = decoder.store, state.placement
-    kv, hidden, from_host = store.extend(
-        target, state.kv, placement, Block(block, starts, counts, state.horizons)
+    def within(width: int, state: State) -> tuple[State, Info]:
+        state, info = run_target(decoder, params, state, proposal.first(width), due)
+        return state, replace(info, tokens=jnp.pad(info.tokens, ((0, 0), (0, drafts - width))))
+
+    longest = jnp.where(due, proposal.counts, 0).max()
+    state, info = at_least(longest, decoder.compiled_widths(drafts), within, state)
+    if decoder.controller:
+        state = decoder.controller.observe(state, proposal, info, round_work(decoder, params, state))
+    return state, info
+
+
+def at_least(
+    needed: Int[Array, ""], widths: Sequence[int], run: Callable[[int, State], tuple[State, Info]], state: State
+) -> tuple[State, Info]:
+    """Runs at the first width that is enough. Loops of one turn or none, unlike branches, never copy the KV."""
+    if len(widths) == 1:
+        return run(widths[0], state)
+    result = state, Info.idle(len(state.tokens), widths[-1] + 1)
+    for too_few, width in itertools.pairwise([-1, *widths]):
+        turns = ((needed > too_few) & (needed <= width)).astype(jnp.int32)
+        result = lax.fori_loop(0, turns, lambda _, carry, width=width: run(width, carry[0]), result)
+    return result
+
+
+def run_target(
+    decoder: Decoder, params: Params, state: State, proposal: Proposal, due: Bool[Array, " batch"]
+) -> tuple[State, Info]:
+    """One pass, which verifies the rows that are `due`. In a mix, others run their newest draft."""
+    target, store, placement, mix = params.target, decoder.store, state.placement, proposal.mix
+    drafting = jnp.zeros_like(due) if mix is None else mix.drafting
+    starts = state.cached + jnp.where(drafting, proposal.counts, 0)
+    tokens = read_tokens(state.tokens, starts, proposal.tokens.shape[1] + 1)
+    block = Block(
+        tokens, starts, jnp.where(due, proposal.counts + 1, drafting.astype(jnp.int32)), state.horizons
     )
-    logits = unembed(target, hidden, jnp.arange(block.shape[1])[None] < counts[:, None])
-    state, info = commit(params, replace(state, tokens=tokens), logits, proposal, active)
+    view, scoring = decoder.verifier.view(params, state, proposal)
+    reading = Reading(view, decoder.watched_layers(target.config))
+    if mix is not None:
+        reading = reading._replace(view=mix.view, room=mix.room)
+
+    kv, hidden, queries, from_host = store.extend(target, state.kv, placement, block, reading)
+    packing, read = Packing(block, reading.room), reading.bytes(target, block)
+    logits = packing.unpack(unembed(target, packing.pack(hidden), packing.block.live))
+    state, info = commit(
+        params, state, logits, replace(proposal, counts=jnp.where(due, proposal.counts, 0)), due
+    )
     state = replace(
-        state, cached=starts + info.emitted, kv=store.keep(target, kv, placement, starts, info.emitted)
+        state, cached=state.cached + info.emitted, kv=store.keep(target, kv, placement, starts, info.emitted)
     )
 
-    span = Span(jnp.arange(len(block)), block, starts, info.emitted, is_prompt=False)
-    read = paged.bytes_read(target, jnp.where(active, starts + counts, 0)) + proposal.kv_bytes_read
-    return observe(decoder, params, state, span), replace(info, kv_bytes_read=read, host_bytes_read=from_host)
+    span = Span(jnp.arange(len(tokens)), tokens, starts, info.emitted, is_prompt=False, queries=queries)
+    state = observe(decoder, params, state, span)
+    if mix is not None and decoder.drafter is not None:
+        state = decoder.drafter.resume_drafting(state, drafting, logits[:, :1], queries, read)
+    read = jnp.where(due, read + scoring + proposal.kv_bytes_read, 0.0)
+    return state, replace(info, kv_bytes_read=read, host_bytes_read=from_host, drafting=drafting)
 
 
 def room_for_drafts(state: State) -> Int[Array, " batch"]:
@@ -75,9 +122,18 @@ def commit(
         lengths=lengths,
         limits=jnp.where(before_eos < emitted, lengths, state.limits),
     )
-    no_bytes = jnp.zeros(len(new), jnp.float32)
-    return state, Info(new, emitted, proposal.counts, no_bytes, no_bytes)
+    return state, replace(Info.idle(*new.shape), tokens=new, emitted=emitted, drafted=proposal.counts)
 
 
 def observe(decoder: Decoder, params: Params, state: State, span: Span) -> State:
-    return state if decoder.drafter is None else decoder.drafter.observe(params, state, span)
+    for observer in decoder.observers:
+        state = observer.observe(params, state, span)
+    return state
+
+
+def round_work(decoder: Decoder, params: Params, state: State) -> RoundWork:
+    assert decoder.drafter is not None
+    works = decoder.drafter.drafting_work(params, state.lengths)
+    each, once = jax.tree.map(lambda amount: jnp.broadcast_to(amount, state.lengths.shape)[:, None], works)
+    keys = state.lengths.astype(jnp.float32)[:, None]
+    return lambda drafts: Work.of_pass(drafts + 1, keys).plus(once).plus(each, drafts)

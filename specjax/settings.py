@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from specjax.attention.budget import LEAST_TOKENS
 from specjax.errors import SpecjaxError
 from specjax.fields import check_fields, choice, option
 from specjax.schedules.base import MAX_DRAFTS
@@ -16,6 +17,13 @@ class Settings:
     draft_length: int | None = option(None, 0, MAX_DRAFTS)
     ngram_min: int = 2
     ngram_max: int = 4
+    kv_budget: int | None = option(None, LEAST_TOKENS, 2**24)
+    kv_share: float | None = option(None, 0, 1)
+    fit_bias: bool = True
+    refresh: bool = True
+    refresh_layer: int | None = None
+    synchronized: bool = False
+    calibration: str | None = None
     dtype: str = "bfloat16"
     backend: str = "auto"
     tensor_parallel: int = option(1, 1)

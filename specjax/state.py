@@ -1,10 +1,13 @@
 """The values that flow through the decoder."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.attention.queries import Queries
+from specjax.attention.views import View
 from specjax.kv.placement import Placement
 from specjax.models.transformer import Model
 from specjax.sampling import RowSampling
@@ -25,6 +28,7 @@ class Allowance:
 
     drafts: Int[Array, " batch"]
     ahead: Int[Array, " batch"]  # drafts for the next round, made during this one's verification
+    seeded: Bool[Array, " batch"]  # whether a row's lengths must not depend on the other rows
 
 
 @pytree
@@ -46,6 +50,8 @@ class State:
     placement: Placement
     kv: Any  # the store's own
     drafter: Any
+    schedule: Any = None
+    verifier: Any = None
 
     @property
     def active(self) -> Bool[Array, " batch"]:
@@ -62,6 +68,37 @@ class Span:
     starts: Int[Array, " rows"]  # 0 means that the row holds a new request
     counts: Int[Array, " rows"]
     is_prompt: bool = static()
+    queries: Queries = dataclasses.field(default_factory=dict)  # of the layers that some part watches
+
+    def last_slots(self, size: int) -> Int[Array, "rows width"]:
+        """Where the last `size` kept tokens go in a ring of that size, and -1 for the others."""
+        offsets, counts = jnp.arange(self.tokens.shape[1])[None], self.counts[:, None]
+        last = (offsets < counts) & (offsets >= counts - size)
+        return jnp.where(last, (self.starts[:, None] + offsets) % size, -1)
+
+
+@pytree
+class Mix:
+    """Shares one pass of the target between rows that it verifies and rows that it drafts a token for."""
+
+    drafting: Bool[Array, " batch"]
+    verifying: Bool[Array, " batch"]
+    view: View
+    room: int = static()  # tokens in the pass
+
+    @classmethod
+    def fitting(
+        cls,
+        drafting: Bool[Array, " batch"],
+        ready: Bool[Array, " batch"],
+        drafts: Int[Array, " batch"],
+        width: int,
+        view: View,
+    ) -> "Mix":
+        """A row runs under two tokens a pass on average. A ready row that finds no room waits, unchanged."""
+        room = 2 * len(drafts) + width
+        tokens = drafting.sum() + jnp.cumsum(jnp.where(ready, drafts + 1, 0))
+        return cls(drafting, ready & (tokens <= room), view, room)
 
 
 @pytree
@@ -76,6 +113,13 @@ class Proposal:
     counts: Int[Array, " batch"]
     probs: Float[Array, "batch drafts vocabulary"] | None = None
     kv_bytes_read: Float[Array, " batch"] | float = 0.0
+    entropies: Float[Array, "batch drafts"] | None = None  # of the drafting model, before any filter
+    importance: Float[Array, "batch context"] | None = None  # the attention that the drafts gave each token
+    mix: Mix | None = None  # None has every active row verified
+
+    def first(self, drafts: int) -> "Proposal":
+        probs = None if self.probs is None else self.probs[:, :drafts]
+        return dataclasses.replace(self, tokens=self.tokens[:, :drafts], probs=probs)
 
 
 @pytree
@@ -87,6 +131,12 @@ class Info:
     drafted: Int[Array, " batch"]
     kv_bytes_read: Float[Array, " batch"]
     host_bytes_read: Float[Array, " batch"]  # the part of it that came from host memory
+    drafting: Bool[Array, " batch"] | bool = False  # rows that drafted in this pass, and were not verified
+
+    @classmethod
+    def idle(cls, batch: int, width: int) -> "Info":
+        zeros, no_bytes = jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.float32)
+        return cls(jnp.zeros((batch, width), jnp.int32), zeros, zeros, no_bytes, no_bytes, zeros > 0)
 
     @property
     def accepted(self) -> Int[Array, " batch"]:

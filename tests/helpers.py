@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import specjax
+from specjax.costs import Work
 from specjax.kv import paged
 from specjax.models.transformer import Block, unembed
 from specjax.structs import part
@@ -29,6 +30,33 @@ class ScriptDrafter(specjax.Drafter):
     def propose(self, params, state, wanted, width):
         positions = state.lengths[:, None] + jnp.arange(width)[None]
         return state, specjax.Proposal(jnp.take_along_axis(params.drafter, positions, 1, mode="clip"), wanted)
+
+
+class Cheap:
+    """Tells a controller that drafts are cheap, as they are only on a long context. Its pages are tiny too."""
+
+    preferred_page_size = 2
+
+    def drafting_work(self, params, lengths):
+        return Work(passes=0.1), Work()
+
+
+@part
+class CheapTokens(Cheap, specjax.TopTokenDrafter):
+    pass
+
+
+@part
+class CheapPages(Cheap, specjax.TopPageDrafter):
+    pass
+
+
+def sparse_decoders(budget):
+    return {
+        "window": specjax.Decoder(specjax.WindowDrafter(budget)),
+        "sparsespec-l": specjax.Decoder(CheapTokens(budget), specjax.EntropyLength(12)),
+        "aspire": specjax.Decoder(CheapPages(budget), specjax.AcceptanceLength(12)),
+    }
 
 
 def pad(prompts, width=None):
@@ -58,7 +86,7 @@ def all_logits(model, ids, chunk=None):
     def one_chunk(pools, start):
         tokens = jax.lax.dynamic_slice_in_dim(ids, start, chunk, axis=1)
         block = Block(tokens, *(jnp.full(batch, each) for each in (start, chunk, length)))
-        pools, hidden = paged.extend(model, pools, table, block)
+        pools, hidden, _ = paged.extend(model, pools, table, block)
         return pools, unembed(model, hidden, jnp.ones((batch, chunk), bool))
 
     pools = paged.allocate(model, table.size, 16)

@@ -8,6 +8,7 @@ import jax
 import typer
 
 from specjax.cli.bench import bench
+from specjax.cli.calibrate import calibrate
 from specjax.cli.doctor import doctor
 from specjax.cli.generate import generate
 from specjax.errors import SpecjaxError
@@ -15,6 +16,7 @@ from specjax.errors import SpecjaxError
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(bench)
+app.command()(calibrate)
 app.command()(doctor)
 
 

@@ -12,13 +12,14 @@ from rich.progress import Progress
 from rich.table import Table
 
 from specjax.cli import options as shared
-from specjax.cli.output import stderr_console, write_json
+from specjax.cli.output import write_json
 from specjax.cli.rows import Row, context_for, read_requests, tokenized
 from specjax.engine import Engine, Request
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.evaluation.timing import Result, compare
 from specjax.presets import PRESETS
+from specjax.progress import stderr_console
 from specjax.settings import Settings
 
 RESULT_VERSION = 1
@@ -33,9 +34,10 @@ def bench(
     model: shared.ModelFlag = None,
     draft_model: shared.DraftModelFlag = None,
     method: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="May repeat. Default: all that can run.")
+        list[str] | None, typer.Option(metavar="NAME", help="May repeat. Default: all but the sparse ones.")
     ] = None,
     draft_length: shared.DraftLengthFlag = None,
+    kv_budget: shared.KvBudgetFlag = None,
     input_file: shared.InputFlag = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens a prompt (default 64).")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Rows decoded together (default 1).")] = None,
@@ -52,7 +54,12 @@ def bench(
     settings = dict(options.settings)
     defaults: dict[str, Any] = {"max_tokens": 64} | options.defaults
     configured = settings.pop("method", None)
-    runnable = [name for name, preset in PRESETS.items() if options.draft_model or not preset.uses_draft_model]
+    # The built-in prompts are too short for sparse methods to differ from dense ones.
+    runnable = [
+        name
+        for name, preset in PRESETS.items()
+        if not preset.is_sparse and (options.draft_model or not preset.uses_draft_model)
+    ]
     methods = dict.fromkeys(["plain", *(method or ([configured] if configured else runnable))])
 
     shared.join(options)
@@ -95,7 +102,7 @@ def to_table(results: Sequence[Result]) -> Table:
         table.add_column(heading, justify="right")
     for result in results:
         table.add_row(
-            result.method,
+            result.method if result.lossless else f"{result.method} (lossy)",
             f"{result.prefill_tokens_per_second:.0f}",
             f"{result.decode_tokens_per_second:.1f}",
             f"{result.total_tokens_per_second:.1f}",

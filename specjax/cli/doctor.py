@@ -8,8 +8,9 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from specjax.cli.output import stderr_console, write_json
+from specjax.cli.output import write_json
 from specjax.evaluation.diagnosis import Diagnosis, diagnose
+from specjax.progress import stderr_console
 
 RESULT_VERSION = 1
 

@@ -10,13 +10,14 @@ import typer
 from rich.progress import MofNCompleteColumn, Progress
 
 from specjax.cli import options as shared
-from specjax.cli.files import read_text
-from specjax.cli.output import OrderedOutput, stderr_console, summary
+from specjax.cli.output import OrderedOutput, summary
 from specjax.cli.rows import Row, context_for, read_requests, tokenized
 from specjax.engine import Engine, Request
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
+from specjax.files import read_text
 from specjax.presets import PRESETS, choose_preset
+from specjax.progress import stderr_console
 
 DEFAULT_BATCH = 8
 
@@ -46,16 +47,14 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past end-of-sequence.")] = False,
     dtype: shared.DtypeFlag = None,
-    kv_budget: Annotated[
-        int | None, typer.Option(metavar="TOKENS", help="Tokens that a sparse method reads.")
-    ] = None,
+    kv_budget: shared.KvBudgetFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
 ) -> None:
     """Generate text for a prompt, or for each row of a JSONL file."""
     flags = {key: value for key, value in locals().items() if key in shared.KEYS and value is not False}
     options = shared.gather(config, assignments, flags)
     preset = choose_preset(options.settings.get("method"), options.draft_model is not None)
-    for flag, value in (("--drafter", drafter), ("--kv-budget", kv_budget)):
+    for flag, value in (("--drafter", drafter), ("--kv-budget", None if preset.is_sparse else kv_budget)):
         if value is not None:
             raise SpecjaxError(f"method {preset.name!r} does not use {flag}; leave it out")
     if options.draft_model and not preset.uses_draft_model:

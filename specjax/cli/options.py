@@ -14,10 +14,10 @@ import jax
 import typer
 import yaml
 
-from specjax.cli.files import parse, read_text
 from specjax.engine.request import PROMPT_FIELDS, Request
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
+from specjax.files import parse, read_text
 from specjax.hosts import join_hosts
 from specjax.settings import Settings
 
@@ -36,6 +36,7 @@ DraftModelFlag = Annotated[
     str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="A smaller model with the same tokenizer.")
 ]
 DraftLengthFlag = Annotated[int | None, typer.Option(metavar="K", help="Fixes the drafts a round.")]
+KvBudgetFlag = Annotated[int | None, typer.Option(metavar="TOKENS", help="Tokens that a sparse method reads.")]
 DtypeFlag = Annotated[str | None, typer.Option(help="bfloat16 (default) or float32.")]
 TensorParallelFlag = Annotated[int | None, typer.Option(metavar="N", help="Devices to split the models over.")]
 InputFlag = Annotated[Path | None, typer.Option("--input", metavar="FILE", help="JSONL, one request a line.")]

@@ -8,16 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from rich.console import Console
-
 from specjax.cli.rows import Row
 from specjax.engine import Completion
 from specjax.engine.results import accepted_length
 from specjax.errors import SpecjaxError
-
-
-def stderr_console() -> Console:
-    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def write(text: str) -> None:

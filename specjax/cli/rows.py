@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from specjax.cli.files import read_rows
 from specjax.engine import Engine, Request
 from specjax.engine.request import encode
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
+from specjax.files import read_rows
 
 ROW_KEYS = ["id", *scalar_types(Request)]
 

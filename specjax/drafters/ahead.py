@@ -5,8 +5,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Key
 
+from specjax.costs import Work
 from specjax.decoder import Drafter
-from specjax.drafters.model import DraftCache, Drafting, ModelDrafter, draft_keys, no_probs
+from specjax.drafters.drafts import Drafts, draft_keys
+from specjax.drafters.model import DraftCache, Drafting, ModelDrafter
 from specjax.fields import check_fields, option
 from specjax.kv.placement import Capacity
 from specjax.sampling import Use, round_keys
@@ -44,7 +46,11 @@ class RunAhead(Drafter):
         zeros, width = jnp.zeros(capacity.batch, jnp.int32), self.max_drafts + 1
         tokens = jnp.zeros((capacity.batch, width), jnp.int32)
         return Ahead(
-            SERIAL.init(params, capacity), zeros, tokens, zeros, no_probs(params, capacity.batch, width)
+            SERIAL.init(params, capacity),
+            zeros,
+            tokens,
+            zeros,
+            Drafts.none(params, capacity.batch, width).probs,
         )
 
     def observe(self, params: Params, state: State, span: Span) -> State:
@@ -59,7 +65,7 @@ class RunAhead(Drafter):
     ) -> tuple[State, Proposal]:
         model, start = params.drafter, self._resume(state, wanted, width)
         now = SERIAL.draft_until(model, start, wanted, lambda index: draft_keys(state, state.lengths, index))
-        proposal, hoped = now.proposal(model), state.lengths + now.drafted + 1
+        proposal, hoped = now.proposal(), state.lengths + now.drafts.counts + 1
 
         def keys(index: Int[Array, " batch"]) -> Key[Array, " batch"]:
             # The guess shares the target's noise, which makes it likelier to hold and changes no output.
@@ -69,14 +75,17 @@ class RunAhead(Drafter):
         # Written to a copy of the tokens, which the verifier never sees.
         imagined = replace(now.state, lengths=hoped - 1)
         more = jnp.minimum(jnp.minimum(wanted, state.allowance.ahead), state.limits - hoped - 1)
-        start = Drafting.after(imagined, jnp.zeros_like(wanted), state.drafter.probs)
+        start = Drafting.after(imagined, Drafts.of(jnp.zeros_like(wanted), state.drafter.probs))
         later = SERIAL.draft_until(
             model, start, jnp.where(more > 0, more.clip(max=self.max_drafts) + 1, 0), keys
         )
-        made = later.proposal(model)
-        ahead = Ahead(later.state.drafter, hoped, made.tokens, (made.counts - 1).clip(0), later.probs)
+        made = later.proposal()
+        ahead = Ahead(later.state.drafter, hoped, made.tokens, (made.counts - 1).clip(0), later.drafts.probs)
         read = proposal.kv_bytes_read + made.kv_bytes_read
         return replace(now.state, drafter=ahead), replace(proposal, kv_bytes_read=read)
+
+    def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
+        return SERIAL.drafting_work(params, lengths)
 
     def _resume(self, state: State, wanted: Int[Array, " batch"], width: int) -> Drafting:
         """A round's start, with the drafts made ahead where the guess held."""
@@ -85,4 +94,4 @@ class RunAhead(Drafter):
         ready = jnp.where(held, jnp.minimum(ahead.counts, wanted), 0)
         tokens = write_tokens(state.tokens, state.lengths, ahead.tokens[:, 1:], ready)
         probs = jnp.take(ahead.probs, jnp.arange(1, width + 1), axis=1, mode="clip")
-        return Drafting.after(replace(state, tokens=tokens, drafter=ahead.cache), ready, probs)
+        return Drafting.after(replace(state, tokens=tokens, drafter=ahead.cache), Drafts.of(ready, probs))

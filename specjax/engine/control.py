@@ -7,7 +7,7 @@ import math
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -132,9 +132,10 @@ class Controller:
             width = STEADY_WIDTH
         self._planned = workload, width, ahead
         caps: Any = [np.full(self._batch, each, np.int32) for each in (width, ahead)]
+        seeded = np.array([row in jobs and jobs[row].is_seeded for row in range(self._batch)])
         if self._fixed_width is None:  # Sampled tokens depend on the width, and a seed must repeat them.
-            caps[0][[row for row, job in jobs.items() if job.is_seeded]] = STEADY_WIDTH
-        return Allowance(*caps)
+            caps[0][seeded] = STEADY_WIDTH
+        return Allowance(caps[0], caps[1], cast(Any, seeded))
 
     def record(self, rounds: Sequence[Info], seconds: float) -> None:
         if not rounds:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias, overload
 
-from specjax.engine.compilation import enable_compilation_cache
+from specjax.calibration.results import Calibration, read_calibration
 from specjax.engine.job import Job, Outbox
 from specjax.engine.plan import make_plan
 from specjax.engine.request import Request, encode
@@ -14,10 +14,9 @@ from specjax.engine.results import Completion, Stats, Update
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
 from specjax.engine.sizing import measure_budget
-from specjax.engine.source import Source, as_source
+from specjax.engine.source import Source, as_source, load_sources, make_calibrator
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
-from specjax.models.load import parse_backend
 from specjax.presets import choose_preset
 from specjax.settings import Settings
 from specjax.state import Params
@@ -43,9 +42,12 @@ class Engine:
         self, model: str | Path | Source, *, draft_model: str | Path | Source | None = None, **settings: Any
     ) -> None:
         check_keys(settings, scalar_types(Settings), "setting")
-        self._settings = Settings(**settings)
-        self._preset = choose_preset(self._settings.method, draft_model is not None)
-        self._preset.build(self._settings)  # Its parts check their settings before anything downloads.
+        if isinstance(settings.get("calibration"), Path):
+            settings["calibration"] = str(settings["calibration"])
+        self._preset = choose_preset(Settings(**settings).method, draft_model is not None)
+        self._settings = self._preset.settings(**settings)
+        path = self._settings.calibration
+        self._given = Calibration() if path is None else read_calibration(Path(path).expanduser())
 
         self._target = as_source(model)
         self._sources = [self._target]
@@ -60,6 +62,7 @@ class Engine:
         context = self._settings.max_context or context
         budget = measure_budget(self._settings, self._sources, context)
         self._plan = make_plan(self._preset, self._settings, budget, context)
+        self._plan.decoder.watched_layers(self._target.config)  # It refuses a layer that is not there.
         self._scheduler: Scheduler | None = None
         self._unreported_compile_seconds = 0.0
         self._starting = threading.Lock()
@@ -106,18 +109,33 @@ class Engine:
     def _start(self) -> Scheduler:
         with self._starting:
             if self._scheduler is None:
-                for source in self._sources:
-                    source.check_weights()  # All of them, before the slow steps.
-                enable_compilation_cache()
-                settings, configs = self._settings, [source.config for source in self._sources]
-                backend = parse_backend(settings.backend, configs, settings.page_size)
-                params = Params(*(source.load(settings, backend) for source in self._sources))
-                plan = self._plan
-                chunk = min(settings.prefill_chunk or backend.prefill_chunk, plan.capacity.widest)
+                params = load_sources(self._sources, self._settings)
+                plan = self._plan.calibrated(self._calibration(params))
+                chunk = self._settings.prefill_chunk or params.target.backend.prefill_chunk
+                chunk = min(chunk, plan.capacity.widest)
                 runner = Runner(plan.decoder, params, plan.capacity, min(chunk, plan.capacity.context))
                 self._scheduler = Scheduler(runner, plan.allocator(), plan.controller())
                 self._unreported_compile_seconds = runner.compile_seconds
             return self._scheduler
+
+    def _calibration(self, params: Params) -> Calibration:
+        """What the method needs: from the user's file, or else found or measured."""
+        result, timed = self._given, self._plan.decoder.controller is not None
+        if not (timed or self._preset.uses_retrieval_heads):
+            return result
+        calibrator = make_calibrator(self._sources, params)
+        models = zip(self._sources, calibrator.fingerprints, (result.target, result.draft), strict=False)
+        for source, own, stored in models:
+            if stored not in (None, own):
+                raise SpecjaxError(
+                    f"{self._settings.calibration} was not made for {source.checkpoint.name}; "
+                    "run `specjax calibrate` for these models"
+                )
+        if timed and result.costs is None:
+            result = result.completed_by(calibrator.costs(self._settings.batch_size))
+        if self._preset.uses_retrieval_heads and result.retrieval is None:
+            result = result.completed_by(calibrator.retrieval())
+        return result
 
     def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
         scheduler, outbox = self._start(), Outbox()

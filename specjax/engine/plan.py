@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import jax
 
+from specjax.calibration.results import Calibration
 from specjax.decoder import Decoder
 from specjax.engine.control import STEADY_WIDTH, Controller
 from specjax.engine.sizing import Budget, plan_memory
@@ -14,7 +15,7 @@ from specjax.errors import SpecjaxError
 from specjax.kv.allocator import Allocator
 from specjax.kv.placement import Capacity, Claim
 from specjax.memory import link_speed
-from specjax.presets import Preset
+from specjax.presets import UNMEASURED, Preset
 from specjax.settings import Settings
 
 
@@ -27,6 +28,11 @@ class Plan:
     budget: Budget
     decoder: Decoder
     capacity: Capacity
+
+    def calibrated(self, calibration: Calibration) -> "Plan":
+        return replace(
+            self, decoder=replace(self.preset.build(self.settings, calibration), store=self.decoder.store)
+        )
 
     def allocator(self) -> Allocator:
         return Allocator(self.decoder.store, self.capacity, prefer_resident=self.settings.offload != "always")
@@ -67,10 +73,10 @@ class Plan:
 
 def make_plan(preset: Preset, settings: Settings, budget: Budget, context: int) -> Plan:
     settings = replace(settings, offload=settings.offload or preset.offload)
-    store, capacity = plan_memory(settings, budget, context, preset.build(settings).max_drafts)
+    store, capacity = plan_memory(settings, budget, context, preset.build(settings, UNMEASURED).max_drafts)
     if settings.overlap == "auto" and not (capacity.host_chunks and can_overlap()):
         settings = replace(settings, overlap="never")
-    return Plan(preset, settings, budget, replace(preset.build(settings), store=store), capacity)
+    return Plan(preset, settings, budget, replace(preset.build(settings, UNMEASURED), store=store), capacity)
 
 
 def can_overlap() -> bool:

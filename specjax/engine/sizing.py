@@ -77,7 +77,7 @@ def plan_memory(settings: Settings, budget: Budget, context: int, drafts: int) -
     pages = budget.device // (page_size * token_bytes)
     if pages * page_size < 2:
         raise SpecjaxError(f"device_kv_bytes holds no page of KV; raise it well past {page_size * token_bytes}")
-    capacity = Capacity(settings.batch_size, context, page_size, widest=context)
+    capacity = Capacity(settings.batch_size, context, page_size, widest=context, drafts=drafts)
     everything = capacity.batch * capacity.pages_for(context)
     if settings.offload == "always" or (settings.offload == "auto" and pages < everything):
         return plan_streaming(settings, budget, capacity, drafts)

@@ -1,11 +1,18 @@
 """A model as its user named it: config and tokenizer at once, weights on demand."""
 
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
+import ml_dtypes
+
+from specjax.calibration.cache import Calibrator
+from specjax.engine.compilation import enable_compilation_cache
 from specjax.models.checkpoint import open_checkpoint
-from specjax.models.load import parse_dtype, read_model
+from specjax.models.load import parse_backend, parse_dtype, read_model
 from specjax.models.transformer import Model
 from specjax.settings import Settings
+from specjax.state import Params
 from specjax.text.tokenizer import load_tokenizer
 from specjax_kernels import Backend
 
@@ -23,6 +30,12 @@ class Source:
         """Downloads them if need be, and reads their headers."""
         self.checkpoint.open_weights()
 
+    def fingerprint(self) -> str:
+        """The same under any name or dtype, and in every release: calibrations are stored under it."""
+        norm = self.checkpoint.open_weights().read("model.norm.weight").astype(ml_dtypes.bfloat16)
+        shape = f"{self.config.num_layers} {self.config.num_heads} {self.config.num_kv_heads} "
+        return hashlib.sha256(shape.encode() + norm.tobytes()).hexdigest()[:12]
+
     def is_loaded(self, settings: Settings) -> bool:
         return any(key[:2] == (settings.dtype, settings.tensor_parallel) for key in self._models)
 
@@ -35,3 +48,15 @@ class Source:
 
 def as_source(model: str | Path | Source) -> Source:
     return model if isinstance(model, Source) else Source(model)
+
+
+def load_sources(sources: Sequence[Source], settings: Settings) -> Params:
+    for source in sources:
+        source.check_weights()  # All of them, before the slow steps.
+    enable_compilation_cache()
+    backend = parse_backend(settings.backend, [source.config for source in sources], settings.page_size)
+    return Params(*(source.load(settings, backend) for source in sources))
+
+
+def make_calibrator(sources: Sequence[Source], params: Params, afresh: bool = False) -> Calibrator:
+    return Calibrator(params, sources[0].tokenizer, [source.fingerprint() for source in sources], afresh)

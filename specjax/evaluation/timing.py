@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from specjax.engine import Engine, Request
+from specjax.engine import Engine, Request, Stats
 from specjax.engine.results import accepted_length
 
 
@@ -17,6 +17,7 @@ class Trial:
     decode_tokens_per_second: float
     total_tokens_per_second: float  # all output tokens over the wall clock, prefill included
     mean_accepted_length: float
+    kv_bytes_per_token: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Result(Trial):
     """Medians over the trials. `speedup` is the median of paired decode ratios to the first method."""
 
     method: str
+    lossless: bool
     speedup: float
 
 
@@ -41,20 +43,20 @@ def run_trial(engine: Engine, requests: Sequence[Request]) -> Trial:
         decode_tokens_per_second=decoded / total("decode_seconds") if decoded else 0.0,
         total_tokens_per_second=(decoded + len(stats)) / seconds,
         mean_accepted_length=accepted_length(total("accepted"), total("rounds")),
+        kv_bytes_per_token=total("kv_bytes_read") / max(decoded, 1),
     )
 
 
-def warm_up(engine: Engine) -> None:
+def warm_up(engine: Engine) -> Stats:
     """Compiles, and runs each program once."""
-    engine.generate(Request(prompt_token_ids=[0], max_tokens=4, ignore_eos=True))
+    return engine.generate(Request(prompt_token_ids=[0], max_tokens=4, ignore_eos=True)).stats
 
 
 def compare(
     engines: Mapping[str, Engine], requests: Sequence[Request], repeats: int, on_trial: Callable[[], None]
 ) -> list[Result]:
     trials: dict[str, list[Trial]] = {method: [] for method in engines}
-    for engine in engines.values():
-        warm_up(engine)
+    lossless = {method: warm_up(engine).lossless for method, engine in engines.items()}
     for _ in range(repeats):
         for method, engine in engines.items():
             trials[method].append(run_trial(engine, requests))
@@ -65,6 +67,6 @@ def compare(
         medians = map(statistics.median, zip(*map(dataclasses.astuple, runs), strict=True))
         pairs = zip(runs, baseline, strict=True)
         speedup = statistics.median(run.decode_tokens_per_second / base if base else 1.0 for run, base in pairs)
-        return Result(*medians, method=method, speedup=speedup)  # type: ignore[misc]
+        return Result(*medians, method=method, lossless=lossless[method], speedup=speedup)  # type: ignore[misc]
 
     return [summarize(method, runs) for method, runs in trials.items()]

@@ -1,14 +1,17 @@
 """A model's KV in paged pools. Rolling back is a change of length: stale entries are never read."""
 
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 
-from specjax.models.split import OWN, SHARED, Split
+from specjax.attention.packing import Packing
+from specjax.attention.queries import LayerQueries, Queries
+from specjax.attention.views import View
+from specjax.models.split import BY_HEAD, OWN, SHARED, Split
 from specjax.models.transformer import Block, Heads, Hidden, Model, forward
-from specjax_kernels import Backend, Partial, Pool, Rows, write
+from specjax_kernels import Backend, Partial, Pool, Rows, Selection, write
 
 Pools: TypeAlias = tuple[Pool, ...]
 
@@ -18,7 +21,7 @@ def bytes_per_token(split: Split, dtype: jnp.dtype) -> int:
     return split.config.num_layers * split.heads()[1].size * 2 * split.config.head_dim * dtype.itemsize
 
 
-def bytes_read(model: Model, tokens: Int[Array, " batch"]) -> Float[Array, " batch"]:
+def bytes_read(model: Model, tokens: Real[Array, " batch"]) -> Float[Array, " batch"]:
     """What attention over so many tokens reads, on all devices together."""
     return tokens.astype(jnp.float32) * (bytes_per_token(model.split, model.dtype) * model.split.devices)
 
@@ -33,34 +36,74 @@ def allocate(model: Model, pages: int, page_size: int) -> Pools:
     return model.split.per_device(lambda: model.backend.allocate(layers, shape, model.dtype), (), OWN)()
 
 
+class Reading(NamedTuple):
+    """How a pass attends."""
+
+    view: View = View()
+    watched: tuple[int, ...] = ()  # layers whose queries it hands back
+    room: int | None = None  # the most live tokens that the block can have, if it should be packed
+
+    def bytes(self, model: Model, block: Block) -> Float[Array, " batch"]:
+        lengths = jnp.where(block.counts > 0, block.starts + block.counts, 0)
+        return bytes_read(model, self.view.tokens_read(lengths, model.config.num_layers))
+
+
 def extend(
-    model: Model, pools: Pools, table: Int[Array, "batch table_width"], block: Block
-) -> tuple[Pools, Hidden]:
+    model: Model,
+    pools: Pools,
+    table: Int[Array, "batch table_width"],
+    block: Block,
+    reading: Reading = Reading(),
+) -> tuple[Pools, Hidden, Queries]:
     """Runs a block of tokens, and stores their KV."""
 
-    def on_device(model: Model, pools: Pools, table: Array, block: Block) -> tuple[Pools, Hidden]:
+    def on_device(model: Model, pools: Pools, table: Array, block: Block, view: View) -> tuple[Any, ...]:
         rows = Rows(table, block.starts + block.counts, block.starts, block.counts)
+        keys, packing, queries = view.keys(rows), Packing(block, reading.room), {}
 
-        def attend(pools: Pools, layer: int, q: Heads, k: Heads, v: Heads) -> tuple[Pools, Heads]:
-            pools, attended = attend_layer(model.backend, pools, layer, q, k, v, rows)
-            return pools, attended.out
+        def attend(pools: Pools, layer: int, *qkv: Heads) -> tuple[Pools, Heads]:
+            q, k, v = map(packing.unpack, qkv)
+            pools, attended = attend_layer(model.backend, pools, layer, q, k, v, rows, keys(layer))
+            if layer in reading.watched:
+                queries[layer] = LayerQueries(q, attended.logsumexp)
+            return pools, packing.pack(attended.out)
 
-        return forward(model, block, attend, pools)
+        pools, hidden = forward(model, packing.block, attend, pools)
+        return pools, packing.unpack(hidden), queries
 
-    run = model.split.per_device(on_device, (OWN, OWN, SHARED, SHARED), (OWN, SHARED))
-    return run(model, pools, table, block)
+    run = model.split.per_device(
+        on_device, (OWN, OWN, SHARED, SHARED, reading.view.spec), (OWN, SHARED, BY_HEAD)
+    )
+    return run(model, pools, table, block, reading.view)
 
 
 def attend_layer(
-    backend: Backend, pools: Pools, layer: int, q: Heads, k: Heads, v: Heads, rows: Rows
+    backend: Backend,
+    pools: Pools,
+    layer: int,
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    rows: Rows,
+    keys: tuple[Rows, Selection | None] | None = None,
 ) -> tuple[Pools, Partial]:
-    pool, attended = write_and_attend(backend, pools[layer], q, k, v, rows)
+    """Writes to `rows`, and attends to `keys`: by default all of those rows."""
+    pool, attended = write_and_attend(backend, pools[layer], q, k, v, rows, *(keys or (rows, None)))
     return (*pools[:layer], pool, *pools[layer + 1 :]), attended
 
 
 @jax.jit(static_argnums=0)
 def write_and_attend(
-    backend: Backend, pool: Pool, q: Heads, k: Heads, v: Heads, rows: Rows
+    backend: Backend,
+    pool: Pool,
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    rows: Rows,
+    read: Rows,
+    selected: Selection | None,
 ) -> tuple[Pool, Partial]:
     pool = write(pool, k, v, rows)
-    return pool, backend.attend(q, pool, rows)
+    if selected is None:
+        return pool, backend.attend(q, pool, read)
+    return pool, backend.attend_selected(q, pool, read, selected)

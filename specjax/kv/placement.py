@@ -19,6 +19,7 @@ class Capacity:
     pages: int = 0
     drafter_pages: int = 0
     host_chunks: int = 0
+    drafts: int = 0  # the most in one round
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -1,10 +1,11 @@
 """Where the target's KV lives."""
 
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from specjax.attention.queries import Queries
 from specjax.kv import paged
 from specjax.kv.placement import Capacity, Claim, Placement
 from specjax.models.transformer import Block, Hidden, Model
@@ -12,9 +13,18 @@ from specjax.structs import part
 from specjax_kernels import PAGE_SIZE
 
 
+class Extended(NamedTuple):
+    kv: Any
+    hidden: Hidden
+    queries: Queries
+    host_bytes_read: Float[Array, " batch"]
+
+
 @part
 class ResidentKV:
     """Keeps it all on the device. Other stores override parts of this one."""
+
+    is_resident: ClassVar[bool] = True
 
     @property
     def page_size(self) -> int:
@@ -29,10 +39,11 @@ class ResidentKV:
         return paged.allocate(model, capacity.pages, capacity.page_size)
 
     def extend(
-        self, model: Model, kv: Any, placement: Placement, block: Block
-    ) -> tuple[Any, Hidden, Float[Array, " batch"]]:
-        """Runs a block of tokens and stores their KV. Also gives the bytes that came from the host."""
-        return *paged.extend(model, kv, placement.table, block), jnp.zeros(len(block.tokens), jnp.float32)
+        self, model: Model, kv: Any, placement: Placement, block: Block, reading: paged.Reading
+    ) -> Extended:
+        """Runs a block of tokens, and stores their KV."""
+        results = paged.extend(model, kv, placement.table, block, reading)
+        return Extended(*results, jnp.zeros(len(block.tokens), jnp.float32))
 
     def keep(
         self,

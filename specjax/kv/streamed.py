@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from specjax.errors import SpecjaxError
 from specjax.fields import check_fields
@@ -13,7 +13,7 @@ from specjax.kv import history, paged
 from specjax.kv.history import Chunks, History
 from specjax.kv.placement import Capacity, Claim, Placement
 from specjax.kv.readers import Restorer, Streamer
-from specjax.kv.store import ResidentKV
+from specjax.kv.store import Extended, ResidentKV
 from specjax.models.split import OWN, SHARED
 from specjax.models.transformer import Block, Heads, Hidden, Model, forward
 from specjax.structs import part, pytree, static
@@ -38,6 +38,8 @@ class StreamedKV(ResidentKV):
     chunk: int = 2048
     tail: int = 512
     restore: bool = False
+
+    is_resident: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -72,8 +74,9 @@ class StreamedKV(ResidentKV):
         return (kept - placement.tails).clip(0) // self.chunk
 
     def extend(
-        self, model: Model, kv: Tiers, placement: Placement, block: Block
-    ) -> tuple[Tiers, Hidden, Float[Array, " batch"]]:
+        self, model: Model, kv: Tiers, placement: Placement, block: Block, reading: paged.Reading
+    ) -> Extended:
+        """It reads everything. A decoder refuses this store beside any part that would read otherwise."""
         if block.tokens.shape[1] > kv.widest:
             raise SpecjaxError(f"this state has room for {kv.widest - 1} drafts a round; propose fewer")
 
@@ -93,7 +96,9 @@ class StreamedKV(ResidentKV):
 
         run = model.split.per_device(on_device, (OWN, OWN, SHARED, SHARED), (OWN, SHARED, SHARED))
         pools, hidden, halves = run(model, kv, placement, block)
-        return replace(kv, pools=pools), hidden, halves.astype(jnp.float32) * kv.history.half_bytes(model)
+        return Extended(
+            replace(kv, pools=pools), hidden, {}, halves.astype(jnp.float32) * kv.history.half_bytes(model)
+        )
 
     def keep(
         self,

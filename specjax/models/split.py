@@ -20,6 +20,7 @@ from specjax.structs import part
 
 AXIS = "model"
 OWN, SHARED = PartitionSpec(AXIS), PartitionSpec()
+BY_HEAD = PartitionSpec(None, None, AXIS)  # for arrays whose third axis is of heads
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

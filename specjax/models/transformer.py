@@ -28,6 +28,10 @@ class Block(NamedTuple):
     counts: Int[Array, " batch"]
     horizons: Int[Array, " batch"]  # the length that the row's request asks to reach
 
+    @property
+    def live(self) -> Live:
+        return jnp.arange(self.tokens.shape[1])[None] < self.counts[:, None]
+
 
 @pytree
 class Linear:
@@ -130,8 +134,7 @@ def forward(
     Call it inside `model.split.per_device`: `attend` is given one device's heads.
     """
     config, split, backend = model.config, model.split, model.backend
-    offsets = jnp.arange(block.tokens.shape[1])[None]
-    positions, live = block.starts[:, None] + offsets, offsets < block.counts[:, None]
+    positions, live = block.starts[:, None] + jnp.arange(block.tokens.shape[1])[None], block.live
     angles = computed_once(
         lambda: rotation(config.rope, config.head_dim, positions, block.horizons), live.any()
     )

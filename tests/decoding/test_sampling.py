@@ -16,7 +16,7 @@ from specjax import Decoder, FixedLength, Params, Sampling
 from specjax.acceptance import accept
 from specjax.sampling import for_rows, probabilities
 from specjax.structs import part
-from tests.helpers import DECODERS, all_logits, outputs, run
+from tests.helpers import DECODERS, all_logits, outputs, run, sparse_decoders
 
 VOCABULARY, LENGTH, SAMPLES, BATCH = 8, 4, 20_000, 2_000
 PROMPT = [0, 1, 2, 3, 4, 5, 6, 7, 3, 1]  # Whatever comes next has an n-gram match.
@@ -43,29 +43,29 @@ def expected_probabilities(
     return (weights / weights.sum())[np.argsort(order)]
 
 
-def exact_distribution(model, sampling, length):
+def exact_distribution(model, prompt, sampling, length):
     """The probability of every possible output, by enumeration."""
-    texts = np.array([[*PROMPT, *tail] for tail in itertools.product(range(VOCABULARY), repeat=length - 1)])
+    texts = np.array([[*prompt, *tail] for tail in itertools.product(range(VOCABULARY), repeat=length - 1)])
     distribution = []
     for text, logits in zip(texts, np.asarray(all_logits(model, texts)), strict=True):
         steps = [
             expected_probabilities(logits[n - 1], text[:n], **sampling)
-            for n in range(len(PROMPT), len(text) + 1)
+            for n in range(len(prompt), len(text) + 1)
         ]
         distribution.append(
-            np.prod([p[t] for p, t in zip(steps, text[len(PROMPT) :], strict=False)]) * steps[-1]
+            np.prod([p[t] for p, t in zip(steps, text[len(prompt) :], strict=False)]) * steps[-1]
         )
     return np.concatenate(distribution)
 
 
-def goodness_of_fit(decoder, params, sampling, length=LENGTH, batch=BATCH):
+def goodness_of_fit(decoder, params, sampling, length=LENGTH, batch=BATCH, prompt=PROMPT):
     """A chi-square p-value, 0 if an impossible output occurred; and the share of drafts accepted."""
     batches = [
-        run(decoder, params, [PROMPT] * batch, length, seed=s, **sampling) for s in range(0, SAMPLES, batch)
+        run(decoder, params, [prompt] * batch, length, seed=s, **sampling) for s in range(0, SAMPLES, batch)
     ]
     result = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
     codes = np.ravel_multi_index(result.tokens.T, (VOCABULARY,) * length)
-    expected = exact_distribution(params.target, sampling, length) * SAMPLES
+    expected = exact_distribution(params.target, prompt, sampling, length) * SAMPLES
     observed = np.bincount(codes, minlength=len(expected))
     rate = result.accepted.sum() / max(result.drafted.sum(), 1)
     if observed[expected == 0].any():
@@ -100,6 +100,17 @@ def test_streaming_and_drafting_ahead_keep_the_distribution(unlike):
     """With one draft a round, those made ahead are used from the second round on."""
     decoder = Decoder(specjax.RunAhead(), FixedLength(1), specjax.StreamedKV(chunk=4, tail=1))
     p_value, rate = goodness_of_fit(decoder, unlike, SETTINGS["top-p"], length=5, batch=100)
+    assert p_value > 1e-3
+    assert 0.02 < rate < 0.9
+
+
+@pytest.mark.parametrize("method", sparse_decoders(4))
+def test_sparse_drafts_and_their_controllers_keep_the_distribution(unlike, method):
+    """The prompt is long enough to be scored."""
+    decoder = sparse_decoders(4)[method]
+    if decoder.controller:
+        decoder = dataclasses.replace(decoder, schedule=dataclasses.replace(decoder.schedule, max_drafts=3))
+    p_value, rate = goodness_of_fit(decoder, unlike, SETTINGS["top-p"], 5, batch=100, prompt=PROMPT * 2)
     assert p_value > 1e-3
     assert 0.02 < rate < 0.9
 

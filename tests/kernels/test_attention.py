@@ -118,7 +118,9 @@ def test_one_selection_serves_every_head(backend):
 @settings(max_examples=20)
 def test_top_positions_are_those_of_a_stable_sort(backend, seed, size, distinct):
     random = np.random.default_rng(seed)
-    scores = random.choice(np.append(random.random(distinct) ** 20, [0, np.inf]), (4, 2, 200)).astype(np.float32)
+    scores = random.choice(np.append(random.random(distinct) ** 20, [0, np.inf]), (4, 2, 200)).astype(
+        np.float32
+    )
     lengths, counts = random.integers(0, [[[201]], [[size + 1]]], (2, 4, 1), np.int32)
     found = jax.jit(backend.top_positions, static_argnums=3)(scores, lengths, counts, size)
     for row, head in np.ndindex(4, 2):

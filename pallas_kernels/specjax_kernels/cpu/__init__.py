@@ -110,7 +110,9 @@ class CpuBackend(Backend):
     ) -> Int[Array, "*rows size"]:
         flat, rows = scores.reshape(-1, scores.shape[-1]), scores.shape[:-1]
         call = jax.ffi.ffi_call("specjax_top", jax.ShapeDtypeStruct((len(flat), size), jnp.int32))
-        return call(flat, *(jnp.broadcast_to(each, rows).ravel() for each in (lengths, counts))).reshape(*rows, size)
+        return call(flat, *(jnp.broadcast_to(each, rows).ravel() for each in (lengths, counts))).reshape(
+            *rows, size
+        )
 
 
 def attention(q: Queries, *others: Array) -> Partial:

@@ -1,8 +1,9 @@
-"""Reads text and JSONL as people save them: with a BOM, CRLF or blank lines, or as UTF-16."""
+"""Users' text files. They are read as people save them: with a BOM, CRLF or blank lines, or as UTF-16."""
 
 import codecs
 import contextlib
 import json
+import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,16 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SpecjaxError(f"{name} is not UTF-8 text at line {line}; save it as UTF-8") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    """The file is whole or untouched, even if another process writes it too."""
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, Any]]:

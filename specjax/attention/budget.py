@@ -1,0 +1,56 @@
+"""How many tokens a sparse pass may read, and which."""
+
+import math
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.fields import check_fields, option
+from specjax.structs import part
+from specjax_kernels import Backend
+
+SINKS = 4
+LEAST_TOKENS = 4
+
+
+@part
+class Budgeted:
+    """A part that reads `tokens` of the context or a `share` of it, whichever is more, and its round's own."""
+
+    tokens: int = option(256, LEAST_TOKENS, 2**24)
+    share: float = option(0.1, 0, 1)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def budget(self, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        share = (self.share * lengths.astype(jnp.float32)).astype(jnp.int32)
+        return share.clip(self.tokens).clip(max=lengths)
+
+    def largest_budget(self, context: int) -> int:
+        return min(context, max(self.tokens, math.ceil(self.share * context)))
+
+
+def sinks(budget: Int[Array, " batch"]) -> Int[Array, " batch"]:
+    """The first tokens, on which most heads rest. A tiny budget still leaves room for others."""
+    return (budget // 4).clip(max=SINKS)
+
+
+def always_read(
+    budget: Int[Array, " batch"], cached: Int[Array, " batch"], recent: int, context: int
+) -> Bool[Array, "batch context"]:
+    """The sinks, the `recent` tokens, and all that the round adds."""
+    positions, first_recent = jnp.arange(context)[None], cached - (budget // 2).clip(max=recent)
+    return (positions < sinks(budget)[:, None]) | (positions >= first_recent[:, None])
+
+
+def best_positions(
+    backend: Backend,
+    scores: Float[Array, "batch context"],
+    pinned: Bool[Array, "batch context"],
+    ends: Int[Array, " batch"],
+    counts: Int[Array, " batch"],
+    size: int,
+) -> Int[Array, "batch size"]:
+    """`count` positions before each row's end, and then -1: the pinned ones and the best of the rest."""
+    return backend.top_positions(jnp.where(pinned, jnp.inf, scores), ends, counts, size)

@@ -1,0 +1,1 @@
+"""What some methods must know of a device or a pair of models before they can run."""

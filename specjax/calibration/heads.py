@@ -1,0 +1,88 @@
+"""Finds a pair's retrieval heads, layers and split, after Dustin (arXiv:2606.24957)."""
+
+from collections.abc import Iterable, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from specjax.attention.budget import LEAST_TOKENS
+from specjax.attention.scores import HeadIds
+from specjax.attention.sparse import choose_tokens
+from specjax.calibration.results import Retrieval
+from specjax.calibration.traces import ANSWER, Trace, trace
+from specjax.progress import track
+from specjax.state import Params
+from specjax_kernels import Backend
+
+HEADS, DRAFT_LAYERS = 4, 3
+SPLITS = tuple(eighths / 8 for eighths in range(9))
+MOST_PROMPTS, LONGEST_PROMPT = 16, 8192  # Every head's attention to every token of them is held in memory.
+BUDGET_SHARE = 8  # An eighth of each prompt.
+
+
+def longest_prompt(params: Params) -> int:
+    context = min(model.config.context_length for model in (params.target, params.drafter))
+    return min(LONGEST_PROMPT, context - ANSWER)
+
+
+def find_retrieval(params: Params, prompts: Sequence[Sequence[int]]) -> Retrieval:
+    prompts = [without_middle(prompt, longest_prompt(params)) for prompt in prompts[:MOST_PROMPTS]]
+    width = max(map(len, prompts))
+    return search([trace(params, prompt, width) for prompt in track(prompts, "Finding the retrieval heads")])
+
+
+def without_middle(prompt: Sequence[int], longest: int) -> list[int]:
+    cut = max(0, len(prompt) - longest)
+    return [*prompt[: longest // 2], *prompt[longest // 2 + cut :]]
+
+
+class Candidates:
+    """One model's best heads in each layer, by their attention to what the answers copied."""
+
+    def __init__(
+        self, attention: Sequence[Float[np.ndarray, "layers rounds heads context"]], traces: Sequence[Trace]
+    ) -> None:
+        merit = sum(
+            (each.astype(np.float32) @ one.worth).sum(1) for each, one in zip(attention, traces, strict=True)
+        )
+        self._best: Int[np.ndarray, "layers best"] = np.sort(
+            np.argsort(-merit, axis=1, kind="stable")[:, :HEADS]
+        )
+        chosen = (np.take_along_axis(each, self._best[:, None, :, None], axis=2) for each in attention)
+        self._scores = np.concatenate([each.sum(2, dtype=np.float32) for each in chosen], axis=1)
+        self.layers = range(len(self._best))
+
+    def scores(self, layers: Iterable[int]) -> Float[np.ndarray, "rounds context"]:
+        return self._scores[list(layers)].sum(0)
+
+    def heads(self, layers: Iterable[int]) -> HeadIds:
+        return tuple((layer, head) for layer in sorted(layers) for head in self._best[layer].tolist())
+
+
+def search(traces: Sequence[Trace]) -> Retrieval:
+    """The target's layer, then the draft's layers one at a time, then the split: each by attention recovery."""
+    target = Candidates([each.history for each in traces], traces)
+    draft = Candidates([each.lookahead for each in traces], traces)
+    cached, needed = (np.concatenate([getattr(each, name) for each in traces]) for name in ("cached", "needed"))
+    budget = (cached // BUDGET_SHARE).clip(LEAST_TOKENS).clip(max=cached)
+    choose = jax.jit(choose_tokens, static_argnames=("backend", "size"))
+
+    def recovery(layer: int, draft_layers: Sequence[int], split: float) -> float:
+        scores = target.scores([layer]), draft.scores(draft_layers)
+        chosen = np.asarray(
+            choose(Backend(), *scores, np.float32(split), budget, cached, 0 * cached, int(budget.max()))
+        )
+        return float((np.take_along_axis(needed, chosen, axis=1) * (chosen >= 0)).sum(1).mean())
+
+    layer, layers = max(target.layers, key=lambda layer: recovery(layer, [], 0.0)), list[int]()
+    for _ in draft.layers[:DRAFT_LAYERS]:
+        unused = (each for each in draft.layers if each not in layers)
+        layers.append(max(unused, key=lambda each: recovery(layer, [*layers, each], 0.5)))
+    split = max(SPLITS, key=lambda split: recovery(layer, layers, split))
+    return Retrieval(
+        target_heads=target.heads([layer]),
+        draft_heads=draft.heads(layers),
+        split=split,
+        recovery=min(1.0, round(recovery(layer, layers, split), 3)),
+    )

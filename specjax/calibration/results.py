@@ -1,0 +1,84 @@
+"""A calibration, and its file format."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from specjax.attention.scores import HeadIds, as_head_ids
+from specjax.costs import Costs
+from specjax.errors import SpecjaxError
+from specjax.fields import check_fields, check_keys, option
+from specjax.files import read_text
+
+VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Retrieval:
+    """The heads on which a sparse verifier scores tokens, and the share of its budget that the drafts fill."""
+
+    target_heads: HeadIds
+    draft_heads: HeadIds
+    split: float = option(0.5, 0, 1)
+    recovery: float | None = option(None, 0, 1)  # on the prompts that they were chosen on
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        for name in ("target_heads", "draft_heads"):
+            object.__setattr__(self, name, as_head_ids(getattr(self, name)))
+        if not self.target_heads:
+            raise SpecjaxError("target_heads is empty")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """`target` and `draft` are the models' fingerprints. A part that was not measured is None."""
+
+    target: str | None = None
+    draft: str | None = None
+    costs: Costs | None = None
+    retrieval: Retrieval | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def completed_by(self, other: "Calibration") -> "Calibration":
+        return Calibration(**{name: own or getattr(other, name) for name, own in vars(self).items()})
+
+    def to_json(self) -> str:
+        return json.dumps({"version": VERSION, **dataclasses.asdict(self)}) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str) -> "Calibration":
+        try:
+            values = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise SpecjaxError(f"not valid JSON ({error})") from error
+        if not isinstance(values, dict) or "version" not in values:
+            raise SpecjaxError("not a calibration, since it has no version")
+        if (version := values.pop("version")) != VERSION:
+            raise SpecjaxError(f"this specjax reads calibration version {VERSION}, not {version!r:.20}")
+        for name, kind in (("costs", Costs), ("retrieval", Retrieval)):
+            if values.get(name) is not None:
+                values[name] = build(kind, values[name], name)
+        return build(cls, values, "calibration")
+
+
+def build(kind: Any, values: Any, name: str) -> Any:
+    """Only a field whose default is None may be left out."""
+    if not isinstance(values, dict):
+        raise SpecjaxError(f"{name} must be a JSON object")
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    check_keys(values, defaults, f"{name} field")
+    if missing := [key for key, default in defaults.items() if default is not None and key not in values]:
+        raise SpecjaxError(f"{name} lacks {', '.join(missing)}")
+    return kind(**values)
+
+
+def read_calibration(path: Path) -> Calibration:
+    text = read_text(path)
+    try:
+        return Calibration.from_json(text)
+    except SpecjaxError as error:
+        raise SpecjaxError(f"{path}: {error}; write it again with `specjax calibrate --out`") from error

@@ -1,0 +1,110 @@
+"""Where every head of both models looks while the target answers a prompt."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.attention.budget import SINKS
+from specjax.attention.queries import LayerQueries, Queries
+from specjax.attention.scores import Reach, each_heads_scores
+from specjax.decoder import Decoder
+from specjax.drafters import ModelDrafter
+from specjax.generation import prefill
+from specjax.kv import paged
+from specjax.models.transformer import Block, Model
+from specjax.rounds import step
+from specjax.sampling import Sampling
+from specjax.schedules import FixedLength
+from specjax.state import Params, read_tokens
+from specjax_kernels import Pool
+
+ROUNDS, DRAFTS = 4, 4  # The answer is read as so many rounds, in which every draft is accepted.
+ANSWER = ROUNDS * (DRAFTS + 1)
+QUESTION = 48  # tokens at a prompt's end, which an answer may echo without retrieving anything
+COPIED = 3  # tokens in a row that count as a copy
+
+
+class Trace(NamedTuple):
+    """Each round's attention to the tokens that were cached before it."""
+
+    cached: Int[np.ndarray, " rounds"]
+    history: Float[np.ndarray, "layers rounds heads context"]  # of the target's last kept token
+    lookahead: Float[np.ndarray, "draft_layers rounds draft_heads context"]  # of the drafts
+    needed: Float[np.ndarray, "rounds context"]  # of the verification, on average over layers and heads
+    worth: Float[np.ndarray, " context"]  # 1 where the answer was copied from
+
+
+class Seen(NamedTuple):
+    pools: paged.Pools
+    table: Int[Array, "1 table_width"]
+    queries: Queries  # from the prompt's last token on
+
+
+@jax.jit
+def answer(
+    params: Params, prompt: Int[Array, "1 width"], length: Int[Array, " 1"]
+) -> tuple[Int[Array, " answer"], Seen, Seen]:
+    """The target's greedy answer, and what each model keeps when it reads that answer."""
+    decoder = Decoder(ModelDrafter(), FixedLength(0))
+    state = prefill(decoder, params, prompt, length, Sampling(ignore_eos=True), max_tokens=ANSWER)
+    state = lax.while_loop(
+        lambda state: state.active.any(), lambda state: step(decoder, params, state)[0], state
+    )
+    block = Block(
+        read_tokens(state.tokens, length - 1, ANSWER + 1), length - 1, jnp.full(1, ANSWER + 1), state.horizons
+    )
+
+    def read(model: Model, pools: paged.Pools, table: Array) -> Seen:
+        everything = paged.Reading(watched=tuple(range(model.config.num_layers)))
+        pools, _, queries = paged.extend(model, pools, table, block, everything)
+        return Seen(pools, table, queries)
+
+    return (
+        block.tokens[0, 1:],
+        read(params.target, state.kv, state.placement.table),
+        read(params.drafter, state.drafter.kv, state.placement.drafter_table),
+    )
+
+
+@jax.jit(static_argnames="offsets")
+def by_round(
+    model: Model, pool: Pool, table: Array, queries: LayerQueries, cached: Array, offsets: range
+) -> Float[Array, "rounds heads context"]:
+    """For each round's queries at these offsets, where 0 is the last kept token's."""
+    places = (DRAFTS + 1) * np.arange(ROUNDS)[:, None] + np.array(offsets)
+    reach = Reach(table.repeat(ROUNDS, axis=0), cached, jnp.full(ROUNDS, len(offsets)))
+    queries = LayerQueries(*(each[0, places] for each in queries))
+    return each_heads_scores(model, pool, queries, reach, range(model.config.num_heads)).astype(jnp.bfloat16)
+
+
+def trace(params: Params, prompt: Sequence[int], width: int) -> Trace:
+    """Prompts that are given one `width` share their compiled programs."""
+    padded = np.pad(np.array([prompt], np.int32), ((0, 0), (0, width - len(prompt))))
+    tokens, target, draft = answer(params, padded, np.array([len(prompt)], np.int32))
+    cached = len(prompt) + (DRAFTS + 1) * np.arange(ROUNDS, dtype=np.int32)
+
+    def attention(model: Model, seen: Seen, offsets: range) -> np.ndarray:
+        layers = sorted(seen.queries.items())
+        return np.stack([by_round(model, seen.pools[at], seen.table, q, cached, offsets) for at, q in layers])
+
+    history = attention(params.target, target, range(1))
+    needed = attention(params.target, target, range(1, DRAFTS + 2)).mean((0, 2), dtype=np.float32)
+    # Any attention to distant tokens breaks ties, and decides alone if nothing was copied.
+    worth = np.zeros(needed.shape[-1], np.float32)
+    distant = slice(SINKS, len(prompt) - min(QUESTION, len(prompt) // 4))
+    worth[distant] = np.where(copied(prompt, tokens.tolist()), 1.0, 1e-3)[distant]
+    return Trace(cached, history, attention(params.drafter, draft, range(1, DRAFTS + 1)), needed, worth)
+
+
+def copied(prompt: Sequence[int], output: Sequence[int]) -> Bool[np.ndarray, " prompt"]:
+    """The prompt's tokens that lie in a run which the output repeats."""
+    runs = {tuple(output[at : at + COPIED]) for at in range(len(output) - COPIED + 1)}
+    found = np.zeros(len(prompt), np.bool_)
+    for at in range(len(prompt)):
+        found[at : at + COPIED] |= tuple(prompt[at : at + COPIED]) in runs
+    return found

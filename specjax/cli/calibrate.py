@@ -1,0 +1,93 @@
+"""`specjax calibrate`."""
+
+import itertools
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import typer
+
+from specjax.attention.scores import HeadIds
+from specjax.calibration.heads import MOST_PROMPTS
+from specjax.calibration.results import Calibration
+from specjax.cli import options as shared
+from specjax.cli.output import write
+from specjax.cli.rows import Row, read_requests
+from specjax.engine.request import encode
+from specjax.engine.source import Source, load_sources, make_calibrator
+from specjax.errors import SpecjaxError
+from specjax.files import write_text
+from specjax.settings import Settings
+from specjax.text.tokenizer import check_same_tokens
+
+LONGEST_INPUT = 2**20  # tokens
+
+
+def calibrate(
+    model: shared.ModelFlag = None,
+    draft_model: Annotated[
+        str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="Also find this pair's heads for dustin.")
+    ] = None,
+    input_file: Annotated[
+        Path | None, typer.Option("--input", metavar="FILE", help="JSONL prompts to find the heads on.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result here.")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Rows that will decode together (default 1).")] = None,
+    dtype: shared.DtypeFlag = None,
+    tensor_parallel: shared.TensorParallelFlag = None,
+    config: shared.ConfigFlag = None,
+    assignments: shared.SetFlag = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Measure a model's costs on this device, and a pair's retrieval heads. Later runs use the result."""
+    options = shared.gather(config, assignments, {k: v for k, v in locals().items() if k in shared.KEYS})
+    settings = Settings(**options.settings)
+    if input_file and not options.draft_model:
+        raise SpecjaxError("--input is for finding a pair's heads; name a --draft-model too, or leave it out")
+    if out and (out.is_dir() or not out.parent.is_dir()):
+        raise SpecjaxError(f"cannot write {out}; give --out a file in a folder that exists")
+    rows = read_requests(input_file, options.defaults)[:MOST_PROMPTS] if input_file else []
+
+    shared.join(options)
+    sources = [Source(name) for name in (options.model, options.draft_model) if name]
+    if options.draft_model:
+        check_same_tokens(*(source.tokenizer for source in sources))
+    prompts = [prompt_ids(row, sources[0]) for row in rows]
+    calibrator = make_calibrator(sources, load_sources(sources, settings), afresh=True)
+    result = calibrator.costs(settings.batch_size)
+    if options.draft_model:
+        result = result.completed_by(calibrator.retrieval(prompts))
+    write(result.to_json() if as_json else describe(result))
+    if out and jax.process_index() == 0:
+        write_text(out, result.to_json())
+
+
+def prompt_ids(row: Row, source: Source) -> list[int]:
+    try:
+        if isinstance(row.request, SpecjaxError):
+            raise row.request
+        if (ids := encode(row.request, source.tokenizer, source.config.vocab_size, LONGEST_INPUT)) is None:
+            raise SpecjaxError(f"the prompt has over {LONGEST_INPUT} tokens; shorten it")
+    except SpecjaxError as error:
+        raise SpecjaxError(f"{row.place}: {error}") from error
+    return ids
+
+
+def describe(result: Calibration) -> str:
+    lines = []
+    if costs := result.costs:
+        lines.append(
+            f"A pass takes {1e3 * costs.per_pass:.3g} ms, plus {1e3 * costs.per_token:.3g} ms a token, "
+            f"{1e9 * costs.per_key:.0f} ns a key and {1e9 * costs.per_pair:.1f} ns a pair of a query and a key."
+        )
+    if found := result.retrieval:
+        lines += [f"Target: {by_layer(found.target_heads)}.", f"Draft model: {by_layer(found.draft_heads)}."]
+        lines.append(
+            f"The drafts fill {found.split:.1%} of the budget. Attention recovered: {found.recovery:.1%}."
+        )
+    return "\n".join(lines) + "\n"
+
+
+def by_layer(heads: HeadIds) -> str:
+    layers = itertools.groupby(heads, key=lambda pair: pair[0])
+    return "; ".join(f"layer {at}, heads {' '.join(str(head) for _, head in pairs)}" for at, pairs in layers)

@@ -1,0 +1,66 @@
+"""Drafts that a model draws one at a time. They follow each row's committed tokens in the state."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Key
+
+from specjax.sampling import Use, penalize, round_keys, sample
+from specjax.state import Params, Proposal, State, read_tokens, write_tokens
+
+
+class Drafts(NamedTuple):
+    counts: Int[Array, " batch"]
+    probs: Float[Array, "batch width vocabulary"]
+    entropies: Float[Array, "batch width"]
+    confidence: Float[Array, " batch"]  # the product of the model's top probabilities
+    kv_bytes_read: Float[Array, " batch"]
+
+    @classmethod
+    def of(cls, counts: Int[Array, " batch"], probs: Float[Array, "batch width vocabulary"]) -> "Drafts":
+        zeros = jnp.zeros(probs.shape[:2], jnp.float32)
+        return cls(
+            counts, probs, zeros, jnp.ones(len(counts), jnp.float32), jnp.zeros(len(counts), jnp.float32)
+        )
+
+    @classmethod
+    def none(cls, params: Params, batch: int, width: int) -> "Drafts":
+        probs = jnp.zeros((batch, width, params.target.config.vocab_size), jnp.float32)
+        return cls.of(jnp.zeros(batch, jnp.int32), probs)
+
+    def charged(self, kv_bytes: Float[Array, " batch"]) -> "Drafts":
+        return self._replace(kv_bytes_read=self.kv_bytes_read + kv_bytes)
+
+    def proposal(self, state: State) -> Proposal:
+        tokens = read_tokens(state.tokens, state.lengths, self.probs.shape[1])
+        return Proposal(tokens, self.counts, self.probs, self.kv_bytes_read, entropies=self.entropies)
+
+
+def draw_draft(
+    state: State,
+    drafts: Drafts,
+    logits: Float[Array, "batch 1 vocabulary"],
+    drawing: Bool[Array, " batch"],
+    keys: Key[Array, " batch"],
+) -> tuple[State, Drafts]:
+    """Adds one draft to each `drawing` row, under the request's own sampling settings."""
+    ends, made = state.lengths + drafts.counts, drawing.astype(jnp.int32)
+    scores = penalize(logits, state.sampling, state.tokens, ends[:, None])[:, 0]
+    token, distribution = sample(scores, state.sampling, keys)
+    belief = jax.nn.softmax(scores)
+    place = jnp.arange(len(ends)), jnp.where(drawing, drafts.counts, drafts.probs.shape[1])
+    return replace(state, tokens=write_tokens(state.tokens, ends, token[:, None], made)), drafts._replace(
+        counts=drafts.counts + made,
+        probs=drafts.probs.at[place].set(distribution, mode="drop"),
+        entropies=drafts.entropies.at[place].set(jax.scipy.special.entr(belief).sum(-1), mode="drop"),
+        confidence=drafts.confidence * jnp.where(drawing, belief.max(-1), 1.0),
+    )
+
+
+def draft_keys(
+    state: State, lengths: Int[Array, " batch"], index: Int[Array, " batch"]
+) -> Key[Array, " batch"]:
+    """For a draft of the round that starts at `lengths`."""
+    return round_keys(state.sampling, lengths, index + Use.DRAFT.value)

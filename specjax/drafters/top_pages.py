@@ -1,0 +1,171 @@
+"""ASPIRE's drafter (arXiv:2609.17943): each request drafts in the passes that verify the others."""
+
+import dataclasses
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.attention.budget import LEAST_TOKENS, best_positions
+from specjax.attention.queries import Queries, no_queries, save
+from specjax.attention.scores import Reach, layer_scores
+from specjax.attention.views import SomePages
+from specjax.costs import Work
+from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
+from specjax.drafters.own import SelfDrafter, draft_once
+from specjax.errors import SpecjaxError
+from specjax.fields import option
+from specjax.kv import paged
+from specjax.kv.placement import Capacity
+from specjax.models.config import ModelConfig
+from specjax.state import Mix, Params, Proposal, Span, State
+from specjax.structs import part
+
+RECENT = 128  # tokens
+LEAST_PAGES = 3  # The newest two, since the last may be nearly empty, and one by score.
+
+
+class Progress(NamedTuple):
+    """It outlives a step, since a row may be in mid-draft when another is verified."""
+
+    drafts: Drafts
+    queries: Queries  # the refresh layer's last, and before it a verification's first
+    unscored: Int[Array, "batch 2"]  # how many tokens each of those saw; 0 once the scores have it
+    scores: Float[Array, "batch pages"]
+
+
+@part
+class TopPageDrafter(SelfDrafter):
+    """Drafts on one list of pages for all layers and heads: those that the `refresh_layer` attends to most.
+
+    With `refresh`, that layer reads everything while drafting too, and the list follows each draft. Without,
+    the list changes only at a verification. If `synchronized`, rows wait to be verified together.
+    """
+
+    tokens: int = option(512, LEAST_TOKENS, 2**24)
+    share: float = option(0.07, 0, 1)
+    _: dataclasses.KW_ONLY
+    refresh: bool = True
+    refresh_layer: int | None = None  # by default the last but one; a negative one counts from the end
+    synchronized: bool = False
+
+    preferred_page_size: ClassVar[int] = 16
+
+    def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
+        layers = config.num_layers
+        layer = max(0, layers - 2) if self.refresh_layer is None else self.refresh_layer
+        if not -layers <= layer < layers:
+            raise SpecjaxError(f"refresh_layer is {layer}, but the model's layers are 0 to {layers - 1}")
+        return (layer % layers,)
+
+    def init(self, params: Params, capacity: Capacity) -> Progress:
+        batch, layers = capacity.batch, self.watched_layers(params.target.config)
+        return Progress(
+            Drafts.none(params, batch, capacity.drafts),
+            no_queries(params.target, layers, batch, 2),
+            jnp.zeros((batch, 2), jnp.int32),
+            jnp.zeros((batch, capacity.pages_for(capacity.context)), jnp.float32),
+        )
+
+    def observe(self, params: Params, state: State, span: Span) -> State:
+        progress, rows, kept = state.drafter, span.rows, span.counts
+        two = (kept > 1) & (not span.is_prompt)
+        slots = span.last_slots(1).at[:, 0].max(jnp.where(two, 1, -1))
+        unscored = jnp.stack([span.starts + kept, jnp.where(two, span.starts + 1, 0)], axis=1)
+
+        def after_a_round(values: Array, new: Array | int) -> Array:
+            return values.at[jnp.where(kept > 0, rows, len(values))].set(new, mode="drop")
+
+        drafts = progress.drafts._replace(
+            counts=after_a_round(progress.drafts.counts, 0),
+            kv_bytes_read=after_a_round(progress.drafts.kv_bytes_read, 0),
+        )
+        queries, unscored = (
+            save(progress.queries, rows, span.queries, slots),
+            after_a_round(progress.unscored, unscored),
+        )
+        return replace(state, drafter=Progress(drafts, queries, unscored, progress.scores))
+
+    def propose(
+        self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
+    ) -> tuple[State, Proposal]:
+        def behind(state: State) -> Bool[Array, " batch"]:
+            return state.drafter.drafts.counts < wanted
+
+        def none_to_verify(state: State) -> Bool[Array, ""]:
+            return behind(state).any() & (self.synchronized | (behind(state) == state.active).all())
+
+        def one_pass(state: State) -> State:
+            drafting = behind(state)
+            state, view = self._select(params, state, drafting)
+            reading = paged.Reading(view, self.watched_layers(params.target.config))
+            return self._advance(*draft_once(params, state, state.drafter.drafts, drafting, reading), drafting)
+
+        state, mix = lax.while_loop(none_to_verify, one_pass, state), None
+        if not self.synchronized and len(wanted) > 1:
+            drafting = behind(state)
+            state, view = self._select(params, state, drafting)
+            mix = Mix.fitting(drafting, state.active & ~drafting, state.drafter.drafts.counts, width, view)
+        return state, replace(state.drafter.drafts.proposal(state), mix=mix)
+
+    def resume_drafting(
+        self,
+        state: State,
+        drafting: Bool[Array, " batch"],
+        logits: Float[Array, "batch 1 vocabulary"],
+        queries: Queries,
+        kv_bytes_read: Float[Array, " batch"],
+    ) -> State:
+        drafts = state.drafter.drafts.charged(jnp.where(drafting, kv_bytes_read, 0.0))
+        keys = draft_keys(state, state.lengths, drafts.counts)
+        first = jax.tree.map(lambda each: each[:, :1], queries)
+        return self._advance(*draw_draft(state, drafts, logits, drafting, keys), first, drafting)
+
+    def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
+        one_layer = lengths.astype(jnp.float32) / params.target.config.num_layers
+        refreshing = Work(keys=1.5 * one_layer, pairs=1.5 * one_layer)  # It attends, and then scores.
+        draft = super().drafting_work(params, lengths)[0]
+        return draft.plus(refreshing, float(self.refresh)), Work(keys=one_layer, pairs=one_layer)
+
+    def _advance(self, state: State, drafts: Drafts, queries: Queries, drafted: Bool[Array, " batch"]) -> State:
+        progress = state.drafter._replace(drafts=drafts)
+        if self.refresh:
+            saved = save(
+                progress.queries, jnp.arange(len(drafted)), queries, jnp.where(drafted, 0, -1)[:, None]
+            )
+            seen = jnp.where(drafted, state.cached + drafts.counts, progress.unscored[:, 0])
+            progress = progress._replace(queries=saved, unscored=progress.unscored.at[:, 0].set(seen))
+        return replace(state, drafter=progress)
+
+    def _select(self, params: Params, state: State, drafting: Bool[Array, " batch"]) -> tuple[State, SomePages]:
+        """The pages for each row's next draft."""
+        page_size, table_width = state.kv[0].shape[2], state.placement.table.shape[1]
+        lengths = state.cached + state.drafter.drafts.counts + 1
+        pages = -(-lengths // page_size)
+        counts = (-(-self.budget(lengths) // page_size)).clip(LEAST_PAGES)
+        state = self._rescore(params, state, drafting, needed=counts < pages)
+
+        recent = (counts // 2).clip(max=RECENT // page_size).clip(LEAST_PAGES - 1)
+        pinned = jnp.arange(table_width)[None] >= (pages - recent)[:, None]
+        size = min(table_width, max(LEAST_PAGES, -(-self.largest_budget(table_width * page_size) // page_size)))
+        chosen = best_positions(params.target.backend, state.drafter.scores, pinned, pages, counts, size)
+        (layer,) = self.watched_layers(params.target.config)
+        return state, SomePages(chosen, drafting, page_size, layer if self.refresh else None)
+
+    def _rescore(
+        self, params: Params, state: State, drafting: Bool[Array, " batch"], needed: Bool[Array, " batch"]
+    ) -> State:
+        """A token scores its highest probability in any head, and a page the sum over tokens and queries."""
+        progress, drafts = state.drafter, state.drafter.drafts
+        unscored, scores = jnp.where(drafting[:, None], progress.unscored, 0), jnp.zeros_like(progress.scores)
+        for slot, seen in enumerate(unscored.T):
+            reach = Reach(state.placement.table, seen, (needed & (seen > 0)).astype(jnp.int32))
+            queries = jax.tree.map(lambda each, slot=slot: each[:, slot, None], progress.queries)
+            tokens, bytes_read = layer_scores(params.target, state.kv, queries, reach, jnp.max)
+            scores += tokens[0].max(1).reshape(*scores.shape, -1).sum(-1)
+            drafts = drafts.charged(bytes_read)
+        scores = jnp.where(unscored[:, :1] > 0, scores, progress.scores)
+        return replace(state, drafter=Progress(drafts, progress.queries, progress.unscored - unscored, scores))
