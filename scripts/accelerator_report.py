@@ -34,6 +34,7 @@ from specjax_kernels import Backend, select_backend
 from specjax_kernels.pages import from_stored, to_stored
 
 RESULT_VERSION = 1
+SPARSE_DRAFTS = 4  # Random weights would mislead a controller.
 SECTIONS = ("attention", "steps", "streaming")
 
 
@@ -52,7 +53,7 @@ class Scale:
 FULL = Scale(
     (4096, 32768, 131072), (1, 2, 4, 8, 16), 2**31, ("Qwen3-8B", "Qwen3-0.6B"), None, 32768, 16384, 2048
 )
-SMALL = Scale((512,), (1, 4), 2**22, ("SmolLM2-360M", "SmolLM2-135M"), 1, 512, 512, 256)
+SMALL = Scale((512,), (1, 4), 2**22, ("SmolLM2-360M", "SmolLM2-135M"), 1, 1024, 512, 256)
 
 
 def time_attention(backend: Backend, scale: Scale) -> Iterator[dict[str, Any]]:
@@ -90,9 +91,9 @@ def midway(plan: Plan, params: specjax.Params, context: int) -> specjax.State:
     rows = (allocator.take(row, capacity.context) for row in range(capacity.batch))
 
     def fill(leaf: jax.Array) -> jax.Array:
-        if leaf.ndim == 1:  # The drafter's count of cached tokens.
+        if leaf.ndim == 1 and params.drafter is not None:  # The draft model's count of cached tokens.
             return jnp.full_like(leaf, context)
-        if leaf.ndim == 4:
+        if leaf.ndim == 4:  # A pool, or saved queries.
             return to_stored(jax.random.normal(jax.random.key(0), leaf.shape), leaf.dtype)
         if leaf.ndim == 5:  # History, on the host.
             return jax.device_put(np.zeros(leaf.shape, leaf.dtype), leaf.sharding)
@@ -130,6 +131,7 @@ def time_rounds(method: str, models: Sequence[Model], context: int, **settings: 
         rounds.append((drafting, verifying))
     drafting, verifying = map(statistics.median, zip(*rounds[2:], strict=True))
     return {"method": method, "context": context, "drafts": decoder.max_drafts} | {
+        "kv_gigabytes": float(info.kv_bytes_read.sum()) / 1e9,
         "host_gigabytes": float(info.host_bytes_read.sum()) / 1e9,
         "draft_milliseconds": drafting,
         "verify_milliseconds": verifying,
@@ -139,7 +141,10 @@ def time_rounds(method: str, models: Sequence[Model], context: int, **settings: 
 def time_steps(models: Sequence[Model], scale: Scale) -> Iterator[dict[str, Any]]:
     for preset in PRESETS.values():
         streaming = {} if preset.offload == "never" else {"offload": "always", "offload_chunk": scale.chunk}
-        yield time_rounds(preset.name, models, scale.step_context, overlap="never", **streaming)
+        length = SPARSE_DRAFTS if preset.is_sparse else None
+        yield time_rounds(
+            preset.name, models, scale.step_context, overlap="never", draft_length=length, **streaming
+        )
 
 
 def time_streaming(models: Sequence[Model], scale: Scale) -> Iterator[dict[str, Any]]:

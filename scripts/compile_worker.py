@@ -12,9 +12,10 @@ from scripts import hlo
 from scripts.compile_cases import BATCH, CASES, CONTEXT, Case
 from scripts.imagined import Hardware, Program, imagine
 from scripts.shapes import BFLOAT16, MODELS, abstract_model, cut, roomy_plan
+from specjax.attention.queries import LayerQueries
 from specjax.engine.runner import trace_program
 from specjax.kv.paged import bytes_per_token
-from specjax.models.split import OWN, SHARED, Split
+from specjax.models.split import BY_HEAD, OWN, SHARED, Split
 from specjax.models.transformer import Model
 from specjax.presets import PRESETS
 from specjax.prompts import empty_state
@@ -40,15 +41,21 @@ class Checker:
         models = self.models[: 1 + PRESETS[method].uses_draft_model]
         plan, params = roomy_plan(method, models, context, batch_size=BATCH, **settings), Params(*models)
 
-        def laid_out(leaf: Any) -> jax.ShapeDtypeStruct:
+        def laid_out(leaf: Any) -> Any:
+            if isinstance(leaf, LayerQueries):
+                by_head = jax.NamedSharding(mesh, BY_HEAD)
+                return jax.tree.map(
+                    lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=by_head), leaf
+                )
             kind = "pinned_host" if leaf.ndim == HISTORY else "device"
             sharding = jax.NamedSharding(mesh, OWN if leaf.ndim >= POOL else SHARED, memory_kind=kind)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        state = jax.tree.map(laid_out, jax.eval_shape(empty_state, plan.decoder, params, plan.capacity))
+        state = jax.eval_shape(empty_state, plan.decoder, params, plan.capacity)
+        state = jax.tree.map(laid_out, state, is_leaf=lambda node: isinstance(node, LayerQueries))
+        stored = [leaf for leaf in jax.tree.leaves(state) if leaf.dtype == BFLOAT16]
         sizes = {
-            rank: [leaf.size // mesh.size for leaf in jax.tree.leaves(state) if leaf.ndim == rank]
-            for rank in (POOL, HISTORY)
+            rank: [leaf.size // mesh.size for leaf in stored if leaf.ndim == rank] for rank in (POOL, HISTORY)
         }
         if program == "start":
             # The unused weights say which devices it is for.

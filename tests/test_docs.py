@@ -17,7 +17,9 @@ def test_the_python_examples_run(tiny_folder):
     names = {}
     exec("\n".join(blocks).replace(MEDIUM, folder).replace(SMALL, folder), names)
     assert names["result"].accepted[0] > 0
-    assert names["repeated"].tokens.tolist() == names["result"].tokens.tolist()
+    assert (
+        names["repeated"].tokens.tolist() == names["sparse"].tokens.tolist() == names["result"].tokens.tolist()
+    )
 
 
 @pytest.mark.parametrize(("page", "names"), [("python.md", specjax.__all__), ("cli.md", list(KEYS))])

@@ -84,7 +84,7 @@ class Runner:
     """Compiles everything at construction. A compiled program refuses new shapes, so none compiles later."""
 
     def __init__(self, decoder: Decoder, params: Params, capacity: Capacity, chunk: int) -> None:
-        self.params, self.capacity, self.chunk = params, capacity, chunk
+        self.decoder, self.params, self.capacity, self.chunk = decoder, params, capacity, chunk
         start = time.perf_counter()
         self._empty_state = functools.partial(jax.jit(empty_state), decoder, params, capacity)
         # XLA compiles one program while Python traces the next.

@@ -1,0 +1,1 @@
+"""Measures the sparse methods on SmolLM2 and long passages of books."""

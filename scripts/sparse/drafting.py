@@ -1,0 +1,77 @@
+"""The lossless methods on 135M: accepted lengths, KV traffic, and the controllers beside fixed lengths."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from scripts.sparse.bench import SUMMARY, Bench, spread
+from scripts.sparse.race import Run, pooled, race, ratios, show
+from specjax import Decoder
+
+PROMPTS, TOKENS, BATCH = 8, 128, 4
+LENGTHS = (1, 2, 3, 4, 6)
+TENTH: dict[str, Any] = {"kv_budget": 4, "kv_share": 0.1}
+
+
+def with_fixed_lengths(bench: Bench, method: str, batch: int) -> dict[str, Decoder]:
+    fixed = {
+        f"{method}, {length}": bench.decoder(method, batch, draft_length=length, **TENTH) for length in LENGTHS
+    }
+    return fixed | {method: bench.decoder(method, batch, draft_length=None, **TENTH)}
+
+
+def judge_controller(races: Sequence[Mapping[str, Run]], method: str) -> None:
+    fixed = (f"{method}, {length}" for length in LENGTHS)
+    best = max(fixed, key=lambda name: pooled([runs[name] for runs in races]).speed)
+    print(f"{method}'s controller over the best fixed length ({best}): {ratios(races, method, best)}")
+
+
+def each_alone(books: Sequence[str]) -> None:
+    bench = Bench("135M")
+    decoders = {
+        "plain": Decoder(),
+        "window, 6": bench.decoder("window", draft_length=6, **TENTH),
+        **with_fixed_lengths(bench, "sparsespec-l", 1),
+        **with_fixed_lengths(bench, "aspire", 1),
+        "aspire, 6, no refresh": bench.decoder("aspire", draft_length=6, refresh=False, **TENTH),
+    }
+    texts = bench.excerpts(books, spread(PROMPTS))
+    races = [race(bench, decoders, [bench.prefill(text)], [SUMMARY], TOKENS) for text in texts]
+    show(races)
+    for method in ("sparsespec-l", "aspire"):
+        judge_controller(races, method)
+
+
+def in_a_batch(books: Sequence[str]) -> None:
+    bench = Bench("135M")
+    passages = [bench.prefill(text) for text in bench.excerpts(books, spread(PROMPTS))]
+    decoders = {
+        "plain": Decoder(),
+        **with_fixed_lengths(bench, "aspire", BATCH),
+        "aspire, synchronized": bench.decoder("aspire", BATCH, synchronized=True, **TENTH),
+    }
+    batches = [passages[first :: PROMPTS // BATCH] for first in range(PROMPTS // BATCH)]
+    races = [race(bench, decoders, batch, [SUMMARY] * BATCH, TOKENS) for batch in batches * 2]
+    show(races)
+    judge_controller(races, "aspire")
+
+    print("One passage four times: rows 0 and 1 are greedy, and rows 2 and 3 are sampled at temperature 1.")
+    sampling = {"temperature": np.array([0.0, 0, 1, 1]), "ignore_eos": True}
+    mixed = {"aspire": decoders["aspire"]}
+    run = race(bench, mixed, passages[-1:] * BATCH, [SUMMARY] * BATCH, TOKENS, **sampling)["aspire"]
+    show_trace(run)
+
+
+def show_trace(run: Run) -> None:
+    """A column is a pass: `d` drafts, a number verifies so many drafts, and `.` waits."""
+    drafted, emitted, drafting = (
+        np.array([getattr(info, name) for info in run.infos]).T for name in ("drafted", "emitted", "drafting")
+    )
+    for counts, gained, drafts in zip(drafted, emitted, drafting, strict=True):
+        marks = np.where(gained > 0, counts.astype(str), np.where(drafts, "d", "."))
+        accepted = (gained - 1).clip(0).sum() / counts.sum()
+        print(
+            f"{' '.join(marks[:32])}   {counts[gained > 0].mean():.2f} drafts a round, {accepted:.0%} accepted"
+        )
+    print(f"{drafting.any(0).sum()} of {len(run.infos)} verifying passes also drafted for other rows")

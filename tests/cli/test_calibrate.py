@@ -1,0 +1,144 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from specjax import Costs, Engine, SpecjaxError
+from specjax.calibration import cache, timing
+from specjax.calibration.heads import search, without_middle
+from specjax.calibration.results import Calibration, Retrieval, read_calibration
+from specjax.calibration.traces import Trace, copied
+from specjax.costs import Work
+from specjax.engine.source import Source
+
+VERSION_1 = {
+    "version": 1,
+    "target": None,
+    "draft": None,
+    "costs": {"per_pass": 0.01, "per_token": 0.001, "per_key": 7e-07, "per_pair": 0},
+    "retrieval": {"target_heads": [[1, 2]], "draft_heads": [[0, 1], [0, 3]], "split": 0.25, "recovery": 0.9},
+}
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """An empty cache of calibrations."""
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
+    return tmp_path / "calibration"
+
+
+@pytest.fixture
+def pair(tiny_folder):
+    return ["--model", tiny_folder(), "--draft-model", tiny_folder(num_hidden_layers=1)]
+
+
+def test_a_first_run_calibrates_and_a_damaged_cache_heals(cli, pair, stored):
+    def run():
+        return cli("generate", "hello there", *pair, "--method", "dustin", "--kv-budget", 8, "--json")
+
+    first, second = run(), run()
+    assert "finding the retrieval heads" in first.err and "finding" not in second.err
+    assert "(dustin, lossy," in first.err and first.rows[0]["stats"]["lossless"] is False
+    (path,) = stored.iterdir()
+    whole = path.read_text()
+    path.write_text(whole[:30])
+    assert run().rows[0]["token_ids"] == first.rows[0]["token_ids"]
+    assert path.read_text() == whole
+
+
+def test_later_runs_use_what_calibrate_found_on_the_users_prompts(cli, pair, stored, tmp_path, tiny_folder):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "too long to fit. " * 20}) + '\n{"prompt": "a"}')
+    outcome = cli("calibrate", *pair, "--input", tmp_path / "rows.jsonl", "--out", tmp_path / "out.json")
+    result = read_calibration(tmp_path / "out.json")
+    assert outcome.status == 0 and f"recovered: {result.retrieval.recovery:.1%}" in outcome.out
+    assert len(result.retrieval.target_heads) == 4 and result.costs.seconds(Work.of_pass(1, 1)) > 0
+
+    engine = Engine(tiny_folder(), method="aspire")
+    assert engine.generate("hi").token_ids == Engine(tiny_folder()).generate("hi").token_ids
+    assert engine._scheduler.runner.decoder.schedule.costs == result.costs
+    assert engine._scheduler.runner.capacity.page_size == 16
+    with pytest.raises(SpecjaxError, match="was not made for"):
+        Engine(tiny_folder(seed=1), method="aspire", calibration=tmp_path / "out.json").warm_up()
+
+
+def test_a_version_1_file_opens_whole_and_spares_all_measuring(cli, pair, stored, tmp_path):
+    path = tmp_path / "saved by an editor.json"
+    path.write_text(json.dumps(VERSION_1, indent=2).replace("\n", "\r\n"), encoding="utf-8-sig")
+    assert read_calibration(path) == Calibration(
+        costs=Costs(per_pass=0.01, per_token=0.001, per_key=7e-7, per_pair=0),
+        retrieval=Retrieval(target_heads=((1, 2),), draft_heads=((0, 1), (0, 3)), split=0.25, recovery=0.9),
+    )
+    outcome = cli("generate", "hi", *pair, "--method", "dustin", "--set", f"calibration={path}")
+    assert outcome.status == 0 and not stored.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": 2}, "reads calibration version 1, not 2"),
+        ({"cost": {}}, "did you mean 'costs'"),
+        ({"costs": {"per_pass": 1}}, "costs lacks per_token"),
+        ({"costs": VERSION_1["costs"] | {"per_key": -1}}, "per_key must be from 0"),
+        ({"retrieval": VERSION_1["retrieval"] | {"target_heads": [3]}}, "pairs of"),
+        ({"retrieval": []}, "must be a JSON object"),
+    ],
+)
+def test_a_bad_file_is_named_before_the_weights_load(cli, tiny_folder, tmp_path, change, cause):
+    (tmp_path / "c.json").write_text(json.dumps(VERSION_1 | change))
+    outcome = cli("generate", "hi", "--model", tiny_folder(), "--set", f"calibration={tmp_path}/c.json")
+    assert outcome.status == 2 and cause in outcome.err and "c.json" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["calibrate", "--input", "rows.jsonl"], "name a --draft-model"),
+        (["calibrate", "--out", "no/such/folder.json"], "cannot write"),
+        (["generate", "hi", "--method", "window", "--set", "offload=auto"], "set offload=never"),
+        (["generate", "hi", "--method", "window", "--kv-budget", 0], "kv_budget must be from 4"),
+        (["generate", "hi", "--method", "aspire", "--set", "refresh_layer=7"], "layers are 0 to 1"),
+    ],
+)
+def test_bad_options_are_one_line(cli, tiny_folder, arguments, cause):
+    outcome = cli(*arguments, "--model", tiny_folder())
+    assert (outcome.status, outcome.err.count("\n")) == (2, 1) and cause in outcome.err
+
+
+def test_a_fingerprint_follows_the_weights_and_not_the_name(tiny_folder, tmp_path):
+    renamed = shutil.copytree(tiny_folder(), tmp_path / "renamed")
+    same = [Source(each).fingerprint() for each in (tiny_folder(), renamed, tiny_folder(dtype="bfloat16"))]
+    assert same == ["18587f509b14"] * 3  # Stored calibrations depend on it.
+    assert Source(tiny_folder(seed=1)).fingerprint() not in same
+
+
+def test_the_fit_recovers_known_costs_and_never_goes_negative():
+    works = [Work.of_pass(tokens, keys) for tokens in (1, 3, 9) for keys in (10, 2000, 4000)]
+    costs = Costs(per_pass=0.01, per_token=0.002, per_key=1e-6, per_pair=3e-7)
+    assert timing.fit_costs(works, [costs.seconds(work) for work in works]) == costs
+    assert timing.fit_costs(works, [1 - 1e-5 * work.keys for work in works]).per_key == 0
+    assert [timing.timed_rows(batch) for batch in (1, 2, 4, 5, 16, 17)] == [1, 4, 4, 16, 16, 64]
+
+
+def test_the_search_finds_planted_heads():
+    """The verification needs 20 tokens. One target layer sees the first 5, and three draft layers 5 more each."""
+
+    def attention(layers, planted):
+        values = np.zeros((layers, 1, 6, 400), np.float32)
+        values[..., 200:300] = 0.01
+        for layer, first in planted.items():
+            values[layer, :, 2:] = 0
+            values[layer, :, 2:, first : first + 5] = 0.2
+        return values
+
+    needed = np.where((np.arange(400) >= 100) & (np.arange(400) < 120), 0.05, 0)
+    history, ahead = attention(3, {1: 100}), attention(5, {0: 105, 2: 110, 4: 115})
+    found = search([Trace(np.array([400], np.int32), history, ahead, needed[None], np.ceil(needed))])
+    assert found.target_heads == tuple((1, head) for head in range(2, 6))
+    assert found.draft_heads == tuple((layer, head) for layer in (0, 2, 4) for head in range(2, 6))
+    assert (found.split, found.recovery) == (0.5, 1.0)
+
+
+def test_copied_runs_and_cut_middles():
+    assert np.flatnonzero(copied([9, 1, 2, 3, 4, 9, 1, 2, 9], [7, 1, 2, 3, 4])).tolist() == [1, 2, 3, 4]
+    assert [without_middle(list(range(length)), 5) for length in (3, 9)] == [[0, 1, 2], [0, 1, 6, 7, 8]]
