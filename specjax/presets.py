@@ -32,13 +32,18 @@ class Preset:
     name: str
     build: Callable[[Settings, Calibration], Decoder]
     uses_draft_model: bool = False
-    uses_retrieval_heads: bool = False
+    calibrated: tuple[str, ...] = ()  # the fields of a `Calibration` that it reads
     offload: str = "never"  # unless the settings say otherwise
     measures_width: bool = False  # the engine lowers the schedule's length as its clock advises
 
     @property
     def is_sparse(self) -> bool:
         return self.build(Settings(), UNMEASURED).needs_resident_kv
+
+    def needs(self, settings: Settings) -> list[str]:
+        """The fields to calibrate, less those that the settings make needless."""
+        settled = {"costs": settings.draft_length, "refresh_layer": settings.refresh_layer}
+        return [part for part in self.calibrated if settled.get(part) is None]
 
     def settings(self, **given: Any) -> Settings:
         """Checked by the method's parts too, and with its own defaults."""
@@ -80,8 +85,10 @@ def sparsespec_l(settings: Settings, calibration: Calibration) -> Decoder:
 
 
 def aspire(settings: Settings, calibration: Calibration) -> Decoder:
-    variant = {name: getattr(settings, name) for name in ("refresh", "refresh_layer", "synchronized")}
-    drafter = TopPageDrafter(**budget(settings), **variant)
+    layer = calibration.refresh_layer if settings.refresh_layer is None else settings.refresh_layer
+    drafter = TopPageDrafter(
+        **budget(settings), refresh=settings.refresh, refresh_layer=layer, synchronized=settings.synchronized
+    )
     if settings.draft_length is not None:
         return Decoder(drafter, fixed(settings))
     assert calibration.costs is not None
@@ -103,9 +110,9 @@ PRESETS = {
         Preset("draft", with_draft_model, uses_draft_model=True),
         Preset("specstream", specstream, uses_draft_model=True, offload="auto", measures_width=True),
         Preset("window", lambda s, _: Decoder(WindowDrafter(**budget(s)), fixed(s))),
-        Preset("sparsespec-l", sparsespec_l),
-        Preset("aspire", aspire),
-        Preset("dustin", dustin, uses_draft_model=True, uses_retrieval_heads=True),
+        Preset("sparsespec-l", sparsespec_l, calibrated=("costs",)),
+        Preset("aspire", aspire, calibrated=("costs", "refresh_layer")),
+        Preset("dustin", dustin, uses_draft_model=True, calibrated=("retrieval",)),
     )
 }
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import specjax
 from specjax import Decoder, Sampling, State
+from specjax.calibration.results import Calibration
 from specjax.engine.source import Source, load_sources, make_calibrator
 from specjax.generation import equal_shares
 from specjax.kv.paged import Pools
@@ -38,9 +39,9 @@ class Bench:
         self.calibrator = make_calibrator(sources, self.params)
 
     def decoder(self, method: str, batch: int = 1, **settings: Any) -> Decoder:
-        preset = PRESETS[method]
-        found = self.calibrator.retrieval() if preset.uses_retrieval_heads else self.calibrator.costs(batch)
-        return preset.build(preset.settings(**settings), found)
+        preset, calibrator = PRESETS[method], replace(self.calibrator, batch=batch)
+        given = preset.settings(**settings)
+        return preset.build(given, calibrator.complete(Calibration(), preset.needs(given)))
 
     def prompt(self, text: str, question: str) -> list[int]:
         return self.tokenizer.encode_chat([{"role": "user", "content": f"{text}\n\n{question}"}])

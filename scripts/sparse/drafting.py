@@ -35,6 +35,10 @@ def each_alone(books: Sequence[str]) -> None:
         **with_fixed_lengths(bench, "sparsespec-l", 1),
         **with_fixed_lengths(bench, "aspire", 1),
         "aspire, 6, no refresh": bench.decoder("aspire", draft_length=6, refresh=False, **TENTH),
+        "aspire, 6, layer N-2": bench.decoder("aspire", draft_length=6, refresh_layer=-2, **TENTH),
+        "aspire, 6, layer N-2, no refresh": bench.decoder(
+            "aspire", draft_length=6, refresh_layer=-2, refresh=False, **TENTH
+        ),
     }
     texts = bench.excerpts(books, spread(PROMPTS))
     races = [race(bench, decoders, [bench.prefill(text)], [SUMMARY], TOKENS) for text in texts]

@@ -46,7 +46,7 @@ def block_of(state: State, proposal: Proposal) -> tuple[Block, Rows]:
 def compared_round(
     dense: Decoder, sparse: Mapping[str, SparseVerifier], params: Params, state: State
 ) -> tuple[State, dict[str, jax.Array]]:
-    """A dense round. For each verifier, sums over the tokens emitted: 1, attention recovered, and same token."""
+    """A dense round. For each verifier, tokens emitted, attention recovered, and tokens agreed on."""
     state, proposal = specjax.draft(dense, params, state)
     (block, rows), target, kv, tops, recovered = block_of(state, proposal), params.target, state.kv, {}, {}
     views = {name: verifier.view(params, state, proposal)[0] for name, verifier in sparse.items()}

@@ -4,16 +4,18 @@ import contextlib
 import dataclasses
 import hashlib
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from specjax.calibration.heads import find_retrieval, longest_prompt
+from specjax.calibration.heads import find_retrieval
 from specjax.calibration.needles import needle_prompts
+from specjax.calibration.refresh import find_refresh_layer
 from specjax.calibration.results import Calibration, read_calibration
 from specjax.calibration.timing import measure_costs, timed_rows
-from specjax.calibration.traces import ANSWER
+from specjax.calibration.traces import traces
 from specjax.errors import SpecjaxError
 from specjax.files import write_text
 from specjax.hosts import first_hosts
@@ -23,47 +25,64 @@ from specjax_kernels.host import cache_folder, thread_count
 
 SHIPPED = Path(__file__).with_name("shipped")
 NEEDLES, NEEDLE_TOKENS = 8, 2048
+LEAST_CONTEXT = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Calibrator:
-    """With `afresh`, it measures even what it could have found."""
-
     params: Params
     tokenizer: Tokenizer
     fingerprints: Sequence[str]  # the target's, and the draft model's if there is one
-    afresh: bool = False
+    batch: int = 1
+    prompts: Sequence[Sequence[int]] = ()  # in place of the generated ones
+    afresh: bool = False  # measures even what it could have found
 
-    def costs(self, batch: int) -> Calibration:
-        model, rows, target = self.params.target, timed_rows(batch), self.fingerprints[0]
-        device = jax.devices()[0]
-        host = (platform.machine(), thread_count()) if device.platform == "cpu" else ()
-        setup = (model.dtype.name, model.backend.name, model.split.devices, rows, device.device_kind, *host)
-        name = f"costs-{target}-{hashlib.sha256(repr(setup).encode()).hexdigest()[:12]}"
-        return self._find(name, "costs", lambda: Calibration(target=target, costs=measure_costs(model, rows)))
+    def complete(self, given: Calibration, parts: Iterable[str]) -> Calibration:
+        """Adds the fields named in `parts`, where they are missing."""
+        fields: dict[str, Any] = dict(zip(("target", "draft"), self.fingerprints, strict=False))
+        fields |= {part: self._find(part) for part in parts if getattr(given, part) is None}
+        return dataclasses.replace(given, **fields)
 
-    def retrieval(self, prompts: Sequence[Sequence[int]] | None = None) -> Calibration:
-        target, draft = self.fingerprints
-
-        def measure() -> Calibration:
-            tokens = min(NEEDLE_TOKENS, longest_prompt(self.params))
-            if tokens < ANSWER:
-                raise SpecjaxError(f"calibration needs models with a context of {2 * ANSWER} tokens or more")
-            found = find_retrieval(self.params, prompts or needle_prompts(self.tokenizer, NEEDLES, tokens))
-            return Calibration(target=target, draft=draft, retrieval=found)
-
-        return self._find(f"heads-{target}-{draft}", "retrieval", measure)
-
-    def _find(self, name: str, part: str, measure: Callable[[], Calibration]) -> Calibration:
+    def _find(self, part: str) -> Any:
         """Hosts must compile the same program, so all take the first one's result."""
-        cached, found = cache_folder() / "calibration" / f"{name}.json", ""
+        cached, found = cache_folder() / "calibration" / f"{part}-{self._key(part)}.json", ""
         for path in () if self.afresh else (cached, SHIPPED / cached.name):
             with contextlib.suppress(SpecjaxError):  # Missing, damaged, or from a later release.
-                if not found and getattr(calibration := read_calibration(path), part):
-                    found = calibration.to_json()
+                if not found and getattr(stored := read_calibration(path), part) is not None:
+                    found = stored.to_json()
         if not (found := first_hosts(found)):
-            found = first_hosts(measure().to_json())
+            measured: dict[str, Any] = {part: self._measure(part)}
+            found = first_hosts(Calibration(**measured).to_json())
             with contextlib.suppress(OSError):  # A read-only home only makes start-up slower.
                 cached.parent.mkdir(parents=True, exist_ok=True)
                 write_text(cached, found)
-        return Calibration.from_json(found)
+        return getattr(Calibration.from_json(found), part)
+
+    def _key(self, part: str) -> str:
+        """What the part depends on."""
+        if part != "costs":
+            return "-".join(self.fingerprints if part == "retrieval" else self.fingerprints[:1])
+        model, device = self.params.target, jax.devices()[0]
+        host = (platform.machine(), thread_count()) if device.platform == "cpu" else ()
+        setup = (
+            model.dtype.name,
+            model.backend.name,
+            model.split.devices,
+            timed_rows(self.batch),
+            device.device_kind,
+            *host,
+        )
+        return f"{self.fingerprints[0]}-{hashlib.sha256(repr(setup).encode()).hexdigest()[:12]}"
+
+    def _measure(self, part: str) -> Any:
+        if part == "costs":
+            return measure_costs(self.params.target, timed_rows(self.batch))
+        context = min(
+            model.config.context_length for model in (self.params.target, self.params.drafter) if model
+        )
+        if context < LEAST_CONTEXT:
+            raise SpecjaxError(f"calibration needs models with a context of {LEAST_CONTEXT} tokens or more")
+        prompts = self.prompts or needle_prompts(self.tokenizer, NEEDLES, min(NEEDLE_TOKENS, context))
+        if part == "refresh_layer":
+            return find_refresh_layer(self.params.target, prompts)
+        return find_retrieval(traces(self.params, prompts))

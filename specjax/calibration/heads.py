@@ -10,31 +10,12 @@ from specjax.attention.budget import LEAST_TOKENS
 from specjax.attention.scores import HeadIds
 from specjax.attention.sparse import choose_tokens
 from specjax.calibration.results import Retrieval
-from specjax.calibration.traces import ANSWER, Trace, trace
-from specjax.progress import track
-from specjax.state import Params
+from specjax.calibration.traces import Trace
 from specjax_kernels import Backend
 
 HEADS, DRAFT_LAYERS = 4, 3
 SPLITS = tuple(eighths / 8 for eighths in range(9))
-MOST_PROMPTS, LONGEST_PROMPT = 16, 8192  # Every head's attention to every token of them is held in memory.
 BUDGET_SHARE = 8  # An eighth of each prompt.
-
-
-def longest_prompt(params: Params) -> int:
-    context = min(model.config.context_length for model in (params.target, params.drafter))
-    return min(LONGEST_PROMPT, context - ANSWER)
-
-
-def find_retrieval(params: Params, prompts: Sequence[Sequence[int]]) -> Retrieval:
-    prompts = [without_middle(prompt, longest_prompt(params)) for prompt in prompts[:MOST_PROMPTS]]
-    width = max(map(len, prompts))
-    return search([trace(params, prompt, width) for prompt in track(prompts, "Finding the retrieval heads")])
-
-
-def without_middle(prompt: Sequence[int], longest: int) -> list[int]:
-    cut = max(0, len(prompt) - longest)
-    return [*prompt[: longest // 2], *prompt[longest // 2 + cut :]]
 
 
 class Candidates:
@@ -60,7 +41,7 @@ class Candidates:
         return tuple((layer, head) for layer in sorted(layers) for head in self._best[layer].tolist())
 
 
-def search(traces: Sequence[Trace]) -> Retrieval:
+def find_retrieval(traces: Sequence[Trace]) -> Retrieval:
     """The target's layer, then the draft's layers one at a time, then the split: each by attention recovery."""
     target = Candidates([each.history for each in traces], traces)
     draft = Candidates([each.lookahead for each in traces], traces)

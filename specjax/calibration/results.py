@@ -38,13 +38,11 @@ class Calibration:
     target: str | None = None
     draft: str | None = None
     costs: Costs | None = None
+    refresh_layer: int | None = option(None, 0)
     retrieval: Retrieval | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
-
-    def completed_by(self, other: "Calibration") -> "Calibration":
-        return Calibration(**{name: own or getattr(other, name) for name, own in vars(self).items()})
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **dataclasses.asdict(self)}) + "\n"

@@ -6,21 +6,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.attention.budget import SINKS
-from specjax.attention.queries import LayerQueries, Queries
+from specjax.attention.queries import LayerQueries
 from specjax.attention.scores import Reach, each_heads_scores
-from specjax.decoder import Decoder
+from specjax.calibration.answers import Seen, answers, read
 from specjax.drafters import ModelDrafter
-from specjax.generation import prefill
-from specjax.kv import paged
 from specjax.models.transformer import Block, Model
-from specjax.rounds import step
-from specjax.sampling import Sampling
-from specjax.schedules import FixedLength
-from specjax.state import Params, read_tokens
+from specjax.state import Params, State
 from specjax_kernels import Pool
 
 ROUNDS, DRAFTS = 4, 4  # The answer is read as so many rounds, in which every draft is accepted.
@@ -39,38 +33,6 @@ class Trace(NamedTuple):
     worth: Float[np.ndarray, " context"]  # 1 where the answer was copied from
 
 
-class Seen(NamedTuple):
-    pools: paged.Pools
-    table: Int[Array, "1 table_width"]
-    queries: Queries  # from the prompt's last token on
-
-
-@jax.jit
-def answer(
-    params: Params, prompt: Int[Array, "1 width"], length: Int[Array, " 1"]
-) -> tuple[Int[Array, " answer"], Seen, Seen]:
-    """The target's greedy answer, and what each model keeps when it reads that answer."""
-    decoder = Decoder(ModelDrafter(), FixedLength(0))
-    state = prefill(decoder, params, prompt, length, Sampling(ignore_eos=True), max_tokens=ANSWER)
-    state = lax.while_loop(
-        lambda state: state.active.any(), lambda state: step(decoder, params, state)[0], state
-    )
-    block = Block(
-        read_tokens(state.tokens, length - 1, ANSWER + 1), length - 1, jnp.full(1, ANSWER + 1), state.horizons
-    )
-
-    def read(model: Model, pools: paged.Pools, table: Array) -> Seen:
-        everything = paged.Reading(watched=tuple(range(model.config.num_layers)))
-        pools, _, queries = paged.extend(model, pools, table, block, everything)
-        return Seen(pools, table, queries)
-
-    return (
-        block.tokens[0, 1:],
-        read(params.target, state.kv, state.placement.table),
-        read(params.drafter, state.drafter.kv, state.placement.drafter_table),
-    )
-
-
 @jax.jit(static_argnames="offsets")
 def by_round(
     model: Model, pool: Pool, table: Array, queries: LayerQueries, cached: Array, offsets: range
@@ -82,10 +44,14 @@ def by_round(
     return each_heads_scores(model, pool, queries, reach, range(model.config.num_heads)).astype(jnp.bfloat16)
 
 
-def trace(params: Params, prompt: Sequence[int], width: int) -> Trace:
-    """Prompts that are given one `width` share their compiled programs."""
-    padded = np.pad(np.array([prompt], np.int32), ((0, 0), (0, width - len(prompt))))
-    tokens, target, draft = answer(params, padded, np.array([len(prompt)], np.int32))
+def traces(params: Params, prompts: Sequence[Sequence[int]]) -> list[Trace]:
+    answered = answers(ModelDrafter(), params, prompts, ANSWER, "Finding the retrieval heads")
+    return [trace(params, *each) for each in answered]
+
+
+def trace(params: Params, prompt: Sequence[int], state: State, block: Block) -> Trace:
+    target = read(params.target, state.kv, state.placement.table, block)
+    draft = read(params.drafter, state.drafter.kv, state.placement.drafter_table, block)
     cached = len(prompt) + (DRAFTS + 1) * np.arange(ROUNDS, dtype=np.int32)
 
     def attention(model: Model, seen: Seen, offsets: range) -> np.ndarray:
@@ -97,7 +63,7 @@ def trace(params: Params, prompt: Sequence[int], width: int) -> Trace:
     # Any attention to distant tokens breaks ties, and decides alone if nothing was copied.
     worth = np.zeros(needed.shape[-1], np.float32)
     distant = slice(SINKS, len(prompt) - min(QUESTION, len(prompt) // 4))
-    worth[distant] = np.where(copied(prompt, tokens.tolist()), 1.0, 1e-3)[distant]
+    worth[distant] = np.where(copied(prompt, np.asarray(block.tokens)[0, 1:].tolist()), 1.0, 1e-3)[distant]
     return Trace(cached, history, attention(params.drafter, draft, range(1, DRAFTS + 1)), needed, worth)
 
 

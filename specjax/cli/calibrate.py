@@ -8,7 +8,7 @@ import jax
 import typer
 
 from specjax.attention.scores import HeadIds
-from specjax.calibration.heads import MOST_PROMPTS
+from specjax.calibration.answers import MOST_PROMPTS
 from specjax.calibration.results import Calibration
 from specjax.cli import options as shared
 from specjax.cli.output import write
@@ -29,9 +29,10 @@ def calibrate(
         str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="Also find this pair's heads for dustin.")
     ] = None,
     input_file: Annotated[
-        Path | None, typer.Option("--input", metavar="FILE", help="JSONL prompts to find the heads on.")
+        Path | None, typer.Option("--input", metavar="FILE", help="JSONL prompts, in place of generated ones.")
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result here.")] = None,
+    costs_only: Annotated[bool, typer.Option("--costs-only", help="Only time the target.")] = False,
     batch_size: Annotated[int | None, typer.Option(help="Rows that will decode together (default 1).")] = None,
     dtype: shared.DtypeFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
@@ -39,11 +40,11 @@ def calibrate(
     assignments: shared.SetFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Measure a model's costs on this device, and a pair's retrieval heads. Later runs use the result."""
+    """Measure what the sparse methods need to know of these models here. Later runs use the result."""
     options = shared.gather(config, assignments, {k: v for k, v in locals().items() if k in shared.KEYS})
     settings = Settings(**options.settings)
-    if input_file and not options.draft_model:
-        raise SpecjaxError("--input is for finding a pair's heads; name a --draft-model too, or leave it out")
+    if input_file and costs_only:
+        raise SpecjaxError("costs do not depend on prompts; leave out --input or --costs-only")
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise SpecjaxError(f"cannot write {out}; give --out a file in a folder that exists")
     rows = read_requests(input_file, options.defaults)[:MOST_PROMPTS] if input_file else []
@@ -53,10 +54,10 @@ def calibrate(
     if options.draft_model:
         check_same_tokens(*(source.tokenizer for source in sources))
     prompts = [prompt_ids(row, sources[0]) for row in rows]
-    calibrator = make_calibrator(sources, load_sources(sources, settings), afresh=True)
-    result = calibrator.costs(settings.batch_size)
-    if options.draft_model:
-        result = result.completed_by(calibrator.retrieval(prompts))
+    params = load_sources(sources, settings)
+    calibrator = make_calibrator(sources, params, batch=settings.batch_size, prompts=prompts, afresh=True)
+    parts = ["costs", "refresh_layer", *(["retrieval"] if options.draft_model else [])]
+    result = calibrator.complete(Calibration(), parts[:1] if costs_only else parts)
     write(result.to_json() if as_json else describe(result))
     if out and jax.process_index() == 0:
         write_text(out, result.to_json())
@@ -80,8 +81,13 @@ def describe(result: Calibration) -> str:
             f"A pass takes {1e3 * costs.per_pass:.3g} ms, plus {1e3 * costs.per_token:.3g} ms a token, "
             f"{1e9 * costs.per_key:.0f} ns a key and {1e9 * costs.per_pair:.1f} ns a pair of a query and a key."
         )
+    if result.refresh_layer is not None:
+        lines.append(f"The refresh layer is {result.refresh_layer}.")
     if found := result.retrieval:
-        lines += [f"Target: {by_layer(found.target_heads)}.", f"Draft model: {by_layer(found.draft_heads)}."]
+        lines += [
+            f"The target's retrieval heads: {by_layer(found.target_heads)}.",
+            f"The draft model's: {by_layer(found.draft_heads)}.",
+        ]
         lines.append(
             f"The drafts fill {found.split:.1%} of the budget. Attention recovered: {found.recovery:.1%}."
         )

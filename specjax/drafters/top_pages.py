@@ -21,8 +21,10 @@ from specjax.fields import option
 from specjax.kv import paged
 from specjax.kv.placement import Capacity
 from specjax.models.config import ModelConfig
+from specjax.models.transformer import Model
 from specjax.state import Mix, Params, Proposal, Span, State
 from specjax.structs import part
+from specjax_kernels import Backend
 
 RECENT = 128  # tokens
 LEAST_PAGES = 3  # The newest two, since the last may be nearly empty, and one by score.
@@ -130,6 +132,26 @@ class TopPageDrafter(SelfDrafter):
         draft = super().drafting_work(params, lengths)[0]
         return draft.plus(refreshing, float(self.refresh)), Work(keys=one_layer, pairs=one_layer)
 
+    def choose_pages(
+        self,
+        backend: Backend,
+        scores: Float[Array, "batch pages"],
+        lengths: Int[Array, " batch"],
+        page_size: int,
+    ) -> Int[Array, "batch selected"]:
+        table_width, pages, counts = (
+            scores.shape[1],
+            -(-lengths // page_size),
+            self._pages_read(lengths, page_size),
+        )
+        recent = (counts // 2).clip(max=RECENT // page_size).clip(LEAST_PAGES - 1)
+        pinned = jnp.arange(table_width)[None] >= (pages - recent)[:, None]
+        size = min(table_width, max(LEAST_PAGES, -(-self.largest_budget(table_width * page_size) // page_size)))
+        return best_positions(backend, scores, pinned, pages, counts, size)
+
+    def _pages_read(self, lengths: Int[Array, " batch"], page_size: int) -> Int[Array, " batch"]:
+        return (-(-self.budget(lengths) // page_size)).clip(LEAST_PAGES)
+
     def _advance(self, state: State, drafts: Drafts, queries: Queries, drafted: Bool[Array, " batch"]) -> State:
         progress = state.drafter._replace(drafts=drafts)
         if self.refresh:
@@ -142,30 +164,30 @@ class TopPageDrafter(SelfDrafter):
 
     def _select(self, params: Params, state: State, drafting: Bool[Array, " batch"]) -> tuple[State, SomePages]:
         """The pages for each row's next draft."""
-        page_size, table_width = state.kv[0].shape[2], state.placement.table.shape[1]
-        lengths = state.cached + state.drafter.drafts.counts + 1
-        pages = -(-lengths // page_size)
-        counts = (-(-self.budget(lengths) // page_size)).clip(LEAST_PAGES)
-        state = self._rescore(params, state, drafting, needed=counts < pages)
-
-        recent = (counts // 2).clip(max=RECENT // page_size).clip(LEAST_PAGES - 1)
-        pinned = jnp.arange(table_width)[None] >= (pages - recent)[:, None]
-        size = min(table_width, max(LEAST_PAGES, -(-self.largest_budget(table_width * page_size) // page_size)))
-        chosen = best_positions(params.target.backend, state.drafter.scores, pinned, pages, counts, size)
+        page_size, lengths = state.kv[0].shape[2], state.cached + state.drafter.drafts.counts + 1
+        needed = self._pages_read(lengths, page_size) * page_size < lengths
+        state = self._rescore(params, state, drafting, needed)
+        chosen = self.choose_pages(params.target.backend, state.drafter.scores, lengths, page_size)
         (layer,) = self.watched_layers(params.target.config)
         return state, SomePages(chosen, drafting, page_size, layer if self.refresh else None)
 
     def _rescore(
         self, params: Params, state: State, drafting: Bool[Array, " batch"], needed: Bool[Array, " batch"]
     ) -> State:
-        """A token scores its highest probability in any head, and a page the sum over tokens and queries."""
         progress, drafts = state.drafter, state.drafter.drafts
         unscored, scores = jnp.where(drafting[:, None], progress.unscored, 0), jnp.zeros_like(progress.scores)
         for slot, seen in enumerate(unscored.T):
             reach = Reach(state.placement.table, seen, (needed & (seen > 0)).astype(jnp.int32))
             queries = jax.tree.map(lambda each, slot=slot: each[:, slot, None], progress.queries)
-            tokens, bytes_read = layer_scores(params.target, state.kv, queries, reach, jnp.max)
-            scores += tokens[0].max(1).reshape(*scores.shape, -1).sum(-1)
-            drafts = drafts.charged(bytes_read)
+            more, bytes_read = page_scores(params.target, state.kv, queries, reach)
+            scores, drafts = scores + more, drafts.charged(bytes_read)
         scores = jnp.where(unscored[:, :1] > 0, scores, progress.scores)
         return replace(state, drafter=Progress(drafts, progress.queries, progress.unscored - unscored, scores))
+
+
+def page_scores(
+    model: Model, pools: paged.Pools, queries: Queries, reach: Reach
+) -> tuple[Float[Array, "batch pages"], Float[Array, " batch"]]:
+    """In one layer. A token scores its highest probability in any head, and a page the sum over its tokens."""
+    (tokens,), bytes_read = layer_scores(model, pools, queries, reach, jnp.max)
+    return tokens.max(1).reshape(*reach.table.shape, -1).sum(-1), bytes_read

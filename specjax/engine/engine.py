@@ -120,22 +120,19 @@ class Engine:
 
     def _calibration(self, params: Params) -> Calibration:
         """What the method needs: from the user's file, or else found or measured."""
-        result, timed = self._given, self._plan.decoder.controller is not None
-        if not (timed or self._preset.uses_retrieval_heads):
-            return result
-        calibrator = make_calibrator(self._sources, params)
-        models = zip(self._sources, calibrator.fingerprints, (result.target, result.draft), strict=False)
+        if not (parts := self._preset.needs(self._settings)):
+            return self._given
+        calibrator = make_calibrator(self._sources, params, batch=self._settings.batch_size)
+        models = zip(
+            self._sources, calibrator.fingerprints, (self._given.target, self._given.draft), strict=False
+        )
         for source, own, stored in models:
             if stored not in (None, own):
                 raise SpecjaxError(
                     f"{self._settings.calibration} was not made for {source.checkpoint.name}; "
                     "run `specjax calibrate` for these models"
                 )
-        if timed and result.costs is None:
-            result = result.completed_by(calibrator.costs(self._settings.batch_size))
-        if self._preset.uses_retrieval_heads and result.retrieval is None:
-            result = result.completed_by(calibrator.retrieval())
-        return result
+        return calibrator.complete(self._given, parts)
 
     def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
         scheduler, outbox = self._start(), Outbox()

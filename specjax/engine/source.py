@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 
@@ -58,5 +59,5 @@ def load_sources(sources: Sequence[Source], settings: Settings) -> Params:
     return Params(*(source.load(settings, backend) for source in sources))
 
 
-def make_calibrator(sources: Sequence[Source], params: Params, afresh: bool = False) -> Calibrator:
-    return Calibrator(params, sources[0].tokenizer, [source.fingerprint() for source in sources], afresh)
+def make_calibrator(sources: Sequence[Source], params: Params, **options: Any) -> Calibrator:
+    return Calibrator(params, sources[0].tokenizer, [source.fingerprint() for source in sources], **options)

@@ -6,7 +6,8 @@ import pytest
 
 from specjax import Costs, Engine, SpecjaxError
 from specjax.calibration import cache, timing
-from specjax.calibration.heads import search, without_middle
+from specjax.calibration.answers import without_middle
+from specjax.calibration.heads import find_retrieval
 from specjax.calibration.results import Calibration, Retrieval, read_calibration
 from specjax.calibration.traces import Trace, copied
 from specjax.costs import Work
@@ -17,6 +18,7 @@ VERSION_1 = {
     "target": None,
     "draft": None,
     "costs": {"per_pass": 0.01, "per_token": 0.001, "per_key": 7e-07, "per_pair": 0},
+    "refresh_layer": 0,
     "retrieval": {"target_heads": [[1, 2]], "draft_heads": [[0, 1], [0, 3]], "split": 0.25, "recovery": 0.9},
 }
 
@@ -57,6 +59,7 @@ def test_later_runs_use_what_calibrate_found_on_the_users_prompts(cli, pair, sto
     engine = Engine(tiny_folder(), method="aspire")
     assert engine.generate("hi").token_ids == Engine(tiny_folder()).generate("hi").token_ids
     assert engine._scheduler.runner.decoder.schedule.costs == result.costs
+    assert engine._scheduler.runner.decoder.drafter.refresh_layer == result.refresh_layer
     assert engine._scheduler.runner.capacity.page_size == 16
     with pytest.raises(SpecjaxError, match="was not made for"):
         Engine(tiny_folder(seed=1), method="aspire", calibration=tmp_path / "out.json").warm_up()
@@ -67,6 +70,7 @@ def test_a_version_1_file_opens_whole_and_spares_all_measuring(cli, pair, stored
     path.write_text(json.dumps(VERSION_1, indent=2).replace("\n", "\r\n"), encoding="utf-8-sig")
     assert read_calibration(path) == Calibration(
         costs=Costs(per_pass=0.01, per_token=0.001, per_key=7e-7, per_pair=0),
+        refresh_layer=0,
         retrieval=Retrieval(target_heads=((1, 2),), draft_heads=((0, 1), (0, 3)), split=0.25, recovery=0.9),
     )
     outcome = cli("generate", "hi", *pair, "--method", "dustin", "--set", f"calibration={path}")
@@ -93,7 +97,7 @@ def test_a_bad_file_is_named_before_the_weights_load(cli, tiny_folder, tmp_path,
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["calibrate", "--input", "rows.jsonl"], "name a --draft-model"),
+        (["calibrate", "--input", "rows.jsonl", "--costs-only"], "leave out --input"),
         (["calibrate", "--out", "no/such/folder.json"], "cannot write"),
         (["generate", "hi", "--method", "window", "--set", "offload=auto"], "set offload=never"),
         (["generate", "hi", "--method", "window", "--kv-budget", 0], "kv_budget must be from 4"),
@@ -121,7 +125,7 @@ def test_the_fit_recovers_known_costs_and_never_goes_negative():
 
 
 def test_the_search_finds_planted_heads():
-    """The verification needs 20 tokens. One target layer sees the first 5, and three draft layers 5 more each."""
+    """Verification needs 20 tokens. One target layer sees 5 of them, and three draft layers 5 more each."""
 
     def attention(layers, planted):
         values = np.zeros((layers, 1, 6, 400), np.float32)
@@ -133,7 +137,7 @@ def test_the_search_finds_planted_heads():
 
     needed = np.where((np.arange(400) >= 100) & (np.arange(400) < 120), 0.05, 0)
     history, ahead = attention(3, {1: 100}), attention(5, {0: 105, 2: 110, 4: 115})
-    found = search([Trace(np.array([400], np.int32), history, ahead, needed[None], np.ceil(needed))])
+    found = find_retrieval([Trace(np.array([400], np.int32), history, ahead, needed[None], np.ceil(needed))])
     assert found.target_heads == tuple((1, head) for head in range(2, 6))
     assert found.draft_heads == tuple((layer, head) for layer in (0, 2, 4) for head in range(2, 6))
     assert (found.split, found.recovery) == (0.5, 1.0)

@@ -1,0 +1,70 @@
+"""The target's greedy answer to a prompt, and the queries of a model that reads it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int
+
+from specjax.attention.queries import Queries
+from specjax.decoder import Decoder, Drafter
+from specjax.generation import prefill
+from specjax.kv import paged
+from specjax.models.transformer import Block, Hidden, Model
+from specjax.progress import track
+from specjax.rounds import step
+from specjax.sampling import Sampling
+from specjax.schedules import FixedLength
+from specjax.state import Params, State, read_tokens
+
+MOST_PROMPTS, LONGEST_PROMPT = 16, 8192  # Every head's attention to every token of them is held in memory.
+
+
+class Seen(NamedTuple):
+    pools: paged.Pools
+    table: Int[Array, "1 table_width"]
+    hidden: Hidden
+    queries: Queries
+
+
+def answers(
+    drafter: Drafter, params: Params, prompts: Sequence[Sequence[int]], tokens: int, doing: str
+) -> Iterator[tuple[list[int], State, Block]]:
+    """Each prompt as it was run, the state after it, and a block of its last token and its answer.
+
+    The drafter makes no drafts, but keeps its own state.
+    """
+    context = min(model.config.context_length for model in (params.target, params.drafter) if model)
+    cut = [without_middle(prompt, min(LONGEST_PROMPT, context - tokens)) for prompt in prompts[:MOST_PROMPTS]]
+    width = max(map(len, cut))
+    for prompt in track(cut, doing):
+        padded, length = np.pad([prompt], ((0, 0), (0, width - len(prompt)))), np.array([len(prompt)])
+        state, block = answer(Decoder(drafter, FixedLength(0)), params, padded, length, tokens)
+        yield prompt, state, block
+
+
+def without_middle(prompt: Sequence[int], longest: int) -> list[int]:
+    cut = max(0, len(prompt) - longest)
+    return [*prompt[: longest // 2], *prompt[longest // 2 + cut :]]
+
+
+@jax.jit(static_argnames="tokens")
+def answer(
+    decoder: Decoder, params: Params, prompt: Int[Array, "1 width"], length: Int[Array, " 1"], tokens: int
+) -> tuple[State, Block]:
+    state = prefill(decoder, params, prompt, length, Sampling(ignore_eos=True), max_tokens=tokens)
+    state = lax.while_loop(
+        lambda state: state.active.any(), lambda state: step(decoder, params, state)[0], state
+    )
+    text = read_tokens(state.tokens, length - 1, tokens + 1)
+    return state, Block(text, length - 1, jnp.full(1, tokens + 1), state.horizons)
+
+
+@jax.jit(donate_argnames="pools")
+def read(model: Model, pools: paged.Pools, table: Int[Array, "1 table_width"], block: Block) -> Seen:
+    everything = paged.Reading(watched=tuple(range(model.config.num_layers)))
+    pools, hidden, queries = paged.extend(model, pools, table, block, everything)
+    return Seen(pools, table, hidden, queries)
