@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import specjax
+from specjax.calibration.results import Calibration, Retrieval
 from specjax.costs import Work
 from specjax.kv import paged
 from specjax.models.transformer import Block, unembed
@@ -109,6 +110,24 @@ def traffic(count, seed, **options):
 
 def tokens(completions):
     return [completion.token_ids for completion in completions]
+
+
+def counts(completions):
+    return [(each.token_ids, each.stats.accepted, each.stats.kv_bytes_read) for each in completions]
+
+
+def sparse_requests(max_tokens):
+    """The first is past the budget of `sparse_settings`."""
+    return [ids([7 * at % 61 for at in range(length)], max_tokens=max_tokens) for length in (70, 3)]
+
+
+def sparse_settings(folder):
+    """They leave nothing to calibrate."""
+    heads = Retrieval(target_heads=[(1, 0), (1, 3)], draft_heads=[(0, 2)])
+    (folder / "heads.json").write_text(
+        Calibration(costs=specjax.Costs(), retrieval=heads, refresh_layer=0).to_json()
+    )
+    return {"calibration": folder / "heads.json", "kv_budget": 24, "draft_length": 2, "batch_size": 2}
 
 
 def all_free(engine):

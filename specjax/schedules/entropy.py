@@ -14,7 +14,7 @@ from specjax.state import Info, Proposal
 from specjax.structs import part
 
 DECAY = 0.9
-FIRST_BIAS = 1.5  # a chance of 0.82
+FIRST_BIAS = 2.2  # a chance of 0.9
 BIAS_STEP = 0.2
 
 
@@ -52,7 +52,8 @@ class EntropyLength(AdaptiveLength):
         drafted, accepted = places < info.drafted[:, None], places < info.accepted[:, None]
         rejected = drafted & (places == info.accepted[:, None])  # Later drafts were never tried.
 
-        errors = jnp.where(accepted | rejected, accepted.astype(jnp.float32) - beliefs.chance(entropies), 0.0)
+        # Against the chances that planned this round, since those are what the bias has to get right.
+        errors = jnp.where(accepted | rejected, accepted.astype(jnp.float32) - beliefs.chances, 0.0)
         beliefs = beliefs._replace(
             accepted=running_mean(beliefs.accepted, entropies, accepted),
             rejected=running_mean(beliefs.rejected, entropies, rejected),

@@ -6,7 +6,7 @@ import pytest
 from specjax import Engine, Request, SpecjaxError
 from specjax_kernels import select_backend, selection
 from tests.expected import SMOLLM2
-from tests.helpers import SMALL
+from tests.helpers import SMALL, counts, sparse_requests, sparse_settings
 
 PLATFORM = jax.default_backend()
 BACKENDS = ["gpu-interpreted", "tpu-interpreted"] if PLATFORM == "cpu" else [PLATFORM]
@@ -28,6 +28,19 @@ def test_a_tiny_model_gives_the_references_tokens(tiny_folder, backend):
     ]
     assert 0 < sum(each.stats.accepted for each in ours) < sum(each.stats.drafted for each in ours)
     assert ours[0].stats.backend == backend
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("method", ["sparsespec-l", "aspire", "dustin"])
+def test_sparse_methods_read_what_they_read_on_the_reference(tiny_folder, tmp_path, backend, method):
+    folder, requests = tiny_folder(head_dim=64, max_position_embeddings=96), sparse_requests(4)
+    settings = (
+        SETTINGS | sparse_settings(tmp_path) | {"method": method, "draft_model": folder, "prefill_chunk": 80}
+    )
+    ours, reference = (
+        counts(Engine(folder, backend=name, **settings).generate(requests)) for name in (backend, "reference")
+    )
+    assert ours == reference
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import specjax
-from tests.helpers import DECODERS, generate, run
+from tests.helpers import DECODERS, generate, run, sparse_settings
 
 PROMPTS = np.ones((2, 8), np.int32)
 
@@ -23,6 +23,16 @@ def test_weights_are_arguments_rather_than_constants(tiny):
         )
 
     assert program_size(tiny(intermediate_size=8192)) < 1.02 * program_size(tiny())
+
+
+@pytest.mark.parametrize("method", ["sparsespec-l", "aspire", "dustin"])
+def test_no_sparse_program_copies_a_pool(tiny_folder, tmp_path, method):
+    folder = tiny_folder(head_dim=128, max_position_embeddings=32768)
+    settings = sparse_settings(tmp_path) | {"draft_length": None, "prefill_chunk": 16}
+    engine = specjax.Engine(folder, draft_model=folder, method=method, **settings)
+    runner = engine._start().runner
+    for program in (runner.burst_program, runner.prefill_program):
+        assert program.memory_analysis().temp_size_in_bytes < runner.state.kv[0].nbytes / 2
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])

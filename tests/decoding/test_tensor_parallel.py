@@ -15,7 +15,7 @@ from specjax import Engine, Request
 from specjax.models.checkpoint import Weights
 from specjax.models.load import weight_bytes
 from specjax.models.split import Split, make_mesh
-from tests.helpers import all_logits, outputs, run
+from tests.helpers import all_logits, counts, outputs, run, sparse_requests, sparse_settings
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 AWKWARD = {
@@ -76,6 +76,17 @@ def test_the_engine_gives_one_devices_tokens_with_a_drafter_of_fewer_heads(tiny_
     assert sum(each.stats.accepted for each in ours) > 0
     for pools in (engines[0]._scheduler.runner.state.kv, engines[0]._scheduler.runner.state.drafter.kv):
         assert [shard.data.shape for shard in pools[0].addressable_shards] == [(8, 1, 16, 32)] * 4
+
+
+@pytest.mark.parametrize("method", ["sparsespec-l", "aspire", "dustin"])
+def test_sparse_methods_read_what_they_read_on_one_device(tiny_folder, tmp_path, method):
+    folder = tiny_folder(max_position_embeddings=96)
+    settings = sparse_settings(tmp_path) | {"method": method, "draft_model": folder, "dtype": "float32"}
+    ours, solo = (
+        Engine(folder, tensor_parallel=devices, **settings).generate(sparse_requests(20)) for devices in (2, 1)
+    )
+    assert counts(ours) == counts(solo)
+    assert 0 < ours[0].stats.accepted < ours[0].stats.drafted
 
 
 def test_weights_are_read_and_held_a_share_at_a_time(tiny_folder, monkeypatch):
