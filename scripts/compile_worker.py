@@ -114,6 +114,8 @@ def check_case(name: str, layers: int | None) -> bool:
     splits = (Split(cut(each, layers), mesh if mesh.size > 1 else None) for each in (case.target, case.drafter))
     checker = Checker(name, case, hardware, [abstract_model(split, hardware.backend, mesh) for split in splits])
     for preset in PRESETS.values():
+        if preset.is_sparse and layers and not case.sparse:
+            continue
         streaming: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
         checker.check(preset.name, "burst", preset.name, **streaming)
     checker.check("draft, prefill", "prefill", "draft")

@@ -123,7 +123,7 @@ def sparse_requests(max_tokens):
 
 def sparse_settings(folder):
     """They leave nothing to calibrate."""
-    heads = Retrieval(target_heads=[(1, 0), (1, 3)], draft_heads=[(0, 2)])
+    heads = Retrieval(target_heads=[(0, 0), (1, 3)], draft_heads=[(0, 2)])
     (folder / "heads.json").write_text(
         Calibration(costs=specjax.Costs(), retrieval=heads, refresh_layer=0).to_json()
     )

@@ -59,6 +59,9 @@ def extend(
 
     def on_device(model: Model, pools: Pools, table: Array, block: Block, view: View) -> tuple[Any, ...]:
         rows = Rows(table, block.starts + block.counts, block.starts, block.counts)
+        # Always true, but it puts the writes after any scoring for the view: XLA would copy a pool to keep it.
+        chosen = view.tokens_read(rows.lengths, 1) >= 0
+        rows = rows._replace(counts=jnp.where(chosen, rows.counts, 0))
         keys, packing, queries = view.keys(rows), Packing(block, reading.room), {}
 
         def attend(pools: Pools, layer: int, *qkv: Heads) -> tuple[Pools, Heads]:
