@@ -36,6 +36,7 @@ def read_text(path: Path) -> str:
 
 def write_text(path: Path, text: str) -> None:
     """The file is whole or untouched, even if another process writes it too."""
+    path = path.resolve()  # A link stays a link.
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         partial.write_text(text, encoding="utf-8")

@@ -38,10 +38,10 @@ class Bench:
         self.params, self.tokenizer = load_sources(sources, Settings()), sources[0].tokenizer
         self.calibrator = make_calibrator(sources, self.params)
 
-    def decoder(self, method: str, batch: int = 1, **settings: Any) -> Decoder:
-        preset, calibrator = PRESETS[method], replace(self.calibrator, batch=batch)
+    def decoder(self, method: str, **settings: Any) -> Decoder:
+        preset = PRESETS[method]
         given = preset.settings(**settings)
-        return preset.build(given, calibrator.complete(Calibration(), preset.needs(given)))
+        return preset.build(given, self.calibrator.complete(Calibration(), preset.needs(given)))
 
     def prompt(self, text: str, question: str) -> list[int]:
         return self.tokenizer.encode_chat([{"role": "user", "content": f"{text}\n\n{question}"}])

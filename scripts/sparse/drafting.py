@@ -14,11 +14,9 @@ LENGTHS = (1, 2, 3, 4, 6)
 TENTH: dict[str, Any] = {"kv_budget": 4, "kv_share": 0.1}
 
 
-def with_fixed_lengths(bench: Bench, method: str, batch: int) -> dict[str, Decoder]:
-    fixed = {
-        f"{method}, {length}": bench.decoder(method, batch, draft_length=length, **TENTH) for length in LENGTHS
-    }
-    return fixed | {method: bench.decoder(method, batch, draft_length=None, **TENTH)}
+def with_fixed_lengths(bench: Bench, method: str) -> dict[str, Decoder]:
+    fixed = {f"{method}, {length}": bench.decoder(method, draft_length=length, **TENTH) for length in LENGTHS}
+    return fixed | {method: bench.decoder(method, **TENTH)}
 
 
 def judge_controller(races: Sequence[Mapping[str, Run]], method: str) -> None:
@@ -32,8 +30,8 @@ def each_alone(books: Sequence[str]) -> None:
     decoders = {
         "plain": Decoder(),
         "window, 6": bench.decoder("window", draft_length=6, **TENTH),
-        **with_fixed_lengths(bench, "sparsespec-l", 1),
-        **with_fixed_lengths(bench, "aspire", 1),
+        **with_fixed_lengths(bench, "sparsespec-l"),
+        **with_fixed_lengths(bench, "aspire"),
         "aspire, 6, no refresh": bench.decoder("aspire", draft_length=6, refresh=False, **TENTH),
         "aspire, 6, layer N-2": bench.decoder("aspire", draft_length=6, refresh_layer=-2, **TENTH),
         "aspire, 6, layer N-2, no refresh": bench.decoder(
@@ -52,8 +50,8 @@ def in_a_batch(books: Sequence[str]) -> None:
     passages = [bench.prefill(text) for text in bench.excerpts(books, spread(PROMPTS))]
     decoders = {
         "plain": Decoder(),
-        **with_fixed_lengths(bench, "aspire", BATCH),
-        "aspire, synchronized": bench.decoder("aspire", BATCH, synchronized=True, **TENTH),
+        **with_fixed_lengths(bench, "aspire"),
+        "aspire, synchronized": bench.decoder("aspire", synchronized=True, **TENTH),
     }
     batches = [passages[first :: PROMPTS // BATCH] for first in range(PROMPTS // BATCH)]
     races = [race(bench, decoders, batch, [SUMMARY] * BATCH, TOKENS) for batch in batches * 2]

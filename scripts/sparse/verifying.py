@@ -24,7 +24,7 @@ from specjax.state import read_tokens
 from specjax.structs import part
 from specjax_kernels import Rows
 
-NEEDLES, ANSWER_TOKENS, SUMMARY_TOKENS, TIMED_TOKENS, TIMED_PAIRS = 16, 32, 48, 128, 15
+NEEDLES, ANSWER_TOKENS, SUMMARY_TOKENS, TIMED_TOKENS, TIMED_PAIRS = 12, 32, 48, 128, 15
 CITIES = ("Lisbon", "Nairobi", "Osaka", "Calgary", "Tbilisi", "Adelaide", "Quito", "Bergen")
 
 

@@ -14,7 +14,7 @@ from specjax.calibration.heads import find_retrieval
 from specjax.calibration.needles import needle_prompts
 from specjax.calibration.refresh import find_refresh_layer
 from specjax.calibration.results import Calibration, read_calibration
-from specjax.calibration.timing import measure_costs, timed_rows
+from specjax.calibration.timing import measure_costs
 from specjax.calibration.traces import traces
 from specjax.errors import SpecjaxError
 from specjax.files import write_text
@@ -33,15 +33,19 @@ class Calibrator:
     params: Params
     tokenizer: Tokenizer
     fingerprints: Sequence[str]  # the target's, and the draft model's if there is one
-    batch: int = 1
     prompts: Sequence[Sequence[int]] = ()  # in place of the generated ones
     afresh: bool = False  # measures even what it could have found
 
     def complete(self, given: Calibration, parts: Iterable[str]) -> Calibration:
         """Adds the fields named in `parts`, where they are missing."""
-        fields: dict[str, Any] = dict(zip(("target", "draft"), self.fingerprints, strict=False))
-        fields |= {part: self._find(part) for part in parts if getattr(given, part) is None}
-        return dataclasses.replace(given, **fields)
+        found = {part: self._find(part) for part in parts if getattr(given, part) is None}
+        return dataclasses.replace(given, **self._models("retrieval") | found)
+
+    def _models(self, part: str) -> dict[str, Any]:
+        """Those that the part depends on."""
+        return dict(
+            zip(("target", "draft") if part == "retrieval" else ("target",), self.fingerprints, strict=False)
+        )
 
     def _find(self, part: str) -> Any:
         """Hosts must compile the same program, so all take the first one's result."""
@@ -51,7 +55,7 @@ class Calibrator:
                 if not found and getattr(stored := read_calibration(path), part) is not None:
                     found = stored.to_json()
         if not (found := first_hosts(found)):
-            measured: dict[str, Any] = {part: self._measure(part)}
+            measured = self._models(part) | {part: self._measure(part)}
             found = first_hosts(Calibration(**measured).to_json())
             with contextlib.suppress(OSError):  # A read-only home only makes start-up slower.
                 cached.parent.mkdir(parents=True, exist_ok=True)
@@ -59,24 +63,16 @@ class Calibrator:
         return getattr(Calibration.from_json(found), part)
 
     def _key(self, part: str) -> str:
-        """What the part depends on."""
         if part != "costs":
-            return "-".join(self.fingerprints if part == "retrieval" else self.fingerprints[:1])
+            return "-".join(self._models(part).values())
         model, device = self.params.target, jax.devices()[0]
         host = (platform.machine(), thread_count()) if device.platform == "cpu" else ()
-        setup = (
-            model.dtype.name,
-            model.backend.name,
-            model.split.devices,
-            timed_rows(self.batch),
-            device.device_kind,
-            *host,
-        )
+        setup = (model.dtype.name, model.backend.name, model.split.devices, device.device_kind, *host)
         return f"{self.fingerprints[0]}-{hashlib.sha256(repr(setup).encode()).hexdigest()[:12]}"
 
     def _measure(self, part: str) -> Any:
         if part == "costs":
-            return measure_costs(self.params.target, timed_rows(self.batch))
+            return measure_costs(self.params.target)
         context = min(
             model.config.context_length for model in (self.params.target, self.params.drafter) if model
         )

@@ -2,14 +2,16 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from specjax.attention.scores import HeadIds, as_head_ids
+from specjax.attention.scores import HeadIds, as_head_ids, check_heads
 from specjax.costs import Costs
 from specjax.errors import SpecjaxError
 from specjax.fields import check_fields, check_keys, option
 from specjax.files import read_text
+from specjax.models.config import ModelConfig
 
 VERSION = 1
 
@@ -43,6 +45,17 @@ class Calibration:
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    def check_fits(self, configs: Sequence[ModelConfig], name: str) -> None:
+        """That the target, and the draft model if there is one, have its layers and heads."""
+        try:
+            if (self.refresh_layer or 0) >= configs[0].num_layers:
+                raise SpecjaxError(f"the model has no layer {self.refresh_layer}; calibrate for it")
+            if found := self.retrieval:
+                for heads, config in zip((found.target_heads, found.draft_heads), configs, strict=False):
+                    check_heads(heads, config)
+        except SpecjaxError as error:
+            raise SpecjaxError(f"{name}: {error}") from error
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **dataclasses.asdict(self)}) + "\n"

@@ -1,9 +1,8 @@
 """Fits the cost model to timed passes of the target."""
 
-import itertools
-import statistics
 import time
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ from jaxtyping import Array, Int
 from scipy.optimize import nnls
 
 from specjax.costs import Costs, Work
-from specjax.hosts import agree
 from specjax.kv import paged
 from specjax.memory import free_bytes
 from specjax.models.transformer import Block, Model, unembed
@@ -21,12 +19,15 @@ from specjax_kernels import PAGE_SIZE
 
 SHAPES = ((1, 1), (9, 3), (9, 9))  # a compiled width, and the live tokens in each row of it
 SWEEPS = 5
-CPU_KEYS, ACCELERATOR_KEYS = 2**12, 2**17  # in the longest pass; enough to show beside the weights
+# The larger batch, and the keys of the longest pass: enough of each to show beside the weights. One calibration
+# serves every batch size, or a seeded request's lengths would depend on it.
+ON_A_CPU, ON_AN_ACCELERATOR = (4, 2**12), (64, 2**17)
 
 
-def timed_rows(batch: int) -> int:
-    """A power of 4, so that like batch sizes share a calibration."""
-    return 4 ** -(-(batch - 1).bit_length() // 2)
+class Case(NamedTuple):
+    table: Int[np.ndarray, "batch table_width"]
+    block: Block
+    work: Work
 
 
 @jax.jit(donate_argnames="pools")
@@ -43,35 +44,33 @@ def zeroed_pools(model: Model, pages: int) -> paged.Pools:
     return jax.tree.map(jnp.zeros_like, paged.allocate(model, pages, PAGE_SIZE))
 
 
-def measure_costs(model: Model, batch: int) -> Costs:
+def measure_costs(model: Model) -> Costs:
     """Sweeps go over every case in turn, so that drift in the machine touches all alike."""
+    batch, keys = ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR
     room = free_bytes(model.split.devices) // 2 // paged.bytes_per_token(model.split, model.dtype)
-    keys = min(room, CPU_KEYS if jax.default_backend() == "cpu" else ACCELERATOR_KEYS)
-    pages = agree(max(2, keys // PAGE_SIZE))
-    pools = zeroed_pools(model, pages)
-    cases = list(itertools.product(sorted({1, batch}), SHAPES, (0, pages // 2, pages - 1)))
-    times: list[list[float]] = [[] for _ in cases]
-    works = []
-    for index, (rows, (width, count), full) in track(
-        list(enumerate(cases)) * (1 + SWEEPS), "Timing the target on this device"
-    ):
-        row = np.arange(batch, dtype=np.int32)
-        table = (row[:, None] * max(1, pages // rows) + np.arange(pages, dtype=np.int32)) % pages
-        start = full * PAGE_SIZE // rows
-        fields = (
-            np.ones((batch, width)),
-            np.full(batch, start),
-            (row < rows) * count,
-            np.full(batch, start + width),
-        )
-        block = jax.tree.map(np.int32, Block(*fields))  # type: ignore[arg-type]
-        began = time.perf_counter()
-        pools, _ = jax.block_until_ready(one_pass(model, pools, table, block))
-        times[index].append(time.perf_counter() - began)
-        works.append(Work(passes=1.0).plus(Work.of_pass(count, start + count)._replace(passes=0.0), rows))
-    return fit_costs(
-        works[: len(cases)], [statistics.median(each[1:]) for each in times]
-    )  # The first compiles.
+    pages = max(2, min(room, keys) // PAGE_SIZE)
+    cases = [
+        make_case(pages, rows, *shape, full)
+        for rows in (1, batch)
+        for shape in SHAPES
+        for full in (0, pages // 2, pages - 1)
+    ]
+    pools, times = zeroed_pools(model, pages), []
+    for case in track(cases * (1 + SWEEPS), "Timing the target on this device"):
+        start = time.perf_counter()
+        pools, _ = jax.block_until_ready(one_pass(model, pools, case.table, case.block))
+        times.append(time.perf_counter() - start)
+    sweeps = np.reshape(times, (-1, len(cases)))[1:]  # The first compiles.
+    return fit_costs([case.work for case in cases], np.median(sweeps, axis=0).tolist())
+
+
+def make_case(pages: int, rows: int, width: int, count: int, full: int) -> Case:
+    """The rows share out `full` of the pool's pages."""
+    start, each = full * PAGE_SIZE // rows, np.ones(rows, np.int32)
+    table = (np.arange(rows)[:, None] * max(1, pages // rows) + np.arange(pages)[None]) % pages
+    fields: Any = np.ones((rows, width), np.int32), each * start, each * count, each * (start + width)
+    work = Work.of_pass(count, start + count)
+    return Case(table.astype(np.int32), Block(*fields), Work().plus(work, rows)._replace(passes=1.0))
 
 
 def fit_costs(works: Sequence[Work], seconds: Sequence[float]) -> Costs:

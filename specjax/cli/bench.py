@@ -61,6 +61,8 @@ def bench(
         if not preset.is_sparse and (options.draft_model or not preset.uses_draft_model)
     ]
     methods = dict.fromkeys(["plain", *(method or ([configured] if configured else runnable))])
+    if kv_budget is not None and not any(PRESETS[name].is_sparse for name in methods if name in PRESETS):
+        raise SpecjaxError("--kv-budget is for sparse methods; name one with --method, or leave it out")
 
     shared.join(options)
     target, small = Source(options.model), Source(options.draft_model) if options.draft_model else None

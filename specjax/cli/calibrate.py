@@ -20,7 +20,7 @@ from specjax.files import write_text
 from specjax.settings import Settings
 from specjax.text.tokenizer import check_same_tokens
 
-LONGEST_INPUT = 2**20  # tokens
+SHORTEST_INPUT, LONGEST_INPUT = 512, 2**20  # tokens
 
 
 def calibrate(
@@ -33,7 +33,6 @@ def calibrate(
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result here.")] = None,
     costs_only: Annotated[bool, typer.Option("--costs-only", help="Only time the target.")] = False,
-    batch_size: Annotated[int | None, typer.Option(help="Rows that will decode together (default 1).")] = None,
     dtype: shared.DtypeFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
     config: shared.ConfigFlag = None,
@@ -45,7 +44,7 @@ def calibrate(
     settings = Settings(**options.settings)
     if input_file and costs_only:
         raise SpecjaxError("costs do not depend on prompts; leave out --input or --costs-only")
-    if out and (out.is_dir() or not out.parent.is_dir()):
+    if out and ((out.exists() and not out.is_file()) or not out.parent.is_dir()):
         raise SpecjaxError(f"cannot write {out}; give --out a file in a folder that exists")
     rows = read_requests(input_file, options.defaults)[:MOST_PROMPTS] if input_file else []
 
@@ -55,7 +54,7 @@ def calibrate(
         check_same_tokens(*(source.tokenizer for source in sources))
     prompts = [prompt_ids(row, sources[0]) for row in rows]
     params = load_sources(sources, settings)
-    calibrator = make_calibrator(sources, params, batch=settings.batch_size, prompts=prompts, afresh=True)
+    calibrator = make_calibrator(sources, params, prompts=prompts, afresh=True)
     parts = ["costs", "refresh_layer", *(["retrieval"] if options.draft_model else [])]
     result = calibrator.complete(Calibration(), parts[:1] if costs_only else parts)
     write(result.to_json() if as_json else describe(result))
@@ -69,6 +68,8 @@ def prompt_ids(row: Row, source: Source) -> list[int]:
             raise row.request
         if (ids := encode(row.request, source.tokenizer, source.config.vocab_size, LONGEST_INPUT)) is None:
             raise SpecjaxError(f"the prompt has over {LONGEST_INPUT} tokens; shorten it")
+        if len(ids) < (least := min(SHORTEST_INPUT, source.config.context_length // 2)):
+            raise SpecjaxError(f"a prompt of {len(ids)} tokens says nothing of long ones; give {least} or more")
     except SpecjaxError as error:
         raise SpecjaxError(f"{row.place}: {error}") from error
     return ids

@@ -54,6 +54,7 @@ class Engine:
         if draft_model is not None and self._preset.uses_draft_model:
             self._sources.append(self._target if draft_model == model else as_source(draft_model))
             check_same_tokens(self._target.tokenizer, self._sources[1].tokenizer)
+        self._given.check_fits([source.config for source in self._sources], str(path))
         context = self._target.config.context_length
         if (self._settings.max_context or 0) > context:
             raise SpecjaxError(f"max_context is past the model's context; set it to {context} or less")
@@ -122,7 +123,7 @@ class Engine:
         """What the method needs: from the user's file, or else found or measured."""
         if not (parts := self._preset.needs(self._settings)):
             return self._given
-        calibrator = make_calibrator(self._sources, params, batch=self._settings.batch_size)
+        calibrator = make_calibrator(self._sources, params)
         models = zip(
             self._sources, calibrator.fingerprints, (self._given.target, self._given.draft), strict=False
         )

@@ -33,9 +33,14 @@ class Source:
 
     def fingerprint(self) -> str:
         """The same under any name or dtype, and in every release: calibrations are stored under it."""
-        norm = self.checkpoint.open_weights().read("model.norm.weight").astype(ml_dtypes.bfloat16)
-        shape = f"{self.config.num_layers} {self.config.num_heads} {self.config.num_kv_heads} "
-        return hashlib.sha256(shape.encode() + norm.tobytes()).hexdigest()[:12]
+        weights, config = self.checkpoint.open_weights(), self.config
+        # A fine-tune may leave the norms alone, but hardly its queries.
+        queries = weights.read(f"model.layers.{config.num_layers - 1}.self_attn.q_proj.weight", slice(0, 8))
+        sample = (
+            each.astype(ml_dtypes.bfloat16).tobytes() for each in (weights.read("model.norm.weight"), queries)
+        )
+        shape = f"{config.num_layers} {config.num_heads} {config.num_kv_heads} "
+        return hashlib.sha256(shape.encode() + b"".join(sample)).hexdigest()[:12]
 
     def is_loaded(self, settings: Settings) -> bool:
         return any(key[:2] == (settings.dtype, settings.tensor_parallel) for key in self._models)

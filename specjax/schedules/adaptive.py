@@ -59,6 +59,9 @@ class AdaptiveLength:
     def restart(self, state: State, rows: Int[Array, " rows"], work: RoundWork) -> State:
         """For rows that hold new requests."""
         new = jnp.zeros(len(state.tokens), jnp.bool_).at[rows].set(True)
+        # Prefill is not told which rows have seeds.
+        allowance = dataclasses.replace(state.allowance, seeded=state.allowance.seeded | new)
+        state = dataclasses.replace(state, allowance=allowance)
         return self._choose(state, new, self.prior(len(new)), work)
 
     def observe(self, state: State, proposal: Proposal, info: Info, work: RoundWork) -> State:

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from specjax import Costs, Engine, SpecjaxError
 from specjax.calibration import cache, timing
@@ -50,13 +51,14 @@ def test_a_first_run_calibrates_and_a_damaged_cache_heals(cli, pair, stored):
 
 
 def test_later_runs_use_what_calibrate_found_on_the_users_prompts(cli, pair, stored, tmp_path, tiny_folder):
-    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "too long to fit. " * 20}) + '\n{"prompt": "a"}')
+    (tmp_path / "rows.jsonl").write_text(json.dumps([{"prompt": "too long. " * 20}, {"prompt": "a" * 30}]))
+    (tmp_path / "out.json").symlink_to(tmp_path / "linked.json")
     outcome = cli("calibrate", *pair, "--input", tmp_path / "rows.jsonl", "--out", tmp_path / "out.json")
-    result = read_calibration(tmp_path / "out.json")
+    result = read_calibration(tmp_path / "linked.json")
     assert outcome.status == 0 and f"recovered: {result.retrieval.recovery:.1%}" in outcome.out
     assert len(result.retrieval.target_heads) == 4 and result.costs.seconds(Work.of_pass(1, 1)) > 0
 
-    engine = Engine(tiny_folder(), method="aspire")
+    engine = Engine(tiny_folder(), method="aspire", batch_size=3)
     assert engine.generate("hi").token_ids == Engine(tiny_folder()).generate("hi").token_ids
     assert engine._scheduler.runner.decoder.schedule.costs == result.costs
     assert engine._scheduler.runner.decoder.drafter.refresh_layer == result.refresh_layer
@@ -85,6 +87,8 @@ def test_a_version_1_file_opens_whole_and_spares_all_measuring(cli, pair, stored
         ({"costs": {"per_pass": 1}}, "costs lacks per_token"),
         ({"costs": VERSION_1["costs"] | {"per_key": -1}}, "per_key must be from 0"),
         ({"retrieval": VERSION_1["retrieval"] | {"target_heads": [3]}}, "pairs of"),
+        ({"refresh_layer": 2}, "has no layer 2"),
+        ({"retrieval": VERSION_1["retrieval"] | {"target_heads": [[0, 4]]}}, "no head 4"),
         ({"retrieval": []}, "must be a JSON object"),
     ],
 )
@@ -98,6 +102,7 @@ def test_a_bad_file_is_named_before_the_weights_load(cli, tiny_folder, tmp_path,
     ("arguments", "cause"),
     [
         (["calibrate", "--input", "rows.jsonl", "--costs-only"], "leave out --input"),
+        (["bench", "--kv-budget", 16], "is for sparse methods"),
         (["calibrate", "--out", "no/such/folder.json"], "cannot write"),
         (["generate", "hi", "--method", "window", "--set", "offload=auto"], "set offload=never"),
         (["generate", "hi", "--method", "window", "--kv-budget", 0], "kv_budget must be from 4"),
@@ -109,11 +114,20 @@ def test_bad_options_are_one_line(cli, tiny_folder, arguments, cause):
     assert (outcome.status, outcome.err.count("\n")) == (2, 1) and cause in outcome.err
 
 
+def test_a_short_prompt_is_refused(cli, pair, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "hi"}')
+    outcome = cli("calibrate", *pair, "--input", tmp_path / "rows.jsonl")
+    assert outcome.status == 2 and "give 32 or more" in outcome.err
+
+
 def test_a_fingerprint_follows_the_weights_and_not_the_name(tiny_folder, tmp_path):
     renamed = shutil.copytree(tiny_folder(), tmp_path / "renamed")
     same = [Source(each).fingerprint() for each in (tiny_folder(), renamed, tiny_folder(dtype="bfloat16"))]
-    assert same == ["18587f509b14"] * 3  # Stored calibrations depend on it.
-    assert Source(tiny_folder(seed=1)).fingerprint() not in same
+    assert same == ["cda575bba53a"] * 3  # Stored calibrations depend on it.
+    tuned = load_file(renamed / "model.safetensors")
+    tuned["model.layers.1.self_attn.q_proj.weight"] *= 1.1
+    save_file(tuned, renamed / "model.safetensors")
+    assert Source(renamed).fingerprint() not in same
 
 
 def test_the_fit_recovers_known_costs_and_never_goes_negative():
@@ -121,7 +135,6 @@ def test_the_fit_recovers_known_costs_and_never_goes_negative():
     costs = Costs(per_pass=0.01, per_token=0.002, per_key=1e-6, per_pair=3e-7)
     assert timing.fit_costs(works, [costs.seconds(work) for work in works]) == costs
     assert timing.fit_costs(works, [1 - 1e-5 * work.keys for work in works]).per_key == 0
-    assert [timing.timed_rows(batch) for batch in (1, 2, 4, 5, 16, 17)] == [1, 4, 4, 16, 16, 64]
 
 
 def test_the_search_finds_planted_heads():
