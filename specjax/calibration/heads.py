@@ -49,12 +49,16 @@ def find_retrieval(traces: Sequence[Trace]) -> Retrieval:
     budget = (cached // BUDGET_SHARE).clip(LEAST_TOKENS).clip(max=cached)
     choose = jax.jit(choose_tokens, static_argnames=("backend", "size"))
 
-    def recovery(layer: int, draft_layers: Sequence[int], split: float) -> float:
+    # A few sinks hold most of all attention, so what the answers copied weighs as much as the rest.
+    copied = needed * np.concatenate([np.broadcast_to(each.worth, each.needed.shape) for each in traces])
+    wanted = needed + copied * needed.sum() / max(copied.sum(), 1e-30)
+
+    def recovery(layer: int, draft_layers: Sequence[int], split: float, mass: np.ndarray = wanted) -> float:
         scores = target.scores([layer]), draft.scores(draft_layers)
         chosen = np.asarray(
             choose(Backend(), *scores, np.float32(split), budget, cached, 0 * cached, int(budget.max()))
         )
-        return float((np.take_along_axis(needed, chosen, axis=1) * (chosen >= 0)).sum(1).mean())
+        return float((np.take_along_axis(mass, chosen, axis=1) * (chosen >= 0)).sum(1).mean())
 
     layer, layers = max(target.layers, key=lambda layer: recovery(layer, [], 0.0)), list[int]()
     for _ in draft.layers[:DRAFT_LAYERS]:
@@ -65,5 +69,5 @@ def find_retrieval(traces: Sequence[Trace]) -> Retrieval:
         target_heads=target.heads([layer]),
         draft_heads=draft.heads(layers),
         split=split,
-        recovery=min(1.0, round(recovery(layer, layers, split), 3)),
+        recovery=min(1.0, round(recovery(layer, layers, split, needed), 3)),
     )

@@ -156,6 +156,14 @@ def test_the_search_finds_planted_heads():
     assert (found.split, found.recovery) == (0.5, 1.0)
 
 
+def test_a_layer_that_finds_the_copied_text_beats_one_that_finds_more_attention():
+    history, needed, worth = np.zeros((2, 1, 1, 400), np.float32), np.zeros((1, 400)), np.zeros(400)
+    history[0, ..., 100], history[1, ..., 200] = 1, 1
+    needed[0, [0, 100, 200]], worth[200] = (0.85, 0.1, 0.05), 1
+    found = find_retrieval([Trace(np.array([400], np.int32), history, 0 * history, needed, worth)])
+    assert (found.target_heads, found.recovery) == (((1, 0),), 0.9)
+
+
 def test_copied_runs_and_cut_middles():
     assert np.flatnonzero(copied([9, 1, 2, 3, 4, 9, 1, 2, 9], [7, 1, 2, 3, 4])).tolist() == [1, 2, 3, 4]
     assert [without_middle(list(range(length)), 5) for length in (3, 9)] == [[0, 1, 2], [0, 1, 6, 7, 8]]
