@@ -7,6 +7,7 @@ from scripts.sparse import drafting, verifying
 from specjax.files import read_text
 
 SECTIONS = {
+    "exactness": drafting.exactness,
     "drafting": drafting.each_alone,
     "batch": drafting.in_a_batch,
     "needles": verifying.needles,

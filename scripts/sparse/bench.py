@@ -33,9 +33,9 @@ class Passage(NamedTuple):
 
 
 class Bench:
-    def __init__(self, *sizes: str) -> None:
+    def __init__(self, *sizes: str, dtype: str = "bfloat16") -> None:
         sources = [source(size) for size in sizes]
-        self.params, self.tokenizer = load_sources(sources, Settings()), sources[0].tokenizer
+        self.params, self.tokenizer = load_sources(sources, Settings(dtype=dtype)), sources[0].tokenizer
         self.calibrator = make_calibrator(sources, self.params)
 
     def decoder(self, method: str, **settings: Any) -> Decoder:

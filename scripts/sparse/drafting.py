@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from scripts.sparse.bench import SUMMARY, Bench, spread
+from scripts.sparse.bench import SUMMARY, Bench, Passage, spread
 from scripts.sparse.race import Run, pooled, race, ratios, show
 from specjax import Decoder
 
@@ -23,6 +23,19 @@ def judge_controller(races: Sequence[Mapping[str, Run]], method: str) -> None:
     fixed = (f"{method}, {length}" for length in LENGTHS)
     best = max(fixed, key=lambda name: pooled([runs[name] for runs in races]).speed)
     print(f"{method}'s controller over the best fixed length ({best}): {ratios(races, method, best)}")
+
+
+def exactness(books: Sequence[str]) -> None:
+    """In float32 and ragged batches, with each method's defaults."""
+    bench = Bench("135M", dtype="float32")
+    passages = [bench.prefill(text) for text in bench.excerpts(books, spread(PROMPTS))]
+    decoders = {method: bench.decoder(method) for method in ("plain", "window", "sparsespec-l", "aspire")}
+    show([race(bench, decoders, batch, [SUMMARY] * BATCH, TOKENS) for batch in ragged(passages)])
+
+
+def ragged(passages: Sequence[Passage]) -> list[Sequence[Passage]]:
+    count = len(passages) // BATCH
+    return [passages[first::count] for first in range(count)]
 
 
 def each_alone(books: Sequence[str]) -> None:
@@ -53,8 +66,7 @@ def in_a_batch(books: Sequence[str]) -> None:
         **with_fixed_lengths(bench, "aspire"),
         "aspire, synchronized": bench.decoder("aspire", synchronized=True, **TENTH),
     }
-    batches = [passages[first :: PROMPTS // BATCH] for first in range(PROMPTS // BATCH)]
-    races = [race(bench, decoders, batch, [SUMMARY] * BATCH, TOKENS) for batch in batches * 2]
+    races = [race(bench, decoders, batch, [SUMMARY] * BATCH, TOKENS) for batch in ragged(passages) * 2]
     show(races)
     judge_controller(races, "aspire")
 

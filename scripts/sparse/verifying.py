@@ -76,6 +76,7 @@ def needles(books: Sequence[str]) -> None:
         name: replace(dustin, verifier=each) for name, each in verifiers.items()
     }
     covering = replace(dustin, verifier=replace(dustin.verifier, share=1.0))
+    decoders["covering"], unchanged = covering, 0
     recalled, totals = [], {name: np.zeros(3) for name in verifiers}
     for index, text in enumerate(bench.excerpts(books, [length - 40 for length in spread(NEEDLES)])):
         city, number, words = CITIES[index % len(CITIES)], str(draw.randrange(10**6, 10**7)), text.split(" ")
@@ -89,11 +90,13 @@ def needles(books: Sequence[str]) -> None:
         )
         answers = {name: bench.tokenizer.decode(run.outputs[0]) for name, run in runs.items()}
         recalled.append({name: number in answer for name, answer in answers.items()})
+        unchanged += runs["covering"].outputs == runs["dense"].outputs
         print(number, answers, flush=True)
         state = bench.start(covering, [passage], [SUMMARY], SUMMARY_TOKENS)
         while state.active.any():
             state, sums = compared_round(covering, verifiers, bench.params, state)
             totals = {name: total + np.asarray(sums[name]) for name, total in totals.items()}
+    print(f"With a budget that covers the context, {unchanged} of {NEEDLES} answers equal draft's.")
     possible = [each for each in recalled if each["dense"]]
     print(f"Dense attention recalls {len(possible)} of {NEEDLES}. Recovery and agreement are on summaries.")
     for name, (tokens, recovered, same) in totals.items():

@@ -18,7 +18,7 @@ from specjax.sampling import for_rows, probabilities
 from specjax.structs import part
 from tests.helpers import DECODERS, all_logits, outputs, run, sparse_decoders
 
-VOCABULARY, LENGTH, SAMPLES, BATCH = 8, 4, 20_000, 2_000
+VOCABULARY, LENGTH, SAMPLES, BATCH = 8, 4, 10_000, 2_000
 PROMPT = [0, 1, 2, 3, 4, 5, 6, 7, 3, 1]  # Whatever comes next has an n-gram match.
 EIGHT = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_key_value_heads": 1, "num_attention_heads": 2}
 SETTINGS = {

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from specjax import Engine, Request
+from specjax.calibration.cache import SHIPPED
+from specjax.calibration.results import read_calibration
 from specjax.engine.source import Source
 from specjax.settings import Settings
 from specjax_kernels import select_backend
@@ -66,6 +68,13 @@ def test_a_stop_string_early_in_a_long_accepted_run_is_found(sources):
         assert "".join(update.text for update in updates) == completion.text == text
         assert (len(completion.token_ids), completion.finish_reason) == (3, "stop")
         assert (completion.stats.rounds, completion.stats.drafted, completion.stats.accepted) == (1, 8, 1)
+
+
+def test_the_shipped_calibrations_are_found(sources):
+    small, medium = (sources[name].fingerprint() for name in (SMALL, MEDIUM))
+    assert read_calibration(SHIPPED / f"refresh_layer-{small}.json").refresh_layer == 21
+    pair = read_calibration(SHIPPED / f"retrieval-{medium}-{small}.json")
+    assert (pair.target, pair.draft, len(pair.retrieval.draft_heads)) == (medium, small, 12)
 
 
 @pytest.mark.slow
