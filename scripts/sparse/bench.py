@@ -83,13 +83,9 @@ class Bench:
         state = jax.jit(admit, donate_argnums=0)(state, rows, *request, placement)
 
         def filled(model: int, pools: Pools, table: Any) -> Pools:
-            def layer(index: int, like: jax.Array) -> jax.Array:
-                pool = np.zeros(like.shape, like.dtype)
-                for passage, pages in zip(passages, table, strict=True):
-                    pool[pages] = np.split(passage.kv[model][index], len(pages), axis=1)
-                return jax.numpy.array(pool)
-
-            return tuple(layer(*each) for each in enumerate(pools))
+            for passage, pages in zip(passages, table, strict=True):
+                pools = tuple(put(pool, pages, kv) for pool, kv in zip(pools, passage.kv[model], strict=True))
+            return pools
 
         cached = np.array([each.prefilled for each in passages], np.int32)
         state = replace(state, kv=filled(0, state.kv, placement.table), cached=jax.numpy.array(cached))
@@ -102,6 +98,12 @@ class Bench:
         )
         assert (state.cached == lengths).all(), "a question is longer than TAIL allows"
         return state
+
+
+@jax.jit(donate_argnames="pool")
+def put(pool: jax.Array, pages: np.ndarray, kv: np.ndarray) -> jax.Array:
+    """In place, so that the pool is still the memory that the backend chose."""
+    return pool.at[pages].set(kv.reshape(len(kv), len(pages), -1, kv.shape[-1]).swapaxes(0, 1))
 
 
 def padded(prompts: Sequence[Sequence[int]]) -> np.ndarray:

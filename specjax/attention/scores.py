@@ -1,5 +1,6 @@
 """How much attention each token drew from saved queries. Scoring reads keys, and no values."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -71,7 +72,7 @@ def each_heads_scores(
             each[:, :, here.clip(0)].swapaxes(1, 2).reshape(-1, width, 1, *each.shape[3:]) for each in queries
         )
         scores = model.backend.token_scores(q, pool, rows, logsumexp, jnp.sum).clip(max=1e30)
-        return split.total((scores / scores.sum(-1, keepdims=True).clip(1e-30)).reshape(batch, len(heads), -1))
+        return split.total((scores / model.backend.row_sums(scores).clip(1e-30)).reshape(batch, len(heads), -1))
 
     return split.per_device(on_device, (OWN, BY_HEAD, SHARED), SHARED)(pool, queries, reach)
 
@@ -87,7 +88,10 @@ def head_scores(
         for layer in layers_of(heads)
     ]
     key_bytes = len(heads) * model.config.head_dim * model.dtype.itemsize
-    return jnp.concatenate(by_layer, axis=1).sum(1), reach.keys.astype(jnp.float32) * key_bytes
+    # Not a reduction, which XLA's CPU runtime hands to threads that must wait for the kernels' own.
+    return functools.reduce(jnp.add, jnp.unstack(jnp.concatenate(by_layer, axis=1), axis=1)), reach.keys.astype(
+        jnp.float32
+    ) * key_bytes
 
 
 def layers_of(heads: HeadIds) -> tuple[int, ...]:

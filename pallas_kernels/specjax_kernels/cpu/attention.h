@@ -37,7 +37,8 @@ class Attender : KeyReader<Element> {
 
   const int64_t channels;  // the head size, rounded up to whole tiles
 
-  void segment(const Unit& unit, int64_t index, Sums& sums) {
+  void segment(const Unit& unit, int64_t index, Sums& sums, const Unit* next = nullptr) {
+    this->next_ = next;
     sums.reset(unit.rows, channels);
     this->for_each_tile(
         unit, index, [&] { pad_values(); },
@@ -182,7 +183,7 @@ void attention(const Attention& problem, Team& team) {
     for (int64_t u = begin; u < end; ++u) {
       total.reset(units[u].rows, attender.channels);
       for (int64_t s = 0; s * kSegment < units[u].keys; ++s) {
-        if (!split) attender.segment(units[u], s, part);
+        if (!split) attender.segment(units[u], s, part, u + 1 < end ? &units[u + 1] : nullptr);
         total.fold(split ? ready[first_share[u] + s] : part);
       }
       attender.finish(units[u], total, problem);

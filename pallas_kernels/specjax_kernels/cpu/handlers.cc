@@ -1,4 +1,6 @@
 // The kernels as XLA custom calls. bfloat16 travels as unsigned integers, which XLA moves untouched.
+#include <sys/mman.h>
+
 #include "attention.h"
 #include "matmul.h"
 #include "scores.h"
@@ -72,7 +74,19 @@ auto bind_queries() {
 }
 
 // XLA would zero a new pool. Left untouched, its memory is committed only as pages are used.
-ffi::Error leave_untouched(ffi::RemainingRets) { return ffi::Error::Success(); }
+// Selected tokens lie far apart, and without huge pages each would cost a walk of the page tables.
+ffi::Error leave_untouched([[maybe_unused]] ffi::RemainingRets pools) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  for (size_t i = 0; i < pools.size(); ++i) {
+    const ffi::AnyBuffer pool = *pools.get<ffi::AnyBuffer>(i).value();
+    const uintptr_t start = reinterpret_cast<uintptr_t>(pool.untyped_data());
+    const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + pool.size_bytes()) & -kHugePage;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  }
+#endif
+  return ffi::Error::Success();
+}
 
 }  // namespace
 

@@ -77,7 +77,8 @@ class KeyReader {
     locate(unit, segment * kSegment);
     for (int64_t first = segment * kSegment; first < end; first += kBlock) {
       std::copy_n(upcoming_, kBlock, tokens_);
-      locate(unit, first + kBlock);
+      const bool moves_on = next_ && first + kBlock >= unit.keys;
+      locate(moves_on ? *next_ : unit, moves_on ? 0 : first + kBlock);
       stage();
       staged();
       for (int64_t row = 0; row < unit.rows; row += height) {
@@ -113,6 +114,7 @@ class KeyReader {
   const float scale_ = M_LOG2E / std::sqrt(double(a_.dim));
   std::vector<int64_t> visible_;  // for each row, how many of the unit's keys it sees
   const Element* tokens_[kBlock];
+  const Unit* next_ = nullptr;  // whose first block is fetched during this one's last
 
  private:
   struct alignas(kLine) Line {
