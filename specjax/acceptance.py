@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specjax.sampling import RowSampling, Scores, Use, draw, probabilities, round_keys
+from specjax.sampling import RowSampling, Scores, Use, draw, probabilities, round_keys, top_token
 from specjax.state import Proposal
 
 
@@ -27,7 +27,7 @@ def accept(
     offered = jnp.arange(drafts)[None] < proposal.counts[:, None]
 
     def greedy() -> tuple[Array, Array]:
-        best = logits.argmax(-1).astype(jnp.int32)
+        best = top_token(logits)
         kept = leading_run(offered & (best[:, :-1] == proposal.tokens))
         return kept, best[rows, kept]
 

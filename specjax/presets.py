@@ -20,10 +20,11 @@ from specjax.drafters import (
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys
 from specjax.schedules import AcceptanceLength, EntropyLength, FixedLength
+from specjax.schedules.adaptive import NARROW, AdaptiveLength
 from specjax.schedules.base import WIDTHS
 from specjax.settings import Settings
 
-# Sizes do not depend on a calibration, so an engine plans with this before it has weights to measure.
+# No calibration needs more memory than this one, so an engine plans with it before it has weights to measure.
 UNMEASURED = Calibration(costs=Costs(), retrieval=Retrieval(target_heads=((0, 0),), draft_heads=()))
 
 
@@ -66,6 +67,16 @@ def budget(settings: Settings) -> dict[str, Any]:
     return given if settings.kv_share is None else given | {"share": settings.kv_share}
 
 
+def with_costs(controller: AdaptiveLength, calibration: Calibration) -> AdaptiveLength:
+    """Where few tokens cost as much as a pass, long drafts never pay, and room for them slows every round."""
+    costs = calibration.costs
+    assert costs is not None
+    has_spare_arithmetic = costs.per_pass > 32 * costs.per_token
+    return replace(
+        controller, costs=costs, max_drafts=controller.max_drafts if has_spare_arithmetic else NARROW
+    )
+
+
 def with_draft_model(settings: Settings, _: Calibration) -> Decoder:
     min_confidence = 0.4 if settings.draft_length is None else 0.0
     return Decoder(ModelDrafter(min_confidence), fixed(settings, 5))
@@ -80,8 +91,7 @@ def sparsespec_l(settings: Settings, calibration: Calibration) -> Decoder:
     drafter = TopTokenDrafter(**budget(settings))
     if settings.draft_length is not None:
         return Decoder(drafter, fixed(settings))
-    assert calibration.costs is not None
-    return Decoder(drafter, EntropyLength(costs=calibration.costs, fit_bias=settings.fit_bias))
+    return Decoder(drafter, with_costs(EntropyLength(fit_bias=settings.fit_bias), calibration))
 
 
 def aspire(settings: Settings, calibration: Calibration) -> Decoder:
@@ -91,8 +101,7 @@ def aspire(settings: Settings, calibration: Calibration) -> Decoder:
     )
     if settings.draft_length is not None:
         return Decoder(drafter, fixed(settings))
-    assert calibration.costs is not None
-    return Decoder(drafter, AcceptanceLength(costs=calibration.costs))
+    return Decoder(drafter, with_costs(AcceptanceLength(), calibration))
 
 
 def dustin(settings: Settings, calibration: Calibration) -> Decoder:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -137,8 +138,17 @@ def probabilities(logits: Scores, sampling: RowSampling) -> Scores:
     weights = lax.cond((sampling.top_k > 0).any(), top_k, lambda same: same, weights)
     weights = lax.cond((sampling.top_p < 1).any(), top_p, lambda same: same, weights)
     weights = jnp.where(weights >= sampling.min_p[:, None, None], weights, 0.0)  # The top weight is 1.
-    greedy = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=jnp.float32)
+    greedy = jax.nn.one_hot(top_token(logits), logits.shape[-1], dtype=jnp.float32)
     return jnp.where(temperature > 0, weights / weights.sum(-1, keepdims=True), greedy)
+
+
+def top_token(logits: Float[Array, "*rows vocabulary"]) -> Int[Array, "*rows"]:
+    """`argmax`, a block at a time: on a CPU only a plain maximum is vectorised."""
+    size = math.gcd(logits.shape[-1], 128)
+    blocks = logits.reshape(*logits.shape[:-1], -1, size)
+    best = blocks.max(-1).argmax(-1)
+    within = jnp.take_along_axis(blocks, best[..., None, None], axis=-2)[..., 0, :].argmax(-1)
+    return (best * size + within).astype(jnp.int32)
 
 
 def draw(keys: Key[Array, " batch"], weights: Float[Array, "batch vocabulary"]) -> Int[Array, " batch"]:
@@ -155,7 +165,7 @@ def sample(
         return draw(keys, probs), probs
 
     def greedy() -> tuple[Array, Array]:
-        best = logits.argmax(-1).astype(jnp.int32)
+        best = top_token(logits)
         return best, jax.nn.one_hot(best, logits.shape[-1], dtype=jnp.float32)
 
     return lax.cond((sampling.temperature > 0).any(), sampled, greedy)

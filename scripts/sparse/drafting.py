@@ -10,17 +10,20 @@ from scripts.sparse.race import Run, pooled, race, ratios, show
 from specjax import Decoder
 
 PROMPTS, TOKENS, BATCH = 8, 128, 4
-LENGTHS = (1, 2, 3, 4, 6)
+LENGTHS = {"sparsespec-l": (2, 3, 4, 6), "aspire": (1, 2, 3, 6)}  # around the best
+COPY = "Repeat the passage above word for word."
 TENTH: dict[str, Any] = {"kv_budget": 4, "kv_share": 0.1}
 
 
 def with_fixed_lengths(bench: Bench, method: str) -> dict[str, Decoder]:
-    fixed = {f"{method}, {length}": bench.decoder(method, draft_length=length, **TENTH) for length in LENGTHS}
+    fixed = {
+        f"{method}, {length}": bench.decoder(method, draft_length=length, **TENTH) for length in LENGTHS[method]
+    }
     return fixed | {method: bench.decoder(method, **TENTH)}
 
 
 def judge_controller(races: Sequence[Mapping[str, Run]], method: str) -> None:
-    fixed = (f"{method}, {length}" for length in LENGTHS)
+    fixed = (f"{method}, {length}" for length in LENGTHS[method])
     best = max(fixed, key=lambda name: pooled([runs[name] for runs in races]).speed)
     print(f"{method}'s controller over the best fixed length ({best}): {ratios(races, method, best)}")
 
@@ -47,9 +50,6 @@ def each_alone(books: Sequence[str]) -> None:
         **with_fixed_lengths(bench, "aspire"),
         "aspire, 6, no refresh": bench.decoder("aspire", draft_length=6, refresh=False, **TENTH),
         "aspire, 6, layer N-2": bench.decoder("aspire", draft_length=6, refresh_layer=-2, **TENTH),
-        "aspire, 6, layer N-2, no refresh": bench.decoder(
-            "aspire", draft_length=6, refresh_layer=-2, refresh=False, **TENTH
-        ),
     }
     texts = bench.excerpts(books, spread(PROMPTS))
     races = [race(bench, decoders, [bench.prefill(text)], [SUMMARY], TOKENS) for text in texts]
@@ -66,14 +66,13 @@ def in_a_batch(books: Sequence[str]) -> None:
         **with_fixed_lengths(bench, "aspire"),
         "aspire, synchronized": bench.decoder("aspire", synchronized=True, **TENTH),
     }
-    races = [race(bench, decoders, batch, [SUMMARY] * BATCH, TOKENS) for batch in ragged(passages) * 2]
+    races = [race(bench, decoders, batch, [SUMMARY] * BATCH, TOKENS) for batch in ragged(passages)]
     show(races)
     judge_controller(races, "aspire")
 
-    print("One passage four times: rows 0 and 1 are greedy, and rows 2 and 3 are sampled at temperature 1.")
-    sampling = {"temperature": np.array([0.0, 0, 1, 1]), "ignore_eos": True}
+    print("Rows 0 and 1 are asked to copy their passages, and rows 2 and 3 to summarise them.")
     mixed = {"aspire": decoders["aspire"]}
-    run = race(bench, mixed, passages[-1:] * BATCH, [SUMMARY] * BATCH, TOKENS, **sampling)["aspire"]
+    run = race(bench, mixed, passages[-2:] * 2, [COPY, COPY, SUMMARY, SUMMARY], TOKENS)["aspire"]
     show_trace(run)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -54,11 +53,8 @@ def race(
     passages: Sequence[Passage],
     questions: Sequence[str],
     max_tokens: int,
-    **sampling: Any,
 ) -> dict[str, Run]:
-    states = {
-        name: bench.start(each, passages, questions, max_tokens, **sampling) for name, each in decoders.items()
-    }
+    states = {name: bench.start(each, passages, questions, max_tokens) for name, each in decoders.items()}
     for name, state in states.items():  # With no row active, a step compiles and changes nothing.
         limits = np.asarray(state.limits).copy()
         idle, _ = step(decoders[name], bench.params, dataclasses.replace(state, limits=state.limits * 0))

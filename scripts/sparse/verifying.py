@@ -154,8 +154,8 @@ def speed(books: Sequence[str]) -> None:
         time_attention(bench, passage)
     decoders = {method: bench.decoder(method) for method in ("plain", "draft", "dustin")}
     for label, batches in (
-        ("Each prompt alone", [[each] for each in passages] * 2),
-        ("As one batch", [passages] * 2),
+        ("Each prompt alone", [[each] for each in passages]),
+        ("As one batch", [passages]),
     ):
         races = [race(bench, decoders, batch, [SUMMARY] * len(batch), TIMED_TOKENS) for batch in batches]
         print(f"{label}; dustin over draft {ratios(races, 'dustin', 'draft')}")

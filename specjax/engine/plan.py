@@ -30,9 +30,8 @@ class Plan:
     capacity: Capacity
 
     def calibrated(self, calibration: Calibration) -> "Plan":
-        return replace(
-            self, decoder=replace(self.preset.build(self.settings, calibration), store=self.decoder.store)
-        )
+        decoder = replace(self.preset.build(self.settings, calibration), store=self.decoder.store)
+        return replace(self, decoder=decoder, capacity=replace(self.capacity, drafts=decoder.max_drafts))
 
     def allocator(self) -> Allocator:
         return Allocator(self.decoder.store, self.capacity, prefer_resident=self.settings.offload != "always")

@@ -13,6 +13,8 @@ from specjax.calibration.results import Calibration, Retrieval, read_calibration
 from specjax.calibration.traces import Trace, copied
 from specjax.costs import Work
 from specjax.engine.source import Source
+from specjax.presets import PRESETS
+from specjax.settings import Settings
 
 VERSION_1 = {
     "version": 1,
@@ -112,6 +114,17 @@ def test_a_bad_file_is_named_before_the_weights_load(cli, tiny_folder, tmp_path,
 def test_bad_options_are_one_line(cli, tiny_folder, arguments, cause):
     outcome = cli(*arguments, "--model", tiny_folder())
     assert (outcome.status, outcome.err.count("\n")) == (2, 1) and cause in outcome.err
+
+
+def test_a_device_without_spare_arithmetic_gets_short_drafts():
+    def longest(per_token):
+        return (
+            PRESETS["aspire"]
+            .build(Settings(), Calibration(costs=Costs(per_pass=1, per_token=per_token)))
+            .max_drafts
+        )
+
+    assert (longest(0.1), longest(0.003)) == (5, 16)
 
 
 def test_a_short_prompt_is_refused(cli, pair, tmp_path):

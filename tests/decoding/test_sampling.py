@@ -14,7 +14,7 @@ from scipy import stats
 import specjax
 from specjax import Decoder, FixedLength, Params, Sampling
 from specjax.acceptance import accept
-from specjax.sampling import for_rows, probabilities
+from specjax.sampling import for_rows, probabilities, top_token
 from specjax.structs import part
 from tests.helpers import DECODERS, all_logits, outputs, run, sparse_decoders
 
@@ -152,6 +152,12 @@ def test_filters_match_their_sorted_definitions(seed, **sampling):
     logits = 3 * np.random.default_rng(seed).standard_normal(50, np.float32)
     actual = jax.jit(probabilities)(logits[None, None], for_rows(Sampling(**sampling), 1))[0, 0]
     np.testing.assert_allclose(actual, expected_probabilities(logits, **sampling), atol=1e-5)
+
+
+@pytest.mark.parametrize("vocabulary", [67, 72, 512])
+def test_the_top_token_is_the_first_of_the_highest(vocabulary):
+    logits = np.random.default_rng(0).integers(0, 40, (9, 3, vocabulary)).astype(np.float32)
+    np.testing.assert_array_equal(jax.jit(top_token)(logits), logits.argmax(-1))
 
 
 def test_a_twin_drafter_is_accepted_under_every_filter(tiny):
