@@ -4,6 +4,9 @@ from specjax.attention.sparse import SparseVerifier
 from specjax.costs import Costs, expected_speedup
 from specjax.decoder import Decoder, Drafter
 from specjax.drafters import (
+    BlockDrafter,
+    HybridDrafter,
+    MemoryDrafter,
     ModelDrafter,
     NgramDrafter,
     RunAhead,
@@ -18,6 +21,7 @@ from specjax.kv.placement import Capacity
 from specjax.kv.streamed import StreamedKV
 from specjax.models.load import load_model
 from specjax.models.transformer import Model
+from specjax.networks.folder import load_drafter
 from specjax.rounds import draft, step, verify
 from specjax.sampling import Sampling
 from specjax.schedules import AcceptanceLength, EntropyLength, FixedLength
@@ -26,6 +30,7 @@ from specjax.text.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
     "AcceptanceLength",
+    "BlockDrafter",
     "Capacity",
     "Completion",
     "Costs",
@@ -35,7 +40,9 @@ __all__ = [
     "EntropyLength",
     "FixedLength",
     "Generation",
+    "HybridDrafter",
     "Info",
+    "MemoryDrafter",
     "Model",
     "ModelDrafter",
     "NgramDrafter",
@@ -58,6 +65,7 @@ __all__ = [
     "draft",
     "expected_speedup",
     "generate",
+    "load_drafter",
     "load_model",
     "load_tokenizer",
     "prefill",

@@ -9,7 +9,8 @@ from specjax.attention.queries import Queries
 from specjax.attention.views import View
 from specjax.costs import Work
 from specjax.errors import SpecjaxError
-from specjax.kv.placement import Capacity
+from specjax.kv.paged import Reading
+from specjax.kv.placement import Capacity, Compression
 from specjax.kv.store import ResidentKV
 from specjax.models.config import ModelConfig
 from specjax.schedules import FixedLength, Schedule
@@ -48,6 +49,14 @@ class Drafter(Observer):
     ) -> tuple[State, Proposal]:
         """Drafts up to `wanted` tokens for each row, in an array `width` wide."""
         raise NotImplementedError
+
+    def tapped_layers(self, params: Params) -> tuple[int, ...]:
+        """The target's layers whose inputs it needs in each span."""
+        return ()
+
+    def compression(self, params: Params) -> Compression:
+        """How many tokens' room it needs in its own pages."""
+        return Compression()
 
     def resume_drafting(
         self,
@@ -97,9 +106,13 @@ class Decoder:
         if not isinstance(self.verifier, Verifier):
             raise SpecjaxError(f"a verifier such as SparseVerifier(...) was expected, not {self.verifier!r}")
         if self.needs_resident_kv and not self.store.is_resident:
-            raise SpecjaxError("sparse attention picks from the whole cache, so its history cannot be streamed")
+            raise SpecjaxError(
+                "this method reads the target's cache in place, so its history cannot be streamed"
+            )
         if self.drafter is not None and self.drafter.needs_resident_kv and not self.lossless:
-            raise SpecjaxError("the target cannot both draft and verify sparsely; draft with a smaller model")
+            raise SpecjaxError(
+                "the target's cache cannot both draft and verify sparsely; draft with a smaller model"
+            )
 
     @property
     def max_drafts(self) -> int:
@@ -129,6 +142,11 @@ class Decoder:
 
     def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
         return tuple(sorted({layer for each in self.observers for layer in each.watched_layers(config)}))
+
+    def reading(self, params: Params) -> Reading:
+        """What each pass of the target must hand back."""
+        tapped = () if self.drafter is None else self.drafter.tapped_layers(params)
+        return Reading(watched=self.watched_layers(params.target.config), tapped=tapped)
 
     def compiled_widths(self, drafts: int) -> tuple[int, ...]:
         """A controller's short rounds must not pay for its longest."""

@@ -34,15 +34,21 @@ def read_text(path: Path) -> str:
         raise SpecjaxError(f"{name} is not UTF-8 text at line {line}; save it as UTF-8") from error
 
 
-def write_text(path: Path, text: str) -> None:
-    """The file is whole or untouched, even if another process writes it too."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to. The file is then whole or untouched, even if another process writes it too."""
     path = path.resolve()  # A link stays a link.
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, Any]]:

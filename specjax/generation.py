@@ -30,7 +30,9 @@ class Generation:
     accepted: Int[Array, " batch"]
 
 
-def equal_shares(decoder: Decoder, batch: int, context: int, widest: int) -> tuple[Capacity, Placement]:
+def equal_shares(
+    decoder: Decoder, params: Params, batch: int, context: int, widest: int
+) -> tuple[Capacity, Placement]:
     """The least room in which every row can fill its context."""
     capacity = Capacity(batch, context, decoder.page_size, widest, drafts=decoder.max_drafts)
     pages, host_chunks, _ = decoder.store.claims(capacity, context)[0]
@@ -40,6 +42,8 @@ def equal_shares(decoder: Decoder, batch: int, context: int, widest: int) -> tup
         drafter_pages=batch * capacity.pages_for(context),
         host_chunks=batch * host_chunks,
     )
+    if decoder.drafter is not None:
+        capacity = capacity.compressed(decoder.drafter.compression(params))
     allocator = Allocator(decoder.store, capacity)
     rows = (allocator.take(row, context) for row in range(batch))
     return capacity, jax.tree.map(lambda *each: np.concatenate(each), *rows)
@@ -71,7 +75,9 @@ def prefill(
     context, chunk = min(width + max_tokens, context_length), min(width, backend.prefill_chunk)
     if reason := backend.unsupported(params.target.config.head_dim, decoder.page_size):
         raise SpecjaxError(f"the {backend.name} kernels cannot read this store: {reason}; use a larger chunk")
-    capacity, placement = equal_shares(decoder, batch, context, widest=max(chunk, decoder.max_drafts + 1))
+    capacity, placement = equal_shares(
+        decoder, params, batch, context, widest=max(chunk, decoder.max_drafts + 1)
+    )
     state = empty_state(decoder, params, capacity)
     rows = jnp.arange(batch)
     tokens = jnp.pad(prompts, ((0, 0), (0, context - width)))

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from specjax.attention.sparse import SparseVerifier
@@ -10,6 +11,9 @@ from specjax.calibration.results import Calibration, Retrieval
 from specjax.costs import Costs
 from specjax.decoder import Decoder
 from specjax.drafters import (
+    BlockDrafter,
+    HybridDrafter,
+    MemoryDrafter,
     ModelDrafter,
     NgramDrafter,
     RunAhead,
@@ -33,13 +37,11 @@ class Preset:
     name: str
     build: Callable[[Settings, Calibration], Decoder]
     uses_draft_model: bool = False
+    is_trained: bool = False  # it takes a drafter from `specjax train`
+    is_sparse: bool = False
     calibrated: tuple[str, ...] = ()  # the fields of a `Calibration` that it reads
     offload: str = "never"  # unless the settings say otherwise
     measures_width: bool = False  # the engine lowers the schedule's length as its clock advises
-
-    @property
-    def is_sparse(self) -> bool:
-        return self.build(Settings(), UNMEASURED).needs_resident_kv
 
     def needs(self, settings: Settings) -> list[str]:
         """The fields to calibrate, less those that the settings make needless."""
@@ -52,7 +54,7 @@ class Preset:
         decoder = self.build(settings, UNMEASURED)
         if decoder.needs_resident_kv and settings.offload not in (None, "never"):
             raise SpecjaxError(
-                f"method {self.name!r} picks from the whole cache on the device; set offload=never"
+                f"method {self.name!r} reads the whole cache in place on the device; set offload=never"
             )
         return settings if "page_size" in given else replace(settings, page_size=decoder.page_size)
 
@@ -77,9 +79,9 @@ def with_costs(controller: AdaptiveLength, calibration: Calibration) -> Adaptive
     )
 
 
-def with_draft_model(settings: Settings, _: Calibration) -> Decoder:
+def with_draft_model(settings: Settings, _: Calibration, kind: type[ModelDrafter] = ModelDrafter) -> Decoder:
     min_confidence = 0.4 if settings.draft_length is None else 0.0
-    return Decoder(ModelDrafter(min_confidence), fixed(settings, 5))
+    return Decoder(kind(min_confidence), fixed(settings, 5))
 
 
 def specstream(settings: Settings, _: Calibration) -> Decoder:
@@ -118,18 +120,28 @@ PRESETS = {
         Preset("ngram", lambda s, _: Decoder(NgramDrafter(s.ngram_min, s.ngram_max), fixed(s))),
         Preset("draft", with_draft_model, uses_draft_model=True),
         Preset("specstream", specstream, uses_draft_model=True, offload="auto", measures_width=True),
-        Preset("window", lambda s, _: Decoder(WindowDrafter(**budget(s)), fixed(s))),
-        Preset("sparsespec-l", sparsespec_l, calibrated=("costs",)),
-        Preset("aspire", aspire, calibrated=("costs", "refresh_layer")),
-        Preset("dustin", dustin, uses_draft_model=True, calibrated=("retrieval",)),
+        Preset("window", lambda s, _: Decoder(WindowDrafter(**budget(s)), fixed(s)), is_sparse=True),
+        Preset("sparsespec-l", sparsespec_l, is_sparse=True, calibrated=("costs",)),
+        Preset("aspire", aspire, is_sparse=True, calibrated=("costs", "refresh_layer")),
+        Preset("dustin", dustin, uses_draft_model=True, is_sparse=True, calibrated=("retrieval",)),
+        Preset("hspec", lambda s, _: Decoder(HybridDrafter(), fixed(s, 7)), is_trained=True),
+        Preset("dflash", lambda s, _: Decoder(BlockDrafter(), fixed(s, 7)), is_trained=True),
+        Preset("memory", partial(with_draft_model, kind=MemoryDrafter), uses_draft_model=True, is_trained=True),
     )
 }
 
 
-def choose_preset(method: str | None, has_draft_model: bool) -> Preset:
+def choose_preset(method: str | None, has_draft_model: bool, trained_for: str | None = None) -> Preset:
+    """`trained_for` is the method of the trained drafter, if one is given."""
     if method is None:
-        method = "draft" if has_draft_model else "plain"
+        method = trained_for or ("draft" if has_draft_model else "plain")
     check_keys([method], PRESETS, "method")
+    if trained_for is None and PRESETS[method].is_trained:
+        raise SpecjaxError(f"method {method!r} needs --drafter; make one with `specjax train {method}`")
+    if trained_for not in (None, method):
+        raise SpecjaxError(
+            f"method {method!r} does not use --drafter, which is for {trained_for!r}; leave either out"
+        )
     if PRESETS[method].uses_draft_model and not has_draft_model:
         raise SpecjaxError(f"method {method!r} needs a draft model; name one with --draft-model")
     return PRESETS[method]

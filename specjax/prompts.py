@@ -8,7 +8,6 @@ from jaxtyping import Array, Int
 
 from specjax.decoder import Decoder
 from specjax.kv.allocator import Allocator
-from specjax.kv.paged import Reading
 from specjax.kv.placement import Capacity, Placement
 from specjax.models.transformer import Block, unembed
 from specjax.rounds import commit, observe, round_work
@@ -69,8 +68,8 @@ def prefill_chunk(
     counts = remaining.clip(0, width)
     block = Block(read_tokens(state.tokens[rows], starts, width), starts, counts, state.horizons[rows])
     placement = jax.tree.map(lambda whole: whole[rows], state.placement)
-    reading = Reading(watched=decoder.watched_layers(params.target.config))
-    kv, hidden, queries, _ = decoder.store.extend(params.target, state.kv, placement, block, reading)
+    extended, _ = decoder.store.extend(params.target, state.kv, placement, block, decoder.reading(params))
+    kv, hidden, queries, features = extended
     state = replace(state, cached=state.cached.at[rows].add(counts))
 
     batch = len(state.tokens)
@@ -84,5 +83,5 @@ def prefill_chunk(
     state = replace(state, kv=decoder.store.keep(params.target, kv, placement, starts, kept))
     if decoder.controller:
         state = decoder.controller.restart(state, rows, round_work(decoder, params, state))
-    span = Span(rows, block.tokens, starts, counts, is_prompt=True, queries=queries)
+    span = Span(rows, block.tokens, starts, counts, is_prompt=True, queries=queries, features=features)
     return observe(decoder, params, state, span), info

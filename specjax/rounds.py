@@ -13,7 +13,6 @@ from specjax.acceptance import accept, leading_run
 from specjax.attention.packing import Packing
 from specjax.costs import Work
 from specjax.decoder import Decoder
-from specjax.kv.paged import Reading
 from specjax.models.transformer import Block, unembed
 from specjax.sampling import Scores, penalize
 from specjax.schedules.adaptive import RoundWork
@@ -76,11 +75,11 @@ def run_target(
         tokens, starts, jnp.where(due, proposal.counts + 1, drafting.astype(jnp.int32)), state.horizons
     )
     view, scoring = decoder.verifier.view(params, state, proposal)
-    reading = Reading(view, decoder.watched_layers(target.config))
+    reading = decoder.reading(params)._replace(view=view)
     if mix is not None:
         reading = reading._replace(view=mix.view, room=mix.room)
 
-    kv, hidden, queries, from_host = store.extend(target, state.kv, placement, block, reading)
+    (kv, hidden, queries, features), from_host = store.extend(target, state.kv, placement, block, reading)
     packing, read = Packing(block, reading.room), reading.bytes(target, block)
     logits = packing.unpack(unembed(target, packing.pack(hidden), packing.block.live))
     state, info = commit(
@@ -90,7 +89,15 @@ def run_target(
         state, cached=state.cached + info.emitted, kv=store.keep(target, kv, placement, starts, info.emitted)
     )
 
-    span = Span(jnp.arange(len(tokens)), tokens, starts, info.emitted, is_prompt=False, queries=queries)
+    span = Span(
+        jnp.arange(len(tokens)),
+        tokens,
+        starts,
+        info.emitted,
+        is_prompt=False,
+        queries=queries,
+        features=features,
+    )
     state = observe(decoder, params, state, span)
     if mix is not None and decoder.drafter is not None:
         state = decoder.drafter.resume_drafting(state, drafting, logits[:, :1], queries, read)

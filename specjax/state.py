@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.attention.queries import Queries
 from specjax.attention.views import View
 from specjax.kv.placement import Placement
-from specjax.models.transformer import Model
+from specjax.models.transformer import Features, Model
 from specjax.sampling import RowSampling
 from specjax.structs import pytree, static
 
@@ -69,6 +69,7 @@ class Span:
     counts: Int[Array, " rows"]
     is_prompt: bool = static()
     queries: Queries = dataclasses.field(default_factory=dict)  # of the layers that some part watches
+    features: Features | None = None  # the inputs of the layers that the drafter taps
 
     def last_slots(self, size: int) -> Int[Array, "rows width"]:
         """Where the last `size` kept tokens go in a ring of that size, and -1 for the others."""

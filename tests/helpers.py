@@ -87,7 +87,7 @@ def all_logits(model, ids, chunk=None):
     def one_chunk(pools, start):
         tokens = jax.lax.dynamic_slice_in_dim(ids, start, chunk, axis=1)
         block = Block(tokens, *(jnp.full(batch, each) for each in (start, chunk, length)))
-        pools, hidden, _ = paged.extend(model, pools, table, block)
+        pools, hidden, *_ = paged.extend(model, pools, table, block)
         return pools, unembed(model, hidden, jnp.ones((batch, chunk), bool))
 
     pools = paged.allocate(model, table.size, 16)

@@ -3,9 +3,19 @@
 This package is internal. Programs import `specjax`.
 """
 
-from specjax_kernels.pages import PAGE_SIZE, Pool, Rows, Selection, select_heads, select_pages, write
+from specjax_kernels.pages import (
+    PAGE_SIZE,
+    Pool,
+    Rows,
+    Selection,
+    from_stored,
+    select_heads,
+    select_pages,
+    skip_pages,
+    write,
+)
 from specjax_kernels.partial import Partial, merge
-from specjax_kernels.reference import Backend, Weight
+from specjax_kernels.reference import Backend, Weight, attend_block
 from specjax_kernels.selection import BACKENDS, select_backend
 
 __all__ = [
@@ -17,9 +27,12 @@ __all__ = [
     "Rows",
     "Selection",
     "Weight",
+    "attend_block",
+    "from_stored",
     "merge",
     "select_backend",
     "select_heads",
     "select_pages",
+    "skip_pages",
     "write",
 ]

@@ -104,6 +104,15 @@ def select_pages(rows: Rows, selected: Int[Array, "batch selected"], page_size: 
     return Rows(table, selected_before(rows.lengths), selected_before(rows.starts), rows.counts)
 
 
+def skip_pages(rows: Rows, pages: Int[Array, " batch"], page_size: int) -> Rows:
+    """The rows as if they began after their first `pages`."""
+    table = jnp.take_along_axis(
+        rows.table, pages[:, None] + jnp.arange(rows.table.shape[1])[None], 1, mode="clip"
+    )
+    lengths, starts = ((each - pages * page_size).clip(0) for each in (rows.lengths, rows.starts))
+    return Rows(table, lengths, starts, rows.counts)
+
+
 def select_heads(pool: Pool, rows: Rows, kv_heads: Int[Array, " chosen"]) -> tuple[Pool, Rows]:
     """The same memory as a pool of one head, with a row for each request and chosen head. Nothing is copied."""
     table = rows.table[:, None] * pool.shape[1] + kv_heads[None, :, None]

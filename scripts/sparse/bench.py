@@ -76,7 +76,7 @@ class Bench:
         """As `specjax.prefill` would leave it."""
         prompts = [self.prompt(each.text, question) for each, question in zip(passages, questions, strict=True)]
         lengths, rows = np.array([len(prompt) for prompt in prompts], np.int32), np.arange(len(prompts))
-        capacity, placement = equal_shares(decoder, len(prompts), CONTEXT, TAIL)
+        capacity, placement = equal_shares(decoder, self.params, len(prompts), CONTEXT, TAIL)
         state = jax.jit(empty_state)(decoder, self.params, capacity)
         request: Any = padded(prompts), lengths, lengths + max_tokens, for_rows(Sampling(), len(rows))
         state = jax.jit(admit, donate_argnums=0)(state, rows, *request, placement)

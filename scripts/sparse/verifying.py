@@ -51,9 +51,11 @@ def compared_round(
     (block, rows), target, kv, tops, recovered = block_of(state, proposal), params.target, state.kv, {}, {}
     views = {name: verifier.view(params, state, proposal)[0] for name, verifier in sparse.items()}
     for name, view in views.items():
-        kv, hidden, _ = paged.extend(target, kv, rows.table, block, paged.Reading(view))
+        kv, hidden, *_ = paged.extend(target, kv, rows.table, block, paged.Reading(view))
         tops[name] = unembed(target, hidden, block.live).argmax(-1)
-    kv, _, queries = paged.extend(target, kv, rows.table, block, paged.Reading(watched=tuple(range(len(kv)))))
+    kv, _, queries, _ = paged.extend(
+        target, kv, rows.table, block, paged.Reading(watched=tuple(range(len(kv))))
+    )
     for name, view in views.items():
         shares = (
             jnp.exp(target.backend.attend_selected(q, kv[at], *view.keys(rows)(at)).logsumexp - whole)  # type: ignore[arg-type]

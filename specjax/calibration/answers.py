@@ -66,5 +66,5 @@ def answer(
 @jax.jit(donate_argnames="pools")
 def read(model: Model, pools: paged.Pools, table: Int[Array, "1 table_width"], block: Block) -> Seen:
     everything = paged.Reading(watched=tuple(range(model.config.num_layers)))
-    pools, hidden, queries = paged.extend(model, pools, table, block, everything)
+    pools, hidden, queries, _ = paged.extend(model, pools, table, block, everything)
     return Seen(pools, table, hidden, queries)

@@ -59,6 +59,6 @@ def acceptance(
     (table, rows), page_size = one_row_a_token(seen.table, block), seen.pools[0].shape[2]
     pages = DRAFTER.choose_pages(model.backend, scores, rows.starts + 1, page_size)
     reading = paged.Reading(SomePages(pages, rows.counts > 0, page_size, dense_layer=None))
-    pools, sparse, _ = paged.extend(model, seen.pools, table, rows, reading)
+    pools, sparse, *_ = paged.extend(model, seen.pools, table, rows, reading)
     both = (jax.nn.softmax(unembed(model, each, rows.live)) for each in (sparse, seen.hidden[0, 1:, None]))
     return seen._replace(pools=pools), jnp.minimum(*both).sum(-1).mean()

@@ -34,7 +34,7 @@ class Case(NamedTuple):
 def one_pass(
     model: Model, pools: paged.Pools, table: Int[Array, "batch table_width"], block: Block
 ) -> tuple[paged.Pools, Int[Array, "batch width"]]:
-    pools, hidden, _ = paged.extend(model, pools, table, block)
+    pools, hidden, *_ = paged.extend(model, pools, table, block)
     return pools, unembed(model, hidden, block.live).argmax(-1)
 
 

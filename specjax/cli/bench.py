@@ -36,6 +36,7 @@ def bench(
     method: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="May repeat. Default: all but the sparse ones.")
     ] = None,
+    drafter: shared.DrafterFlag = None,
     draft_length: shared.DraftLengthFlag = None,
     kv_budget: shared.KvBudgetFlag = None,
     input_file: shared.InputFlag = None,
@@ -54,11 +55,13 @@ def bench(
     settings = dict(options.settings)
     defaults: dict[str, Any] = {"max_tokens": 64} | options.defaults
     configured = settings.pop("method", None)
+    trained = options.trained_for
     # The built-in prompts are too short for sparse methods to differ from dense ones.
     runnable = [
         name
         for name, preset in PRESETS.items()
-        if not preset.is_sparse and (options.draft_model or not preset.uses_draft_model)
+        if name == trained
+        or not (preset.is_sparse or preset.is_trained or (preset.uses_draft_model and not options.draft_model))
     ]
     methods = dict.fromkeys(["plain", *(method or ([configured] if configured else runnable))])
     if kv_budget is not None and not any(PRESETS[name].is_sparse for name in methods if name in PRESETS):
@@ -69,7 +72,11 @@ def bench(
     rows = load_rows(input_file, defaults, Settings(**settings).batch_size)
     # Several engines must fit in memory together.
     settings.setdefault("max_context", context_for(rows, target))
-    engines = {name: Engine(target, draft_model=small, method=name, **settings) for name in methods}
+    drafters = {name: options.drafter for name, preset in PRESETS.items() if preset.is_trained}
+    engines = {
+        name: Engine(target, draft_model=small, drafter=drafters.get(name), method=name, **settings)
+        for name in methods
+    }
     requests = all_good(rows, engines["plain"])
 
     console = stderr_console()

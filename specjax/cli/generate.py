@@ -33,9 +33,7 @@ def generate(
     batch_size: Annotated[int | None, typer.Option(help="Rows decoded together (default up to 8).")] = None,
     method: Annotated[str | None, typer.Option(metavar="NAME", help=f"{', '.join(PRESETS)}.")] = None,
     draft_model: shared.DraftModelFlag = None,
-    drafter: Annotated[
-        str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="A trained drafter, for methods that use one.")
-    ] = None,
+    drafter: shared.DrafterFlag = None,
     draft_length: shared.DraftLengthFlag = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens to generate (default 256).")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 (default) is greedy.")] = None,
@@ -53,10 +51,9 @@ def generate(
     """Generate text for a prompt, or for each row of a JSONL file."""
     flags = {key: value for key, value in locals().items() if key in shared.KEYS and value is not False}
     options = shared.gather(config, assignments, flags)
-    preset = choose_preset(options.settings.get("method"), options.draft_model is not None)
-    for flag, value in (("--drafter", drafter), ("--kv-budget", None if preset.is_sparse else kv_budget)):
-        if value is not None:
-            raise SpecjaxError(f"method {preset.name!r} does not use {flag}; leave it out")
+    preset = choose_preset(options.settings.get("method"), options.draft_model is not None, options.trained_for)
+    if kv_budget is not None and not preset.is_sparse:
+        raise SpecjaxError(f"method {preset.name!r} does not use --kv-budget; leave it out")
     if options.draft_model and not preset.uses_draft_model:
         print(f"specjax: method {preset.name!r} does not use the draft model", file=sys.stderr)
 
@@ -67,7 +64,7 @@ def generate(
     if settings.get("offload", preset.offload) != "never" and "max_context" not in settings:
         settings["max_context"] = context_for(rows, target)  # It decides how the KV budget is split.
     small = target if options.draft_model == options.model else options.draft_model
-    engine = Engine(target, draft_model=small, **settings)
+    engine = Engine(target, draft_model=small, drafter=options.drafter, **settings)
     rows = [tokenized(row, engine) for row in rows]
     if input_file is None and isinstance(rows[0].request, SpecjaxError):
         raise rows[0].request

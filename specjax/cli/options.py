@@ -19,13 +19,15 @@ from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
 from specjax.files import parse, read_text
 from specjax.hosts import join_hosts
+from specjax.networks.folder import open_drafter
 from specjax.settings import Settings
 
 CONFIG_VERSION = 1
 REQUEST_KEYS = {name: kind for name, kind in scalar_types(Request).items() if name not in PROMPT_FIELDS}
 SETTING_KEYS = scalar_types(Settings)
 HOST_KEYS = {"coordinator": str, "num_processes": int, "process_id": int}
-KEYS = {"model": str, "draft_model": str, **HOST_KEYS, **SETTING_KEYS, **REQUEST_KEYS}
+Keys = Mapping[str, type | None]
+KEYS = {"model": str, "draft_model": str, "drafter": str, **HOST_KEYS, **SETTING_KEYS, **REQUEST_KEYS}
 NULLS = ("", "null", "~")
 SIZE = re.compile(r"(\d+\.?\d*(?:e\d\d?)?) ?(?:([kMGT])(i?)B)?")  # such as 8e9, 8GB or 7.5 GiB
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -34,6 +36,9 @@ BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, 
 ModelFlag = Annotated[str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="The target model.")]
 DraftModelFlag = Annotated[
     str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="A smaller model with the same tokenizer.")
+]
+DrafterFlag = Annotated[
+    str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="A trained drafter, or a memory adaptor.")
 ]
 DraftLengthFlag = Annotated[int | None, typer.Option(metavar="K", help="Fixes the drafts a round.")]
 KvBudgetFlag = Annotated[int | None, typer.Option(metavar="TOKENS", help="Tokens that a sparse method reads.")]
@@ -49,28 +54,41 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object a 
 class Options:
     model: str
     draft_model: str | None
+    drafter: str | None
     settings: dict[str, Any]
     defaults: dict[str, Any]  # for each request
     hosts: dict[str, Any]
 
+    @property
+    def trained_for(self) -> str | None:
+        return None if self.drafter is None else open_drafter(self.drafter).config.method
 
-def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mapping[str, Any]) -> Options:
-    values = read_config(config) if config else {}
+
+def gather_values(
+    config: Path | None, assignments: Sequence[str] | None, flags: Mapping[str, Any], keys: Keys
+) -> dict[str, Any]:
+    values = read_config(config, keys) if config else {}
     for assignment in assignments or ():
         key, equals, text = assignment.partition("=")
         if not equals:
             raise SpecjaxError(f"--set takes KEY=VALUE, not {assignment!r}")
-        values |= typed({key.strip(): parse_assigned(text)})
+        values |= typed({key.strip(): parse_assigned(text)}, keys)
     values |= {key: value for key, value in flags.items() if value is not None}
     values = {key: value for key, value in values.items() if value is not None}
     if "model" not in values:
         raise SpecjaxError("no model was given; name a hub id or a folder with --model")
+    return values
+
+
+def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mapping[str, Any]) -> Options:
+    values = gather_values(config, assignments, flags, KEYS)
     defaults = {key: value for key, value in values.items() if key in REQUEST_KEYS}
     Request("check the defaults once, not on each row", **defaults)
     settings = {key: value for key, value in values.items() if key in SETTING_KEYS}
     return Options(
         values["model"],
         values.get("draft_model"),
+        values.get("drafter"),
         settings,
         defaults,
         {key: values.get(key) for key in HOST_KEYS},
@@ -101,7 +119,7 @@ class TextLoader(yaml.BaseLoader):
         return mapping
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, keys: Keys) -> dict[str, Any]:
     try:
         values = yaml.load(read_text(path), TextLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
@@ -111,7 +129,7 @@ def read_config(path: Path) -> dict[str, Any]:
             raise SpecjaxError("expected lines of `key: value`")
         if (version := values.pop("version", str(CONFIG_VERSION))) != str(CONFIG_VERSION):
             raise SpecjaxError(f"this specjax reads config version {CONFIG_VERSION}, not {version}; upgrade it")
-        return typed(values)
+        return typed(values, keys)
     except SpecjaxError as error:
         raise SpecjaxError(f"{path}: {error}") from error
 
@@ -123,15 +141,14 @@ def parse_assigned(text: str) -> Any:
     return None if text in NULLS else text
 
 
-def typed(values: Mapping[str, Any]) -> dict[str, Any]:
+def typed(values: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
     values = {str(key).replace("-", "_"): value for key, value in values.items()}
-    check_keys(values, KEYS, "config key")
-    return {key: convert(key, value) for key, value in values.items()}
+    check_keys(values, keys, "config key")
+    return {key: convert(key, value, keys[key]) for key, value in values.items()}
 
 
-def convert(key: str, value: Any) -> Any:
+def convert(key: str, value: Any, kind: type | None) -> Any:
     """Text as the key's type. What does not convert is left for the key's own check to refuse."""
-    kind = KEYS[key]
     if not isinstance(value, str):
         if kind is not None and value is not None:
             raise SpecjaxError(f"{key} takes one value, not a list or a mapping")

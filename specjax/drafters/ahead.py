@@ -63,8 +63,8 @@ class RunAhead(Drafter):
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
-        model, start = params.drafter, self._resume(state, wanted, width)
-        now = SERIAL.draft_until(model, start, wanted, lambda index: draft_keys(state, state.lengths, index))
+        start = self._resume(state, wanted, width)
+        now = SERIAL.draft_until(params, start, wanted, lambda index: draft_keys(state, state.lengths, index))
         proposal, hoped = now.proposal(), state.lengths + now.drafts.counts + 1
 
         def keys(index: Int[Array, " batch"]) -> Key[Array, " batch"]:
@@ -77,7 +77,7 @@ class RunAhead(Drafter):
         more = jnp.minimum(jnp.minimum(wanted, state.allowance.ahead), state.limits - hoped - 1)
         start = Drafting.after(imagined, Drafts.of(jnp.zeros_like(wanted), state.drafter.probs))
         later = SERIAL.draft_until(
-            model, start, jnp.where(more > 0, more.clip(max=self.max_drafts) + 1, 0), keys
+            params, start, jnp.where(more > 0, more.clip(max=self.max_drafts) + 1, 0), keys
         )
         made = later.proposal()
         ahead = Ahead(later.state.drafter, hoped, made.tokens, (made.counts - 1).clip(0), later.drafts.probs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -17,7 +17,7 @@ from specjax.errors import SpecjaxError
 from specjax.kv import paged
 from specjax.kv.placement import Capacity
 from specjax.models.load import weight_bytes
-from specjax.models.transformer import Block, Model, unembed
+from specjax.models.transformer import Block, Hidden, Model, unembed
 from specjax.state import Params, Proposal, Span, State, read_tokens
 from specjax.structs import part, pytree
 
@@ -27,7 +27,7 @@ PASS_WIDTH = 2
 
 @pytree
 class DraftCache:
-    kv: paged.Pools
+    kv: Any
     cached: Int[Array, " batch"]
 
 
@@ -66,31 +66,55 @@ class ModelDrafter(Drafter):
         if not 0 <= self.min_confidence <= 1:
             raise SpecjaxError(f"min_confidence must be from 0 to 1, not {self.min_confidence}")
 
-    def init(self, params: Params, capacity: Capacity) -> DraftCache:
+    def model(self, params: Params) -> Model:
         if not isinstance(params.drafter, Model):
             raise SpecjaxError("this drafter needs a draft model: pass Params(target, load_model(...))")
-        if params.drafter.split.mesh != params.target.split.mesh:
+        return params.drafter
+
+    # These three are its cache, which a subclass may replace.
+    def allocate(self, params: Params, capacity: Capacity) -> Any:
+        return paged.allocate(self.model(params), capacity.drafter_pages, capacity.page_size)
+
+    def extend(
+        self,
+        params: Params,
+        state: State,
+        rows: Int[Array, " rows"],
+        block: Block,
+        watched: tuple[int, ...] = (),
+    ) -> tuple[Any, Hidden, Queries]:
+        table, reading = state.placement.drafter_table[rows], paged.Reading(watched=watched)
+        return paged.extend(params.drafter, state.drafter.kv, table, block, reading)[:3]
+
+    def tokens_read(self, params: Params, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        return lengths
+
+    def init(self, params: Params, capacity: Capacity) -> DraftCache:
+        model = self.model(params)
+        if model.split.mesh != params.target.split.mesh:
             raise SpecjaxError("load the draft model with the target's tensor_parallel")
-        check_heads(self.heads, params.drafter.config)
-        pools = paged.allocate(params.drafter, capacity.drafter_pages, capacity.page_size)
-        return DraftCache(pools, jnp.zeros(capacity.batch, jnp.int32))
+        check_heads(self.heads, model.config)
+        return DraftCache(self.allocate(params, capacity), jnp.zeros(capacity.batch, jnp.int32))
 
     def observe(self, params: Params, state: State, span: Span) -> State:
         if not span.is_prompt:  # The model ran the accepted drafts as it made them.
             return state
-        model, cache, rows = params.drafter, state.drafter, span.rows
-        counts = jnp.where(state.prompt_lengths[rows] < model.config.context_length, span.counts, 0)
-        block = Block(span.tokens, span.starts, counts, state.horizons[rows])
-        kv, _, _ = paged.extend(model, cache.kv, state.placement.drafter_table[rows], block)
-        return replace(state, drafter=DraftCache(kv, cache.cached.at[rows].set(span.starts + span.counts)))
+        cached, rows = state.drafter.cached, span.rows
+        counts = jnp.where(
+            state.prompt_lengths[rows] < self.model(params).config.context_length, span.counts, 0
+        )
+        kv, _, _ = self.extend(
+            params, state, rows, Block(span.tokens, span.starts, counts, state.horizons[rows])
+        )
+        return replace(state, drafter=DraftCache(kv, cached.at[rows].set(span.starts + span.counts)))
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
-        model, batch = params.drafter, len(wanted)
+        model, batch = self.model(params), len(wanted)
         start = Drafting.after(state, Drafts.none(params, batch, width))
         start = start._replace(queries=no_queries(model, layers_of(self.heads), batch, width))
-        done = self.draft_until(model, start, wanted, lambda index: draft_keys(state, state.lengths, index))
+        done = self.draft_until(params, start, wanted, lambda index: draft_keys(state, state.lengths, index))
         proposal = done.proposal()
         if self.heads:
             reach = Reach(state.placement.drafter_table, state.cached, proposal.counts)
@@ -99,24 +123,24 @@ class ModelDrafter(Drafter):
         return done.state, proposal
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
-        small, target = params.drafter, params.target
+        small, target = self.model(params), params.target
         weights, keys = (
             size(small.split, small.dtype) / size(target.split, target.dtype)
             for size in (weight_bytes, paged.bytes_per_token)
         )
-        read = keys * lengths.astype(jnp.float32)
+        read = keys * self.tokens_read(params, lengths).astype(jnp.float32)
         return Work(weights, weights, read, read), Work()
 
     def draft_until(
         self,
-        model: Model,
+        params: Params,
         start: Drafting,
         wanted: Int[Array, " batch"],
         keys: Callable[[Int[Array, " batch"]], Key[Array, " batch"]],
     ) -> Drafting:
         """Draws each row's draft `i` with `keys(i)`, until it has as many as are wanted."""
+        model, rows = self.model(params), jnp.arange(len(wanted))
         wanted = jnp.minimum(wanted, model.config.context_length - start.state.lengths + 1)
-        rows, reading = jnp.arange(len(wanted)), paged.Reading(watched=tuple(start.queries))
 
         def unfinished(so_far: Drafting) -> Bool[Array, " batch"]:
             more = so_far.drafts.counts < wanted
@@ -130,14 +154,15 @@ class ModelDrafter(Drafter):
             unseen = Block(
                 read_tokens(state.tokens, cache.cached, PASS_WIDTH), cache.cached, counts, state.horizons
             )
-            kv, hidden, queries = paged.extend(model, cache.kv, state.placement.drafter_table, unseen, reading)
+            kv, hidden, queries = self.extend(params, state, rows, unseen, tuple(saved))
             state = replace(state, drafter=DraftCache(kv, cache.cached + counts))
             drafting = (counts > 0) & (state.drafter.cached == ends)
 
             last = drafting[:, None] & (jnp.arange(PASS_WIDTH)[None] == counts[:, None] - 1)
             saved = save(saved, rows, queries, jnp.where(last, drafts.counts[:, None], -1))
             logits = unembed(model, hidden[rows, (counts - 1).clip(0)][:, None], drafting[:, None])
-            logits, drafts = fit(logits, drafts.probs.shape[-1]), drafts.charged(reading.bytes(model, unseen))
+            read = self.tokens_read(params, jnp.where(counts > 0, state.drafter.cached, 0))
+            logits, drafts = fit(logits, drafts.probs.shape[-1]), drafts.charged(paged.bytes_read(model, read))
             return Drafting(*draw_draft(state, drafts, logits, drafting, keys(drafts.counts)), saved)
 
         return lax.while_loop(lambda so_far: unfinished(so_far).any(), one_pass, start)

@@ -17,6 +17,8 @@ from specjax.engine.sizing import measure_budget
 from specjax.engine.source import Source, as_source, load_sources, make_calibrator
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
+from specjax.networks.configs import BlockConfig
+from specjax.networks.folder import open_drafter
 from specjax.presets import choose_preset
 from specjax.settings import Settings
 from specjax.state import Params
@@ -35,16 +37,28 @@ class Engine:
     Args:
         model: The target's hub id or folder.
         draft_model: A smaller model with the same tokenizer.
+        drafter: A trained drafter or memory adaptor, as a hub id or folder.
         **settings: `method`, `draft_length`, `dtype`, `batch_size` and the others in docs/cli.md.
     """
 
     def __init__(
-        self, model: str | Path | Source, *, draft_model: str | Path | Source | None = None, **settings: Any
+        self,
+        model: str | Path | Source,
+        *,
+        draft_model: str | Path | Source | None = None,
+        drafter: str | Path | None = None,
+        **settings: Any,
     ) -> None:
         check_keys(settings, scalar_types(Settings), "setting")
         if isinstance(settings.get("calibration"), Path):
             settings["calibration"] = str(settings["calibration"])
-        self._preset = choose_preset(Settings(**settings).method, draft_model is not None)
+        self._drafter = None if drafter is None else open_drafter(drafter)
+        trained = self._drafter.config if self._drafter else None
+        self._preset = choose_preset(
+            Settings(**settings).method, draft_model is not None, trained.method if trained else None
+        )
+        if isinstance(trained, BlockConfig):
+            settings["draft_length"] = trained.checked_drafts(settings.get("draft_length"))
         self._settings = self._preset.settings(**settings)
         path = self._settings.calibration
         self._given = Calibration() if path is None else read_calibration(Path(path).expanduser())
@@ -54,6 +68,8 @@ class Engine:
         if draft_model is not None and self._preset.uses_draft_model:
             self._sources.append(self._target if draft_model == model else as_source(draft_model))
             check_same_tokens(self._target.tokenizer, self._sources[1].tokenizer)
+        if self._drafter is not None:
+            self._drafter.check_shape(self._sources[-1].checkpoint)
         self._given.check_fits([source.config for source in self._sources], str(path))
         context = self._target.config.context_length
         if (self._settings.max_context or 0) > context:
@@ -61,7 +77,7 @@ class Engine:
 
         check_keys([self._settings.backend], ["auto", *BACKENDS], "backend")
         context = self._settings.max_context or context
-        budget = measure_budget(self._settings, self._sources, context)
+        budget = measure_budget(self._settings, self._sources, context, self._drafter)
         self._plan = make_plan(self._preset, self._settings, budget, context)
         self._plan.decoder.watched_layers(self._target.config)  # It refuses a layer that is not there.
         self._scheduler: Scheduler | None = None
@@ -110,7 +126,7 @@ class Engine:
     def _start(self) -> Scheduler:
         with self._starting:
             if self._scheduler is None:
-                params = load_sources(self._sources, self._settings)
+                params = load_sources(self._sources, self._settings, self._drafter)
                 plan = self._plan.calibrated(self._calibration(params))
                 chunk = self._settings.prefill_chunk or params.target.backend.prefill_chunk
                 chunk = min(chunk, plan.capacity.widest)

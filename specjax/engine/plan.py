@@ -75,7 +75,8 @@ def make_plan(preset: Preset, settings: Settings, budget: Budget, context: int) 
     store, capacity = plan_memory(settings, budget, context, preset.build(settings, UNMEASURED).max_drafts)
     if settings.overlap == "auto" and not (capacity.host_chunks and can_overlap()):
         settings = replace(settings, overlap="never")
-    return Plan(preset, settings, budget, replace(preset.build(settings, UNMEASURED), store=store), capacity)
+    decoder = replace(preset.build(settings, UNMEASURED), store=store)
+    return Plan(preset, settings, budget, decoder, capacity.compressed(budget.compression))
 
 
 def can_overlap() -> bool:

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.hosts import agree
 from specjax.kv.paged import bytes_per_token
-from specjax.kv.placement import Capacity
+from specjax.kv.placement import Capacity, Compression
 from specjax.kv.store import ResidentKV
 from specjax.kv.streamed import StreamedKV
 from specjax.memory import free_bytes, host_room, require_memory
 from specjax.models.load import parse_dtype, weight_bytes
 from specjax.models.split import Split, make_mesh
+from specjax.networks.configs import BlockConfig, MemoryConfig
+from specjax.networks.folder import DrafterFolder
 from specjax.settings import Settings
 
 KV_SHARE = 0.8  # of what the weights leave; the rest is for activations and the compiler
@@ -30,31 +33,52 @@ class Budget:
     device: int
     host: int
     target_token: int
-    drafter_token: int = 0
+    drafter_token: int = 0  # for each of a request's tokens, after any compression
+    compression: Compression = Compression()
 
 
-def measure_budget(settings: Settings, sources: Sequence[Source], context: int) -> Budget:
+def token_budget(
+    splits: Sequence[Split], dtype: jnp.dtype, trained: BlockConfig | MemoryConfig | None
+) -> Budget:
+    """What a token costs with these models and this trained drafter, before any bytes are granted."""
+    if isinstance(trained, BlockConfig) and trained.kv_layers is None:
+        splits = [*splits, Split(trained.layers, splits[0].mesh)]
+    target, drafter, *_ = *(bytes_per_token(split, dtype) for split in splits), 0
+    compression = trained.compression if isinstance(trained, MemoryConfig) else Compression()
+    return Budget(0, 0, target, -(-drafter // compression.ratio), compression)
+
+
+def measure_budget(
+    settings: Settings, sources: Sequence[Source], context: int, trained: DrafterFolder | None = None
+) -> Budget:
     """What the settings ask for, or else what is free. It refuses what the devices cannot hold."""
     dtype, devices = parse_dtype(settings.dtype), settings.tensor_parallel
     splits = {source: Split(source.config, make_mesh(devices)) for source in sources}
     weights = sum(
         weight_bytes(split, dtype) for source, split in splits.items() if not source.is_loaded(settings)
     )
-    tokens = [bytes_per_token(splits[source], dtype) for source in sources]
+    costs = token_budget([splits[source] for source in sources], dtype, trained.config if trained else None)
+    tokens = costs.target_token + costs.drafter_token
+    if trained is not None:
+        weights += trained.weight_count * dtype.itemsize
+    if trained is not None and isinstance(memory := trained.config, MemoryConfig):
+        # Each row has its sinks and its ring, however short its request.
+        exact = memory.sinks + settings.page_size + memory.ring_size(settings.draft_length or 0)
+        weights += settings.batch_size * exact * costs.drafter_token * memory.ratio
 
     def in_whole_pages(count: int) -> int:
-        return (count + -count % settings.page_size) * sum(tokens)
+        return (count + -count % settings.page_size) * tokens
 
     if settings.kv_tokens is not None:
         device = in_whole_pages(settings.kv_tokens)
     elif settings.device_kv_bytes is not None:
         device = settings.device_kv_bytes
     else:
-        fitting = int(KV_SHARE * (free_bytes(devices) - weights) / sum(tokens))
+        fitting = int(KV_SHARE * (free_bytes(devices) - weights) / tokens)
         device = in_whole_pages(steady(max(SMALLEST_POOL, fitting)))
     device = min(device, settings.batch_size * in_whole_pages(context))
     remedy = "use a smaller model, bfloat16, more devices, or a lower kv_tokens or device_kv_bytes"
-    require_memory(weights + device, devices, f"the weights and {device // sum(tokens)} tokens of KV", remedy)
+    require_memory(weights + device, devices, f"the weights and {device // tokens} tokens of KV", remedy)
 
     free = agree(host_room()) // min(devices, jax.local_device_count())
     if jax.default_backend() == "cpu":  # It is all one memory.
@@ -62,7 +86,7 @@ def measure_budget(settings: Settings, sources: Sequence[Source], context: int) 
     host = steady(int(HOST_SHARE * free))
     if settings.host_kv_bytes is not None:
         host = min(settings.host_kv_bytes, steady(free))
-    return Budget(device, host, *tokens)
+    return replace(costs, device=device, host=host)
 
 
 def steady(amount: int) -> int:

@@ -1,17 +1,16 @@
 """A model as its user named it: config and tokenizer at once, weights on demand."""
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import ml_dtypes
 
 from specjax.calibration.cache import Calibrator
 from specjax.engine.compilation import enable_compilation_cache
 from specjax.models.checkpoint import open_checkpoint
 from specjax.models.load import parse_backend, parse_dtype, read_model
 from specjax.models.transformer import Model
+from specjax.networks.configs import BlockConfig
+from specjax.networks.folder import DrafterFolder
 from specjax.settings import Settings
 from specjax.state import Params
 from specjax.text.tokenizer import load_tokenizer
@@ -31,17 +30,6 @@ class Source:
         """Downloads them if need be, and reads their headers."""
         self.checkpoint.open_weights()
 
-    def fingerprint(self) -> str:
-        """The same under any name or dtype, and in every release: calibrations are stored under it."""
-        weights, config = self.checkpoint.open_weights(), self.config
-        # A fine-tune may leave the norms alone, but hardly its queries.
-        queries = weights.read(f"model.layers.{config.num_layers - 1}.self_attn.q_proj.weight", slice(0, 8))
-        sample = (
-            each.astype(ml_dtypes.bfloat16).tobytes() for each in (weights.read("model.norm.weight"), queries)
-        )
-        shape = f"{config.num_layers} {config.num_heads} {config.num_kv_heads} "
-        return hashlib.sha256(shape.encode() + b"".join(sample)).hexdigest()[:12]
-
     def is_loaded(self, settings: Settings) -> bool:
         return any(key[:2] == (settings.dtype, settings.tensor_parallel) for key in self._models)
 
@@ -56,13 +44,25 @@ def as_source(model: str | Path | Source) -> Source:
     return model if isinstance(model, Source) else Source(model)
 
 
-def load_sources(sources: Sequence[Source], settings: Settings) -> Params:
+def load_sources(sources: Sequence[Source], settings: Settings, trained: DrafterFolder | None = None) -> Params:
+    """The target, and any draft model. A trained drafter belongs to the last of them."""
     for source in sources:
         source.check_weights()  # All of them, before the slow steps.
     enable_compilation_cache()
-    backend = parse_backend(settings.backend, [source.config for source in sources], settings.page_size)
-    return Params(*(source.load(settings, backend) for source in sources))
+    configs = [source.config for source in sources]
+    if trained is not None and isinstance(trained.config, BlockConfig):
+        configs.append(trained.config.layers)
+    backend = parse_backend(settings.backend, configs, settings.page_size)
+    if trained is None:
+        return Params(*(source.load(settings, backend) for source in sources))
+    network = trained.read(
+        sources[-1].checkpoint, parse_dtype(settings.dtype), backend, settings.tensor_parallel
+    )
+    target, *small = (source.load(settings, backend) for source in sources)
+    return Params(target, (*small, network) if small else network)
 
 
 def make_calibrator(sources: Sequence[Source], params: Params, **options: Any) -> Calibrator:
-    return Calibrator(params, sources[0].tokenizer, [source.fingerprint() for source in sources], **options)
+    return Calibrator(
+        params, sources[0].tokenizer, [source.checkpoint.fingerprint() for source in sources], **options
+    )

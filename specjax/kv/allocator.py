@@ -35,7 +35,7 @@ class Allocator:
     def take(self, row: int, limit: int, waiting: Iterable[int] = ()) -> Placement | None:
         """Room for `limit` tokens, or None for now. It leaves the least that the `waiting` limits need."""
         pages, drafter_pages, host_chunks = map(len, self._free)
-        for_drafter = self.capacity.pages_for(limit) if self.capacity.drafter_pages else 0
+        for_drafter = self.capacity.drafter_pages_for(limit)
         fitting = [
             each for each in self.claims(limit) if each.pages <= pages and each.host_chunks <= host_chunks
         ]

@@ -10,7 +10,7 @@ from specjax.attention.packing import Packing
 from specjax.attention.queries import LayerQueries, Queries
 from specjax.attention.views import View
 from specjax.models.split import BY_HEAD, OWN, SHARED, Split
-from specjax.models.transformer import Block, Heads, Hidden, Model, forward
+from specjax.models.transformer import Block, Features, Heads, Hidden, Model, forward
 from specjax_kernels import Backend, Partial, Pool, Rows, Selection, write
 
 Pools: TypeAlias = tuple[Pool, ...]
@@ -42,10 +42,18 @@ class Reading(NamedTuple):
     view: View = View()
     watched: tuple[int, ...] = ()  # layers whose queries it hands back
     room: int | None = None  # the most live tokens that the block can have, if it should be packed
+    tapped: tuple[int, ...] = ()  # layers whose inputs it hands back
 
     def bytes(self, model: Model, block: Block) -> Float[Array, " batch"]:
         lengths = jnp.where(block.counts > 0, block.starts + block.counts, 0)
         return bytes_read(model, self.view.tokens_read(lengths, model.config.num_layers))
+
+
+class Extended(NamedTuple):
+    kv: Any
+    hidden: Hidden
+    queries: Queries
+    features: Features | None
 
 
 def extend(
@@ -54,7 +62,7 @@ def extend(
     table: Int[Array, "batch table_width"],
     block: Block,
     reading: Reading = Reading(),
-) -> tuple[Pools, Hidden, Queries]:
+) -> Extended:
     """Runs a block of tokens, and stores their KV."""
 
     def on_device(model: Model, pools: Pools, table: Array, block: Block, view: View) -> tuple[Any, ...]:
@@ -71,13 +79,13 @@ def extend(
                 queries[layer] = LayerQueries(q, attended.logsumexp)
             return pools, packing.pack(attended.out)
 
-        pools, hidden = forward(model, packing.block, attend, pools)
-        return pools, packing.unpack(hidden), queries
+        pools, hidden, features = forward(model, packing.block, attend, pools, reading.tapped)
+        return pools, packing.unpack(hidden), queries, jax.tree.map(packing.unpack, features)
 
     run = model.split.per_device(
-        on_device, (OWN, OWN, SHARED, SHARED, reading.view.spec), (OWN, SHARED, BY_HEAD)
+        on_device, (OWN, OWN, SHARED, SHARED, reading.view.spec), (OWN, SHARED, BY_HEAD, SHARED)
     )
-    return run(model, pools, table, block, reading.view)
+    return Extended(*run(model, pools, table, block, reading.view))
 
 
 def attend_layer(

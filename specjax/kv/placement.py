@@ -1,10 +1,24 @@
 """How much room there is for KV, and where in it each request's lies."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 from jaxtyping import Array, Int
 
 from specjax.structs import part, pytree
+
+Count = TypeVar("Count", int, Array)
+
+
+class Compression(NamedTuple):
+    """A drafter's pages hold a request's first `sinks` tokens, and then one entry for every `ratio`."""
+
+    sinks: int = 0
+    ratio: int = 1
+
+    def held(self, tokens: Count) -> Count:
+        later = (tokens - self.sinks + abs(tokens - self.sinks)) // 2  # The maximum with 0, of ints or arrays.
+        return tokens - later + later // self.ratio
 
 
 @part
@@ -20,9 +34,23 @@ class Capacity:
     drafter_pages: int = 0
     host_chunks: int = 0
     drafts: int = 0  # the most in one round
+    compression: Compression = Compression()
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def drafter_pages_for(self, tokens: int) -> int:
+        return self.pages_for(self.compression.held(tokens)) if self.drafter_pages else 0
+
+    def compressed(self, compression: Compression) -> "Capacity":
+        """With only the drafter's pages that the same requests can then need."""
+        if compression.ratio == 1:
+            return self
+        capacity = replace(self, compression=compression)
+        shared = self.drafter_pages // compression.ratio + self.batch * (self.pages_for(compression.sinks) + 1)
+        return replace(
+            capacity, drafter_pages=min(shared, self.batch * capacity.drafter_pages_for(self.context))
+        )
 
 
 class Claim(NamedTuple):

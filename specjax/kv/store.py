@@ -1,23 +1,15 @@
 """Where the target's KV lives."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.attention.queries import Queries
 from specjax.kv import paged
 from specjax.kv.placement import Capacity, Claim, Placement
-from specjax.models.transformer import Block, Hidden, Model
+from specjax.models.transformer import Block, Model
 from specjax.structs import part
 from specjax_kernels import PAGE_SIZE
-
-
-class Extended(NamedTuple):
-    kv: Any
-    hidden: Hidden
-    queries: Queries
-    host_bytes_read: Float[Array, " batch"]
 
 
 @part
@@ -40,10 +32,11 @@ class ResidentKV:
 
     def extend(
         self, model: Model, kv: Any, placement: Placement, block: Block, reading: paged.Reading
-    ) -> Extended:
-        """Runs a block of tokens, and stores their KV."""
-        results = paged.extend(model, kv, placement.table, block, reading)
-        return Extended(*results, jnp.zeros(len(block.tokens), jnp.float32))
+    ) -> tuple[paged.Extended, Float[Array, " batch"]]:
+        """Runs a block of tokens, and stores their KV. It also gives the bytes read from host memory."""
+        return paged.extend(model, kv, placement.table, block, reading), jnp.zeros(
+            len(block.tokens), jnp.float32
+        )
 
     def keep(
         self,

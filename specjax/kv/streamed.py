@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.errors import SpecjaxError
 from specjax.fields import check_fields
@@ -13,11 +13,11 @@ from specjax.kv import history, paged
 from specjax.kv.history import Chunks, History
 from specjax.kv.placement import Capacity, Claim, Placement
 from specjax.kv.readers import Restorer, Streamer
-from specjax.kv.store import Extended, ResidentKV
+from specjax.kv.store import ResidentKV
 from specjax.models.split import OWN, SHARED
-from specjax.models.transformer import Block, Heads, Hidden, Model, forward
+from specjax.models.transformer import Block, Heads, Model, forward
 from specjax.structs import part, pytree, static
-from specjax_kernels import PAGE_SIZE, Rows
+from specjax_kernels import PAGE_SIZE, Rows, skip_pages
 
 
 @pytree
@@ -75,14 +75,18 @@ class StreamedKV(ResidentKV):
 
     def extend(
         self, model: Model, kv: Tiers, placement: Placement, block: Block, reading: paged.Reading
-    ) -> Extended:
+    ) -> tuple[paged.Extended, Float[Array, " batch"]]:
         """It reads everything. A decoder refuses this store beside any part that would read otherwise."""
         if block.tokens.shape[1] > kv.widest:
             raise SpecjaxError(f"this state has room for {kv.widest - 1} drafts a round; propose fewer")
 
-        def on_device(model: Model, kv: Tiers, placement: Placement, block: Block) -> tuple[Any, Hidden, Array]:
+        def on_device(model: Model, kv: Tiers, placement: Placement, block: Block) -> tuple[Any, ...]:
             sealed = jnp.where(block.counts > 0, self.sealed(placement, block.starts), 0)
-            tail = after(placement.table, sealed * self.chunk, kv.history.page_size, block)
+            rows, page_size = (
+                Rows(placement.table, block.starts + block.counts, block.starts, block.counts),
+                kv.history.page_size,
+            )
+            tail = skip_pages(rows, sealed * (self.chunk // page_size), page_size)
             chunks = Chunks.between(placement.host_slots, jnp.zeros_like(sealed), sealed)
             reader = (Restorer if self.restore else Streamer)(model.backend, kv.history, chunks, block.counts)
 
@@ -91,14 +95,14 @@ class StreamedKV(ResidentKV):
                 progress, attended = reader.attend(carry[1], layer, q, attended)
                 return (pools, progress), attended.out
 
-            (pools, progress), hidden = forward(model, block, attend, (kv.pools, reader.start()))
-            return pools, hidden, progress.halves_fetched
+            start = kv.pools, reader.start()
+            (pools, progress), hidden, features = forward(model, block, attend, start, reading.tapped)
+            return pools, hidden, features, progress.halves_fetched
 
-        run = model.split.per_device(on_device, (OWN, OWN, SHARED, SHARED), (OWN, SHARED, SHARED))
-        pools, hidden, halves = run(model, kv, placement, block)
-        return Extended(
-            replace(kv, pools=pools), hidden, {}, halves.astype(jnp.float32) * kv.history.half_bytes(model)
-        )
+        run = model.split.per_device(on_device, (OWN, OWN, SHARED, SHARED), (OWN, SHARED, SHARED, SHARED))
+        pools, hidden, features, halves = run(model, kv, placement, block)
+        from_host = halves.astype(jnp.float32) * kv.history.half_bytes(model)
+        return paged.Extended(replace(kv, pools=pools), hidden, {}, features), from_host
 
     def keep(
         self,
@@ -112,14 +116,3 @@ class StreamedKV(ResidentKV):
         due = Chunks.between(placement.host_slots, before, now)
         seal = model.split.per_device(history.seal, (OWN, OWN, SHARED, SHARED), OWN)
         return replace(kv, history=seal(kv.history, kv.pools, placement.table, due))
-
-
-def after(
-    table: Int[Array, "batch table_width"], skipped: Int[Array, " batch"], page_size: int, block: Block
-) -> Rows:
-    """The rows as if they began after their first `skipped` tokens."""
-    entries = skipped[:, None] // page_size + jnp.arange(table.shape[1])[None]
-    starts = block.starts - skipped
-    return Rows(
-        jnp.take_along_axis(table, entries, 1, mode="clip"), starts + block.counts, starts, block.counts
-    )

@@ -1,7 +1,10 @@
 """A Hugging Face checkpoint: its config at once, its weights only when they are asked for."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+
+import ml_dtypes
 
 from specjax.errors import SpecjaxError
 from specjax.models.config import ModelConfig, parse_config
@@ -9,7 +12,7 @@ from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import read_json, read_optional_json
 from specjax.models.weights import Weights, tensor_shapes
 
-__all__ = ["Checkpoint", "Weights", "open_checkpoint", "tensor_shapes"]
+__all__ = ["Checkpoint", "Weights", "open_checkpoint", "tensor_shapes", "weight_files"]
 
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -31,34 +34,51 @@ class Checkpoint:
 
     def open_weights(self) -> Weights:
         """Download the weights if need be, and check every tensor's header against the config."""
-        if not self.files.has(_SHARD_INDEX):
-            self.files.fetch([_SINGLE_FILE], progress=True)
-        if self.files.has(_SINGLE_FILE):
-            return Weights([self.folder / _SINGLE_FILE], self.config)
-        shards = self._shard_names()
-        self.files.fetch(shards, progress=True)
-        for shard in shards:
-            if not self.files.has(shard):
-                raise SpecjaxError(f"{self.name} lacks the shard {shard}; download the model again.")
-        return Weights([self.folder / shard for shard in shards], self.config)
+        return Weights(weight_files(self.files), self.config)
 
-    def _shard_names(self) -> list[str]:
-        self.files.fetch([_SHARD_INDEX])
-        index = self.folder / _SHARD_INDEX
-        if not index.is_file():
-            raise SpecjaxError(self._explain_missing_weights())
-        weight_map = read_json(index).get("weight_map")
-        shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
-        if not shards or not all(isinstance(shard, str) and Path(shard).name == shard for shard in shards):
-            raise SpecjaxError(f"{index} needs a weight_map of files beside it; download the model again.")
-        return sorted(set(shards))
+    def fingerprint(self) -> str:
+        """The same under any name or dtype, and in every release: calibrations and drafters store it."""
+        weights, config = self.open_weights(), self.config
+        # A fine-tune may leave the norms alone, but hardly its queries.
+        queries = weights.read(f"model.layers.{config.num_layers - 1}.self_attn.q_proj.weight", slice(0, 8))
+        sample = (
+            each.astype(ml_dtypes.bfloat16).tobytes() for each in (weights.read("model.norm.weight"), queries)
+        )
+        shape = f"{config.num_layers} {config.num_heads} {config.num_kv_heads} "
+        return hashlib.sha256(shape.encode() + b"".join(sample)).hexdigest()[:12]
 
-    def _explain_missing_weights(self) -> str:
-        if any(self.folder.glob("model-*.safetensors")):
-            return f"{self.name} has shards but no {_SHARD_INDEX}; download the model again."
-        if any(path.suffix in (".bin", ".pt", ".pth") for path in self.folder.iterdir()):
-            return f"{self.name} has only pickled weights, which can run code; convert them to safetensors."
-        return f"{self.name} has no {_SINGLE_FILE}; use a model with safetensors weights, not pickle or GGUF."
+
+def weight_files(files: ModelFiles) -> list[Path]:
+    if not files.has(_SHARD_INDEX):
+        files.fetch([_SINGLE_FILE], progress=True)
+    if files.has(_SINGLE_FILE):
+        return [files.folder / _SINGLE_FILE]
+    shards = _shard_names(files)
+    files.fetch(shards, progress=True)
+    for shard in shards:
+        if not files.has(shard):
+            raise SpecjaxError(f"{files.name} lacks the shard {shard}; download the model again.")
+    return [files.folder / shard for shard in shards]
+
+
+def _shard_names(files: ModelFiles) -> list[str]:
+    files.fetch([_SHARD_INDEX])
+    index = files.folder / _SHARD_INDEX
+    if not index.is_file():
+        raise SpecjaxError(_explain_missing_weights(files))
+    weight_map = read_json(index).get("weight_map")
+    shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not shards or not all(isinstance(shard, str) and Path(shard).name == shard for shard in shards):
+        raise SpecjaxError(f"{index} needs a weight_map of files beside it; download the model again.")
+    return sorted(set(shards))
+
+
+def _explain_missing_weights(files: ModelFiles) -> str:
+    if any(files.folder.glob("model-*.safetensors")):
+        return f"{files.name} has shards but no {_SHARD_INDEX}; download the model again."
+    if any(path.suffix in (".bin", ".pt", ".pth") for path in files.folder.iterdir()):
+        return f"{files.name} has only pickled weights, which can run code; convert them to safetensors."
+    return f"{files.name} has no {_SINGLE_FILE}; use a model with safetensors weights, not pickle or GGUF."
 
 
 def open_checkpoint(source: str | Path) -> Checkpoint:

@@ -94,6 +94,28 @@ class Split:
     def device(self) -> Int[Array, ""] | int:
         return 0 if self.mesh is None else lax.axis_index(AXIS)
 
+    def own_heads(self, x: Float[Array, "batch width heads *rest"]) -> Float[Array, "batch width own *rest"]:
+        """From a part that every device computes whole."""
+        return self._own(x, 0)
+
+    def own_kv_heads(self, x: Float[Array, "batch width heads *rest"]) -> Float[Array, "batch width own *rest"]:
+        return self._own(x, 1)
+
+    def all_heads(self, x: Float[Array, "batch width own *rest"]) -> Float[Array, "batch width heads *rest"]:
+        """Undoes `own_heads`."""
+        if self.mesh is None:
+            return x
+        shares, gathered = [self.heads(device)[0] for device in range(self.devices)], lax.all_gather(x, AXIS)
+        return jnp.concatenate(
+            [gathered[i, :, :, : each.stop - each.start] for i, each in enumerate(shares)], 2
+        )
+
+    def _own(self, x: Array, kind: int) -> Array:
+        if self.mesh is None:
+            return x
+        starts = jnp.array([self.heads(device)[kind].start for device in range(self.devices)])
+        return jnp.take(x, starts[self.device()] + jnp.arange(self.heads()[kind].size), axis=2, mode="clip")
+
     def total(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         return x if self.mesh is None else lax.psum(x, AXIS)
 

@@ -16,6 +16,8 @@ from specjax_kernels import Backend, Weight
 
 Hidden: TypeAlias = Float[Array, "batch width hidden"]
 Heads: TypeAlias = Float[Array, "batch width heads dim"]
+# The inputs of some layers, side by side. The number of layers stands for the last one's output.
+Features: TypeAlias = Float[Array, "batch width features"]
 Live: TypeAlias = Bool[Array, "batch width"]
 Carry = TypeVar("Carry")
 
@@ -31,6 +33,16 @@ class Block(NamedTuple):
     @property
     def live(self) -> Live:
         return jnp.arange(self.tokens.shape[1])[None] < self.counts[:, None]
+
+
+class Pass(NamedTuple):
+    """How one call of a trained network computes. `live` covers the leading axes of whatever it is applied to."""
+
+    backend: Backend
+    live: Bool[Array, "*leading"]
+
+    def rows_of(self, x: Float[Array, "*rows size"]) -> Bool[Array, "*rows"]:
+        return jnp.broadcast_to(jnp.expand_dims(self.live, range(self.live.ndim, x.ndim - 1)), x.shape[:-1])
 
 
 @pytree
@@ -128,7 +140,8 @@ def forward(
     block: Block,
     attend: Callable[[Carry, int, Heads, Heads, Heads], tuple[Carry, Heads]],
     carry: Carry,
-) -> tuple[Carry, Hidden]:
+    tapped: tuple[int, ...] = (),
+) -> tuple[Carry, Hidden, Features | None]:
     """Runs the layers, threading `carry` through `attend(carry, layer index, q, k, v)`.
 
     Call it inside `model.split.per_device`: `attend` is given one device's heads.
@@ -138,11 +151,11 @@ def forward(
     angles = computed_once(
         lambda: rotation(config.rope, config.head_dim, positions, block.horizons), live.any()
     )
-    x = embed(model, block.tokens)
+    xs = [embed(model, block.tokens)]
     for index, layer in enumerate(model.layers):
-        carry, attended = attend(carry, index, *before_attention(split, backend, layer, x, angles, live))
-        x = after_attention(split, backend, layer, x, attended, live)
-    return carry, x
+        carry, attended = attend(carry, index, *before_attention(split, backend, layer, xs[-1], angles, live))
+        xs.append(after_attention(split, backend, layer, xs[-1], attended, live))
+    return carry, xs[-1], jnp.concatenate([xs[index] for index in tapped], axis=-1) if tapped else None
 
 
 def unembed(model: Model, x: Hidden, live: Live) -> Float[Array, "batch width vocabulary"]:

@@ -1,6 +1,6 @@
 """The tensors of a checkpoint: which ones a config implies, and reading them from safetensors files."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +17,8 @@ from specjax.models.layouts import fused_rows, stored_name
 
 Shape = tuple[int, ...]
 
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 _DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 _ALL = slice(None)
 
@@ -45,11 +45,11 @@ def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
     if config.qk_norm:
         layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (config.head_dim,)
 
-    shapes: dict[str, Shape] = {_EMBEDDING: (config.vocab_size, hidden), "model.norm.weight": (hidden,)}
+    shapes: dict[str, Shape] = {EMBEDDING: (config.vocab_size, hidden), "model.norm.weight": (hidden,)}
     for index in range(config.num_layers):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     if not config.tied_head:
-        shapes[_HEAD] = (config.vocab_size, hidden)
+        shapes[HEAD] = (config.vocab_size, hidden)
     return shapes
 
 
@@ -62,7 +62,7 @@ def _stored_shapes(config: ModelConfig) -> dict[str, Shape]:
     return shapes
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     path: Path
     name: str
     dtype: str
@@ -76,15 +76,15 @@ class Weights:
     """
 
     def __init__(self, paths: Sequence[Path], config: ModelConfig) -> None:
-        self._folder, self._config = paths[0].parent, config
-        self._head, self._embedding = stored_name(config, _HEAD), stored_name(config, _EMBEDDING)
-        self._headers = _read_headers(paths)
+        self._config = config
+        self._head, self._embedding = stored_name(config, HEAD), stored_name(config, EMBEDDING)
+        self._headers = read_headers(paths)
         if config.tied_head and self._head in self._headers:
             # Some tools save a tied matrix under both names, and some under the head's alone.
             self._headers.setdefault(self._embedding, self._headers[self._head])
             self._check_head_is_tied()
             del self._headers[self._head]
-        self._check_headers(_stored_shapes(config))
+        check_headers(self._headers, _stored_shapes(config), paths[0].parent, self._head)
 
     def dtype(self, name: str) -> np.dtype:
         return _DTYPES[self._headers[stored_name(self._config, name)].dtype]
@@ -93,31 +93,12 @@ class Weights:
         """A copy of a tensor, or of a block of it, in the stored dtype. Slices clamp as NumPy's do."""
         header, own_rows = self._headers[stored_name(self._config, name)], fused_rows(self._config, name)
         if own_rows is None:
-            return _read_block(header, rows, columns)
-        return np.concatenate([_read_block(header, run, columns) for run in _runs(own_rows[rows])])
+            return read_block(header, rows, columns)
+        return np.concatenate([read_block(header, run, columns) for run in _runs(own_rows[rows])])
 
-    def _check_headers(self, expected: dict[str, Shape]) -> None:
-        remedy = "check that config.json belongs to these weights"
-        for name, header in self._headers.items():
-            if name in expected and header.dtype not in _DTYPES:
-                raise SpecjaxError(
-                    f"{name} in {header.path} has dtype {header.dtype}; "
-                    "use an unquantized model in bfloat16, float16 or float32."
-                )
-            if name in expected and header.shape != expected[name]:
-                raise SpecjaxError(
-                    f"{name} in {header.path} has shape {header.shape}, not {expected[name]}; {remedy}."
-                )
-        missing = expected.keys() - self._headers.keys()
-        if missing == {self._head}:
-            remedy = "set tie_word_embeddings in config.json if the head is the embedding"
-        if missing:
-            raise SpecjaxError(f"The weights in {self._folder} lack {_summarize(missing)}; {remedy}.")
-        if unused := self._headers.keys() - expected.keys():
-            raise SpecjaxError(
-                f"The weights in {self._folder} hold {_summarize(unused)}, which the model would not use; "
-                f"{remedy}."
-            )
+    def read_rows(self, name: str, rows: Int[np.ndarray, " rows"]) -> np.ndarray:
+        """Of the embedding, or of the head, tied or not."""
+        return self.read(EMBEDDING if self._config.tied_head else name, slice(rows.max() + 1))[rows]
 
     def _check_head_is_tied(self) -> None:
         head, embedding = self._headers[self._head], self._headers[self._embedding]
@@ -125,11 +106,36 @@ class Weights:
             return  # Not readable; a quantized embedding is refused with the other headers.
         # A separately trained head differs everywhere, so a few rows tell.
         sample = slice(64)
-        if not np.array_equal(self.read(_HEAD, sample), self.read(_EMBEDDING, sample)):
+        if not np.array_equal(self.read(HEAD, sample), self.read(EMBEDDING, sample)):
             raise SpecjaxError(
                 f"{head.name} in {head.path} differs from the embedding that config.json ties it to; "
                 "set tie_word_embeddings to false."
             )
+
+
+def check_headers(
+    headers: Mapping[str, Header], expected: Mapping[str, Shape], folder: Path, head: str = ""
+) -> None:
+    remedy = "check that config.json belongs to these weights"
+    for name, header in headers.items():
+        if name in expected and header.dtype not in _DTYPES:
+            raise SpecjaxError(
+                f"{name} in {header.path} has dtype {header.dtype}; "
+                "use an unquantized model in bfloat16, float16 or float32."
+            )
+        if name in expected and header.shape != expected[name]:
+            raise SpecjaxError(
+                f"{name} in {header.path} has shape {header.shape}, not {expected[name]}; {remedy}."
+            )
+    missing = expected.keys() - headers.keys()
+    if missing == {head}:
+        remedy = "set tie_word_embeddings in config.json if the head is the embedding"
+    if missing:
+        raise SpecjaxError(f"The weights in {folder} lack {_summarize(missing)}; {remedy}.")
+    if unused := headers.keys() - expected.keys():
+        raise SpecjaxError(
+            f"The weights in {folder} hold {_summarize(unused)}, which the model would not use; {remedy}."
+        )
 
 
 def _runs(rows: Int[np.ndarray, " rows"]) -> list[slice]:
@@ -138,7 +144,7 @@ def _runs(rows: Int[np.ndarray, " rows"]) -> list[slice]:
     return [slice(run[0], run[-1] + 1) if run.size else slice(0) for run in runs]
 
 
-def _read_block(header: _Header, rows: slice, columns: slice) -> np.ndarray:
+def read_block(header: Header, rows: slice = _ALL, columns: slice = _ALL) -> np.ndarray:
     block = [range(size)[part] for size, part in zip(header.shape, (rows, columns), strict=False)]
     if not all(block):
         return np.empty([len(axis) for axis in block], _DTYPES[header.dtype])
@@ -147,8 +153,8 @@ def _read_block(header: _Header, rows: slice, columns: slice) -> np.ndarray:
         return file.get_slice(header.name)[tuple(slice(a.start, a.stop, a.step) for a in block)]
 
 
-def _read_headers(paths: Sequence[Path]) -> dict[str, _Header]:
-    headers: dict[str, _Header] = {}
+def read_headers(paths: Sequence[Path]) -> dict[str, Header]:
+    headers: dict[str, Header] = {}
     for path in paths:
         with _open(path) as file:
             for name in file.offset_keys():
@@ -156,7 +162,7 @@ def _read_headers(paths: Sequence[Path]) -> dict[str, _Header]:
                     raise SpecjaxError(f"{name} is in {headers[name].path} and in {path}; download them again.")
                 if not name.endswith("rotary_emb.inv_freq"):  # Older checkpoints store this derived table.
                     tensor = file.get_slice(name)
-                    headers[name] = _Header(path, name, tensor.get_dtype(), tuple(tensor.get_shape()))
+                    headers[name] = Header(path, name, tensor.get_dtype(), tuple(tensor.get_shape()))
     return headers
 
 

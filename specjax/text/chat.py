@@ -85,13 +85,13 @@ def special_tokens(config: Json) -> dict[str, str]:
 def _clean_messages(messages: object) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise SpecjaxError('messages must be a non-empty list, such as [{"role": "user", "content": "Hi"}].')
-    cleaned = [_clean_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    cleaned = [clean_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
     if not any(message["content"].strip() or message.get("tool_calls") for message in cleaned):
         raise SpecjaxError("Every message is empty; give one of them some text.")
     return cleaned
 
 
-def _clean_message(message: object, where: str) -> dict[str, Any]:
+def clean_message(message: object, where: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise SpecjaxError(f"{where} is not an object; give it a role and a content.")
     role, content = message.get("role"), message.get("content")

@@ -25,9 +25,9 @@ class Tokenizer:
         self._chat_template = chat_template
         self._spelling = Spelling(backend)
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a raw prompt, with the special tokens that the tokenizer adds, such as BOS."""
-        return self._encode(text, add_special_tokens=True)
+    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
+        """The ids of a raw prompt, by default with the special tokens that the tokenizer adds, such as BOS."""
+        return self._encode(text, add_special_tokens=special_tokens)
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer begins."""

@@ -135,12 +135,15 @@ def test_a_short_prompt_is_refused(cli, pair, tmp_path):
 
 def test_a_fingerprint_follows_the_weights_and_not_the_name(tiny_folder, tmp_path):
     renamed = shutil.copytree(tiny_folder(), tmp_path / "renamed")
-    same = [Source(each).fingerprint() for each in (tiny_folder(), renamed, tiny_folder(dtype="bfloat16"))]
+    same = [
+        Source(each).checkpoint.fingerprint()
+        for each in (tiny_folder(), renamed, tiny_folder(dtype="bfloat16"))
+    ]
     assert same == ["cda575bba53a"] * 3  # Stored calibrations depend on it.
     tuned = load_file(renamed / "model.safetensors")
     tuned["model.layers.1.self_attn.q_proj.weight"] *= 1.1
     save_file(tuned, renamed / "model.safetensors")
-    assert Source(renamed).fingerprint() not in same
+    assert Source(renamed).checkpoint.fingerprint() not in same
 
 
 def test_the_fit_recovers_known_costs_and_never_goes_negative():

@@ -71,7 +71,7 @@ def test_a_stop_string_early_in_a_long_accepted_run_is_found(sources):
 
 
 def test_the_shipped_calibrations_are_found(sources):
-    small, medium = (sources[name].fingerprint() for name in (SMALL, MEDIUM))
+    small, medium = (sources[name].checkpoint.fingerprint() for name in (SMALL, MEDIUM))
     assert read_calibration(SHIPPED / f"refresh_layer-{small}.json").refresh_layer == 21
     pair = read_calibration(SHIPPED / f"retrieval-{medium}-{small}.json")
     assert (pair.target, pair.draft, len(pair.retrieval.draft_heads)) == (medium, small, 12)

@@ -1,0 +1,40 @@
+"""`specjax train`."""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from specjax.cli import options as shared
+from specjax.errors import SpecjaxError
+from specjax.fields import check_keys, scalar_types
+
+EXTRA = ("matplotlib", "optax", "orbax")
+
+
+def train(
+    context: typer.Context,
+    method: Annotated[str, typer.Argument(metavar="hspec|dflash|memory", help="What to train.")],
+    data: Annotated[
+        list[Path], typer.Option(metavar="FILE...", help="Prompts or conversations as JSONL, or plain .txt.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The drafter's folder. A run there resumes.")],
+    config: Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="The recipe.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="The target; for memory, the draft model.")
+    ] = None,
+    assignments: shared.SetFlag = None,
+) -> None:
+    """Train a drafter or a memory adaptor, for use with --drafter."""
+    if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
+        raise SpecjaxError(f"training needs {missing[0]}; install specjax with its train extra, as '.[train]'")
+    from specjax_train.recipes import RECIPES
+
+    check_keys([method], RECIPES, "method to train")
+    values = shared.gather_values(config, assignments, {"model": model}, scalar_types(RECIPES[method]))
+    recipe = RECIPES[method](**values)
+    from specjax_train.run import run
+
+    # An option takes one value, so the files after the first arrive as extra arguments.
+    run(method, recipe, [*data, *map(Path, context.args)], out)

@@ -1,0 +1,181 @@
+"""Drafters that guess a whole block in one pass of a trained network, from the target's hidden states."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specjax.attention.window import attend_before
+from specjax.costs import Work
+from specjax.decoder import Drafter
+from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
+from specjax.errors import SpecjaxError
+from specjax.kv import paged
+from specjax.kv.placement import Capacity
+from specjax.models.split import OWN, SHARED, Split
+from specjax.models.transformer import Block, Heads, Model, Pass, embed
+from specjax.networks.configs import BlockConfig
+from specjax.state import Params, Proposal, Span, State, read_tokens
+from specjax.structs import part
+from specjax_kernels import Partial, Rows, write
+
+if TYPE_CHECKING:
+    from specjax.networks.block import BlockNetwork
+
+Context = tuple[paged.Pools, Int[Array, "batch table_width"], Float[Array, "batch hidden"] | None]
+
+
+class OnePassDrafter(Drafter):
+    """Its two kinds differ only in how they remember the context."""
+
+    method: ClassVar[str]
+
+    def context(self, params: Params, state: State) -> Context:
+        """A pool for each attention sub-layer, their page table, and Mamba's seeds."""
+        raise NotImplementedError
+
+    def network(self, params: Params) -> "BlockNetwork":
+        config = getattr(params.drafter, "config", None)
+        if not isinstance(config, BlockConfig) or config.method != self.method:
+            raise SpecjaxError(
+                f"this drafter needs {self.method} weights: pass Params(target, load_drafter(...))"
+            )
+        if reason := config.misfit(params.target.config):
+            raise SpecjaxError(f"the drafter does not fit the target: {reason}")
+        return params.drafter
+
+    def tapped_layers(self, params: Params) -> tuple[int, ...]:
+        return self.network(params).config.fusion_layers
+
+    def logits(
+        self, params: Params, state: State, live: Array, drafts: int
+    ) -> Float[Array, "batch drafts own"]:
+        """For each row's next `drafts` tokens, before any Markov bias."""
+        config = self.network(params).config
+        # Where no row sees a later one, the rest of the block need not run.
+        width = drafts + 1 if all(sight.is_causal for sight in config.sights) else config.block_size
+        anchors = Block(read_tokens(state.tokens, state.cached, 1), state.cached, live * width, state.horizons)
+
+        def on_device(
+            target: Model, network: "BlockNetwork", anchors: Block, pools: Any, *context: Any
+        ) -> Array:
+            (table, seeds), split = context, own_split(target, config)
+
+            def attend(index: int, q: Heads) -> Partial:
+                rows = Rows(table, anchors.starts, anchors.starts, anchors.counts)
+                own = attend_before(
+                    target.backend, split.own_heads(q), pools[index], rows, config.sights[index].window
+                )
+                return Partial(*map(split.all_heads, own))
+
+            angles, on = (
+                network.angles(anchors.starts, width, anchors.horizons),
+                Pass(target.backend, anchors.counts > 0),
+            )
+            return network(on, embed(target, anchors.tokens)[:, 0], seeds, angles, attend)[:, :drafts]
+
+        run = params.target.split.per_device(on_device, (OWN, SHARED, SHARED, OWN, SHARED, SHARED), SHARED)
+        return run(params.target, params.drafter, anchors, *self.context(params, state))
+
+    def propose(
+        self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
+    ) -> tuple[State, Proposal]:
+        target, network = params.target, self.network(params)
+        most, own = min(width, network.config.drafts), network.config.vocabulary
+        wanted = wanted.clip(max=most)
+        logits = self.logits(params, state, (wanted > 0).astype(jnp.int32), most)
+        own_ids = jnp.full(target.config.vocab_size, own, jnp.int32).at[network.target_ids].set(jnp.arange(own))
+        biased = target.split.per_device(
+            lambda network, live, *rows: network.biased(Pass(target.backend, live), *rows), SHARED, SHARED
+        )
+
+        def draw(index: Int[Array, ""], carry: tuple[State, Drafts]) -> tuple[State, Drafts]:
+            state, drafts = carry
+            previous, drawing = read_tokens(state.tokens, state.cached + index, 1), index < wanted
+            row = biased(network, drawing, logits[:, index][:, None], previous)
+            row = jnp.take(row, own_ids, axis=-1, mode="fill", fill_value=-jnp.inf)
+            return draw_draft(state, drafts, row, drawing, draft_keys(state, state.lengths, drafts.counts))
+
+        read = jnp.where(wanted > 0, self.bytes_read(params, state.cached), 0.0)
+        state, drafts = lax.fori_loop(
+            0, wanted.max(), draw, (state, Drafts.none(params, len(wanted), width).charged(read))
+        )
+        return state, drafts.proposal(state)
+
+    def bytes_read(self, params: Params, lengths: Int[Array, " batch"]) -> Float[Array, " batch"]:
+        config, target = params.drafter.config, params.target
+        tokens = jnp.stack([lengths.clip(max=sight.window) for sight in config.sights]).astype(jnp.float32)
+        split = own_split(target, config)
+        return tokens.mean(0) * (paged.bytes_per_token(split, target.dtype) * split.devices)
+
+    def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
+        config, target = params.drafter.config, params.target
+        weights = config.pattern.count("mlp") / target.config.num_layers
+        keys = self.bytes_read(params, lengths) / paged.bytes_read(target, jnp.ones_like(lengths))
+        return Work(), Work(weights, weights * config.block_size, keys, keys * config.block_size)
+
+
+def own_split(target: Model, config: BlockConfig) -> Split:
+    """Every device runs the whole network, but holds and reads only its share of the KV."""
+    return Split(config.layers, target.split.mesh)
+
+
+@part
+class HybridDrafter(OnePassDrafter):
+    """H-Spec (arXiv:2609.24197). It reads the target's KV in place, and keeps one vector a request."""
+
+    method: ClassVar[str] = "hspec"
+    needs_resident_kv: ClassVar[bool] = True
+
+    def init(self, params: Params, capacity: Capacity) -> Float[Array, "batch hidden"]:
+        return jnp.zeros((capacity.batch, self.network(params).config.layers.hidden_size), jnp.float32)
+
+    def observe(self, params: Params, state: State, span: Span) -> State:
+        target, kept = params.target, span.counts > 0
+        fuse = target.split.per_device(
+            lambda network, live, features: network.fuse(Pass(target.backend, live), features), SHARED, SHARED
+        )
+        assert span.features is not None
+        fused = fuse(params.drafter, kept, span.features[jnp.arange(len(kept)), (span.counts - 1).clip(0)])
+        rows = jnp.where(kept, span.rows, len(state.drafter))
+        return replace(state, drafter=state.drafter.at[rows].set(fused, mode="drop"))
+
+    def context(self, params: Params, state: State) -> Context:
+        pools = tuple(state.kv[layer] for layer in params.drafter.config.kv_layers)
+        return pools, state.placement.table, state.drafter
+
+
+@part
+class BlockDrafter(OnePassDrafter):
+    """DFlash (arXiv:2602.06036). It turns the target's hidden states at every token into KV of its own."""
+
+    method: ClassVar[str] = "dflash"
+
+    def init(self, params: Params, capacity: Capacity) -> paged.Pools:
+        like = replace(params.target, split=own_split(params.target, self.network(params).config))
+        return paged.allocate(like, capacity.drafter_pages, capacity.page_size)
+
+    def observe(self, params: Params, state: State, span: Span) -> State:
+        backend, split = params.target.backend, own_split(params.target, params.drafter.config)
+
+        def on_device(network: "BlockNetwork", pools: Any, table: Array, kept: Block, features: Array) -> Any:
+            on, rows = (
+                Pass(backend, kept.live),
+                Rows(table, kept.starts + kept.counts, kept.starts, kept.counts),
+            )
+            angles = network.angles(kept.starts, kept.tokens.shape[1], kept.horizons)
+            layers = zip(pools, network.context(on, network.fuse(on, features), angles), strict=True)
+            return tuple(
+                write(pool, split.own_kv_heads(k), split.own_kv_heads(v), rows) for pool, (k, v) in layers
+            )
+
+        kept = Block(span.tokens, span.starts, span.counts, state.horizons[span.rows])
+        run = split.per_device(on_device, (SHARED, OWN, SHARED, SHARED, SHARED), OWN)
+        assert span.features is not None
+        table = state.placement.drafter_table[span.rows]
+        return replace(state, drafter=run(params.drafter, state.drafter, table, kept, span.features))
+
+    def context(self, params: Params, state: State) -> Context:
+        return state.drafter, state.placement.drafter_table, None

@@ -1,0 +1,90 @@
+"""A trained drafter's folder: its config at once, and its weights when they are asked for."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from specjax.errors import SpecjaxError
+from specjax.models.checkpoint import Checkpoint, open_checkpoint, weight_files
+from specjax.models.hub import ModelFiles, find_model
+from specjax.models.json_files import Json, read_json, section
+from specjax.models.load import parse_backend, parse_dtype, read_model
+from specjax.models.split import make_mesh
+from specjax.networks.configs import BlockConfig, MemoryConfig
+from specjax.networks.layout import OURS, parse_drafter
+from specjax_kernels import Backend
+
+
+@dataclass(frozen=True)
+class DrafterFolder:
+    files: ModelFiles
+    config: BlockConfig | MemoryConfig
+    trained_on: str
+    fingerprint: str | None  # of that model; drafters from elsewhere have none
+
+    def check_shape(self, model: Checkpoint) -> None:
+        if reason := self.config.misfit(model.config):
+            raise self.refusal(model, reason)
+
+    def refusal(self, model: Checkpoint, reason: str) -> SpecjaxError:
+        return SpecjaxError(
+            f"{self.files.name} was trained on {self.trained_on}, and does not fit {model.name}: {reason}; "
+            "use that model, or run `specjax train` for this one"
+        )
+
+    @functools.cached_property
+    def weight_count(self) -> int:
+        from specjax.networks.tensors import count_weights
+
+        return count_weights(self.config)
+
+    def read(self, model: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int) -> Any:
+        """Its network, whole on every device. `model` is the one that it was trained on."""
+        from specjax.networks.tensors import StoredDrafter
+
+        self.check_shape(model)
+        if self.fingerprint not in (None, model.fingerprint()):
+            raise self.refusal(model, "the weights differ")
+        stored = StoredDrafter(self.config, weight_files(self.files), model.open_weights())
+        if self.fingerprint is None and not stored.shares_vocabulary():
+            raise self.refusal(model, "its copy of the embedding or the head differs")
+        return stored.load(dtype, backend, make_mesh(devices))
+
+
+def open_drafter(source: str | Path) -> DrafterFolder:
+    files = find_model(source, "config.json")
+    config = read_json(files.folder / "config.json")
+    try:
+        return DrafterFolder(files, parse_drafter(config), *origin(config))
+    except SpecjaxError as error:
+        raise SpecjaxError(f"In the config.json of {files.name}: {error}") from error
+
+
+def origin(config: Json) -> tuple[str, str | None]:
+    ours, verifier = section(config, OURS), section(section(config, "speculators_config"), "verifier")
+    return str(ours.get("model") or verifier.get("name_or_path") or "another model"), ours.get("fingerprint")
+
+
+def load_drafter(
+    source: str | Path,
+    model: str | Path,
+    *,
+    dtype: DTypeLike = "bfloat16",
+    backend: str = "auto",
+    tensor_parallel: int = 1,
+) -> Any:
+    """Loads a trained drafter, as the second argument of `Params`. Give it the options of `load_model` too.
+
+    Args:
+        source: A folder from `specjax train`, or an H-Spec or DFlash drafter in the `speculators` layout.
+        model: The one that it was trained on: the target, or for a memory adaptor the draft model, which
+            is then loaded with it. Any other is refused.
+    """
+    folder, checkpoint = open_drafter(source), open_checkpoint(model)
+    options = parse_dtype(dtype), parse_backend(backend, [checkpoint.config]), tensor_parallel
+    network = folder.read(checkpoint, *options)
+    return (read_model(checkpoint, *options), network) if folder.config.method == "memory" else network

@@ -1,0 +1,163 @@
+"""A trained drafter's config.json. H-Spec and DFlash use the layout of the `speculators` library."""
+
+import dataclasses
+import re
+from typing import Any
+
+from specjax.errors import SpecjaxError
+from specjax.fields import check_keys
+from specjax.models.config import ModelConfig, parse_config
+from specjax.models.json_files import Json, count, flag, section, wrong_value
+from specjax.networks.configs import SEED_MODES, BlockConfig, MambaConfig, MemoryConfig, Sight
+from specjax.schedules.base import MAX_DRAFTS
+
+VERSION = 1
+OURS = "specjax"  # the section that holds the version, and the model that it was trained on
+HYBRID, DFLASH = "mamba_attn_hybrid", "dflash"
+ROPE_KEYS = (
+    "max_position_embeddings",
+    "original_max_position_embeddings",
+    "rope_parameters",
+    "rope_scaling",
+    "rope_theta",
+)
+# Ablations and variants whose computation differs.
+UNSUPPORTED_FLAGS = ("sample_from_anchor", "disable_mamba_init_state_injection", "disable_target_kv_reuse")
+
+
+def parse_drafter(config: Json) -> BlockConfig | MemoryConfig:
+    if (version := count(section(config, OURS), "version", VERSION)) != VERSION:
+        raise SpecjaxError(f"this specjax reads drafters of version {VERSION}, not {version}; upgrade it.")
+    if memory := section(config, "memory"):
+        sizes: Any = {f.name: count(memory, f.name) for f in dataclasses.fields(MemoryConfig) if f.type is int}
+        return MemoryConfig(**sizes, has_bias=flag(memory, "has_bias"))
+    if (kind := config.get("speculators_model_type")) not in (HYBRID, DFLASH):
+        cause = "speculators_model_type is missing" if kind is None else f"{kind!r} drafters are not supported"
+        raise SpecjaxError(f"{cause}; use an H-Spec or DFlash drafter, or pass a plain model as --draft-model.")
+    for key in UNSUPPORTED_FLAGS:
+        if flag(config, key):
+            raise SpecjaxError(f"{key} is not supported; use a drafter trained without it.")
+    return _parse_block(config, is_hybrid=kind == HYBRID)
+
+
+def _parse_block(config: Json, is_hybrid: bool) -> BlockConfig:
+    nested = section(config, "transformer_layer_config")
+    # Whatever family it names, the sub-layers are Qwen3's.
+    family = "llama" if nested.get("model_type") == "llama" else "qwen3"
+    plain = {"model_type": family, "architectures": None, "layer_types": None, "sliding_window": None}
+    layers = parse_config({**nested, **plain, "eos_token_id": None})
+    if not 2 <= (block_size := count(config, "block_size", 8)) <= MAX_DRAFTS + 1:
+        raise wrong_value("block_size", block_size, f"a number from 2 to {MAX_DRAFTS + 1}")
+    if type(mask_token := config.get("mask_token_id")) is not int or mask_token < 0:
+        raise wrong_value("mask_token_id", mask_token, "a token id")
+    shared: dict[str, Any] = {
+        "layers": dataclasses.replace(layers, qk_norm=flag(config, "use_qk_norm", True)),
+        "sights": _sights(config, nested, layers.num_layers),
+        "block_size": block_size,
+        "vocabulary": count(config, "draft_vocab_size", 32000),
+        "mask_token": mask_token,
+    }
+    if not is_hybrid:
+        fusion = _ids(config, "aux_hidden_state_layer_ids")
+        return BlockConfig(**shared, pattern=("attention", "mlp") * layers.num_layers, fusion_layers=fusion)
+
+    check_keys([config.get("markov_head_type") or "vanilla"], ["vanilla"], "markov_head_type")
+    check_keys([seed_mode := str(config.get("mamba_seed_mode") or "shared")], SEED_MODES, "mamba_seed_mode")
+    sizes = [count(config, f"mamba_{size}") for size in ("num_heads", "head_dim", "d_state", "n_groups")]
+    pattern = config.get("block_pattern")
+    return BlockConfig(
+        **shared,
+        pattern=tuple(" ".join(map(str, pattern if isinstance(pattern, list) else [pattern])).lower().split()),
+        fusion_layers=_ids(config, "latent_fusion_layer_ids"),
+        kv_layers=_ids(config, "attn_kv_layer_ids"),
+        mamba=MambaConfig(*sizes, count(config, "mamba_conv_kernel", 4), seed_mode),  # type: ignore[call-arg,arg-type]
+        markov_rank=count(config, "markov_rank") if config.get("markov_rank") else 0,
+        norms_each_feature=flag(config, "fc_norm"),
+    )
+
+
+def _sights(config: Json, nested: Json, layers: int) -> tuple[Sight, ...]:
+    kinds = nested.get("layer_types") or ["full_attention"] * layers
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        raise wrong_value("layer_types", kinds, f"a list of {layers}")
+    check_keys(kinds, ["full_attention", "sliding_attention"], "layer type")
+    is_causal = not flag(config, "sliding_window_non_causal")
+    return tuple(
+        Sight(count(nested, "sliding_window"), is_causal) if kind == "sliding_attention" else Sight(None, False)
+        for kind in kinds
+    )
+
+
+def _ids(config: Json, key: str) -> tuple[int, ...]:
+    ids = config.get(key)
+    if not isinstance(ids, list) or not ids or not all(type(each) is int and each >= 0 for each in ids):
+        raise wrong_value(key, ids, "a list of layer numbers")
+    return tuple(ids)
+
+
+def describe_drafter(config: BlockConfig | MemoryConfig, name: str, fingerprint: str, model: Json) -> Json:
+    """What `parse_drafter` reads back. The last three describe the model that it is trained on."""
+    ours = {OURS: {"version": VERSION, "model": name, "fingerprint": fingerprint}}
+    if isinstance(config, MemoryConfig):
+        return ours | {"memory": dataclasses.asdict(config)}
+    kind, (window, is_causal) = DFLASH if config.mamba is None else HYBRID, config.sights[0]
+    described: dict[str, Any] = {
+        "speculators_model_type": kind,
+        "architectures": ["DFlashDraftModel" if config.mamba is None else "MambaAttnHybridDraftModel"],
+        "speculators_config": {
+            "algorithm": kind,
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": config.drafts}],
+            "default_proposal_method": "greedy",
+            "verifier": {"name_or_path": name, "architectures": model.get("architectures") or []},
+        },
+        "transformer_layer_config": _describe_layers(config.layers, window, model),
+        "block_size": config.block_size,
+        "draft_vocab_size": config.vocabulary,
+        "mask_token_id": config.mask_token,
+        "sliding_window_non_causal": window is not None and not is_causal,
+        "tie_word_embeddings": False,  # Its head has fewer rows than its embedding.
+    }
+    if (mamba := config.mamba) is None:
+        return ours | described | {"aux_hidden_state_layer_ids": list(config.fusion_layers)}
+    hybrid = {
+        "block_pattern": list(config.pattern),
+        "latent_fusion_layer_ids": list(config.fusion_layers),
+        "attn_kv_layer_ids": list(config.kv_layers or ()),
+        "mamba_num_heads": mamba.heads,
+        "mamba_head_dim": mamba.head_dim,
+        "mamba_d_state": mamba.state,
+        "mamba_n_groups": mamba.groups,
+        "mamba_conv_kernel": mamba.taps,
+        "mamba_seed_mode": mamba.seed_mode,
+        "markov_rank": config.markov_rank,
+        "use_qk_norm": config.layers.qk_norm,
+        "fc_norm": config.norms_each_feature,
+    }
+    return ours | described | hybrid
+
+
+def _describe_layers(layers: ModelConfig, window: int | None, model: Json) -> Json:
+    return {key: model[key] for key in ROPE_KEYS if model.get(key) is not None} | {
+        "model_type": "qwen3",
+        "vocab_size": layers.vocab_size,
+        "hidden_size": layers.hidden_size,
+        "intermediate_size": layers.intermediate_size,
+        "num_hidden_layers": layers.num_layers,
+        "num_attention_heads": layers.num_heads,
+        "num_key_value_heads": layers.num_kv_heads,
+        "head_dim": layers.head_dim,
+        "rms_norm_eps": layers.norm_eps,
+        "attention_bias": layers.qkv_bias,
+        "tie_word_embeddings": False,
+        "layer_types": ["full_attention" if window is None else "sliding_attention"] * layers.num_layers,
+        "use_sliding_window": window is not None,
+        "sliding_window": window,
+    }
+
+
+def stored_name(config: BlockConfig | MemoryConfig, name: str) -> str:
+    """A variable's name in the checkpoint. DFlash numbers whole layers there, not sub-layers."""
+    if config.method != "dflash":
+        return name
+    name = name.replace("mlp_norm", "post_attention_layernorm")
+    return re.sub(r"^layers\.(\d+)", lambda found: f"layers.{int(found[1]) // 2}", name)

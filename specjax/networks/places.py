@@ -1,0 +1,42 @@
+"""Which memory slots a block of tokens has, and who sees whom. Training and decoding share these rules."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from specjax.models.transformer import Block
+from specjax.networks.configs import MemoryConfig
+
+
+class Places(NamedTuple):
+    """Where queries or keys stand. A slot stands with the token that it follows, and -1 is nowhere."""
+
+    positions: Int[Array, "batch places"]
+    is_slot: Bool[Array, "batch places"]
+
+    @classmethod
+    def of_tokens(cls, positions: Int[Array, "batch places"]) -> "Places":
+        return cls(positions, jnp.zeros(positions.shape, jnp.bool_))
+
+    @classmethod
+    def of_block(cls, config: MemoryConfig, block: Block) -> "Places":
+        """Its tokens, and then the slots that they complete."""
+        width, ends = block.tokens.shape[1], block.starts + block.counts
+        tokens = block.starts[:, None] + jnp.arange(width)[None]
+        earlier = (block.starts - config.sinks).clip(0) // config.ratio
+        numbers = earlier[:, None] + jnp.arange(-(-width // config.ratio))[None]
+        positions = jnp.concatenate([tokens, config.sinks + (numbers + 1) * config.ratio - 1], axis=1)
+        is_slot = jnp.broadcast_to(jnp.arange(positions.shape[1]) >= width, positions.shape)
+        return cls(jnp.where(positions < ends[:, None], positions, -1), is_slot)
+
+    def then(self, others: "Places") -> "Places":
+        return Places(*(jnp.concatenate(pair, axis=1) for pair in zip(self, others, strict=True)))
+
+
+def visible(config: MemoryConfig, queries: Places, keys: Places) -> Bool[Array, "batch 1 queries keys"]:
+    """All see the sinks, the window and earlier slots. A slot sees itself, but the token beside it does not."""
+    here, there = queries.positions[:, :, None], keys.positions[:, None]
+    tokens = (there <= here) & ((there < config.sinks) | (there > here - config.window))
+    slots = (there < here) | ((there == here) & queries.is_slot[:, :, None])
+    return ((there >= 0) & jnp.where(keys.is_slot[:, None], slots, tokens))[:, None]

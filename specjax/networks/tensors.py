@@ -1,0 +1,123 @@
+"""Between a network's variables and the tensors of its checkpoint."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from flax import nnx
+
+from specjax.errors import SpecjaxError
+from specjax.models.split import SHARED
+from specjax.models.weights import EMBEDDING, HEAD, Weights, check_headers, read_block, read_headers
+from specjax.networks.block import BlockNetwork
+from specjax.networks.configs import BlockConfig, MemoryConfig
+from specjax.networks.layers import for_decoding, variables
+from specjax.networks.layout import stored_name
+from specjax.networks.slots import Adaptor
+from specjax_kernels import Backend
+
+OWN_EMBEDDING, OWN_HEAD, MASK = "embed_tokens.weight", "lm_head.weight", "mask_embedding"
+# They serve training, or repeat what `d2t` says.
+UNUSED = ("t2d", "confidence_head.", "verifier_")
+SAMPLE = slice(256)
+
+
+def make_network(config: BlockConfig | MemoryConfig, seed: int = 0) -> Any:
+    rngs = nnx.Rngs(seed)
+    return Adaptor(config, rngs) if isinstance(config, MemoryConfig) else BlockNetwork(config, rngs)
+
+
+def abstract_network(config: BlockConfig | MemoryConfig) -> Any:
+    return jax.eval_shape(lambda: make_network(config))
+
+
+def count_weights(config: BlockConfig | MemoryConfig) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(abstract_network(config)))
+
+
+def to_tensors(network: Any, model: Weights) -> dict[str, np.ndarray]:
+    """All that the checkpoint holds. Other engines expect a copy of the target's embedding in it."""
+    config = network.config
+    tensors = {stored_name(config, name): np.array(each.get_value()) for name, each in variables(network)}
+    if isinstance(config, MemoryConfig):
+        return tensors
+    tensors[OWN_EMBEDDING] = np.array(model.read(EMBEDDING))
+    tensors[OWN_EMBEDDING][config.mask_token] = tensors.pop(MASK)
+    offsets = tensors.pop("d2t").astype(np.int64)
+    if config.vocabulary < config.layers.vocab_size:
+        ids = np.arange(config.vocabulary) + offsets
+        tensors |= {"d2t": offsets, "t2d": np.isin(np.arange(config.layers.vocab_size), ids)}
+    return tensors
+
+
+class StoredDrafter:
+    """Checked safetensors files. What a checkpoint may leave out comes from its model's weights."""
+
+    def __init__(self, config: BlockConfig | MemoryConfig, paths: Sequence[Path], model: Weights) -> None:
+        self._config, self._model, self._network = config, model, abstract_network(config)
+        self._headers = {
+            name: each for name, each in read_headers(paths).items() if not name.startswith(UNUSED)
+        }
+        shapes = {stored_name(config, name): each.get_value().shape for name, each in variables(self._network)}
+        if isinstance(config, BlockConfig):
+            del shapes[MASK], shapes["d2t"]
+            self._ids = self._read_ids(config, paths[0].parent)
+            shapes[OWN_EMBEDDING] = config.layers.vocab_size, config.layers.hidden_size
+            for optional in {OWN_EMBEDDING, OWN_HEAD} - self._headers.keys():
+                del shapes[optional]
+        check_headers(self._headers, shapes, paths[0].parent)
+
+    def shares_vocabulary(self) -> bool:
+        """The embedding and the head are frozen copies, so a few of their rows tell which model it was."""
+        if isinstance(self._config, MemoryConfig):
+            return True
+        copies = (
+            (OWN_EMBEDDING, EMBEDDING, np.arange(self._config.layers.vocab_size)),
+            (OWN_HEAD, HEAD, self._ids),
+        )
+        for own, theirs, ids in (each for each in copies if each[0] in self._headers):
+            rows = read_block(self._headers[own], SAMPLE), self._model.read_rows(theirs, ids[SAMPLE])
+            same = np.equal(*(each.astype(ml_dtypes.bfloat16) for each in rows)).all(-1)
+            if not (same | (ids[SAMPLE] == self._config.mask_token)).all():
+                return False
+        return True
+
+    def load(self, dtype: jnp.dtype, backend: Backend, mesh: jax.sharding.Mesh | None) -> Any:
+        network = for_decoding(self._network, self._read, backend, dtype)
+        if mesh is None:
+            return jax.device_put(network, may_alias=True)
+        everywhere = jax.NamedSharding(mesh, SHARED)
+        return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(everywhere, leaf), network)
+
+    def _read(self, name: str) -> np.ndarray:
+        if (stored := stored_name(self._config, name)) in self._headers:
+            return read_block(self._headers[stored])
+        assert isinstance(self._config, BlockConfig)
+        if name == MASK:
+            row, own = (
+                slice(self._config.mask_token, self._config.mask_token + 1),
+                self._headers.get(OWN_EMBEDDING),
+            )
+            return (self._model.read(EMBEDDING, row) if own is None else read_block(own, row))[0]
+        return (
+            self._ids - np.arange(len(self._ids)) if name == "d2t" else self._model.read_rows(HEAD, self._ids)
+        )
+
+    def _read_ids(self, config: BlockConfig, folder: Path) -> np.ndarray:
+        """The target's id for each of its own. `d2t` holds the differences."""
+        ids, header = np.arange(config.vocabulary), self._headers.pop("d2t", None)
+        if header is None and config.vocabulary == config.layers.vocab_size:
+            return ids
+        if header is not None and header.shape == ids.shape and header.dtype in ("I32", "I64"):
+            ids = ids + read_block(header)
+            if len(np.unique(ids[(ids >= 0) & (ids < config.layers.vocab_size)])) == len(ids):
+                return ids
+        raise SpecjaxError(
+            f"The weights in {folder} lack a d2t that maps {config.vocabulary} ids to distinct ids of the "
+            "target; check that config.json belongs to these weights."
+        )

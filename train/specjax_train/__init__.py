@@ -1,0 +1,1 @@
+"""The trainer behind `specjax train`. This package is internal."""

@@ -1,0 +1,104 @@
+"""The one training loop."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from specjax.errors import SpecjaxError
+from specjax.models.transformer import Model
+from specjax_train.batches import Layout, held_out_batches, training_batch
+from specjax_train.examples import Example
+from specjax_train.plot import plot
+from specjax_train.progress import Bar, say
+from specjax_train.steps import EVERYWHERE, Fixed, Learning, Trainer
+from specjax_train.store import Store
+from specjax_train.task import Sums
+
+train_step = jax.jit(Trainer.step, donate_argnames="learning")
+evaluate = jax.jit(Trainer.evaluate)
+
+
+def layout_for(trainer: Trainer) -> Layout:
+    recipe, devices = trainer.recipe, trainer.mesh.size
+    width = devices * min(recipe.micro_batch, math.ceil(recipe.batch_size / devices))
+    return Layout(math.ceil(recipe.batch_size / width), width, recipe.length, trainer.task.anchors)
+
+
+@dataclasses.dataclass
+class Loop:
+    trainer: Trainer
+    store: Store
+    training: Sequence[Example]
+    held_out: Sequence[Example]
+    export: Callable[[Any], None]  # is given each network that is the best so far
+    best_loss: float = math.inf
+    rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def run(self, model: Model, copied: Mapping[str, np.ndarray]) -> None:
+        trainer, recipe, done = self.trainer, self.trainer.recipe, self.store.last_step()
+        everywhere = jax.NamedSharding(trainer.mesh, EVERYWHERE)
+        learning, graph, rest = jax.jit(Trainer.start, out_shardings=everywhere)(trainer, copied)
+        fixed, self.rows = Fixed(graph, rest, jax.device_put(model, everywhere)), self.store.rewind_log(done)
+        if done:
+            say(f"resuming after step {done}")
+            learning = jax.tree.map(
+                lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=everywhere), learning
+            )
+            learning, self.best_loss = self.store.restore(learning)
+        else:
+            self._evaluate(0, learning, fixed)
+
+        with Bar("Training", trainer.steps, done) as bar:
+            for step in range(done + 1, trainer.steps + 1):
+                learning = self._step(step, learning, fixed)
+                bar.advance(f"loss {self.rows[-1]['loss']:.3f}")
+                if step % recipe.evaluate_every == 0 or step == trainer.steps:
+                    self._evaluate(step, learning, fixed)
+                    self.store.save(step, learning, self.best_loss)
+
+    def _step(self, step: int, learning: Learning, fixed: Fixed) -> Learning:
+        trainer, recipe, start = self.trainer, self.trainer.recipe, time.perf_counter()
+        batch = training_batch(self.training, layout_for(trainer), recipe.batch_size, recipe.seed, step - 1)
+        learning, *results = train_step(trainer, learning, fixed, batch)
+        sums, norm, rate = jax.device_get(results)
+        self._record(
+            step,
+            loss=sums.loss / sums.rows,
+            gradient_norm=norm,
+            learning_rate=rate,
+            seconds=time.perf_counter() - start,
+        )
+        return learning
+
+    def _evaluate(self, step: int, learning: Learning, fixed: Fixed) -> None:
+        batches = held_out_batches(self.held_out, layout_for(self.trainer), self.trainer.recipe.seed)
+        each = (evaluate(self.trainer, learning.weights, fixed, batch) for batch in batches)
+        sums = jax.device_get(functools.reduce(Sums.plus, each))
+        loss, length = float(sums.loss / sums.rows), float(1 + sums.accepted / sums.rounds)
+        self._record(step, held_out_loss=loss, held_out_accepted_length=length)
+        if is_best := loss < self.best_loss:
+            self.export(nnx.merge(fixed.graph, learning.weights, fixed.rest))
+            self.best_loss = loss
+        with self.store.writing("the plot"):
+            plot(self.rows, self.store.plot)
+        say(
+            f"step {step}: held-out loss {loss:.4f}, accepted length {length:.2f}{', the best so far' * is_best}"
+        )
+
+    def _record(self, step: int, **figures: Any) -> None:
+        """It stops the run before anything that is not finite can be saved."""
+        for name, value in figures.items():
+            if not math.isfinite(value):
+                raise SpecjaxError(
+                    f"the {name.replace('_', ' ')} is {value} at step {step}, and {self.store.what_is_left()}; "
+                    "train again with a lower learning_rate, or in float32"
+                )
+        self.rows.append({"step": step} | {name: float(value) for name, value in figures.items()})
+        self.store.log(self.rows[-1])

@@ -1,0 +1,95 @@
+"""What a training run is told. docs/training.md explains each key."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from specjax.errors import SpecjaxError
+from specjax.fields import check_fields, choice, option
+from specjax.schedules.base import MAX_DRAFTS
+
+# They may change when a run resumes: they decide where and how fast it runs, not what it learns.
+FREE_KEYS = ("model", "responses_file", "writing_batch", "micro_batch", "devices", "backend")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: str
+    seed: int = option(0, 0, 2**32 - 1)
+
+    max_rows: int | None = option(None, 1)
+    length: int = option(2048, 4, 2**20)
+    held_out: int = option(64, 0)
+    responses: str = choice("write", "write", "keep")
+    response_tokens: int = option(1024, 2)
+    temperature: float = option(0.0, 0, 1e6)
+    responses_file: str | None = None
+    writing_batch: int = option(32, 1, 4096)
+
+    epochs: float = option(1.0, 1e-6, 1e6)
+    steps: int | None = option(None, 1, 10**9)
+    batch_size: int = option(8, 1, 2**16)
+    micro_batch: int = option(1, 1, 2**16)
+    learning_rate: float = option(6e-4, 1e-12, 1e30)
+    warmup: float = option(0.04, 0, 1)
+    weight_decay: float = option(0.01, 0, 1)
+    clip: float = option(1.0, 1e-6, 1e30)
+    evaluate_every: int = option(500, 1)
+
+    dtype: str = choice("bfloat16", "bfloat16", "float32")
+    devices: int | None = option(None, 1)
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        for field in dataclasses.fields(self):
+            if field.name.endswith("_layers") and (given := getattr(self, field.name)) is not None:
+                object.__setattr__(self, field.name, layer_ids(field.name, given))
+
+
+def layer_ids(key: str, given: object) -> tuple[int, ...]:
+    """From a list, or from text such as `1, 9, 17`."""
+    items = given.replace(",", " ").split() if isinstance(given, str) else given
+    if not isinstance(items, list | tuple) or not items or not all(str(item).isdecimal() for item in items):
+        raise SpecjaxError(f"{key} must be a list of layer numbers, such as [1, 9, 17], not {given!r}")
+    return tuple(map(int, items))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlockRecipe(Recipe):
+    block_size: int = option(8, 2, MAX_DRAFTS + 1)
+    anchors: int = option(512, 1, 2**20)
+    vocabulary: int = option(32000, 2)
+    fusion_layers: Sequence[int] | None = None
+    mlp_size: int | None = option(None, 1, 2**20)
+    window: int | None = option(None, 1, 2**24)
+    mask_token: int | None = option(None, 0)
+    cross_entropy: float = option(0.1, 0, 1)
+    decay: float = option(4.0, 1e-3, 1e6)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HSpecRecipe(BlockRecipe):
+    window: int | None = option(2048, 1, 2**24)
+    pattern: str = "mamba mlp" + " mamba attention mlp" * 3
+    kv_layers: Sequence[int] | None = None
+    mamba_heads: int = option(48, 1, 4096)
+    mamba_head_dim: int = option(64, 1, 4096)
+    mamba_state: int = option(4, 1, 4096)
+    mamba_groups: int = option(4, 1, 4096)
+    markov_rank: int = option(256, 0, 2**14)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DFlashRecipe(BlockRecipe):
+    depth: int = option(5, 1, 256)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MemoryRecipe(Recipe):
+    sinks: int = option(128, 1, 2**16)
+    window: int = option(128, 1, 2**16)
+    ratio: int = option(4, 2, 2**16)
+    recompute: bool = True
+
+
+RECIPES: dict[str, type[Recipe]] = {"hspec": HSpecRecipe, "dflash": DFlashRecipe, "memory": MemoryRecipe}

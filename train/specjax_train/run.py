@@ -1,0 +1,94 @@
+"""A run from its files to its first step: everything that can be refused is checked before the slow parts."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.engine.compilation import enable_compilation_cache
+from specjax.engine.source import Source
+from specjax.errors import SpecjaxError
+from specjax.memory import require_memory
+from specjax.models.json_files import read_json
+from specjax.models.load import parse_backend, parse_dtype, weight_bytes
+from specjax.models.split import Split
+from specjax.networks.layout import describe_drafter, parse_drafter
+from specjax.networks.tensors import count_weights, to_tensors
+from specjax.settings import Settings
+from specjax_train.blocks import BlockTask
+from specjax_train.examples import digest, hold_out, read_examples
+from specjax_train.loop import Loop
+from specjax_train.memory import MemoryTask
+from specjax_train.progress import say
+from specjax_train.recipes import FREE_KEYS, Recipe
+from specjax_train.responses import answer
+from specjax_train.steps import AXIS, Trainer
+from specjax_train.store import Store
+from specjax_train.task import Task
+
+TASKS: dict[str, type[Task]] = {"hspec": BlockTask, "dflash": BlockTask, "memory": MemoryTask}
+BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
+
+
+def run(method: str, recipe: Recipe, data: Sequence[Path], out: Path) -> None:
+    source, store, mesh = Source(recipe.model), Store(out), make_mesh(recipe)
+    if recipe.length > source.config.context_length:
+        raise SpecjaxError(
+            f"length is past the model's context; set it to {source.config.context_length} or less"
+        )
+    task: Any = TASKS[method].of(recipe, source.config)
+    backend = task.backend(parse_backend(recipe.backend, [source.config]))
+    examples, tally = read_examples(data, source.tokenizer, recipe)
+    for line in tally.lines():
+        say(line)
+    needed = weight_bytes(Split(source.config), parse_dtype(recipe.dtype)) + BYTES_A_WEIGHT * count_weights(
+        task.config
+    )
+    require_memory(
+        needed, mesh.size, "the model and the optimiser", "use a smaller model, or a smaller drafter"
+    )
+
+    checkpoint, weights = source.checkpoint, source.checkpoint.open_weights()
+    fingerprint, original = checkpoint.fingerprint(), read_json(checkpoint.folder / "config.json")
+    description = describe_drafter(task.config, recipe.model, fingerprint, original)
+    # Trained as it will be read, so that nothing which config.json cannot say is relied on.
+    task = dataclasses.replace(task, config=parse_drafter(description))
+    settled = {key: value for key, value in dataclasses.asdict(recipe).items() if key not in FREE_KEYS}
+    with store.claimed({"method": method, "the model": fingerprint, **settled, "the data": digest(examples)}):
+        enable_compilation_cache()
+        with store.writing("the responses"):
+            responses = Path(recipe.responses_file).expanduser() if recipe.responses_file else store.responses
+            examples = answer(examples, source, recipe, responses)
+        training, held_out = (task.sequences(each, recipe.length) for each in hold_out(examples, recipe))
+        steps = recipe.steps or math.ceil(recipe.epochs * len(training) / recipe.batch_size)
+        tokens = sum(len(each.tokens) for each in training)
+        say(
+            f"{steps} steps on {len(training)} sequences of {tokens:,} tokens in all, with {len(held_out)} held out"
+        )
+        if not held_out:
+            say("with none held out, the held-out figures are of training sequences")
+
+        loop = Loop(
+            Trainer(task, recipe, steps, mesh),
+            store,
+            training,
+            held_out or training[: Recipe.held_out],
+            export=lambda network: store.export(description, to_tensors(network, weights)),
+        )
+        if store.last_step() < steps:
+            copied = task.copied(weights, training)
+            loop.run(source.load(Settings(dtype=recipe.dtype), backend), copied)
+        say(f"done: use it with --drafter {out}")
+
+
+def make_mesh(recipe: Recipe) -> jax.sharding.Mesh:
+    """By default, every device that a batch can keep busy."""
+    available = jax.local_devices()
+    count = recipe.devices or min(len(available), math.ceil(recipe.batch_size / recipe.micro_batch))
+    if count > len(available):
+        raise SpecjaxError(f"devices is {count}, but JAX sees {len(available)}; lower it")
+    return jax.sharding.Mesh(np.array(available[:count]), (AXIS,))

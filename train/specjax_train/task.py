@@ -1,0 +1,83 @@
+"""What the one training loop asks of a method."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.models.config import ModelConfig
+from specjax.models.transformer import Model
+from specjax.models.weights import Weights
+from specjax_kernels import Backend, Weight
+from specjax_train.examples import Example
+
+
+@dataclasses.dataclass(frozen=True)
+class Differentiable(Backend):
+    """XLA's matmul, rounded to the weight's dtype, so that the backward pass multiplies in that dtype too."""
+
+    def matmul(
+        self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
+    ) -> Float[Array, "*rows columns"]:
+        precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
+        rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
+        product = jnp.einsum("mk,nk->mn", rows, weight, precision=precision)
+        return product.astype(jnp.float32).reshape(*x.shape[:-1], -1)
+
+
+class Batch(NamedTuple):
+    """A sequence of length 0 is padding, and so is an anchor at 0."""
+
+    tokens: Int[Array, "*sequences length"]
+    lengths: Int[Array, "*sequences"]
+    anchors: Int[Array, "*sequences anchors"]
+
+
+class Sums(NamedTuple):
+    """Totals, so that they add up over micro-batches and devices."""
+
+    loss: Float[Array, ""]
+    rows: Float[Array, ""]  # that the loss covers
+    accepted: Float[Array, ""]
+    rounds: Float[Array, ""]
+
+    @classmethod
+    def none(cls) -> "Sums":
+        return cls(*(jnp.zeros((), jnp.float32) for _ in cls._fields))
+
+    def plus(self, other: "Sums") -> "Sums":
+        return jax.tree.map(jnp.add, self, other)
+
+
+class Task:
+    """Subclasses are frozen dataclasses, static under `jit`. `of` makes one from a recipe."""
+
+    config: Any  # of the network
+    anchors: int  # drawn from each sequence
+
+    @classmethod
+    def of(cls, recipe: Any, model: ModelConfig) -> "Task":
+        raise NotImplementedError
+
+    def backend(self, fastest: Backend) -> Backend:
+        """For the frozen model."""
+        return fastest
+
+    def sequences(self, examples: Sequence[Example], length: int) -> list[Example]:
+        return list(examples)
+
+    def copied(self, model: Weights, examples: Sequence[Example]) -> dict[str, np.ndarray]:
+        """The first values of the variables that do not start at random, by name."""
+        raise NotImplementedError
+
+    def is_trained(self, path: tuple[Any, ...], variable: nnx.Variable) -> bool:
+        return True
+
+    def measure(self, network: Any, model: Model, batch: Batch) -> Sums:
+        raise NotImplementedError
