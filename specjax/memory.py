@@ -1,5 +1,7 @@
 """How much memory is left, so that a model too large is refused before the system kills the process."""
 
+import ctypes
+import platform
 import resource
 import time
 from pathlib import Path
@@ -60,6 +62,18 @@ def link_speed(size: int = 64 << 20) -> float:
         jax.device_put(pinned, device).block_until_ready()
         times.append(time.perf_counter() - start)
     return size / min(times)
+
+
+def reuse_freed_memory() -> None:
+    """Call it before JAX starts its threads. It does nothing but on glibc.
+
+    A CPU program's temporaries are allocated at each call. glibc would map large ones afresh, and faulting their
+    pages in can take as long as the arithmetic.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for parameter, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, -1)):
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def require_memory(

@@ -15,7 +15,7 @@ from specjax_kernels.pages import (
     write,
 )
 from specjax_kernels.partial import Partial, merge
-from specjax_kernels.reference import Backend, Weight, attend_block
+from specjax_kernels.reference import Backend, Weight, attend_block, contract
 from specjax_kernels.selection import BACKENDS, select_backend
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "Selection",
     "Weight",
     "attend_block",
+    "contract",
     "from_stored",
     "merge",
     "select_backend",

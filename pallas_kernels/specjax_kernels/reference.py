@@ -141,9 +141,9 @@ def masked_scores(
 
 def softmax_parts(scores: Float[Array, "..."], axis: int) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
     """Softmax and logsumexp, giving 0 and -inf where every score is -inf."""
-    top = scores.max(axis, keepdims=True)
+    top = lax.stop_gradient(scores).max(axis, keepdims=True)
     weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0.0, top))
-    total = jnp.maximum(weights.sum(axis, keepdims=True), 1.0)  # The top score alone weighs 1.
+    total = jnp.where(top == -jnp.inf, 1.0, weights.sum(axis, keepdims=True))
     return weights / total, (top + jnp.log(total)).squeeze(axis)
 
 

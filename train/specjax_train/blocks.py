@@ -20,10 +20,11 @@ from specjax.models.weights import EMBEDDING, HEAD, Weights
 from specjax.networks.block import BlockNetwork
 from specjax.networks.configs import BlockConfig, MambaConfig, Sight
 from specjax.sampling import top_token
-from specjax_kernels import PAGE_SIZE, Partial, attend_block, from_stored
+from specjax_kernels import PAGE_SIZE, Partial, from_stored
 from specjax_train.examples import Example
+from specjax_train.precision import Differentiable, attend_masked
 from specjax_train.recipes import BlockRecipe, DFlashRecipe, HSpecRecipe
-from specjax_train.task import Batch, Differentiable, Sums, Task
+from specjax_train.task import Batch, Sums, Task
 
 ANCHORS_AT_ONCE = 256  # Past this many, groups run in turn and are recomputed for the backward pass.
 UNTRAINED_NORM = 1e-4  # of an embedding that the target never learnt
@@ -39,7 +40,7 @@ class Lesson(NamedTuple):
 
 
 def teach(network: BlockNetwork, target: Model, batch: Batch) -> Lesson:
-    """The target runs as it does when it decodes, through the same kernels."""
+    """The target writes its KV to pages, as it does when it decodes."""
     config, (rows, length) = network.config, batch.tokens.shape
     block = Block(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
     table = jnp.arange(rows * -(-length // PAGE_SIZE)).reshape(rows, -1)
@@ -54,6 +55,9 @@ def teach(network: BlockNetwork, target: Model, batch: Batch) -> Lesson:
     else:
         pages = (from_stored(pools[layer])[table].swapaxes(1, 2) for layer in config.kv_layers)
         context = [each.reshape(rows, each.shape[1], -1, each.shape[-1])[:, :, :length] for each in pages]
+    context = [
+        jnp.where(block.live[:, None, :, None], each, 0) for each in context
+    ]  # Pages hold anything there.
     logits = network.lm_head(on, rms_norm(on.backend, hidden, target.norm, target.config.norm_eps))
     return Lesson(embed(target, batch.tokens), features, context, logits)
 
@@ -76,7 +80,7 @@ def block_logits(
         ends = anchors.repeat(config.block_size, axis=1)[..., None]
         window = config.sights[index].window or positions.size
         visible = (positions < ends) & (positions >= ends - window)
-        out, logsumexp = attend_block(
+        out, logsumexp = attend_masked(
             q.reshape(len(anchors), -1, *q.shape[2:]), lesson.context[index], visible[:, None]
         )
         return Partial(out.reshape(q.shape), logsumexp.reshape(q.shape[:-1]))

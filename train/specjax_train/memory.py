@@ -17,12 +17,13 @@ from specjax.networks.configs import MemoryConfig
 from specjax.networks.places import Places, visible
 from specjax.networks.slots import Adaptor
 from specjax.sampling import top_token
-from specjax_kernels import Backend, attend_block
+from specjax_kernels import Backend
 from specjax_train.examples import Example
+from specjax_train.precision import Differentiable, attend_masked
 from specjax_train.recipes import MemoryRecipe
-from specjax_train.task import Batch, Differentiable, Sums, Task
+from specjax_train.task import Batch, Sums, Task
 
-STRETCH = 128  # tokens whose queries share one set of keys
+STRETCH = 64  # tokens whose queries share one set of keys
 TOKENS_SCORED_AT_ONCE = 512
 DRAFTS = 5  # for the accepted length on held-out text
 
@@ -62,7 +63,7 @@ def hidden_states(adaptor: Adaptor, model: Model, block: Block, recompute: bool 
 
     def attend(cache: None, q: Heads, k: Heads, v: Heads) -> tuple[None, Heads]:
         tokens = some(jnp.concatenate([k, v], axis=-1), keys).swapaxes(1, 2).astype(model.dtype)
-        out = attend_block(some(q, queries), tokens, visible(config, places_of(queries), places_of(keys))).out
+        out = attend_masked(some(q, queries), tokens, visible(config, places_of(queries), places_of(keys))).out
         return cache, out.reshape(batch, -1, *q.shape[2:])[:, back]
 
     return adaptor(model, block, attend, (None,) * config.num_layers, recompute)[1]
@@ -82,7 +83,7 @@ class MemoryTask(Task):
             )
         return cls(MemoryConfig.of(model, recipe.sinks, recipe.window, recipe.ratio), recipe.recompute)
 
-    def backend(self, fastest: Backend) -> Backend:
+    def backend(self, decoding: Backend) -> Backend:
         return Differentiable()
 
     def sequences(self, examples: Sequence[Example], length: int) -> list[Example]:

@@ -12,7 +12,7 @@ import numpy as np
 from specjax.engine.compilation import enable_compilation_cache
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
-from specjax.memory import require_memory
+from specjax.memory import require_memory, reuse_freed_memory
 from specjax.models.json_files import read_json
 from specjax.models.load import parse_backend, parse_dtype, weight_bytes
 from specjax.models.split import Split
@@ -35,6 +35,7 @@ BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
 
 
 def run(method: str, recipe: Recipe, data: Sequence[Path], out: Path) -> None:
+    reuse_freed_memory()
     source, store, mesh = Source(recipe.model), Store(out), make_mesh(recipe)
     if recipe.length > source.config.context_length:
         raise SpecjaxError(

@@ -1,6 +1,5 @@
 """What the one training loop asks of a method."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,27 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.models.config import ModelConfig
 from specjax.models.transformer import Model
 from specjax.models.weights import Weights
-from specjax_kernels import Backend, Weight
+from specjax_kernels import Backend
 from specjax_train.examples import Example
-
-
-@dataclasses.dataclass(frozen=True)
-class Differentiable(Backend):
-    """XLA's matmul, rounded to the weight's dtype, so that the backward pass multiplies in that dtype too."""
-
-    def matmul(
-        self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
-    ) -> Float[Array, "*rows columns"]:
-        precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
-        rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-        product = jnp.einsum("mk,nk->mn", rows, weight, precision=precision)
-        return product.astype(jnp.float32).reshape(*x.shape[:-1], -1)
 
 
 class Batch(NamedTuple):
@@ -65,9 +50,9 @@ class Task:
     def of(cls, recipe: Any, model: ModelConfig) -> "Task":
         raise NotImplementedError
 
-    def backend(self, fastest: Backend) -> Backend:
-        """For the frozen model."""
-        return fastest
+    def backend(self, decoding: Backend) -> Backend:
+        """For the frozen model. On whole sequences, XLA's CPU matmul is the faster one."""
+        return Backend() if decoding.name == "cpu" else decoding
 
     def sequences(self, examples: Sequence[Example], length: int) -> list[Example]:
         return list(examples)

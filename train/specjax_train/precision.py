@@ -1,0 +1,73 @@
+"""Mixed precision: products in the weights' dtype, both forward and backward, and all else in float32."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from specjax.models.transformer import Heads
+from specjax_kernels import Backend, Partial, Weight, contract
+
+UNSEEN = -1e30  # Finite, so that a query which sees nothing gives no NaN.
+
+
+@jax.custom_vjp
+def product(
+    x: Float[Array, "*batch rows depth"], y: Float[Array, "*batch columns depth"]
+) -> Float[Array, "*batch rows columns"]:
+    """In `y`'s dtype. Left to JAX, the backward pass would multiply in float32, the dtype of the result."""
+    return contract("...mk,...nk->...mn", x, y)
+
+
+def forward(x: Array, y: Array) -> tuple[Array, tuple[Array, Array]]:
+    return product(x, y), (x.astype(y.dtype), y)
+
+
+def backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    x, y = saved
+    gradient = gradient.astype(y.dtype)
+    of_y = contract("...nm,...mk->...nk", turned(gradient), x)
+    return contract("...mn,...nk->...mk", gradient, y), of_y.astype(y.dtype)
+
+
+product.defvjp(forward, backward)
+
+
+def turned(x: Float[Array, "*batch rows columns"]) -> Float[Array, "*batch columns rows"]:
+    """On a CPU as bits, or XLA would fold it into a product, which then runs at a third of the speed."""
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    return lax.platform_dependent(cpu=lambda: lax.bitcast_convert_type(bits.mT, x.dtype), default=lambda: x.mT)
+
+
+def attend_masked(
+    q: Heads,
+    tokens: Float[Array, "batch kv_heads keys key_and_value"],
+    visible: Bool[Array, "batch 1 width keys"],
+) -> Partial:
+    """The kernels' `attend_block`, as two such products. Every key must be finite."""
+    (batch, width, _, dim), heads = q.shape, tokens.shape[1]
+    grouped = (q * dim**-0.5).reshape(batch, width, heads, -1, dim).transpose(0, 2, 3, 1, 4)
+    scores = product(grouped.reshape(batch, heads, -1, dim), tokens[..., :dim]).reshape(*grouped.shape[:-1], -1)
+    scores = jnp.where(visible[:, :, None], scores, UNSEEN)
+    top = lax.stop_gradient(scores).max(-1, keepdims=True)
+    weights = jnp.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    out = product(weights.reshape(batch, heads, -1, tokens.shape[2]), tokens[..., dim:].mT).reshape(
+        grouped.shape
+    )
+    out, logsumexp = (
+        each.transpose(0, 3, 1, 2, 4).reshape(*q.shape[:-1], -1) for each in (out / total, top + jnp.log(total))
+    )
+    return Partial(out, logsumexp[..., 0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Differentiable(Backend):
+    """XLA's matmul, on weights as a checkpoint has them."""
+
+    def matmul(
+        self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
+    ) -> Float[Array, "*rows columns"]:
+        return product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
