@@ -7,6 +7,7 @@ streamed history beside a full restore.
 import argparse
 import dataclasses
 import functools
+import importlib.util
 import json
 import statistics
 import sys
@@ -15,13 +16,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("", "pallas_kernels")]
+sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("", "pallas_kernels", "train")]
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import specjax
-from scripts.shapes import cut, random_model, roomy_plan
+from scripts.shapes import cut, params_for, random_model, roomy_plan
 from specjax.cli.doctor import show
 from specjax.engine.plan import Plan
 from specjax.evaluation import kernels
@@ -121,7 +122,7 @@ def time_rounds(method: str, models: Sequence[Model], context: int, **settings: 
         return jax.block_until_ready(function(*arguments)), 1e3 * (time.perf_counter() - start)
 
     models = models[: 1 + PRESETS[method].uses_draft_model]
-    plan, params = roomy_plan(method, models, context + 256, **settings), specjax.Params(*models)
+    plan, params = roomy_plan(method, models, context + 256, **settings), params_for(method, models)
     decoder, state, rounds = plan.decoder, midway(plan, params, context), []
     for _ in range(15):
         (state, proposal), drafting = timed(draft, decoder, params, state)
@@ -140,6 +141,9 @@ def time_rounds(method: str, models: Sequence[Model], context: int, **settings: 
 
 def time_steps(models: Sequence[Model], scale: Scale) -> Iterator[dict[str, Any]]:
     for preset in PRESETS.values():
+        if preset.is_trained and importlib.util.find_spec("flax") is None:
+            print(f"Leaving out {preset.name}, which needs Flax.", file=sys.stderr)
+            continue
         streaming = {} if preset.offload == "never" else {"offload": "always", "offload_chunk": scale.chunk}
         length = SPARSE_DRAFTS if preset.is_sparse else None
         yield time_rounds(

@@ -13,17 +13,29 @@ class Case(NamedTuple):
     memory: float  # that one device offers programs
     streaming_in_depth: bool = False
     sparse: bool = False  # whether two layers of it also take the sparse methods
+    trained: bool = False  # and the trained ones
 
 
 CASES = {
-    "8b-h100": Case("Qwen3-8B", "Qwen3-0.6B", "h100:1", 80e9, streaming_in_depth=True, sparse=True),
-    "8b-v5e": Case("Qwen3-8B", "Qwen3-0.6B", "v5e:2x2", 15.75 * GIB, streaming_in_depth=True, sparse=True),
+    "8b-h100": Case(
+        "Qwen3-8B", "Qwen3-0.6B", "h100:1", 80e9, streaming_in_depth=True, sparse=True, trained=True
+    ),
+    "8b-v5e": Case(
+        "Qwen3-8B", "Qwen3-0.6B", "v5e:2x2", 15.75 * GIB, streaming_in_depth=True, sparse=True, trained=True
+    ),
     "8b-v6e": Case("Qwen3-8B", "Qwen3-0.6B", "v6e:2x2", 31.25 * GIB),
     # The drafter has 2 KV heads, and heads of 64.
     "72b-v6e": Case("Qwen2.5-72B", "Qwen2.5-0.5B", "v6e:2x4", 31.25 * GIB),
     # Heads of 64 throughout.
     "360m-h100": Case("SmolLM2-360M", "SmolLM2-135M", "h100:1", 80e9),
     "360m-v5e": Case("SmolLM2-360M", "SmolLM2-135M", "v5e:1", 15.75 * GIB, sparse=True),
+}
+# One step of each paper-scale recipe, with the model and the optimiser whole on every device.
+TRAINING = {"train-h100": ("h100:1", 80e9), "train-v5p": ("v5p:2x2x1", 95 * GIB)}
+RECIPE_FILES = {
+    "hspec": "hspec-qwen3-8b.yaml",
+    "dflash": "dflash-qwen3-8b.yaml",
+    "memory": "memory-llama-3.1.yaml",
 }
 
 HEADER = """\

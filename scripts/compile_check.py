@@ -1,6 +1,6 @@
-"""Compiles every method's decode step for an H100 and for TPUs, with no device, and checks that it fits.
+"""Compiles every method's decode step, and the training steps, for an H100 and for TPUs, with no device.
 
-It needs only the standard library, and keeps libtpu in an environment of its own.
+It checks that they fit. It needs only the standard library, and keeps libtpu in an environment of its own.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from scripts.compile_cases import CASES, HEADER
+from scripts.compile_cases import CASES, HEADER, TRAINING
 from scripts.environments import COMPILERS, ROOT, prepare
 
 # Without these, libtpu asks a cloud metadata server about its host as soon as it loads.
@@ -37,22 +37,24 @@ def without_network() -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", action="store_true", help="whole models, rather than two layers of each")
-    parser.add_argument("--case", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--case", nargs="+", choices=[*CASES, *TRAINING], default=[*CASES, *TRAINING])
     arguments = parser.parse_args()
-    command = [*without_network(), str(prepare("compile", COMPILERS)), "-m", "scripts.compile_worker"]
+    command = [*without_network(), str(prepare("compile", COMPILERS)), "-m"]
 
     def fails(name: str) -> bool:
         """A process each, since a compiler that meets something it cannot handle may abort."""
-        worker = [*command, name, *["--full"] * arguments.full]
+        worker = [
+            *command,
+            f"scripts.compile_{'training' if name in TRAINING else 'worker'}",
+            name,
+            *["--full"] * arguments.full,
+        ]
         return subprocess.run(worker, cwd=ROOT, env=os.environ | OFFLINE).returncode != 0
 
     print(HEADER, flush=True)
     # libtpu allows one process at a time, so only GPU cases run beside a TPU's.
     with ThreadPoolExecutor(1) as gpu, ThreadPoolExecutor(1) as tpu:
-        runs = {
-            name: (gpu if "h100" in CASES[name].topology else tpu).submit(fails, name)
-            for name in arguments.case
-        }
+        runs = {name: (gpu if "h100" in name else tpu).submit(fails, name) for name in arguments.case}
     failed = [name for name, run in runs.items() if run.result()]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 

@@ -11,7 +11,7 @@ import jax
 from scripts import hlo
 from scripts.compile_cases import BATCH, CASES, CONTEXT, Case
 from scripts.imagined import Hardware, Program, imagine
-from scripts.shapes import BFLOAT16, MODELS, abstract_model, cut, roomy_plan
+from scripts.shapes import BFLOAT16, MODELS, abstract_model, cut, params_for, roomy_plan
 from specjax.attention.queries import LayerQueries
 from specjax.engine.runner import trace_program
 from specjax.kv.paged import bytes_per_token
@@ -19,7 +19,6 @@ from specjax.models.split import BY_HEAD, OWN, SHARED, Split
 from specjax.models.transformer import Model
 from specjax.presets import PRESETS
 from specjax.prompts import empty_state
-from specjax.state import Params
 
 FEW_LAYERS = 2
 MOST_TEMPORARY = 0.1  # of the whole models' KV
@@ -39,7 +38,10 @@ class Checker:
         """Compiles one of the engine's programs, and prints its row."""
         start, mesh = time.perf_counter(), self.hardware.mesh
         models = self.models[: 1 + PRESETS[method].uses_draft_model]
-        plan, params = roomy_plan(method, models, context, batch_size=BATCH, **settings), Params(*models)
+        plan, params = (
+            roomy_plan(method, models, context, batch_size=BATCH, **settings),
+            params_for(method, models),
+        )
 
         def laid_out(leaf: Any) -> Any:
             if isinstance(leaf, LayerQueries):
@@ -114,7 +116,7 @@ def check_case(name: str, layers: int | None) -> bool:
     splits = (Split(cut(each, layers), mesh if mesh.size > 1 else None) for each in (case.target, case.drafter))
     checker = Checker(name, case, hardware, [abstract_model(split, hardware.backend, mesh) for split in splits])
     for preset in PRESETS.values():
-        if preset.is_sparse and layers and not case.sparse:
+        if layers and ((preset.is_sparse and not case.sparse) or (preset.is_trained and not case.trained)):
             continue
         streaming: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
         checker.check(preset.name, "burst", preset.name, **streaming)

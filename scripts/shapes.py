@@ -13,16 +13,18 @@ from specjax.calibration.heads import DRAFT_LAYERS, HEADS
 from specjax.calibration.results import Calibration, Retrieval
 from specjax.costs import Costs
 from specjax.engine.plan import Plan, make_plan
-from specjax.engine.sizing import Budget
-from specjax.kv.paged import bytes_per_token
+from specjax.engine.sizing import token_budget
 from specjax.models.checkpoint import tensor_shapes
 from specjax.models.config import ModelConfig
 from specjax.models.rope import Rope
 from specjax.models.shards import Read, build_model
-from specjax.models.split import OWN, Split
+from specjax.models.split import OWN, SHARED, Split
 from specjax.models.transformer import Model
+from specjax.networks.configs import BlockConfig, MemoryConfig
 from specjax.presets import PRESETS
+from specjax.state import Params
 from specjax_kernels import Backend
+from specjax_train.recipes import RECIPES
 
 BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -39,6 +41,8 @@ MODELS = {
     "Qwen3-0.6B": shape(151936, 1024, 3072, 28, 16, 8, 128, qk_norm=True, tied_head=True),
     "Qwen2.5-72B": shape(152064, 8192, 29568, 80, 64, 8, 128, qkv_bias=True),
     "Qwen2.5-0.5B": shape(151936, 896, 4864, 24, 14, 2, 64, qkv_bias=True, tied_head=True),
+    "Llama-3.1-8B": shape(128256, 4096, 14336, 32, 32, 8, 128),
+    "Llama-3.2-3B": shape(128256, 3072, 8192, 28, 24, 8, 128, tied_head=True),
     "SmolLM2-360M": shape(49152, 960, 2560, 32, 15, 5, 64, tied_head=True),
     "SmolLM2-135M": shape(49152, 576, 1536, 30, 9, 3, 64, tied_head=True),
 }
@@ -49,9 +53,39 @@ def cut(name: str, layers: int | None) -> ModelConfig:
     return dataclasses.replace(MODELS[name], num_layers=layers or MODELS[name].num_layers)
 
 
+def trained_config(method: str, models: Sequence[Model]) -> BlockConfig | MemoryConfig | None:
+    """The default recipe's, if the method is a trained one."""
+    if not PRESETS[method].is_trained:
+        return None
+    from specjax_train.methods import TASKS  # It needs Flax, unlike all else here.
+
+    return TASKS[method].of(RECIPES[method](model=method), models[-1].config).config
+
+
+def params_for(method: str, models: Sequence[Model]) -> Params:
+    """With a trained drafter if need be: of constant weights, or mere shapes if the models are."""
+    if (config := trained_config(method, models)) is None:
+        return Params(*models)
+    from specjax.networks.layers import for_decoding, variables
+    from specjax.networks.tensors import abstract_network
+
+    like, (target, *small) = abstract_network(config), models
+    shapes = {name: each.get_value().shape for name, each in variables(like)}
+    network = for_decoding(like, lambda name: np.full(shapes[name], 0.01, BFLOAT16), target.backend, BFLOAT16)
+    if isinstance(norm := target.norm, jax.ShapeDtypeStruct):
+        everywhere = jax.NamedSharding(norm.sharding.mesh, SHARED)
+        network = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere), network
+        )
+    else:
+        network = jax.device_put(network)
+    return Params(target, (*small, network) if small else network)
+
+
 def roomy_plan(method: str, models: Sequence[Model], context: int, **settings: Any) -> Plan:
     """What an engine would compile if memory were no object."""
-    budget = Budget(2**50, 2**50, *(bytes_per_token(model.split, model.dtype) for model in models))
+    budget = token_budget([model.split for model in models], models[0].dtype, trained_config(method, models))
+    budget = dataclasses.replace(budget, device=2**50, host=2**50)
     plan = make_plan(PRESETS[method], PRESETS[method].settings(**settings), budget, context)
     # As many heads as a calibration gives. Random weights have no better ones.
     target, draft = (

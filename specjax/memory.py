@@ -67,8 +67,8 @@ def link_speed(size: int = 64 << 20) -> float:
 def reuse_freed_memory() -> None:
     """Call it before JAX starts its threads. It does nothing but on glibc.
 
-    A CPU program's temporaries are allocated at each call. glibc would map large ones afresh, and faulting their
-    pages in can take as long as the arithmetic.
+    A CPU program's temporaries are allocated at each call. glibc would map large ones afresh, and faulting
+    their pages in can take as long as the arithmetic.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, arena_max = -1, -4, -8

@@ -1,5 +1,7 @@
+import dataclasses
 import functools
 import itertools
+import json
 import os
 
 import hypothesis
@@ -7,8 +9,10 @@ import jax
 import pytest
 
 import specjax
+from specjax.cli import main
 from specjax.engine.compilation import enable_compilation_cache
 from tests.tiny import write_checkpoint
+from tests.tiny_drafters import write_drafter
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -43,6 +47,35 @@ def tiny_folder(tmp_path_factory):
 def tiny(tiny_folder):
     load = functools.cache(specjax.load_model)
     return lambda backend="auto", **config: load(tiny_folder(**config), dtype="float32", backend=backend)
+
+
+@pytest.fixture(scope="session")
+def tiny_drafter(tiny_folder, tmp_path_factory):
+    """`tiny_drafter(method, config)` is a random drafter for `tiny_folder(**config)`."""
+    return lambda method, config=None, **options: write_drafter(
+        tmp_path_factory.mktemp(method), method, tiny_folder(**config or {}), **options
+    )
+
+
+@dataclasses.dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return Outcome(stopped.value.code or 0, *capsys.readouterr())
+
+    return call
 
 
 @pytest.fixture

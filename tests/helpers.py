@@ -17,6 +17,11 @@ DECODERS = {
     "ngram": specjax.Decoder(specjax.NgramDrafter(min_match=1)),
     "draft": specjax.Decoder(specjax.ModelDrafter()),
 }
+TRAINED = {
+    "hspec": specjax.HybridDrafter(),
+    "dflash": specjax.BlockDrafter(),
+    "memory": specjax.MemoryDrafter(),
+}
 REPETITIVE = [1, 2, 3, 4, 5, 1, 2, 3, 4, 5, 1, 2]
 
 generate = jax.jit(specjax.generate, static_argnames="max_tokens")

@@ -5,6 +5,8 @@ import pytest
 
 import specjax
 from specjax.cli.options import KEYS
+from specjax.fields import scalar_types
+from specjax_train.recipes import RECIPES
 from tests.helpers import MEDIUM, SMALL
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -22,7 +24,14 @@ def test_the_python_examples_run(tiny_folder):
     )
 
 
-@pytest.mark.parametrize(("page", "names"), [("python.md", specjax.__all__), ("cli.md", list(KEYS))])
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("python.md", specjax.__all__),
+        ("cli.md", list(KEYS)),
+        *(("training.md", list(scalar_types(each))) for each in RECIPES.values()),
+    ],
+)
 def test_every_public_name_is_documented(page, names):
     text = (DOCS / page).read_text()
     assert [name for name in names if not re.search(rf"`{name}\b", text)] == []

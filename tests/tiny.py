@@ -53,7 +53,7 @@ def write_checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     config = tiny_config(family, **config_overrides)
     stored = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
-    tensors = {name: _random(name, shape, seed).astype(stored) for name, shape in _shapes(config).items()}
+    tensors = {name: random_tensor(name, shape, seed).astype(stored) for name, shape in _shapes(config).items()}
     if family == "internlm2":
         tensors = _as_internlm2(tensors, config)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -113,7 +113,7 @@ def _shapes(config: dict) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _random(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
+def random_tensor(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     # NumPy freezes the streams of RandomState, but not those of Generator.
     noise = np.random.RandomState([seed, zlib.crc32(name.encode())]).standard_normal(shape)
     if name == "model.norm.weight":

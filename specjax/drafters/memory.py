@@ -77,7 +77,7 @@ def remember(
     rows: Int[Array, " rows"],
     block: Block,
 ) -> tuple[tuple[Memory, ...], Hidden]:
-    """Runs a block with its slots. The kernels read the pages; the ring and the block take a mask each query."""
+    """Runs a block with its slots. The kernels read the pages; the ring and the block need a mask."""
     config, width, ring = adaptor.config, block.tokens.shape[1], memories[0].rings.shape[2]
     starts, ends = block.starts, block.starts + block.counts
     places = Places.of_block(config, block)

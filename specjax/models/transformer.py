@@ -16,7 +16,7 @@ from specjax_kernels import Backend, Weight
 
 Hidden: TypeAlias = Float[Array, "batch width hidden"]
 Heads: TypeAlias = Float[Array, "batch width heads dim"]
-# The inputs of some layers, side by side. The number of layers stands for the last one's output.
+# The inputs of some layers, side by side. The last layer's output counts as one more.
 Features: TypeAlias = Float[Array, "batch width features"]
 Live: TypeAlias = Bool[Array, "batch width"]
 Carry = TypeVar("Carry")
@@ -36,7 +36,7 @@ class Block(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """How one call of a trained network computes. `live` covers the leading axes of whatever it is applied to."""
+    """How one call of a trained network computes. `live` covers the leading axes of its inputs."""
 
     backend: Backend
     live: Bool[Array, "*leading"]

@@ -11,6 +11,7 @@ from specjax.cli.options import gather
 from specjax.cli.rows import read_requests
 from specjax.presets import choose_preset
 from specjax.settings import Settings
+from specjax_train.recipes import RECIPES
 from tests.tiny import write_checkpoint
 
 ROWS = '{"prompt": "one\u2028"}\n{"id": "b", "prompt": "two", "max_tokens": 3}\n'
@@ -97,7 +98,14 @@ def test_flags_override_set_which_overrides_the_config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted((Path(__file__).parents[2] / "configs").glob("*.yaml")), ids=lambda p: p.name
+    "path",
+    # The others are training recipes.
+    [
+        path
+        for path in sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+        if path.name.partition("-")[0] not in RECIPES
+    ],
+    ids=lambda path: path.name,
 )
 def test_shipped_configs_load(path):
     options = gather(path, [], {})

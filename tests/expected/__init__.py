@@ -51,5 +51,7 @@ def _real_case(prompt_ids, top_ids, top_logits, chats) -> RealCase:
 
 with np.load(_FOLDER / "tiny_logits.npz") as _logits:
     TINY = {name: TinyCase(logits=_logits[name], **case) for name, case in _cases("tiny").items()}
+with np.load(_FOLDER / "drafters.npz") as _recorded:  # by scripts/record_drafters.py
+    DRAFTERS = dict(_recorded)
 SMOLLM2 = {hub_id: _real_case(**case) for hub_id, case in _cases("smollm2").items()}
 SMOLLM2_TEXT = _cases("text")

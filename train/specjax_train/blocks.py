@@ -171,7 +171,7 @@ class BlockTask(Task):
 
 
 def block_config(recipe: BlockRecipe, model: ModelConfig) -> BlockConfig:
-    """Five fusion layers spread over the depth, and KV from the last of them, give the paper's for 36 layers."""
+    """By default five fusion layers, and KV from the last of them: for 36 layers, the paper's."""
     spread = np.linspace(1, max(1, model.num_layers - 2), 5).astype(int).clip(max=model.num_layers - 1).tolist()
     extras: dict[str, Any] = {}
     if isinstance(recipe, HSpecRecipe):

@@ -13,22 +13,13 @@ from flax import nnx
 
 from specjax.errors import SpecjaxError
 from specjax.models.transformer import Model
-from specjax_train.batches import Layout, held_out_batches, training_batch
+from specjax_train.batches import held_out_batches, training_batch
 from specjax_train.examples import Example
 from specjax_train.plot import plot
 from specjax_train.progress import Bar, say
-from specjax_train.steps import EVERYWHERE, Fixed, Learning, Trainer
+from specjax_train.steps import EVERYWHERE, Fixed, Learning, Trainer, evaluate, train_step
 from specjax_train.store import Store
 from specjax_train.task import Sums
-
-train_step = jax.jit(Trainer.step, donate_argnames="learning")
-evaluate = jax.jit(Trainer.evaluate)
-
-
-def layout_for(trainer: Trainer) -> Layout:
-    recipe, devices = trainer.recipe, trainer.mesh.size
-    width = devices * min(recipe.micro_batch, math.ceil(recipe.batch_size / devices))
-    return Layout(math.ceil(recipe.batch_size / width), width, recipe.length, trainer.task.anchors)
 
 
 @dataclasses.dataclass
@@ -65,7 +56,7 @@ class Loop:
 
     def _step(self, step: int, learning: Learning, fixed: Fixed) -> Learning:
         trainer, recipe, start = self.trainer, self.trainer.recipe, time.perf_counter()
-        batch = training_batch(self.training, layout_for(trainer), recipe.batch_size, recipe.seed, step - 1)
+        batch = training_batch(self.training, trainer.layout, recipe.batch_size, recipe.seed, step - 1)
         learning, *results = train_step(trainer, learning, fixed, batch)
         sums, norm, rate = jax.device_get(results)
         self._record(
@@ -78,7 +69,7 @@ class Loop:
         return learning
 
     def _evaluate(self, step: int, learning: Learning, fixed: Fixed) -> None:
-        batches = held_out_batches(self.held_out, layout_for(self.trainer), self.trainer.recipe.seed)
+        batches = held_out_batches(self.held_out, self.trainer.layout, self.trainer.recipe.seed)
         each = (evaluate(self.trainer, learning.weights, fixed, batch) for batch in batches)
         sums = jax.device_get(functools.reduce(Sums.plus, each))
         loss, length = float(sums.loss / sums.rows), float(1 + sums.accepted / sums.rounds)
@@ -88,9 +79,7 @@ class Loop:
             self.best_loss = loss
         with self.store.writing("the plot"):
             plot(self.rows, self.store.plot)
-        say(
-            f"step {step}: held-out loss {loss:.4f}, accepted length {length:.2f}{', the best so far' * is_best}"
-        )
+        say(f"step {step}: held-out loss {loss:.4f}, accepted length {length:.2f}{' (best)' * is_best}")
 
     def _record(self, step: int, **figures: Any) -> None:
         """It stops the run before anything that is not finite can be saved."""

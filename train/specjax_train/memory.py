@@ -100,6 +100,10 @@ class MemoryTask(Task):
         config = self.config
         if max(len(each.tokens) for each in examples) <= config.sinks + config.window:
             raise SpecjaxError("all of the text fits the sinks and the window, so no slot is needed; give more")
+        return self.first_values(model)
+
+    def first_values(self, model: Weights) -> dict[str, np.ndarray]:
+        config = self.config
         names = [f"{each}_proj.{kind}" for each in "kv" for kind in ["weight", *["bias"] * config.has_bias]]
         return {"slot_embedding": model.read(EMBEDDING).mean(0, dtype=np.float32)} | {
             f"layers.{layer}.{name}": model.read(f"model.layers.{layer}.self_attn.{name}")

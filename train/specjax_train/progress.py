@@ -41,12 +41,8 @@ class Bar:
         self._bar.advance(self._id)
         self._bar.update(self._id, note=note)
         (task,) = self._bar.tasks
-        if (
-            self._bar.disable
-            and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES
-            and task.time_remaining
-        ):
+        is_due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES
+        if self._bar.disable and is_due and task.time_remaining:
             self._last_line, left = time.monotonic(), datetime.timedelta(seconds=int(task.time_remaining))
-            say(
-                f"{task.description.lower()}: {task.completed:.0f} of {task.total:.0f}, {left} left {note}".strip()
-            )
+            done = f"{task.description.lower()}: {task.completed:.0f} of {task.total:.0f}"
+            say(", ".join(filter(None, [done, note, f"{left} left"])))

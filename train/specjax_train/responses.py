@@ -89,7 +89,7 @@ def read_responses(path: Path) -> dict[str, np.ndarray]:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         if parse(file.readline(1000)) != HEADER:
             raise SpecjaxError(
-                f"{path} is not a file of responses in version {HEADER['version']}; set responses_file to another"
+                f"{path} is not a file of responses in version {HEADER['version']}; change responses_file"
             )
         for line in file:
             if isinstance(row := parse(line), dict) and is_response(row):

@@ -19,18 +19,15 @@ from specjax.models.split import Split
 from specjax.networks.layout import describe_drafter, parse_drafter
 from specjax.networks.tensors import count_weights, to_tensors
 from specjax.settings import Settings
-from specjax_train.blocks import BlockTask
 from specjax_train.examples import digest, hold_out, read_examples
 from specjax_train.loop import Loop
-from specjax_train.memory import MemoryTask
+from specjax_train.methods import TASKS
 from specjax_train.progress import say
 from specjax_train.recipes import FREE_KEYS, Recipe
 from specjax_train.responses import answer
 from specjax_train.steps import AXIS, Trainer
 from specjax_train.store import Store
-from specjax_train.task import Task
 
-TASKS: dict[str, type[Task]] = {"hspec": BlockTask, "dflash": BlockTask, "memory": MemoryTask}
 BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
 
 
@@ -67,9 +64,7 @@ def run(method: str, recipe: Recipe, data: Sequence[Path], out: Path) -> None:
         training, held_out = (task.sequences(each, recipe.length) for each in hold_out(examples, recipe))
         steps = recipe.steps or math.ceil(recipe.epochs * len(training) / recipe.batch_size)
         tokens = sum(len(each.tokens) for each in training)
-        say(
-            f"{steps} steps on {len(training)} sequences of {tokens:,} tokens in all, with {len(held_out)} held out"
-        )
+        say(f"{steps} steps on {len(training)} sequences of {tokens:,} tokens; {len(held_out)} held out")
         if not held_out:
             say("with none held out, the held-out figures are of training sequences")
 

@@ -1,6 +1,7 @@
 """The pure part of training: one optimiser step, and one evaluation, over a mesh of devices."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxtyping import Array, Float
 from specjax.models.transformer import Model
 from specjax.networks.layers import Matrix, with_values
 from specjax.networks.tensors import make_network
+from specjax_train.batches import Layout
 from specjax_train.recipes import Recipe
 from specjax_train.task import Batch, Sums, Task
 
@@ -47,6 +49,12 @@ class Trainer:
     recipe: Recipe
     steps: int
     mesh: jax.sharding.Mesh
+
+    @property
+    def layout(self) -> Layout:
+        recipe, devices = self.recipe, self.mesh.size
+        width = devices * min(recipe.micro_batch, math.ceil(recipe.batch_size / devices))
+        return Layout(math.ceil(recipe.batch_size / width), width, recipe.length, self.task.anchors)
 
     def learning_rate(self, step: int | Array) -> Float[Array, ""]:
         peak, warmup = self.recipe.learning_rate, int(self.recipe.warmup * (self.steps - 1))
@@ -118,3 +126,7 @@ class Trainer:
     def _per_device(self, function: Any) -> Any:
         takes = EVERYWHERE, EVERYWHERE, BY_SEQUENCE
         return jax.shard_map(function, mesh=self.mesh, in_specs=takes, out_specs=EVERYWHERE, check_vma=False)
+
+
+train_step = jax.jit(Trainer.step, donate_argnames="learning")
+evaluate = jax.jit(Trainer.evaluate)

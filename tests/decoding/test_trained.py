@@ -1,0 +1,73 @@
+"""The trained methods with random weights. tests/training serves trained ones."""
+
+import jax
+import pytest
+
+import specjax
+from specjax import Decoder, Engine, FixedLength, Params
+from specjax.engine.plan import make_plan
+from specjax.engine.sizing import Budget
+from specjax.generation import equal_shares
+from specjax.kv.placement import Compression
+from specjax.presets import PRESETS
+from specjax.prompts import empty_state
+from specjax.settings import Settings
+from tests.helpers import TRAINED, all_free, tokens, traffic
+
+SETTINGS = {"dtype": "float32", "batch_size": 3, "page_size": 4, "prefill_chunk": 8}
+STREAMED = {"offload": "always", "offload_chunk": 8, "offload_tail": 2}
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_folder):
+    return tokens(Engine(tiny_folder(), **SETTINGS).generate(traffic(24, seed=0)))
+
+
+@pytest.mark.parametrize(
+    ("method", "more"), [("hspec", {}), ("dflash", STREAMED), ("memory", {"kv_tokens": 100})]
+)
+def test_ragged_traffic_gives_plains_tokens_and_frees_all(tiny_folder, tiny_drafter, plain, method, more):
+    engine = Engine(tiny_folder(), draft_model=tiny_folder(), drafter=tiny_drafter(method), **SETTINGS, **more)
+    done = engine.generate(traffic(24, seed=0))
+    assert tokens(done) == plain
+    assert 0 < sum(each.stats.accepted for each in done) < sum(each.stats.drafted for each in done)
+    assert (done[0].stats.method, all_free(engine)) == (method, True)
+    # A row's drafts owe nothing to its neighbours, or to the request that it held before.
+    again = engine.generate(traffic(24, seed=0)[::-1])[::-1]
+    assert [each.stats.accepted for each in again] == [each.stats.accepted for each in done]
+
+
+def test_only_hspec_keeps_a_state_that_does_not_grow(tiny, tiny_folder, tiny_drafter):
+    def held(method, context):
+        decoder = Decoder(TRAINED[method], FixedLength(3))
+        params = Params(tiny(), specjax.load_drafter(tiny_drafter(method), tiny_folder(), dtype="float32"))
+        state = jax.eval_shape(empty_state, decoder, params, equal_shares(decoder, params, 1, context, 8)[0])
+        return sum(4 * leaf.size for leaf in jax.tree.leaves(state.drafter))
+
+    token = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, their size, and bytes
+    assert held("hspec", 1024) == held("hspec", 8192) == 64 * 4
+    assert held("dflash", 8192) == 8192 * token
+    assert 4096 * token < held("memory", 8192) < (4096 + 200) * token
+
+
+@pytest.mark.parametrize("limit", [1, 9, 17, 100])
+def test_compressed_pages_admit_whatever_the_targets_do(limit):
+    budget = Budget(1500, 0, target_token=4, drafter_token=1, compression=Compression(sinks=9, ratio=4))
+    plan = make_plan(PRESETS["memory"], Settings(batch_size=8, page_size=4), budget, 100)
+    allocator, capacity = plan.allocator(), plan.capacity
+    admitted = sum(allocator.take(row, limit) is not None for row in range(8))
+    assert admitted == min(8, capacity.pages // capacity.pages_for(limit))
+    assert capacity.drafter_pages < capacity.pages
+
+
+@pytest.mark.parametrize("method", TRAINED)
+def test_no_program_copies_a_pool(tiny_folder, tiny_drafter, method):
+    config = {"head_dim": 128, "max_position_embeddings": 32768}
+    folder = tiny_folder(**config)
+    runner = (
+        Engine(folder, draft_model=folder, drafter=tiny_drafter(method, config), prefill_chunk=16)
+        ._start()
+        .runner
+    )
+    for program in (runner.burst_program, runner.prefill_program):
+        assert program.memory_analysis().temp_size_in_bytes < runner.state.kv[0].nbytes / 4
