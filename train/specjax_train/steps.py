@@ -98,8 +98,9 @@ class Trainer:
 
         gradient, sums = self._per_device(on_device)(learning.weights, fixed, batch)
         gradient = optax.tree.scale(1 / jnp.maximum(sums.rows, 1), gradient)
-        updates, optimizer = self.optimizer.update(gradient, learning.optimizer, learning.weights)
-        rate = self.learning_rate(optax.tree.get_all_with_path(learning.optimizer, "count")[0][1])
+        with jax.numpy_dtype_promotion("standard"):  # Optax relies on it.
+            updates, optimizer = self.optimizer.update(gradient, learning.optimizer, learning.weights)
+            rate = self.learning_rate(optax.tree.get_all_with_path(learning.optimizer, "count")[0][1])
         return (
             Learning(optax.apply_updates(learning.weights, updates), optimizer),
             sums,
