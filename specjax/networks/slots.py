@@ -10,6 +10,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Int
 
 from specjax.models.rope import rotate, rotation
 from specjax.models.transformer import (
@@ -61,15 +62,17 @@ class Adaptor(nnx.Module):
         attend: Callable[[Carry, Heads, Heads, Heads], tuple[Carry, Heads]],
         caches: tuple[Carry, ...],
         recompute: bool = False,
+        skipped: Int[Array, "batch places"] | int = 0,
     ) -> tuple[tuple[Carry, ...], Hidden]:
         """Runs the frozen model on `Places.of_block`, and returns the hidden states of the tokens alone.
 
-        Each layer has a cache of its own for `attend`. Call it inside `model.split.per_device`.
+        Each layer has a cache of its own for `attend`. `skipped` moves the places' RoPE positions on.
+        Call it inside `model.split.per_device`.
         """
         config, places, width = model.config, Places.of_block(self.config, block), block.tokens.shape[1]
         live = places.positions >= 0
         # A slot takes the position of the token after it.
-        positions = places.positions + places.is_slot.astype(jnp.int32)
+        positions = places.positions + places.is_slot.astype(jnp.int32) + skipped
         angles = computed_once(
             lambda: rotation(config.rope, config.head_dim, positions, block.horizons), live.any()
         )

@@ -25,6 +25,7 @@ from specjax_train.task import Batch, Sums, Task
 
 STRETCH = 64  # tokens whose queries share one set of keys
 TOKENS_SCORED_AT_ONCE = 512
+JUMPS = 3
 DRAFTS = 5  # for the accepted length on held-out text
 
 
@@ -46,7 +47,13 @@ def stretches(config: MemoryConfig, length: int) -> tuple[np.ndarray, np.ndarray
     return padded(queries), padded(keys)
 
 
-def hidden_states(adaptor: Adaptor, model: Model, block: Block, recompute: bool = False) -> Hidden:
+def hidden_states(
+    adaptor: Adaptor,
+    model: Model,
+    block: Block,
+    recompute: bool = False,
+    skipped: Int[Array, "batch places"] | int = 0,
+) -> Hidden:
     """Of whole sequences, with no cache. No mask is ever as large as the sequence squared."""
     config, (batch, length) = adaptor.config, block.tokens.shape
     places, (queries, keys) = Places.of_block(config, block), stretches(config, length)
@@ -66,14 +73,15 @@ def hidden_states(adaptor: Adaptor, model: Model, block: Block, recompute: bool 
         out = attend_masked(some(q, queries), tokens, visible(config, places_of(queries), places_of(keys))).out
         return cache, out.reshape(batch, -1, *q.shape[2:])[:, back]
 
-    return adaptor(model, block, attend, (None,) * config.num_layers, recompute)[1]
+    return adaptor(model, block, attend, (None,) * config.num_layers, recompute, skipped)[1]
 
 
 @dataclasses.dataclass(frozen=True)
 class MemoryTask(Task):
     config: MemoryConfig
     recompute: bool
-    anchors: int = 0
+    anchors: int = 0  # places where the positions jump ahead
+    jump: int = 0
 
     @classmethod
     def of(cls, recipe: MemoryRecipe, model: ModelConfig) -> "MemoryTask":
@@ -81,7 +89,14 @@ class MemoryTask(Task):
             raise SpecjaxError(
                 "length leaves no token outside the sinks and the window; raise it well past them"
             )
-        return cls(MemoryConfig.of(model, recipe.sinks, recipe.window, recipe.ratio), recipe.recompute)
+        config = MemoryConfig.of(model, recipe.sinks, recipe.window, recipe.ratio)
+        if recipe.reach is None:
+            return cls(config, recipe.recompute)
+        if not JUMPS * recipe.window < recipe.length <= recipe.reach <= model.context_length:
+            raise SpecjaxError(
+                f"reach must be from length to {model.context_length}, and length over {JUMPS} windows"
+            )
+        return cls(config, recipe.recompute, JUMPS, (recipe.reach - recipe.length) // JUMPS)
 
     def backend(self, decoding: Backend) -> Backend:
         return Differentiable()
@@ -113,9 +128,12 @@ class MemoryTask(Task):
 
     def measure(self, network: Adaptor, model: Model, batch: Batch) -> Sums:
         block = Block(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
-        hidden = hidden_states(network, model, block, self.recompute)
+        since = Places.of_block(self.config, block).positions[..., None] - batch.anchors[:, None]
+        hidden = hidden_states(network, model, block, self.recompute, self.jump * (since >= 0).sum(-1))
         losses, hits = next_token_losses(model, hidden, jnp.roll(batch.tokens, -1, axis=1))
         counted = block._replace(counts=batch.lengths - 1).live
+        # No real window has a jump in it.
+        counted &= ~((since >= 0) & (since < self.config.window)).any(-1)[:, : counted.shape[1]]
         run = accepted = jnp.pad(hits & counted, ((0, 0), (0, DRAFTS))).astype(jnp.int32)
         for _ in range(DRAFTS - 1):
             run *= jnp.roll(run, -1, axis=1)

@@ -89,6 +89,7 @@ class MemoryRecipe(Recipe):
     sinks: int = option(128, 1, 2**16)
     window: int = option(128, 1, 2**16)
     ratio: int = option(4, 2, 2**16)
+    reach: int | None = option(None, 4, 2**24)
     recompute: bool = True
 
 
