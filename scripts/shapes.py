@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -72,8 +72,8 @@ def params_for(method: str, models: Sequence[Model]) -> Params:
     like, (target, *small) = abstract_network(config), models
     shapes = {name: each.get_value().shape for name, each in variables(like)}
     network = for_decoding(like, lambda name: np.full(shapes[name], 0.01, BFLOAT16), target.backend, BFLOAT16)
-    if isinstance(norm := target.norm, jax.ShapeDtypeStruct):
-        everywhere = jax.NamedSharding(norm.sharding.mesh, SHARED)
+    if isinstance(target.norm, jax.ShapeDtypeStruct):
+        everywhere = cast(jax.NamedSharding, target.norm.sharding).update(spec=SHARED)
         network = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere), network
         )

@@ -44,6 +44,26 @@ def test_sparse_methods_read_what_they_read_on_the_reference(tiny_folder, tmp_pa
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("method", ["hspec", "memory"])  # DFlash reads its pages as H-Spec does.
+def test_trained_drafters_draft_as_on_the_reference(tiny_folder, tiny_drafter, backend, method):
+    """Sampled tokens depend on every draft's distribution."""
+    folder, request = (
+        tiny_folder(head_dim=64),
+        Request(prompt_token_ids=range(29), max_tokens=8, temperature=3.0, seed=1),
+    )
+    settings = SETTINGS | {
+        "drafter": tiny_drafter(method, {"head_dim": 64}, window=20),
+        "draft_length": 3,
+        "prefill_chunk": 32,
+    }
+    ours, reference = (
+        counts(Engine(folder, draft_model=folder, backend=name, **settings).generate([request]))
+        for name in (backend, "reference")
+    )
+    assert ours == reference and ours[0][1] > 0
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_streamed_history_gives_the_references_tokens(tiny_folder, backend):
     folder, request = tiny_folder(head_dim=64), Request(prompt_token_ids=list(range(50)), max_tokens=8)
     engine = Engine(folder, backend=backend, offload="always", offload_chunk=32, **SETTINGS)

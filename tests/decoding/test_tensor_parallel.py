@@ -89,6 +89,22 @@ def test_sparse_methods_read_what_they_read_on_one_device(tiny_folder, tmp_path,
     assert 0 < ours[0].stats.accepted < ours[0].stats.drafted
 
 
+@pytest.mark.parametrize(("method", "devices"), [("hspec", 7), ("dflash", 2), ("memory", 2)])
+def test_trained_drafters_draft_as_on_one_device(tiny_folder, tiny_drafter, method, devices):
+    folder, requests = tiny_folder(**AWKWARD), [Request(**ROWS[2] | {"temperature": 3.0, "max_tokens": 30})]
+    settings = {
+        "drafter": tiny_drafter(method, AWKWARD),
+        "draft_model": folder,
+        "dtype": "float32",
+        "draft_length": 3,
+    }
+    (ours,), (solo,) = (
+        Engine(folder, tensor_parallel=each, **settings).generate(requests) for each in (devices, 1)
+    )
+    assert (ours.token_ids, ours.stats.accepted) == (solo.token_ids, solo.stats.accepted)
+    assert 0 < ours.stats.accepted < ours.stats.drafted
+
+
 def test_weights_are_read_and_held_a_share_at_a_time(tiny_folder, monkeypatch):
     read, shares = Weights.read, []
 
