@@ -1,9 +1,9 @@
-"""Exact rejection sampling (Leviathan et al., arXiv:2211.17192; Chen et al., arXiv:2302.01318)."""
+"""Which drafts the target keeps. Whatever they are, the output is distributed exactly as its own."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.sampling import RowSampling, Scores, Use, draw, probabilities, round_keys, top_token
 from specjax.state import Proposal
@@ -17,35 +17,71 @@ def leading_run(flags: Bool[Array, "batch width"]) -> Int[Array, " batch"]:
 def accept(
     logits: Scores, proposal: Proposal, sampling: RowSampling, lengths: Int[Array, " batch"]
 ) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
-    """How many drafts each row keeps, and the token that follows them.
-
-    `logits` has one position more than there are drafts. Kept drafts and the following token are
-    distributed exactly as if the target had sampled them one by one.
-    """
+    """How many drafts each row keeps, and the token that follows them. `logits` has a position for that too."""
     batch, drafts = proposal.tokens.shape
     rows = jnp.arange(batch)
-    offered = jnp.arange(drafts)[None] < proposal.counts[:, None]
 
     def greedy() -> tuple[Array, Array]:
         best = top_token(logits)
-        kept = leading_run(offered & (best[:, :-1] == proposal.tokens))
+        kept = leading_run(proposal.offered & (best[:, :-1] == proposal.tokens))
         return kept, best[rows, kept]
 
     def sampled() -> tuple[Array, Array]:
         p = probabilities(logits, sampling)
-        is_draft = jax.nn.one_hot(proposal.tokens, p.shape[-1], dtype=jnp.bool_)
-        q = is_draft.astype(jnp.float32) if proposal.probs is None else proposal.probs
-        p_draft, q_draft = (jnp.where(is_draft, each, 0.0).sum(-1) for each in (p[:, :-1], q))
-        keys = round_keys(sampling, lengths, Use.ACCEPT)
-        uniforms = jax.vmap(lambda key: jax.random.uniform(key, (drafts,), jnp.float32))(keys)
-        kept = leading_run(offered & (uniforms * q_draft < p_draft))
-
-        weights = p[rows, kept]
+        kept, weights = jnp.zeros_like(lengths), p[:, 0]
         if drafts:
-            residual = jnp.maximum(weights - q[rows, kept.clip(max=drafts - 1)], 0.0)
+            keys = round_keys(sampling, lengths, Use.ACCEPT)
+            uniforms = jax.vmap(lambda key: jax.random.uniform(key, (drafts + 1,), jnp.float32))(keys)
+            kept, weights = verify_block(p, proposal, uniforms)
+            kept = jnp.where(sampling.coupled, agreeing_draws(p, proposal, sampling, lengths), kept)
             # Rounding can reject a draft where p equals q, which leaves no residual.
-            rejected = (kept < proposal.counts) & (residual.max(-1) > 0)
-            weights = jnp.where(rejected[:, None], residual, weights)
-        return kept, draw(round_keys(sampling, lengths, Use.NEXT), weights)
+            weights = jnp.where((sampling.coupled | (weights.max(-1) == 0))[:, None], p[rows, kept], weights)
+        return kept, draw(round_keys(sampling, lengths + kept, Use.NEXT), weights)
 
     return lax.cond((sampling.temperature > 0).any(), sampled, greedy)
+
+
+def verify_block(
+    p: Scores, proposal: Proposal, uniforms: Float[Array, "batch width"]
+) -> tuple[Int[Array, " batch"], Float[Array, "batch vocabulary"]]:
+    """Block verification (Sun et al., arXiv:2403.10444): the drafts kept, and weights for the next token.
+
+    A draft that fails alone is still kept if the target likes those after it well enough.
+    """
+    offered, is_draft = proposal.offered, jax.nn.one_hot(proposal.tokens, p.shape[-1], dtype=jnp.bool_)
+    q = is_draft.astype(jnp.float32)
+    if proposal.probs is not None:
+        q = jnp.where(jnp.reshape(proposal.drawn, (-1, 1, 1)), proposal.probs, q)
+    p_draft, q_draft = (jnp.where(is_draft, each, 0.0).sum(-1) for each in (p[:, :-1], q))
+
+    # A prefix survives with chance w = min(1, its parent's w times p / q).
+    gains = jnp.where(offered, jnp.log(p_draft) - jnp.log(q_draft.clip(1e-30)), -jnp.inf)
+    totals = jnp.pad(gains.cumsum(1), ((0, 0), (1, 0)))
+    survival = jnp.exp(totals - lax.cummax(totals, axis=1))
+    # With nothing drafted after it, the last prefix's residual is all of w p.
+    q = jnp.pad(jnp.where(offered[..., None], q, 0.0), ((0, 0), (0, 1), (0, 0)))
+    residuals = jnp.maximum(survival[..., None] * p - q, 0.0)
+    mass = residuals.sum(-1)
+    passed = (survival == 1) | (uniforms * (mass + 1 - survival) < mass)
+    kept = jnp.where(passed, jnp.arange(p.shape[1])[None], 0).max(1)
+    return kept, residuals[jnp.arange(len(p)), kept]
+
+
+def agreeing_draws(
+    p: Scores, proposal: Proposal, sampling: RowSampling, lengths: Int[Array, " batch"]
+) -> Int[Array, " batch"]:
+    """For coupled rows, the drafts that equal what plain decoding draws (Daliri et al., arXiv:2408.07978).
+
+    Their drafter used the same noise at each position, so the two often agree.
+    """
+    rows = jnp.arange(len(p))
+
+    def check_next(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        kept, agreeing = carry
+        own = draw(round_keys(sampling, lengths + kept, Use.NEXT), p[rows, kept])
+        agreeing &= own == jnp.take_along_axis(proposal.tokens, kept[:, None], axis=1, mode="clip")[:, 0]
+        kept += agreeing.astype(jnp.int32)
+        return kept, agreeing & (kept < proposal.counts)
+
+    start = jnp.zeros_like(lengths), sampling.coupled & (proposal.counts > 0)
+    return lax.while_loop(lambda carry: carry[1].any(), check_next, start)[0]

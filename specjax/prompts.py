@@ -27,7 +27,7 @@ def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
         horizons=zeros,
         cached=zeros,
         sampling=for_rows(Sampling(), capacity.batch),
-        allowance=Allowance(zeros + MAX_DRAFTS, zeros + MAX_DRAFTS, seeded=zeros == 0),
+        allowance=Allowance(zeros + MAX_DRAFTS, zeros + MAX_DRAFTS),
         placement=jax.tree.map(lambda row: jnp.zeros((capacity.batch, *row.shape[1:]), row.dtype), nowhere),
         kv=decoder.store.allocate(params.target, capacity),
         drafter=None if decoder.drafter is None else decoder.drafter.init(params, capacity),

@@ -31,6 +31,7 @@ class Sampling:
     repetition_penalty: ArrayLike = 1.0
     seed: ArrayLike = 0  # A single seed is the first row's, and gives each other row a seed of its own.
     ignore_eos: ArrayLike = False
+    coupled: ArrayLike = False  # A seed then gives plain decoding's tokens, whatever is drafted.
 
 
 @pytree
@@ -44,6 +45,7 @@ class RowSampling:
     repetition_penalty: Float[Array, " batch"]
     seed: Int[Array, " batch"]
     ignore_eos: Bool[Array, " batch"]
+    coupled: Bool[Array, " batch"]
 
 
 def for_rows(sampling: Sampling, batch: int) -> RowSampling:
@@ -61,11 +63,12 @@ def for_rows(sampling: Sampling, batch: int) -> RowSampling:
         repetition_penalty=spread(sampling.repetition_penalty, jnp.float32),
         seed=seed if jnp.ndim(sampling.seed) else seed + strides,
         ignore_eos=spread(sampling.ignore_eos, jnp.bool_),
+        coupled=spread(sampling.coupled, jnp.bool_),
     )
 
 
 class Use(enum.IntEnum):
-    """What a round draws at random. Draft `i` uses `DRAFT + i`."""
+    """What a round draws at random. Draft `i` uses `DRAFT + i`, and `NEXT` goes by its token's position."""
 
     ACCEPT = 0
     NEXT = 1

@@ -28,7 +28,6 @@ class Allowance:
 
     drafts: Int[Array, " batch"]
     ahead: Int[Array, " batch"]  # drafts for the next round, made during this one's verification
-    seeded: Bool[Array, " batch"]  # whether a row's lengths must not depend on the other rows
 
 
 @pytree
@@ -117,6 +116,11 @@ class Proposal:
     entropies: Float[Array, "batch drafts"] | None = None  # of the drafting model, before any filter
     importance: Float[Array, "batch context"] | None = None  # the attention that the drafts gave each token
     mix: Mix | None = None  # None has every active row verified
+    drawn: Bool[Array, " batch"] | bool = True  # the rows that `probs` speak for
+
+    @property
+    def offered(self) -> Bool[Array, "batch drafts"]:
+        return jnp.arange(self.tokens.shape[1])[None] < self.counts[:, None]
 
     def first(self, drafts: int) -> "Proposal":
         probs = None if self.probs is None else self.probs[:, :drafts]

@@ -19,8 +19,7 @@ from specjax_kernels import PAGE_SIZE
 
 SHAPES = ((1, 1), (9, 3), (9, 9))  # a compiled width, and the live tokens in each row of it
 SWEEPS = 5
-# The larger batch, and the keys of the longest pass: enough of each to show beside the weights. One calibration
-# serves every batch size, or a seeded request's lengths would depend on it.
+# The larger batch, and the keys of the longest pass: enough of each to show beside the weights.
 ON_A_CPU, ON_AN_ACCELERATOR = (4, 2**12), (64, 2**17)
 
 

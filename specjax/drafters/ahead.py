@@ -69,7 +69,7 @@ class RunAhead(Drafter):
 
         def keys(index: Int[Array, " batch"]) -> Key[Array, " batch"]:
             # The guess shares the target's noise, which makes it likelier to hold and changes no output.
-            guessing = round_keys(state.sampling, state.lengths, Use.NEXT)
+            guessing = round_keys(state.sampling, hoped - 1, Use.NEXT)
             return jnp.where(index == 0, guessing, draft_keys(state, hoped, index - 1))
 
         # Written to a copy of the tokens, which the verifier never sees.

@@ -62,5 +62,6 @@ def draw_draft(
 def draft_keys(
     state: State, lengths: Int[Array, " batch"], index: Int[Array, " batch"]
 ) -> Key[Array, " batch"]:
-    """For a draft of the round that starts at `lengths`."""
-    return round_keys(state.sampling, lengths, index + Use.DRAFT.value)
+    """For a draft of the round that starts at `lengths`. A coupled row shares the target's noise."""
+    own = round_keys(state.sampling, lengths, index + Use.DRAFT.value)
+    return jnp.where(state.sampling.coupled, round_keys(state.sampling, lengths + index, Use.NEXT), own)

@@ -7,7 +7,7 @@ import math
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -118,7 +118,7 @@ class Controller:
 
     def __init__(self, batch: int, width: int | None, link_speed: float | None) -> None:
         self._batch, self._fixed_width, self._times = batch, width, Times()
-        self._chooser = WidthChooser(self._times)
+        self.chooses_lengths, self._chooser = width is None, WidthChooser(self._times)
         self._gate = None if link_speed is None else OverlapGate(self._times, link_speed)
         self._host_bytes = 0.0  # in the last round
         self._planned = Workload(0, 0, 0), 0, 0
@@ -128,14 +128,9 @@ class Controller:
         workload = Workload.of(len(jobs), tokens, self._host_bytes)
         width = self._chooser.choose(workload) if self._fixed_width is None else self._fixed_width
         ahead = self._gate.grant(workload, width, self._host_bytes) if self._gate else MAX_DRAFTS
-        if self._fixed_width is None and all(job.is_seeded for job in jobs.values()):
-            width = STEADY_WIDTH
         self._planned = workload, width, ahead
         caps: Any = [np.full(self._batch, each, np.int32) for each in (width, ahead)]
-        seeded = np.array([row in jobs and jobs[row].is_seeded for row in range(self._batch)])
-        if self._fixed_width is None:  # Sampled tokens depend on the width, and a seed must repeat them.
-            caps[0][seeded] = STEADY_WIDTH
-        return Allowance(caps[0], caps[1], cast(Any, seeded))
+        return Allowance(*caps)
 
     def record(self, rounds: Sequence[Info], seconds: float) -> None:
         if not rounds:

@@ -38,12 +38,8 @@ class Job:
         self._text, self._outbox = text, outbox
         self._first_token_time = 0.0
 
-    @property
-    def is_seeded(self) -> bool:
-        """Whether it draws at random, and must draw the same next time."""
-        return self.request.seed is not None and self.request.temperature > 0
-
-    def sampling(self, default_seed: int) -> Sampling:
+    def sampling(self, default_seed: int, lengths_vary: bool) -> Sampling:
+        """Where clocks or other rows decide the drafts, only coupling lets a seed repeat its tokens."""
         request = self.request
         return Sampling(
             temperature=request.temperature,
@@ -53,6 +49,7 @@ class Job:
             repetition_penalty=request.repetition_penalty,
             seed=default_seed if request.seed is None else int(request.seed) % 2**32,
             ignore_eos=request.ignore_eos,
+            coupled=lengths_vary and request.seed is not None,
         )
 
     def abort(self) -> None:

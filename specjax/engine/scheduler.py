@@ -92,9 +92,9 @@ class Scheduler:
             if placement is None:
                 return
             self.running[row] = self.waiting.popleft()
-            self.runner.admit(
-                row, job.prompt, job.horizon, job.sampling(self._seeds.getrandbits(32)), placement
-            )
+            lengths_vary = self.controller.chooses_lengths or self.runner.decoder.controller is not None
+            sampling = job.sampling(self._seeds.getrandbits(32), lengths_vary)
+            self.runner.admit(row, job.prompt, job.horizon, sampling, placement)
 
     def _release(self, row: int) -> None:
         del self.running[row]

@@ -59,9 +59,6 @@ class AdaptiveLength:
     def restart(self, state: State, rows: Int[Array, " rows"], work: RoundWork) -> State:
         """For rows that hold new requests."""
         new = jnp.zeros(len(state.tokens), jnp.bool_).at[rows].set(True)
-        # Prefill is not told which rows have seeds.
-        allowance = dataclasses.replace(state.allowance, seeded=state.allowance.seeded | new)
-        state = dataclasses.replace(state, allowance=allowance)
         return self._choose(state, new, self.prior(len(new)), work)
 
     def observe(self, state: State, proposal: Proposal, info: Info, work: RoundWork) -> State:
@@ -72,9 +69,7 @@ class AdaptiveLength:
             jax.vmap(jnp.where), jax.tree.map(lambda _: changed, beliefs), beliefs, state.schedule.beliefs
         )
         tokens = 1 + jnp.cumsum(jnp.cumprod(self.chances(beliefs), axis=1), axis=1)
-        # Sampled tokens depend on the lengths, so a row that a seed must repeat plans as if it were alone.
-        alone = state.allowance.seeded & (state.sampling.temperature > 0)
-        rows = jnp.where(alone, 1, state.active.sum().clip(1)).astype(jnp.float32)[:, None]
+        rows = state.active.sum().clip(1).astype(jnp.float32)
         seconds = self.costs.seconds(work(jnp.arange(1.0, self.max_drafts + 1, dtype=jnp.float32)[None]), rows)
         lengths = 1 + (seconds / tokens).argmin(1).astype(jnp.int32)
         return dataclasses.replace(state, schedule=Choice(beliefs, lengths))

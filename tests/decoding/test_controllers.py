@@ -2,14 +2,12 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import specjax
 from specjax import AcceptanceLength, Costs, Decoder, EntropyLength, Info, Params, Proposal, WindowDrafter
-from specjax.prompts import prefill_chunk
 from tests.helpers import pad, prefill
 
 
@@ -63,18 +61,3 @@ def test_a_length_maximises_expected_tokens_over_the_batchs_cost(tiny, rows):
     speeds = (1 - 0.9 ** (drafts + 1)) / 0.1 / (drafts * draft + verification)
     assert decoder.schedule.plan(state)[:rows].tolist() == (1 + speeds.argmax(1)).tolist()
     assert len(set(speeds.argmax(1))) == rows
-
-
-def test_a_sampled_row_that_joins_a_batch_plans_its_first_round_as_if_alone(tiny):
-    """The engine says which rows have seeds only when it decodes, so prefill finds the last request's flag."""
-    costs, params = Costs(per_pass=1.0, per_token=0.01, per_key=0.05, per_pair=0.001), Params(tiny())
-    decoder, prompts = Decoder(WindowDrafter(4, 0.0), AcceptanceLength(costs=costs)), pad([[1] * 60] * 4)
-    greedy, alone = (
-        prefill(decoder, params, *prompts, specjax.Sampling(temperature=each), max_tokens=4)
-        for each in (0.0, 1.0)
-    )
-    stale = dataclasses.replace(
-        alone, allowance=dataclasses.replace(alone.allowance, seeded=jnp.zeros(4, bool))
-    )
-    joined, _ = jax.jit(prefill_chunk, static_argnums=4)(decoder, params, stale, jnp.array([0]), 1)
-    assert joined.schedule.lengths[0] == alone.schedule.lengths[0] != greedy.schedule.lengths[0]

@@ -1,6 +1,7 @@
 """Sampled output is distributed exactly as the target's, whatever drafts it."""
 
 import dataclasses
+import functools
 import itertools
 
 import jax
@@ -138,6 +139,42 @@ def test_the_acceptance_rate_is_the_overlap_of_the_two_distributions():
     )
     assert np.mean(np.asarray(kept)) == pytest.approx(np.minimum(p, q).sum(), abs=0.01)
     np.testing.assert_allclose(np.bincount(np.where(kept, drafts[:, 0], following)) / rows, p, atol=0.01)
+
+
+@pytest.mark.parametrize("counts", [[3], [0, 1, 2, 3]], ids=["full", "ragged"])
+def test_block_verification_keeps_more_than_the_token_wise_rule(counts):
+    """Neither distribution depends on the text, so that rule's mean is a geometric sum."""
+    p, q, rows = np.array([0.2, 0.5, 0.3]), np.array([0.5, 0.2, 0.3]), 40_000
+    drafts = np.random.default_rng(0).choice(3, (rows, 3), p=q).astype(np.int32)
+    counts = np.resize(np.array(counts, np.int32), rows)
+    proposal = specjax.Proposal(drafts, counts, np.tile(q.astype(np.float32), (rows, 3, 1)))
+    logits, sampling = np.tile(np.log(p, dtype=np.float32), (rows, 4, 1)), Sampling(temperature=1.0)
+    kept, _ = jax.device_get(jax.jit(accept)(logits, proposal, for_rows(sampling, rows), counts))
+
+    def survival(block):
+        return functools.reduce(lambda w, token: min(1, w * p[token] / q[token]), block, 1.0)
+
+    assert (kept <= counts).all()
+    for count in set(counts.tolist()):
+        blocks = [list(each) for n in range(count) for each in itertools.product(range(3), repeat=n + 1)]
+        block_wise = sum(q[each].prod() * survival(each) for each in blocks)
+        token_wise = sum(np.minimum(p, q).sum() ** (n + 1) for n in range(count))
+        assert kept[counts == count].mean() == pytest.approx(block_wise, abs=0.03)
+        assert count < 2 or kept[counts == count].mean() > token_wise + 0.02
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft"])
+def test_coupled_rows_get_plains_tokens_beside_rows_that_do_not(unlike, method):
+    coupled = np.arange(BATCH) % 2 == 0
+    plain, drafted = (
+        run(each, unlike, [PROMPT] * BATCH, LENGTH, coupled=coupled, **SETTINGS["top-p"])
+        for each in ("plain", method)
+    )
+    same = np.asarray(plain.tokens == drafted.tokens).all(1)
+    assert same[coupled].all()
+    assert not same[~coupled].all()
+    accepted = np.asarray(drafted.accepted)
+    assert accepted[coupled].sum() > 0.7 * accepted[~coupled].sum() > 0
 
 
 @settings(max_examples=100)

@@ -138,9 +138,11 @@ def test_one_pass_serves_drafting_and_verifying_rows_at_lengths_of_their_own(par
 
 
 @pytest.mark.parametrize("method", ["sparsespec-l", "aspire"])
-def test_a_seeded_row_does_not_depend_on_the_others(params, method):
-    sample = functools.partial(run, SPARSE[method], params, max_tokens=100, temperature=1.0, seed=np.arange(4))
-    assert outputs(sample(RAGGED))[3] == outputs(sample([[], [], [], PROMPT]))[3]
+def test_a_coupled_row_gets_plains_tokens_whatever_its_controller_does(params, method):
+    sample = functools.partial(
+        run, params=params, prompts=RAGGED, max_tokens=100, temperature=1.0, coupled=True
+    )
+    assert outputs(sample(SPARSE[method])) == outputs(sample("plain"))
 
 
 def dustin(tokens):

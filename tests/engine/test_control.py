@@ -9,7 +9,7 @@ import pytest
 from specjax.engine.control import Controller
 from specjax.state import Info
 
-JOBS = {0: SimpleNamespace(prompt=[0] * 1000, output=[], is_seeded=False)}
+JOBS = {0: SimpleNamespace(prompt=[0] * 1000, output=[])}
 LINK = 1e9
 
 

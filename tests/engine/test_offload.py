@@ -54,7 +54,7 @@ def test_specstream_gives_plains_tokens_at_every_width_and_frees_all(plain, spec
     assert not compilations
 
 
-def test_a_seeded_request_repeats_whatever_width_the_others_get(specstream, monkeypatch):
+def test_a_seeded_request_repeats_whatever_width_it_gets(specstream, monkeypatch):
     seeded, results = ids([1, 2, 3], temperature=1.0, seed=42, max_tokens=40), []
     specstream.warm_up()
     for width in (1, 7):
