@@ -10,6 +10,7 @@ held_out: 40
 epochs: 1
 batch_size: 1
 learning_rate: 1.2e-3
+dtype: float32  # faster on a CPU that has no bfloat16 instructions
 evaluate_every: 250
 
 anchors: 96

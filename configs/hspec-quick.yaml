@@ -10,6 +10,7 @@ held_out: 12
 steps: 240
 batch_size: 1
 learning_rate: 1.5e-3
+dtype: float32  # faster on a CPU that has no bfloat16 instructions
 evaluate_every: 80
 
 anchors: 96

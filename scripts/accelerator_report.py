@@ -141,6 +141,8 @@ def time_rounds(method: str, models: Sequence[Model], context: int, **settings: 
 
 def time_steps(models: Sequence[Model], scale: Scale) -> Iterator[dict[str, Any]]:
     for preset in PRESETS.values():
+        if preset.is_automatic:  # Its rounds are those of the others.
+            continue
         if preset.is_trained and importlib.util.find_spec("flax") is None:
             print(f"Leaving out {preset.name}, which needs Flax.", file=sys.stderr)
             continue

@@ -102,13 +102,13 @@ def reader(config: ModelConfig, fill: Callable[[tuple[int, ...]], np.ndarray]) -
     return lambda name, *slices: fill(shapes[name])[slices]
 
 
-def random_model(config: ModelConfig, backend: Backend) -> Model:
+def random_model(config: ModelConfig, backend: Backend, int8: bool = False) -> Model:
     noise = (0.02 * np.random.default_rng(0).standard_normal(1_000_003)).astype(BFLOAT16)
 
     def fill(size: tuple[int, ...]) -> np.ndarray:
         return np.resize(noise, size) if len(size) > 1 else np.ones(size, BFLOAT16)
 
-    return build_model(reader(config, fill), Split(config), BFLOAT16, backend)
+    return build_model(reader(config, fill), Split(config), BFLOAT16, backend, int8)
 
 
 def abstract_model(split: Split, backend: Backend, whole: jax.sharding.Mesh) -> Model:

@@ -105,7 +105,7 @@ def memory_methods(pair: Params, folders: Sequence[Path]) -> dict[str, tuple[Dec
         each.name: open_drafter(each).read(checkpoint, small.dtype, small.backend, 1) for each in folders
     }
     config = adaptors[folders[0].name].config
-    copied = MemoryTask(config, recompute=False).first_values(checkpoint.open_weights())
+    copied = MemoryTask(config, recompute=False).copied(checkpoint.open_weights(), [])
     for name, ratio in (
         ("untrained", config.ratio),
         ("sinks and window", CONTEXT),

@@ -9,6 +9,7 @@ from specjax.drafters import (
     MemoryDrafter,
     ModelDrafter,
     NgramDrafter,
+    OneOf,
     RunAhead,
     TopPageDrafter,
     TopTokenDrafter,
@@ -25,11 +26,13 @@ from specjax.networks.folder import load_drafter
 from specjax.rounds import draft, step, verify
 from specjax.sampling import Sampling
 from specjax.schedules import AcceptanceLength, EntropyLength, FixedLength
+from specjax.schedules.auto import AutoLength
 from specjax.state import Info, Params, Proposal, Span, State
 from specjax.text.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
     "AcceptanceLength",
+    "AutoLength",
     "BlockDrafter",
     "Capacity",
     "Completion",
@@ -46,6 +49,7 @@ __all__ = [
     "Model",
     "ModelDrafter",
     "NgramDrafter",
+    "OneOf",
     "Params",
     "Proposal",
     "Request",

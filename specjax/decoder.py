@@ -13,8 +13,8 @@ from specjax.kv.paged import Reading
 from specjax.kv.placement import Capacity, Compression
 from specjax.kv.store import ResidentKV
 from specjax.models.config import ModelConfig
-from specjax.schedules import FixedLength, Schedule
-from specjax.schedules.adaptive import NARROW, AdaptiveLength
+from specjax.schedules.base import LearningSchedule, Schedule
+from specjax.schedules.fixed import FixedLength
 from specjax.state import Params, Proposal, Span, State
 from specjax.structs import part
 
@@ -44,6 +44,10 @@ class Drafter(Observer):
     Subclass it as a frozen dataclass. Only `propose` is required.
     """
 
+    description: ClassVar[str] = "the drafter"
+    can_pause: ClassVar[bool] = True  # it keeps up through rounds in which it is not asked
+    needs_choice: ClassVar[bool] = False  # the schedule must say which of its parts drafts
+
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
@@ -72,6 +76,10 @@ class Drafter(Observer):
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         """For each draft, and once a round. Controllers weigh it against the tokens that they expect."""
         return Work(), Work()
+
+    def backlog(self, params: Params, state: State) -> Float[Array, " batch"]:
+        """Tokens that it must read before it can draft, or infinity where it never can."""
+        return jnp.zeros(len(state.tokens), jnp.float32)
 
 
 @part
@@ -105,6 +113,8 @@ class Decoder:
             raise SpecjaxError(f"a store such as StreamedKV() was expected, not {self.store!r}")
         if not isinstance(self.verifier, Verifier):
             raise SpecjaxError(f"a verifier such as SparseVerifier(...) was expected, not {self.verifier!r}")
+        if self.drafter is not None and self.drafter.needs_choice != getattr(self.schedule, "chooses", False):
+            raise SpecjaxError("OneOf and AutoLength work only together: the second chooses for the first")
         if self.needs_resident_kv and not self.store.is_resident:
             raise SpecjaxError(
                 "this method reads the target's cache in place, so its history cannot be streamed"
@@ -128,8 +138,8 @@ class Decoder:
         return (self.verifier,) if self.drafter is None else (self.verifier, self.drafter)
 
     @property
-    def controller(self) -> AdaptiveLength | None:
-        return self.schedule if self.max_drafts and isinstance(self.schedule, AdaptiveLength) else None
+    def controller(self) -> LearningSchedule | None:
+        return self.schedule if self.max_drafts and isinstance(self.schedule, LearningSchedule) else None
 
     @property
     def needs_resident_kv(self) -> bool:
@@ -148,6 +158,7 @@ class Decoder:
         tapped = () if self.drafter is None else self.drafter.tapped_layers(params)
         return Reading(watched=self.watched_layers(params.target.config), tapped=tapped)
 
-    def compiled_widths(self, drafts: int) -> tuple[int, ...]:
-        """A controller's short rounds must not pay for its longest."""
-        return (NARROW, drafts) if self.controller and drafts > 2 * NARROW else (drafts,)
+    def compiled_widths(self, batch: int, drafts: int) -> tuple[int, ...]:
+        """A controller's short rounds must not pay for its longest. Width 0 skips the drafter too."""
+        narrower = self.controller.narrower_widths(batch) if self.controller else ()
+        return (*(width for width in narrower if width < drafts), drafts)

@@ -5,7 +5,7 @@ import difflib
 import math
 import numbers
 import reprlib
-import typing
+import types
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -33,7 +33,8 @@ def choice(default: str | None, *choices: str) -> Any:
 def scalar_types(cls: type) -> dict[str, type | None]:
     """Each field's type if it is a plain scalar, optional or not."""
     options = {
-        field.name: set(typing.get_args(field.type) or [field.type]) for field in dataclasses.fields(cls)
+        field.name: set(field.type.__args__ if isinstance(field.type, types.UnionType) else [field.type])
+        for field in dataclasses.fields(cls)
     }
     alone = {name: kinds - {type(None)} for name, kinds in options.items()}
     return {name: next((kind for kind in KINDS if kinds == {kind}), None) for name, kinds in alone.items()}

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
+
 from specjax.attention.sparse import SparseVerifier
 from specjax.calibration.results import Calibration, Retrieval
 from specjax.costs import Costs
@@ -16,6 +18,7 @@ from specjax.drafters import (
     MemoryDrafter,
     ModelDrafter,
     NgramDrafter,
+    OneOf,
     RunAhead,
     TopPageDrafter,
     TopTokenDrafter,
@@ -25,6 +28,7 @@ from specjax.errors import SpecjaxError
 from specjax.fields import check_keys
 from specjax.schedules import AcceptanceLength, EntropyLength, FixedLength
 from specjax.schedules.adaptive import NARROW, AdaptiveLength
+from specjax.schedules.auto import AutoLength
 from specjax.schedules.base import WIDTHS
 from specjax.settings import Settings
 
@@ -42,6 +46,7 @@ class Preset:
     calibrated: tuple[str, ...] = ()  # the fields of a `Calibration` that it reads
     offload: str = "never"  # unless the settings say otherwise
     measures_width: bool = False  # the engine lowers the schedule's length as its clock advises
+    is_automatic: bool = False  # it settles for itself what the settings leave open
 
     def needs(self, settings: Settings) -> list[str]:
         """The fields to calibrate, less those that the settings make needless."""
@@ -56,6 +61,9 @@ class Preset:
             raise SpecjaxError(
                 f"method {self.name!r} reads the whole cache in place on the device; set offload=never"
             )
+        # Only the CPU has an int8 kernel of ours, and float32 is asked for to rule out rounding.
+        if self.is_automatic and jax.default_backend() == "cpu" and settings.dtype == "bfloat16":
+            settings = replace(settings, int8=settings.int8 or "drafter")
         return settings if "page_size" in given else replace(settings, page_size=decoder.page_size)
 
 
@@ -131,11 +139,31 @@ PRESETS = {
 }
 
 
-def choose_preset(method: str | None, has_draft_model: bool, trained_for: str | None = None) -> Preset:
+def automatic(best: Preset) -> Preset:
+    """`auto`, where `best` is the method that uses all of the weights at hand."""
+
+    def build(settings: Settings, calibration: Calibration) -> Decoder:
+        own = best.build(settings, calibration).drafter
+        own = replace(own, lazy=True) if isinstance(own, ModelDrafter) else own
+        drafters = [] if own is None or isinstance(own, NgramDrafter) else [own]
+        if settings.self_draft == "always":
+            drafters.append(TopTokenDrafter(**budget(settings)))
+        return Decoder(OneOf(tuple(drafters)), AutoLength())
+
+    return replace(best, name="auto", build=build, is_automatic=True)
+
+
+PRESETS["auto"] = automatic(PRESETS["draft"])
+
+
+def choose_preset(settings: Settings, has_draft_model: bool, trained_for: str | None = None) -> Preset:
     """`trained_for` is the method of the trained drafter, if one is given."""
-    if method is None:
-        method = trained_for or ("draft" if has_draft_model else "plain")
+    method = settings.method or "auto"
     check_keys([method], PRESETS, "method")
+    if method == "auto":
+        best = replace(settings, method=trained_for or ("draft" if has_draft_model else "ngram"))
+        preset = choose_preset(best, has_draft_model, trained_for)
+        return automatic(preset) if settings.draft_length is None else preset
     if trained_for is None and PRESETS[method].is_trained:
         raise SpecjaxError(f"method {method!r} needs --drafter; make one with `specjax train {method}`")
     if trained_for not in (None, method):

@@ -10,7 +10,8 @@ from specjax.decoder import Decoder
 from specjax.kv.allocator import Allocator
 from specjax.kv.placement import Capacity, Placement
 from specjax.models.transformer import Block, unembed
-from specjax.rounds import commit, observe, round_work
+from specjax.prices import CORRECTIONS
+from specjax.rounds import commit, observe
 from specjax.sampling import RowSampling, Sampling, for_rows
 from specjax.schedules.base import MAX_DRAFTS
 from specjax.state import Allowance, Info, Params, Span, State, no_drafts, read_tokens
@@ -19,6 +20,7 @@ from specjax.state import Allowance, Info, Params, Span, State, no_drafts, read_
 def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
     zeros = jnp.zeros(capacity.batch, jnp.int32)
     nowhere = Allocator(decoder.store, capacity).nowhere()
+    schedule = decoder.controller and decoder.controller.init(decoder, capacity.batch)
     return State(
         tokens=jnp.zeros((capacity.batch, capacity.context), jnp.int32),
         lengths=zeros,
@@ -27,11 +29,11 @@ def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
         horizons=zeros,
         cached=zeros,
         sampling=for_rows(Sampling(), capacity.batch),
-        allowance=Allowance(zeros + MAX_DRAFTS, zeros + MAX_DRAFTS),
+        allowance=Allowance(zeros + MAX_DRAFTS, zeros + MAX_DRAFTS, jnp.zeros(CORRECTIONS, jnp.float32)),
         placement=jax.tree.map(lambda row: jnp.zeros((capacity.batch, *row.shape[1:]), row.dtype), nowhere),
         kv=decoder.store.allocate(params.target, capacity),
         drafter=None if decoder.drafter is None else decoder.drafter.init(params, capacity),
-        schedule=decoder.controller and decoder.controller.init(capacity.batch),
+        schedule=schedule,
         verifier=decoder.verifier.init(params, capacity),
     )
 
@@ -82,6 +84,6 @@ def prefill_chunk(
     kept = jnp.minimum(counts, state.lengths[rows] - starts)
     state = replace(state, kv=decoder.store.keep(params.target, kv, placement, starts, kept))
     if decoder.controller:
-        state = decoder.controller.restart(state, rows, round_work(decoder, params, state))
+        state = decoder.controller.restart(decoder, params, state, rows)
     span = Span(rows, block.tokens, starts, counts, is_prompt=True, queries=queries, features=features)
     return observe(decoder, params, state, span), info

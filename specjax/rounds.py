@@ -4,49 +4,67 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from specjax.acceptance import accept, leading_run
 from specjax.attention.packing import Packing
-from specjax.costs import Work
 from specjax.decoder import Decoder
 from specjax.models.transformer import Block, unembed
 from specjax.sampling import Scores, penalize
-from specjax.schedules.adaptive import RoundWork
 from specjax.state import Info, Params, Proposal, Span, State, no_drafts, read_tokens, write_tokens
 
 
 def step(decoder: Decoder, params: Params, state: State) -> tuple[State, Info]:
     """Adds tokens to every active row, or in a mix to some. Donate `state` under `jit`, or its KV is copied."""
-    return verify(decoder, params, *draft(decoder, params, state))
+    state, wanted = plan(decoder, params, state)
+
+    def one_round(width: int, state: State) -> tuple[State, Info]:
+        return verify(decoder, params, *propose(decoder, params, state, wanted, width))
+
+    *narrower, widest = decoder.compiled_widths(len(wanted), decoder.max_drafts)
+    state, info = at_least(wanted.max(), (0, widest) if 0 in narrower else (widest,), one_round, state)
+    return state, replace(info, decision=decoder.controller.decision(state) if decoder.controller else None)
 
 
 def draft(decoder: Decoder, params: Params, state: State) -> tuple[State, Proposal]:
     """Asks the drafter for as many tokens as the schedule wants and each row has room for."""
-    if decoder.drafter is None or decoder.max_drafts == 0:
-        return state, no_drafts(len(state.tokens))
-    wanted = jnp.minimum(decoder.schedule.plan(state), room_for_drafts(state))
-    wanted = jnp.minimum(wanted, state.allowance.drafts)
-    return decoder.drafter.propose(params, state, wanted, decoder.max_drafts)
+    return propose(decoder, params, *plan(decoder, params, state), decoder.max_drafts)
+
+
+def plan(decoder: Decoder, params: Params, state: State) -> tuple[State, Int[Array, " batch"]]:
+    if decoder.max_drafts == 0:
+        return state, jnp.zeros_like(state.lengths)
+    if decoder.controller:
+        state = decoder.controller.prepare(decoder, params, state)
+    return state, jnp.minimum(decoder.schedule.plan(state), state.room_for_drafts).clip(
+        max=state.allowance.drafts
+    )
+
+
+def propose(
+    decoder: Decoder, params: Params, state: State, wanted: Int[Array, " batch"], width: int
+) -> tuple[State, Proposal]:
+    if decoder.drafter is None or width == 0:
+        return state, no_drafts(len(wanted))
+    return decoder.drafter.propose(params, state, wanted, width)
 
 
 def verify(decoder: Decoder, params: Params, state: State, proposal: Proposal) -> tuple[State, Info]:
     """Runs the target once over the drafts, and commits those that it accepts and one token more."""
-    drafts, due = proposal.tokens.shape[1], state.active if proposal.mix is None else proposal.mix.verifying
-    proposal = replace(proposal, counts=jnp.minimum(proposal.counts.clip(0, drafts), room_for_drafts(state)))
+    (batch, drafts), mix = proposal.tokens.shape, proposal.mix
+    due = state.active if mix is None else mix.verifying
+    proposal = replace(proposal, counts=jnp.minimum(proposal.counts.clip(0, drafts), state.room_for_drafts))
     state = replace(state, tokens=write_tokens(state.tokens, state.lengths, proposal.tokens, proposal.counts))
 
     def within(width: int, state: State) -> tuple[State, Info]:
-        state, info = run_target(decoder, params, state, proposal.first(width), due)
-        return state, replace(info, tokens=jnp.pad(info.tokens, ((0, 0), (0, drafts - width))))
+        return run_target(decoder, params, state, proposal.first(width), due)
 
-    longest = jnp.where(due, proposal.counts, 0).max()
-    state, info = at_least(longest, decoder.compiled_widths(drafts), within, state)
+    widths = [width for width in decoder.compiled_widths(batch, drafts) if width or not drafts]
+    state, info = at_least(jnp.where(due, proposal.counts, 0).max(), widths, within, state)
     if decoder.controller:
-        state = decoder.controller.observe(state, proposal, info, round_work(decoder, params, state))
+        state = decoder.controller.observe(decoder, params, state, proposal, info)
     return state, info
 
 
@@ -56,10 +74,15 @@ def at_least(
     """Runs at the first width that is enough. Loops of one turn or none, unlike branches, never copy the KV."""
     if len(widths) == 1:
         return run(widths[0], state)
+
+    def padded(width: int, state: State) -> tuple[State, Info]:
+        state, info = run(width, state)
+        return state, replace(info, tokens=jnp.pad(info.tokens, ((0, 0), (0, widths[-1] - width))))
+
     result = state, Info.idle(len(state.tokens), widths[-1] + 1)
     for too_few, width in itertools.pairwise([-1, *widths]):
         turns = ((needed > too_few) & (needed <= width)).astype(jnp.int32)
-        result = lax.fori_loop(0, turns, lambda _, carry, width=width: run(width, carry[0]), result)
+        result = lax.fori_loop(0, turns, lambda _, carry, width=width: padded(width, carry[0]), result)
     return result
 
 
@@ -105,11 +128,6 @@ def run_target(
     return state, replace(info, kv_bytes_read=read, host_bytes_read=from_host, drafting=drafting)
 
 
-def room_for_drafts(state: State) -> Int[Array, " batch"]:
-    """A round also emits the target's own token, so drafts never pass a row's limit or its pages."""
-    return jnp.where(state.active, state.limits - state.lengths - 1, 0)
-
-
 def commit(
     params: Params, state: State, logits: Scores, proposal: Proposal, live: Bool[Array, " batch"]
 ) -> tuple[State, Info]:
@@ -136,11 +154,3 @@ def observe(decoder: Decoder, params: Params, state: State, span: Span) -> State
     for observer in decoder.observers:
         state = observer.observe(params, state, span)
     return state
-
-
-def round_work(decoder: Decoder, params: Params, state: State) -> RoundWork:
-    assert decoder.drafter is not None
-    works = decoder.drafter.drafting_work(params, state.lengths)
-    each, once = jax.tree.map(lambda amount: jnp.broadcast_to(amount, state.lengths.shape)[:, None], works)
-    keys = state.lengths.astype(jnp.float32)[:, None]
-    return lambda drafts: Work.of_pass(drafts + 1, keys).plus(once).plus(each, drafts)

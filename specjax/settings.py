@@ -23,8 +23,10 @@ class Settings:
     refresh: bool = True
     refresh_layer: int | None = None
     synchronized: bool = False
+    self_draft: str = choice("auto", "auto", "always", "never")
     calibration: str | None = None
     dtype: str = "bfloat16"
+    int8: str | None = choice(None, "none", "drafter", "all")
     backend: str = "auto"
     tensor_parallel: int = option(1, 1)
     batch_size: int = option(1, 1, 4096)
@@ -39,6 +41,11 @@ class Settings:
     host_kv_bytes: int | None = option(None, 0)
     full_restore: bool = False
     overlap: str = choice("auto", "auto", "always", "never")
+
+    @property
+    def rounded(self) -> tuple[bool, bool]:
+        """Whether the target's weights are int8, and whether a draft model's are."""
+        return self.int8 == "all", self.int8 in ("drafter", "all")
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -24,10 +24,11 @@ class Params:
 
 @pytree
 class Allowance:
-    """Caps on each row's drafting, which an engine sets between calls from what it has measured."""
+    """What an engine has measured, which it sets between calls: caps on each row's drafting, and prices."""
 
     drafts: Int[Array, " batch"]
     ahead: Int[Array, " batch"]  # drafts for the next round, made during this one's verification
+    corrections: Float[Array, " prices"]  # the logarithms of measured over predicted prices
 
 
 @pytree
@@ -56,6 +57,11 @@ class State:
     def active(self) -> Bool[Array, " batch"]:
         """Rows that are past prefill and have not ended."""
         return (self.lengths > self.prompt_lengths) & (self.lengths < self.limits)
+
+    @property
+    def room_for_drafts(self) -> Int[Array, " batch"]:
+        """A round also emits the target's own token, so drafts never pass a row's limit or its pages."""
+        return jnp.where(self.active, self.limits - self.lengths - 1, 0)
 
 
 @pytree
@@ -128,6 +134,18 @@ class Proposal:
 
 
 @pytree
+class Decision:
+    """Which drafter each row was given in a round, and on what grounds."""
+
+    sources: Int[Array, " batch"]
+    chances: Float[Array, "batch sources"]  # that a source's first draft is accepted
+    backlogs: Float[Array, "batch sources"]
+    speedups: Float[Array, " sources"]  # forecast, had every row drafted with that source
+    cost: Float[Array, ""]  # predicted for the round as it ran; 0 if it also read a backlog
+    gradient: Float[Array, " prices"]  # of that cost, by the allowance's corrections
+
+
+@pytree
 class Info:
     """What one round did. Each row gained its first `emitted` tokens."""
 
@@ -137,6 +155,7 @@ class Info:
     kv_bytes_read: Float[Array, " batch"]
     host_bytes_read: Float[Array, " batch"]  # the part of it that came from host memory
     drafting: Bool[Array, " batch"] | bool = False  # rows that drafted in this pass, and were not verified
+    decision: Decision | None = None
 
     @classmethod
     def idle(cls, batch: int, width: int) -> "Info":

@@ -35,9 +35,10 @@ def contract(subscripts: str, x: Float[Array, "..."], stored: Float[Array, "..."
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """Activations are float32 going in and coming out; weights and KV are bfloat16 or float32."""
+    """Activations are float32 going in and coming out; KV is bfloat16 or float32; weights may also be int8."""
 
     prefill_chunk: ClassVar[int] = 256  # tokens; a default that suits the backend
+    skips_dead_rows: ClassVar[bool] = False  # whether a matmul costs only its live rows
 
     @property
     def name(self) -> str:
@@ -56,6 +57,8 @@ class Backend:
     ) -> Float[Array, "*rows columns"]:
         """`x @ matrix.T`. Rows that are not live may be skipped, and come out finite if they went in so."""
         rows = x.reshape(-1, x.shape[-1])
+        if weight.dtype == jnp.int8:  # Exact in bfloat16.
+            weight = weight.astype(jnp.bfloat16)
         product = functools.partial(contract, "mk,nk->mn", stored=weight)
         if len(rows) == 1 and weight.dtype == jnp.bfloat16:
             # XLA's CPU matmul is ten times slower for one bfloat16 row than for two.

@@ -19,7 +19,7 @@ import numpy as np
 import specjax
 from scripts.llama_cpp.peer import Peer
 from specjax.engine.source import Source
-from specjax.evaluation.timing import run_trial, warm_up
+from specjax.evaluation.trials import Entrant
 from specjax.kv.paged import bytes_per_token
 from specjax.models.load import weight_bytes
 from specjax.models.split import Split
@@ -56,14 +56,14 @@ def filler(prompt: int, output: int) -> list[specjax.Request]:
     return [specjax.Request(prompt_token_ids=ids, max_tokens=output + 1, ignore_eos=True)]
 
 
-def ready(model: str | Source, **settings: object) -> specjax.Engine:
-    engine = specjax.Engine(model, **settings)  # type: ignore[arg-type]
-    warm_up(engine)
+def ready(model: str | Source, **settings: object) -> Entrant:
+    engine = Entrant(model, **settings)  # type: ignore[arg-type]
+    engine.get_ready()
     return engine
 
 
 def short_context(peer: Peer, pairs: int) -> Iterator[Figure]:
-    engine = ready(MEDIUM)
+    engine = ready(MEDIUM, method="plain")
     for measure, prompt, output in (("360M decode", 0, 64), ("360M prefill of 256", 256, 0)):
         ours: list[float] = []
         theirs: dict[str, list[float]] = {flags: [] for flags in ATTENTION_FLAGS}
@@ -71,20 +71,20 @@ def short_context(peer: Peer, pairs: int) -> Iterator[Figure]:
             for index, flags in enumerate(theirs):
                 theirs[flags].append(peer.short(MEDIUM, flags, prompt, output))
                 if index == 0:  # Between the peer's two runs, so next to either.
-                    trial = run_trial(engine, filler(prompt or 1, output))
+                    trial = engine.trial(filler(prompt or 1, output))
                     ours.append(trial.decode_tokens_per_second if output else trial.prefill_tokens_per_second)
         yield against_best(measure, ours, theirs)
 
 
 def long_context(peer: Peer, pairs: int) -> Iterator[Figure]:
-    engine = ready(MEDIUM)
+    engine = ready(MEDIUM, method="plain")
     ours = []
     theirs: dict[str, list[tuple[float, float]]] = {flags: [] for flags in ATTENTION_FLAGS}
     for _ in range(pairs):
         for index, flags in enumerate(theirs):
             theirs[flags].append(peer.deep(MEDIUM, flags, 4096, 96))
             if index == 0:
-                trial = run_trial(engine, filler(4096, 96))
+                trial = engine.trial(filler(4096, 96))
                 ours.append((trial.prefill_tokens_per_second, trial.decode_tokens_per_second))
     for phase, measure in enumerate(("360M prefill of 4096", "360M decode at depth 4096")):
         by_flags = {flags: [run[phase] for run in runs] for flags, runs in theirs.items()}
@@ -110,7 +110,7 @@ def speculation(peer: Peer, spec_bench: Path, per_group: int, output: int = 128)
     rows = [json.loads(line) for line in spec_bench.read_text().splitlines()]
     groups = [[row["turns"][0] for row in rows if row["category"] == group][:per_group] for group in GROUPS]
     target = Source(LARGE)
-    plain, draft = ready(target), ready(target, draft_model=SMALL)
+    plain, draft = ready(target, method="plain"), ready(target, draft_model=SMALL)
 
     def theirs(flags: str, prompt: str, output: int) -> float:
         text = target.tokenizer._chat_template.render([{"role": "user", "content": prompt}])
@@ -129,7 +129,7 @@ def speculation(peer: Peer, spec_bench: Path, per_group: int, output: int = 128)
     runs = []
     for prompt in (prompt for group in groups for prompt in group):
         request = [specjax.Request(prompt, max_tokens=output)]
-        runs.append((run_trial(plain, request), run_trial(draft, request), theirs(flags, prompt, output)))
+        runs.append((plain.trial(request), draft.trial(request), theirs(flags, prompt, output)))
     ours = [run[1].decode_tokens_per_second for run in runs]
     accepted = f"accepted length {statistics.median(run[1].mean_accepted_length for run in runs):.2f}"
     baseline = [run[0].decode_tokens_per_second for run in runs]

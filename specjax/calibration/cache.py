@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from specjax.calibration.heads import find_retrieval
-from specjax.calibration.needles import needle_prompts
+from specjax.calibration.needles import needles
 from specjax.calibration.refresh import find_refresh_layer
 from specjax.calibration.results import Calibration, read_calibration
 from specjax.calibration.timing import measure_costs
@@ -67,7 +67,14 @@ class Calibrator:
             return "-".join(self._models(part).values())
         model, device = self.params.target, jax.devices()[0]
         host = (platform.machine(), thread_count()) if device.platform == "cpu" else ()
-        setup = (model.dtype.name, model.backend.name, model.split.devices, device.device_kind, *host)
+        setup = (
+            model.dtype.name,
+            model.weight_dtype.name,
+            model.backend.name,
+            model.split.devices,
+            device.device_kind,
+            *host,
+        )
         return f"{self.fingerprints[0]}-{hashlib.sha256(repr(setup).encode()).hexdigest()[:12]}"
 
     def _measure(self, part: str) -> Any:
@@ -78,7 +85,9 @@ class Calibrator:
         )
         if context < LEAST_CONTEXT:
             raise SpecjaxError(f"calibration needs models with a context of {LEAST_CONTEXT} tokens or more")
-        prompts = self.prompts or needle_prompts(self.tokenizer, NEEDLES, min(NEEDLE_TOKENS, context))
+        prompts = self.prompts or [
+            ids for ids, _ in needles(self.tokenizer, NEEDLES, min(NEEDLE_TOKENS, context), seed=0)
+        ]
         if part == "refresh_layer":
             return find_refresh_layer(self.params.target, prompts)
         return find_retrieval(traces(self.params, prompts))

@@ -1,6 +1,7 @@
 """Generated retrieval prompts: one fact in a long run of made-up sentences, and a question about it."""
 
 import random
+from collections.abc import Iterator
 
 from specjax.errors import SpecjaxError
 from specjax.text.tokenizer import Tokenizer
@@ -16,16 +17,15 @@ FACTS = (
 )
 
 
-def needle_prompts(tokenizer: Tokenizer, count: int, tokens: int) -> list[list[int]]:
-    """Of about so many tokens, each with its fact at another depth. They are the same on every call."""
-    draw = random.Random(0)
+def needles(tokenizer: Tokenizer, count: int, tokens: int, seed: int) -> Iterator[tuple[list[int], str]]:
+    """Prompts of about so many tokens, each with its fact at another depth, and their answers."""
+    draw = random.Random(seed)
 
     def sentence() -> str:
         words = map(draw.choice, (TIMES, PEOPLE, DEEDS, THINGS, PLACES))
         return "{} the {} {} the {} near the {}.".format(*words)
 
     each = len(tokenizer.encode(" ".join(sentence() for _ in range(50)))) / 50
-    prompts = []
     for index in range(count):
         blanks = {
             "thing": draw.choice(THINGS),
@@ -37,7 +37,7 @@ def needle_prompts(tokenizer: Tokenizer, count: int, tokens: int) -> list[list[i
         sentences.insert(len(sentences) * (index + 1) // (count + 1), fact)
         text = f"{' '.join(sentences)}\n\n{question}"
         try:
-            prompts.append(tokenizer.encode_chat([{"role": "user", "content": text}]))
+            ids = tokenizer.encode_chat([{"role": "user", "content": text}])
         except SpecjaxError:  # A base model has no chat template.
-            prompts.append(tokenizer.encode(f"{text}\nAnswer:"))
-    return prompts
+            ids = tokenizer.encode(f"{text}\nAnswer:")
+        yield ids, str(blanks["value"])

@@ -1,5 +1,6 @@
 """`specjax generate`."""
 
+import functools
 import sys
 import time
 from collections.abc import Sequence
@@ -13,11 +14,13 @@ from specjax.cli import options as shared
 from specjax.cli.output import OrderedOutput, summary
 from specjax.cli.rows import Row, context_for, read_requests, tokenized
 from specjax.engine import Engine, Request
+from specjax.engine.engine import streams_history
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.files import read_text
 from specjax.presets import PRESETS, choose_preset
 from specjax.progress import stderr_console
+from specjax.settings import Settings
 
 DEFAULT_BATCH = 8
 
@@ -51,8 +54,8 @@ def generate(
     """Generate text for a prompt, or for each row of a JSONL file."""
     flags = {key: value for key, value in locals().items() if key in shared.KEYS and value is not False}
     options = shared.gather(config, assignments, flags)
-    preset = choose_preset(options.settings.get("method"), options.draft_model is not None, options.trained_for)
-    if kv_budget is not None and not preset.is_sparse:
+    preset = choose_preset(Settings(**options.settings), options.draft_model is not None, options.trained_for)
+    if kv_budget is not None and not (preset.is_sparse or preset.is_automatic):
         raise SpecjaxError(f"method {preset.name!r} does not use --kv-budget; leave it out")
     if options.draft_model and not preset.uses_draft_model:
         print(f"specjax: method {preset.name!r} does not use the draft model", file=sys.stderr)
@@ -61,10 +64,11 @@ def generate(
     settings = {"batch_size": min(len(rows), DEFAULT_BATCH)} | options.settings
     shared.join(options)
     target = Source(options.model)
-    if settings.get("offload", preset.offload) != "never" and "max_context" not in settings:
-        settings["max_context"] = context_for(rows, target)  # It decides how the KV budget is split.
     small = target if options.draft_model == options.model else options.draft_model
-    engine = Engine(target, draft_model=small, drafter=options.drafter, **settings)
+    make_engine = functools.partial(Engine, target, draft_model=small, drafter=options.drafter, **settings)
+    engine = make_engine()
+    if streams_history(engine) and "max_context" not in settings:  # It decides how the KV budget is split.
+        engine = make_engine(max_context=context_for(rows, target))
     rows = [tokenized(row, engine) for row in rows]
     if input_file is None and isinstance(rows[0].request, SpecjaxError):
         raise rows[0].request

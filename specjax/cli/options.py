@@ -40,6 +40,12 @@ DraftModelFlag = Annotated[
 DrafterFlag = Annotated[
     str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="A trained drafter, or a memory adaptor.")
 ]
+MethodsFlag = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--method", metavar="'NAME [KEY=VALUE]...'", help="May repeat. Default: all but the sparse ones."
+    ),
+]
 DraftLengthFlag = Annotated[int | None, typer.Option(metavar="K", help="Fixes the drafts a round.")]
 KvBudgetFlag = Annotated[int | None, typer.Option(metavar="TOKENS", help="Tokens that a sparse method reads.")]
 DtypeFlag = Annotated[str | None, typer.Option(help="bfloat16 (default) or float32.")]
@@ -64,15 +70,20 @@ class Options:
         return None if self.drafter is None else open_drafter(self.drafter).config.method
 
 
+def assigned(assignments: Sequence[str], keys: Keys) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise SpecjaxError(f"expected KEY=VALUE, not {assignment!r}")
+        values |= typed({key.strip(): parse_assigned(text)}, keys)
+    return values
+
+
 def gather_values(
     config: Path | None, assignments: Sequence[str] | None, flags: Mapping[str, Any], keys: Keys
 ) -> dict[str, Any]:
-    values = read_config(config, keys) if config else {}
-    for assignment in assignments or ():
-        key, equals, text = assignment.partition("=")
-        if not equals:
-            raise SpecjaxError(f"--set takes KEY=VALUE, not {assignment!r}")
-        values |= typed({key.strip(): parse_assigned(text)}, keys)
+    values = (read_config(config, keys) if config else {}) | assigned(assignments or (), keys)
     values |= {key: value for key, value in flags.items() if value is not None}
     values = {key: value for key, value in values.items() if value is not None}
     if "model" not in values:
@@ -81,7 +92,10 @@ def gather_values(
 
 
 def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mapping[str, Any]) -> Options:
-    values = gather_values(config, assignments, flags, KEYS)
+    return sort_values(gather_values(config, assignments, flags, KEYS))
+
+
+def sort_values(values: Mapping[str, Any]) -> Options:
     defaults = {key: value for key, value in values.items() if key in REQUEST_KEYS}
     Request("check the defaults once, not on each row", **defaults)
     settings = {key: value for key, value in values.items() if key in SETTING_KEYS}

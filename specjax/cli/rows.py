@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from specjax.engine import Engine, Request
-from specjax.engine.request import encode
+from specjax.engine.request import encode, request_from, with_ids
+from specjax.engine.sizing import rounded_context
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
@@ -38,28 +39,21 @@ def to_request(row: Any, defaults: Mapping[str, Any]) -> Request | SpecjaxError:
         return row
     if not isinstance(row, dict):
         return SpecjaxError('a row must be a JSON object, such as {"prompt": "Hello"}')
-    # Tables export an empty cell as null, and whole numbers in such a column as 8.0.
-    given = {
-        key: int(value) if isinstance(value, float) and value.is_integer() else value
-        for key, value in row.items()
-        if key != "id" and value is not None
-    }
     try:
-        check_keys(given, ROW_KEYS, "field")
-        return Request(**{**defaults, **given})
+        check_keys((key for key, value in row.items() if value is not None), ROW_KEYS, "field")
+        return request_from(row, defaults)
     except SpecjaxError as error:
         return error
 
 
 def context_for(rows: Iterable[Row], source: Source) -> int:
-    """A `max_context` that holds every good row. It is rounded up, so that like runs share their programs."""
+    """A `max_context` that holds every good row."""
     config, longest = source.config, 2
     for request in (row.request for row in rows if isinstance(row.request, Request)):
         with contextlib.suppress(SpecjaxError):  # The engine reports a bad row.
             ids = encode(request, source.tokenizer, config.vocab_size, config.context_length)
             longest = max(longest, config.context_length if ids is None else len(ids) + request.max_tokens)
-    step = 1 << max(0, longest.bit_length() - 5)
-    return min(longest + -longest % step, config.context_length)
+    return rounded_context(longest, config.context_length)
 
 
 def tokenized(row: Row, engine: Engine) -> Row:
@@ -70,5 +64,4 @@ def tokenized(row: Row, engine: Engine) -> Row:
         ids = engine.tokenize(row.request)
     except SpecjaxError as error:
         return dataclasses.replace(row, request=error)
-    request = dataclasses.replace(row.request, prompt=None, messages=None, prompt_token_ids=ids)
-    return dataclasses.replace(row, request=request)
+    return dataclasses.replace(row, request=with_ids(row.request, ids))

@@ -1,6 +1,7 @@
 """A draft model that goes on drafting while the target verifies, as in SpecStream (arXiv:2609.33184)."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Key
@@ -38,6 +39,7 @@ class RunAhead(Drafter):
     """
 
     max_drafts: int = option(7, 0, MAX_DRAFTS)  # made ahead
+    can_pause: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_fields(self)

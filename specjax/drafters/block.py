@@ -31,6 +31,7 @@ class OnePassDrafter(Drafter):
     """Its two kinds differ only in how they remember the context."""
 
     method: ClassVar[str]
+    description: ClassVar[str] = "the trained drafter"
 
     def context(self, params: Params, state: State) -> Context:
         """A pool for each attention sub-layer, their page table, and Mamba's seeds."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -18,11 +18,13 @@ from specjax.kv import paged
 from specjax.kv.placement import Capacity
 from specjax.models.load import weight_bytes
 from specjax.models.transformer import Block, Hidden, Model, unembed
+from specjax.prices import pair_operations
 from specjax.state import Params, Proposal, Span, State, read_tokens
 from specjax.structs import part, pytree
 
 # After a fully accepted round the model has seen neither its last draft nor the target's token.
 PASS_WIDTH = 2
+CATCH_UP_PASSES = 4  # in one round, so that a long prompt does not stall the other rows
 
 
 @pytree
@@ -54,17 +56,23 @@ class ModelDrafter(Drafter):
 
     A row's round ends early once the product of the model's top probabilities falls under `min_confidence`.
     That never drops a draft already drawn, so sampling stays exact. With `heads`, it also tells a
-    sparse verifier which tokens those heads attended to.
+    sparse verifier which tokens those heads attended to. If `lazy`, it reads a prompt only once asked to draft.
     """
 
     min_confidence: float = 0.0
     _: KW_ONLY
     heads: HeadIds = ()
+    lazy: bool = False
+    description: ClassVar[str] = "the draft model"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "heads", as_head_ids(self.heads))
         if not 0 <= self.min_confidence <= 1:
             raise SpecjaxError(f"min_confidence must be from 0 to 1, not {self.min_confidence}")
+
+    @property
+    def can_pause(self) -> bool:  # type: ignore[override]
+        return self.lazy
 
     def model(self, params: Params) -> Model:
         if not isinstance(params.drafter, Model):
@@ -97,6 +105,9 @@ class ModelDrafter(Drafter):
         return DraftCache(self.allocate(params, capacity), jnp.zeros(capacity.batch, jnp.int32))
 
     def observe(self, params: Params, state: State, span: Span) -> State:
+        if self.lazy:  # Many rounds may pass before it drafts again, so it forgets rejected drafts now.
+            valid = state.drafter.cached.at[span.rows].min(span.starts + (0 if span.is_prompt else span.counts))
+            return replace(state, drafter=DraftCache(state.drafter.kv, valid))
         if not span.is_prompt:  # The model ran the accepted drafts as it made them.
             return state
         cached, rows = state.drafter.cached, span.rows
@@ -112,6 +123,8 @@ class ModelDrafter(Drafter):
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
         model, batch = self.model(params), len(wanted)
+        if self.lazy:
+            state, wanted = self.catch_up(params, state, wanted)
         start = Drafting.after(state, Drafts.none(params, batch, width))
         start = start._replace(queries=no_queries(model, layers_of(self.heads), batch, width))
         done = self.draft_until(params, start, wanted, lambda index: draft_keys(state, state.lengths, index))
@@ -122,14 +135,45 @@ class ModelDrafter(Drafter):
             proposal = replace(proposal, importance=importance, kv_bytes_read=proposal.kv_bytes_read + read)
         return done.state, proposal
 
+    def backlog(self, params: Params, state: State) -> Float[Array, " batch"]:
+        unread = (state.cached - state.drafter.cached).clip(0).astype(jnp.float32)
+        return jnp.where(state.lengths <= self.model(params).config.context_length, unread, jnp.inf)
+
+    def catch_up(
+        self, params: Params, state: State, wanted: Int[Array, " batch"]
+    ) -> tuple[State, Int[Array, " batch"]]:
+        """Reads backlogs in wide passes, a row at a time. A row that is still behind makes no drafts yet."""
+        backend = self.model(params).backend
+        # Most backlogs are short. Where arithmetic is scarce, even the dead tokens of a pass cost.
+        width = min(backend.prefill_chunk // (4 if backend.skips_dead_rows else 1), state.tokens.shape[1])
+
+        def behind(state: State) -> Bool[Array, " batch"]:
+            backlog = self.backlog(params, state)
+            return (wanted > 0) & (backlog > 2 * PASS_WIDTH) & jnp.isfinite(backlog)
+
+        def read(carry: tuple[Array, State]) -> tuple[Array, State]:
+            passes, state = carry
+            row, cached = behind(state).argmax()[None], state.drafter.cached
+            starts, counts = cached[row], (state.cached - cached)[row].clip(max=width)
+            block = Block(read_tokens(state.tokens[row], starts, width), starts, counts, state.horizons[row])
+            kv, _, _ = self.extend(params, state, row, block)
+            return passes + 1, replace(state, drafter=DraftCache(kv, cached.at[row].add(counts)))
+
+        _, state = lax.while_loop(
+            lambda carry: (carry[0] < CATCH_UP_PASSES) & behind(carry[1]).any(), read, (jnp.int32(0), state)
+        )
+        return state, jnp.where(behind(state), 0, wanted)
+
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         small, target = self.model(params), params.target
         weights, keys = (
-            size(small.split, small.dtype) / size(target.split, target.dtype)
-            for size in (weight_bytes, paged.bytes_per_token)
+            weight_bytes(small.split, jnp.int8) / weight_bytes(target.split, jnp.int8),
+            paged.bytes_per_token(small.split, small.dtype) / paged.bytes_per_token(target.split, target.dtype),
         )
-        read = keys * self.tokens_read(params, lengths).astype(jnp.float32)
-        return Work(weights, weights, read, read), Work()
+        read = self.tokens_read(params, lengths).astype(jnp.float32)
+        narrower = small.weight_dtype.itemsize / target.weight_dtype.itemsize
+        pairs = pair_operations(small.split) / pair_operations(target.split)
+        return Work(weights * narrower, weights, keys * read, pairs * read), Work()
 
     def draft_until(
         self,

@@ -1,5 +1,7 @@
 """Prompt lookup: drafts what followed the last few tokens when they occurred before."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -17,6 +19,7 @@ class NgramDrafter(Drafter):
 
     min_match: int = 2
     max_match: int = 4
+    description: ClassVar[str] = "n-gram lookup"
 
     def __post_init__(self) -> None:
         if not 1 <= self.min_match <= self.max_match <= MAX_MATCH:
@@ -28,6 +31,11 @@ class NgramDrafter(Drafter):
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
+        drafts, matched = self.look_up(state, width)
+        return state, Proposal(drafts, jnp.where(matched > 0, wanted, 0))
+
+    def look_up(self, state: State, width: int) -> tuple[Int[Array, "batch width"], Int[Array, " batch"]]:
+        """What followed each row's match, and the match's length, or 0."""
         tokens, lengths = state.tokens, state.lengths
         context = tokens.shape[1]
         sources = jnp.arange(context, dtype=jnp.int32)[None]  # where a continuation would be copied from
@@ -42,4 +50,4 @@ class NgramDrafter(Drafter):
         # A copy that runs into the end of the text carries on with its own drafts.
         period = (lengths - source).clip(1)
         drafts = jnp.take_along_axis(tokens, source[:, None] + jnp.arange(width)[None] % period[:, None], 1)
-        return state, Proposal(drafts, jnp.where(longest >= self.min_match, wanted, 0))
+        return drafts, jnp.where(longest >= self.min_match, longest, 0)

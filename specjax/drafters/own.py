@@ -24,6 +24,7 @@ class SelfDrafter(Budgeted, Drafter):
     """Its drafts' KV goes past the committed length in the target's pools, where verification overwrites it."""
 
     needs_resident_kv: ClassVar[bool] = True
+    description: ClassVar[str] = "sparse self-drafting"
 
     def view(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int

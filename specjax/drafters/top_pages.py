@@ -55,6 +55,7 @@ class TopPageDrafter(SelfDrafter):
     synchronized: bool = False
 
     preferred_page_size: ClassVar[int] = 16
+    can_pause: ClassVar[bool] = False
 
     def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
         layers = config.num_layers

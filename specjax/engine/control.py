@@ -9,9 +9,11 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from specjax.engine.job import Job
+from specjax.engine.price_filter import PriceFilter
 from specjax.schedules.base import MAX_DRAFTS, WIDTHS
 from specjax.state import Allowance, Info
 
@@ -120,6 +122,7 @@ class Controller:
         self._batch, self._fixed_width, self._times = batch, width, Times()
         self.chooses_lengths, self._chooser = width is None, WidthChooser(self._times)
         self._gate = None if link_speed is None else OverlapGate(self._times, link_speed)
+        self._prices = PriceFilter()
         self._host_bytes = 0.0  # in the last round
         self._planned = Workload(0, 0, 0), 0, 0
 
@@ -130,11 +133,13 @@ class Controller:
         ahead = self._gate.grant(workload, width, self._host_bytes) if self._gate else MAX_DRAFTS
         self._planned = workload, width, ahead
         caps: Any = [np.full(self._batch, each, np.int32) for each in (width, ahead)]
-        return Allowance(*caps)
+        return Allowance(caps[0], caps[1], self._prices.corrections())
 
     def record(self, rounds: Sequence[Info], seconds: float) -> None:
         if not rounds:
             return
+        if jax.process_count() == 1:  # Hosts' clocks would disagree.
+            self._prices.record([info.decision for info in rounds if info.decision], seconds)
         workload, width, ahead = self._planned
         if self._gate and ahead:
             self._gate.record(workload, width, seconds / len(rounds))

@@ -55,9 +55,9 @@ class Engine:
         self._drafter = None if drafter is None else open_drafter(drafter)
         trained = self._drafter.config if self._drafter else None
         self._preset = choose_preset(
-            Settings(**settings).method, draft_model is not None, trained.method if trained else None
+            Settings(**settings), draft_model is not None, trained.method if trained else None
         )
-        if isinstance(trained, BlockConfig):
+        if isinstance(trained, BlockConfig) and not self._preset.is_automatic:
             settings["draft_length"] = trained.checked_drafts(settings.get("draft_length"))
         self._settings = self._preset.settings(**settings)
         path = self._settings.calibration
@@ -164,14 +164,15 @@ class Engine:
             )
             stats = Stats(
                 method=self._preset.name,
-                lossless=self._plan.decoder.lossless,
+                lossless=self._plan.decoder.lossless and not self._settings.rounded[0],
                 backend=scheduler.runner.params.target.backend.name,
                 prompt_tokens=len(prompt),
                 compile_seconds=compile_seconds,
                 note=past_drafter or self._plan.advice(limit),
             )
             text = TextStream(self._target.tokenizer, request.stop, prompt)
-            return Job(index, request, prompt, horizon, limit, self._target.config.eos_ids, text, stats, outbox)
+            eos_ids, account = self._target.config.eos_ids, self._plan.account()
+            return Job(index, request, prompt, horizon, limit, eos_ids, text, stats, outbox, account)
 
         jobs = [make_job(index, *request) for index, request in enumerate(requests)]
         scheduler.waiting.extend(jobs)
@@ -184,6 +185,10 @@ class Engine:
         finally:
             for job in jobs:
                 job.abort()
+
+
+def streams_history(engine: Engine) -> bool:
+    return not engine._plan.decoder.store.is_resident
 
 
 def as_request(prompt: Prompt, **options: Any) -> Request:

@@ -6,9 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from specjax.engine.account import Account
 from specjax.engine.request import Request
 from specjax.engine.results import Completion, Stats, Update
 from specjax.sampling import Sampling
+from specjax.state import Info
 from specjax.text.stream import TextStream
 
 # The updates for one caller's requests. None means that they were lost.
@@ -29,13 +31,14 @@ class Job:
         text: TextStream,
         stats: Stats,
         outbox: Outbox,
+        account: Account | None,
     ) -> None:
         self.index, self.request, self.prompt, self.limit, self.stats = index, request, prompt, limit, stats
         self.horizon, self.prefilled = horizon, 0
         self.output: list[int] = []
         self.finished = False
         self._eos_ids = () if request.ignore_eos else eos_ids
-        self._text, self._outbox = text, outbox
+        self._text, self._outbox, self._account = text, outbox, account
         self._first_token_time = 0.0
 
     def sampling(self, default_seed: int, lengths_vary: bool) -> Sampling:
@@ -64,16 +67,22 @@ class Job:
             self._first_token_time = time.perf_counter()
             self._publish(self._keep(tokens))
 
-    def add_round(self, tokens: Sequence[int], drafted: int, kv_bytes_read: int, host_bytes_read: int) -> None:
+    def add_round(self, info: Info, row: int) -> None:
         before, stats = len(self.output), self.stats
-        text = self._keep(tokens)
+        text = self._keep(info.tokens[row, : info.emitted[row]].tolist())
+        drafted, accepted = int(info.drafted[row]), len(self.output) - before - 1
+        if self._account and info.decision:
+            self._account.add(info.decision, row, drafted, accepted)
+        histogram = [*stats.acceptance_histogram, *[0] * (drafted + 1 - len(stats.acceptance_histogram))]
+        histogram[accepted] += 1
         self.stats = replace(
             stats,
+            acceptance_histogram=tuple(histogram),
             rounds=stats.rounds + 1,
             drafted=stats.drafted + drafted,
-            accepted=stats.accepted + len(self.output) - before - 1,
-            kv_bytes_read=stats.kv_bytes_read + kv_bytes_read,
-            host_bytes_read=stats.host_bytes_read + host_bytes_read,
+            accepted=stats.accepted + accepted,
+            kv_bytes_read=stats.kv_bytes_read + int(info.kv_bytes_read[row]),
+            host_bytes_read=stats.host_bytes_read + int(info.host_bytes_read[row]),
             decode_seconds=time.perf_counter() - self._first_token_time,
         )
         self._publish(text)
@@ -102,7 +111,7 @@ class Job:
                 text=self._text.text,
                 token_ids=self.output,
                 finish_reason="stop" if self._stopped else "length",
-                stats=self.stats,
+                stats=replace(self.stats, choice=self._account.explain(self.stats) if self._account else None),
             )
         if text or completion:
             self._outbox.append(Update(index=self.index, text=text, completion=completion))

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
 
 from specjax.calibration.results import Calibration
 from specjax.decoder import Decoder
+from specjax.drafters import OneOf
+from specjax.engine.account import Account
 from specjax.engine.control import STEADY_WIDTH, Controller
 from specjax.engine.sizing import Budget, plan_memory
 from specjax.errors import SpecjaxError
@@ -46,6 +48,20 @@ class Plan:
             self.capacity.batch, width, link_speed() * self.settings.tensor_parallel if gated else None
         )
 
+    def bytes_in(self, taken: Sequence[int]) -> tuple[int, int]:
+        """What an allocator has `taken`, on all devices and on the host."""
+        (pages, drafter_pages, chunks), budget, devices = taken, self.budget, self.settings.tensor_parallel
+        token_bytes = (
+            pages * budget.target_token + drafter_pages * budget.drafter_token * budget.compression.ratio
+        )
+        on_host = chunks * getattr(self.decoder.store, "chunk", 0) * budget.target_token
+        return devices * self.capacity.page_size * token_bytes, devices * on_host
+
+    def account(self) -> Account | None:
+        """For one request."""
+        drafter = self.decoder.drafter
+        return Account([each.description for each in drafter.sources]) if isinstance(drafter, OneOf) else None
+
     @functools.cached_property
     def _claims(self) -> Callable[[int], list[Claim]]:
         return self.allocator().claims
@@ -71,12 +87,29 @@ class Plan:
 
 
 def make_plan(preset: Preset, settings: Settings, budget: Budget, context: int) -> Plan:
+    if preset.is_automatic:
+        settings = settle(preset, settings, budget, context)
     settings = replace(settings, offload=settings.offload or preset.offload)
     store, capacity = plan_memory(settings, budget, context, preset.build(settings, UNMEASURED).max_drafts)
     if settings.overlap == "auto" and not (capacity.host_chunks and can_overlap()):
         settings = replace(settings, overlap="never")
     decoder = replace(preset.build(settings, UNMEASURED), store=store)
     return Plan(preset, settings, budget, decoder, capacity.compressed(budget.compression))
+
+
+def settle(preset: Preset, settings: Settings, budget: Budget, context: int) -> Settings:
+    """`auto` streams history only if a request could not fit alone, since a queue is faster than the link.
+
+    It compiles self-drafting only if a full batch could gain from it.
+    """
+    fits = context * (budget.target_token + budget.drafter_token) <= budget.device
+    if settings.offload is None and not (fits or preset.build(settings, UNMEASURED).needs_resident_kv):
+        settings = replace(settings, offload="auto")
+    if settings.self_draft == "auto" and settings.offload in (None, "never") and budget.prices:
+        keys = min(settings.batch_size * context, budget.device // budget.target_token)
+        if budget.prices.reading_kv_dominates(settings.batch_size, keys):
+            settings = replace(settings, self_draft="always")
+    return settings
 
 
 def can_overlap() -> bool:

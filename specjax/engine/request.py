@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from specjax.errors import SpecjaxError
-from specjax.fields import check_fields, option
+from specjax.fields import check_fields, option, scalar_types
 from specjax.text.tokenizer import Tokenizer
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
@@ -45,6 +45,17 @@ class Request:
             raise SpecjaxError("stop must be text or a list of texts, none of them empty")
         if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             raise SpecjaxError(f"stop may hold {MAX_STOPS} texts of up to {MAX_STOP_LENGTH} characters")
+
+
+def request_from(row: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
+    """Tables export an empty cell as null, and whole numbers in such a column as 8.0."""
+    given = {key: row[key] for key in scalar_types(Request) if row.get(key) is not None}
+    whole = {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
+    return Request(**{**defaults, **given, **whole})
+
+
+def with_ids(request: Request, ids: Sequence[int]) -> Request:
+    return dataclasses.replace(request, prompt=None, messages=None, prompt_token_ids=ids)
 
 
 def encode(request: Request, tokenizer: Tokenizer, vocabulary: int, context: int) -> list[int] | None:

@@ -15,11 +15,13 @@ class Stats:
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0
+    acceptance_histogram: tuple[int, ...] = ()  # the rounds that accepted no draft, one, two...
     kv_bytes_read: int = 0
     host_bytes_read: int = 0
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    choice: str | None = None  # what `auto` drafted with, and why
     note: str | None = None  # why the method could not work in full, if so
 
     @property

@@ -58,9 +58,8 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
     jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
     if name == "prefill":
         return jit(functools.partial(prefill_chunk, decoder, width=chunk)).trace(params, state, row)
-    return jit(functools.partial(burst, decoder)).trace(
-        params, state, np.int32(1), zeros(state.allowance, len(state.tokens))
-    )
+    allowance = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state.allowance)
+    return jit(functools.partial(burst, decoder)).trace(params, state, np.int32(1), allowance)
 
 
 def request_arrays(
@@ -85,7 +84,7 @@ class Runner:
 
     def __init__(self, decoder: Decoder, params: Params, capacity: Capacity, chunk: int) -> None:
         self.decoder, self.params, self.capacity, self.chunk = decoder, params, capacity, chunk
-        start = time.perf_counter()
+        start, self._learnt = time.perf_counter(), None
         self._empty_state = functools.partial(jax.jit(empty_state), decoder, params, capacity)
         # XLA compiles one program while Python traces the next.
         with ThreadPoolExecutor() as pool:
@@ -98,7 +97,17 @@ class Runner:
 
     @functools.cached_property
     def state(self) -> State:
-        return self._empty_state()
+        state, learnt, self._learnt = self._empty_state(), self._learnt, None
+        return state if learnt is None else replace(state, schedule=learnt)
+
+    def wait_for_state(self) -> None:
+        jax.block_until_ready(self.state)
+
+    def set_aside(self) -> None:
+        """Frees the KV of an idle engine, but keeps what its schedule has learnt."""
+        if "state" in vars(self):
+            self._learnt = self.state.schedule
+        self.reset()
 
     def reset(self) -> None:
         """The next use makes a new state, so two pools never coexist and an interrupt here loses nothing."""

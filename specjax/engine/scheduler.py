@@ -122,8 +122,6 @@ class Scheduler:
         for info in rounds:
             for row, job in list(self.running.items()):
                 if info.emitted[row]:
-                    tokens = info.tokens[row, : info.emitted[row]].tolist()
-                    counters = info.drafted, info.kv_bytes_read, info.host_bytes_read
-                    job.add_round(tokens, *(int(counter[row]) for counter in counters))
+                    job.add_round(info, row)
                 if job.finished:
                     self._release(row)

@@ -19,6 +19,7 @@ from specjax.models.load import parse_dtype, weight_bytes
 from specjax.models.split import Split, make_mesh
 from specjax.networks.configs import BlockConfig, MemoryConfig
 from specjax.networks.folder import DrafterFolder
+from specjax.prices import Prices
 from specjax.settings import Settings
 
 KV_SHARE = 0.8  # of what the weights leave; the rest is for activations and the compiler
@@ -35,6 +36,7 @@ class Budget:
     target_token: int
     drafter_token: int = 0  # for each of a request's tokens, after any compression
     compression: Compression = Compression()
+    prices: Prices | None = None  # the target's, as predicted
 
 
 def token_budget(
@@ -45,7 +47,9 @@ def token_budget(
         splits = [*splits, Split(trained.layers, splits[0].mesh)]
     target, drafter, *_ = *(bytes_per_token(split, dtype) for split in splits), 0
     compression = trained.compression if isinstance(trained, MemoryConfig) else Compression()
-    return Budget(0, 0, target, -(-drafter // compression.ratio), compression)
+    return Budget(
+        0, 0, target, -(-drafter // compression.ratio), compression, Prices.predicted(splits[0], dtype, dtype)
+    )
 
 
 def measure_budget(
@@ -55,7 +59,9 @@ def measure_budget(
     dtype, devices = parse_dtype(settings.dtype), settings.tensor_parallel
     splits = {source: Split(source.config, make_mesh(devices)) for source in sources}
     weights = sum(
-        weight_bytes(split, dtype) for source, split in splits.items() if not source.is_loaded(settings)
+        weight_bytes(splits[source], jnp.int8 if int8 else dtype)
+        for source, int8 in set(zip(sources, settings.rounded, strict=False))
+        if not source.is_loaded(settings, int8)
     )
     costs = token_budget([splits[source] for source in sources], dtype, trained.config if trained else None)
     tokens = costs.target_token + costs.drafter_token
@@ -93,6 +99,12 @@ def steady(amount: int) -> int:
     """Only its top three bits, so that drift in free memory rarely misses the compilation cache."""
     spare_bits = max(0, amount.bit_length() - 3)
     return amount >> spare_bits << spare_bits
+
+
+def rounded_context(needed: int, most: int) -> int:
+    """Rounded up, so that like runs share their programs."""
+    step = 1 << max(0, needed.bit_length() - 5)
+    return min(needed + -needed % step, most)
 
 
 def plan_memory(settings: Settings, budget: Budget, context: int, drafts: int) -> tuple[ResidentKV, Capacity]:

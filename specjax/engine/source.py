@@ -24,19 +24,19 @@ class Source:
         self.checkpoint = open_checkpoint(name)
         self.config = self.checkpoint.config
         self.tokenizer = load_tokenizer(name)
-        self._models: dict[tuple[str, int, Backend], Model] = {}
+        self._models: dict[tuple[str, int, bool, Backend], Model] = {}
 
     def check_weights(self) -> None:
         """Downloads them if need be, and reads their headers."""
         self.checkpoint.open_weights()
 
-    def is_loaded(self, settings: Settings) -> bool:
-        return any(key[:2] == (settings.dtype, settings.tensor_parallel) for key in self._models)
+    def is_loaded(self, settings: Settings, int8: bool = False) -> bool:
+        return any(key[:3] == (settings.dtype, settings.tensor_parallel, int8) for key in self._models)
 
-    def load(self, settings: Settings, backend: Backend) -> Model:
-        dtype, devices, _ = key = settings.dtype, settings.tensor_parallel, backend
+    def load(self, settings: Settings, backend: Backend, int8: bool = False) -> Model:
+        dtype, devices, *_ = key = settings.dtype, settings.tensor_parallel, int8, backend
         if key not in self._models:
-            self._models[key] = read_model(self.checkpoint, parse_dtype(dtype), backend, devices)
+            self._models[key] = read_model(self.checkpoint, parse_dtype(dtype), backend, devices, int8)
         return self._models[key]
 
 
@@ -53,12 +53,15 @@ def load_sources(sources: Sequence[Source], settings: Settings, trained: Drafter
     if trained is not None and isinstance(trained.config, BlockConfig):
         configs.append(trained.config.layers)
     backend = parse_backend(settings.backend, configs, settings.page_size)
+    models = (
+        source.load(settings, backend, int8) for source, int8 in zip(sources, settings.rounded, strict=False)
+    )
     if trained is None:
-        return Params(*(source.load(settings, backend) for source in sources))
+        return Params(*models)
     network = trained.read(
         sources[-1].checkpoint, parse_dtype(settings.dtype), backend, settings.tensor_parallel
     )
-    target, *small = (source.load(settings, backend) for source in sources)
+    target, *small = models
     return Params(target, (*small, network) if small else network)
 
 

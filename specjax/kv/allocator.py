@@ -29,6 +29,11 @@ class Allocator:
     def is_empty(self) -> bool:
         return [sorted(free) for free in self._free] == [list(range(size)) for size in self._sizes]
 
+    @property
+    def taken(self) -> tuple[int, ...]:
+        """The target's pages, the drafter's, and chunks on the host."""
+        return tuple(size - len(free) for size, free in zip(self._sizes, self._free, strict=True))
+
     def claims(self, limit: int) -> list[Claim]:
         return self.store.claims(self.capacity, limit)[: None if self.prefer_resident else 1]
 

@@ -39,13 +39,13 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """The same under any name or dtype, and in every release: calibrations and drafters store it."""
         weights, config = self.open_weights(), self.config
-        # A fine-tune may leave the norms alone, but hardly its queries.
-        queries = weights.read(f"model.layers.{config.num_layers - 1}.self_attn.q_proj.weight", slice(0, 8))
-        sample = (
-            each.astype(ml_dtypes.bfloat16).tobytes() for each in (weights.read("model.norm.weight"), queries)
-        )
-        shape = f"{config.num_layers} {config.num_heads} {config.num_kv_heads} "
-        return hashlib.sha256(shape.encode() + b"".join(sample)).hexdigest()[:12]
+        hashed = hashlib.sha256(f"{config.num_layers} {config.num_heads} {config.num_kv_heads}".encode())
+        # A fine-tune may touch only one kind of tensor, so each kind is sampled, in three layers.
+        layers = tuple(f"model.layers.{i}." for i in (0, config.num_layers // 2, config.num_layers - 1))
+        for name in sorted(tensor_shapes(config)):
+            if name.startswith(layers) or not name.startswith("model.layers."):
+                hashed.update(weights.read(name, slice(0, 8)).astype(ml_dtypes.bfloat16).tobytes())
+        return hashed.hexdigest()[:12]
 
 
 def weight_files(files: ModelFiles) -> list[Path]:

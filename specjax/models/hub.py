@@ -63,6 +63,23 @@ def find_model(source: str | Path, *required: str, optional: Sequence[str] = ())
     return files
 
 
+def fetch_data_file(name: str) -> Path:
+    """One file of a hub data set, named as `owner/name/path`. A cached one costs no request."""
+    *parts, file = name.split("/", 2)
+    if not (_HUB_ID.fullmatch(repo := "/".join(parts)) and file):
+        raise SpecjaxError(f"a hub file is named as hf://datasets/owner/name/path, not with {name!r}")
+    if isinstance(cached := hub.try_to_load_from_cache(repo, file, repo_type="dataset"), str):
+        return Path(cached)
+    try:
+        hub.HfApi().dataset_info(repo, timeout=_CONNECT_SECONDS)
+        return Path(hub.hf_hub_download(repo, file, repo_type="dataset"))
+    except Exception as error:  # The client raises its own, its HTTP library's and the system's errors.
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        raise SpecjaxError(
+            f"Cannot download {file} of the data set {repo} ({reason}); check the name, or pass a local file."
+        ) from error
+
+
 def _find_on_hub(repo: str, required: Sequence[str], optional: Sequence[str]) -> ModelFiles:
     # Staying with the cached commit means that config, tokenizer and weights are of one version.
     cached = (hub.try_to_load_from_cache(repo, file) for file in (*required, "config.json"))

@@ -19,7 +19,12 @@ from specjax_kernels import PAGE_SIZE, Backend, select_backend
 
 
 def load_model(
-    source: str | Path, *, dtype: DTypeLike = "bfloat16", backend: str = "auto", tensor_parallel: int = 1
+    source: str | Path,
+    *,
+    dtype: DTypeLike = "bfloat16",
+    backend: str = "auto",
+    tensor_parallel: int = 1,
+    int8: bool = False,
 ) -> Model:
     """Loads a Hugging Face hub id or a folder.
 
@@ -28,10 +33,11 @@ def load_model(
         dtype: How weights and KV are stored, "bfloat16" or "float32".
         backend: The kernels to run on. "auto" takes the best ones for the platform.
         tensor_parallel: How many devices to split it over. A target and its drafter must agree.
+        int8: Rounds the matrices to 8 bits. That is lossless for a draft model, and lossy for a target.
     """
     checkpoint = open_checkpoint(source)
     return read_model(
-        checkpoint, parse_dtype(dtype), parse_backend(backend, [checkpoint.config]), tensor_parallel
+        checkpoint, parse_dtype(dtype), parse_backend(backend, [checkpoint.config]), tensor_parallel, int8
     )
 
 
@@ -50,7 +56,7 @@ def parse_backend(name: str, configs: Iterable[ModelConfig] = (), page_size: int
         raise SpecjaxError(str(error)) from error
 
 
-def weight_bytes(split: Split, dtype: jnp.dtype) -> int:
+def weight_bytes(split: Split, dtype: DTypeLike) -> int:
     """On each device."""
     queries, keys = split.heads()
     own = dataclasses.replace(
@@ -60,10 +66,14 @@ def weight_bytes(split: Split, dtype: jnp.dtype) -> int:
         intermediate_size=split.mlp().size,
         vocab_size=split.vocabulary().size,
     )
-    return sum(map(math.prod, tensor_shapes(own).values())) * dtype.itemsize
+    return sum(map(math.prod, tensor_shapes(own).values())) * jnp.dtype(dtype).itemsize
 
 
-def read_model(checkpoint: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int) -> Model:
+def read_model(
+    checkpoint: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int, int8: bool = False
+) -> Model:
     split = Split(checkpoint.config, make_mesh(devices))
-    require_memory(weight_bytes(split, dtype), devices, f"the weights of {checkpoint.name}")
-    return build_model(checkpoint.open_weights().read, split, dtype, backend)
+    require_memory(
+        weight_bytes(split, jnp.int8 if int8 else dtype), devices, f"the weights of {checkpoint.name}"
+    )
+    return build_model(checkpoint.open_weights().read, split, dtype, backend, int8)

@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Float, Int
 
 from specjax.models.split import OWN, Share, Split
 from specjax.models.transformer import Layer, Linear, Model
-from specjax_kernels import Backend, Weight
+from specjax_kernels import Backend
 
 # A block of a tensor, by its name in a Llama checkpoint and a slice for each leading axis.
 Read: TypeAlias = Callable[..., np.ndarray]
 
 LOADING_THREADS = 2
+ROWS_IN_CACHE = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +31,13 @@ class Shard:
     dtype: jnp.dtype
     backend: Backend
     device: int
+    int8: bool
 
     def vector(self, name: str) -> Any:
         return self.read(name).astype(np.float32)
 
-    def vocabulary(self, name: str) -> Weight:
-        return self.backend.pack(self._block(name, self.split.vocabulary(self.device), 0, self.dtype))
+    def vocabulary(self, name: str) -> Linear:
+        return self._linear(self._block(name, self.split.vocabulary(self.device), 0, self.dtype))
 
     def layer(self, index: int) -> Layer:
         config, prefix = self.split.config, f"model.layers.{index}"
@@ -61,20 +64,33 @@ class Shard:
                 [self._block(f"{name}.{kind}", share, 0, dtype) for name, share in shares.items()]
             )
 
-        return Linear(
-            self.backend.pack(fused("weight", self.dtype)), fused("bias", np.float32) if has_bias else None
-        )
+        return self._linear(fused("weight", self.dtype), fused("bias", np.float32) if has_bias else None)
 
     def _by_inputs(self, name: str, share: Share, has_bias: bool) -> Linear:
         """The devices' results are summed, so only the first adds the bias."""
         bias = self.vector(f"{name}.bias") * np.float32(self.device == 0) if has_bias else None
-        return Linear(self.backend.pack(self._block(f"{name}.weight", share, 1, self.dtype)), bias)
+        return self._linear(self._block(f"{name}.weight", share, 1, self.dtype), bias)
+
+    def _linear(self, matrix: np.ndarray, bias: Any = None) -> Linear:
+        stored, scales = to_int8(matrix) if self.int8 else (matrix, None)
+        return Linear(self.backend.pack(stored), bias, scales)
 
     def _block(self, name: str, share: Share, axis: int, dtype: DTypeLike) -> np.ndarray:
         block = self.read(name, *[slice(None)] * axis, slice(share.start, share.stop)).astype(dtype, copy=False)
         padding = [(0, 0)] * block.ndim
         padding[axis] = (0, share.size - block.shape[axis])
         return np.pad(block, padding) if np.any(padding) else block
+
+
+def to_int8(matrix: Float[np.ndarray, "columns depth"]) -> tuple[Int[np.ndarray, "columns depth"], Any]:
+    """Rounds to the nearest of 255 levels, with a scale for each output."""
+    steps, scales = np.empty(matrix.shape, np.int8), np.empty(len(matrix), np.float32)
+    for first in range(0, len(matrix), ROWS_IN_CACHE):
+        rows = slice(first, first + ROWS_IN_CACHE)
+        block = matrix[rows].astype(np.float32)
+        scales[rows] = np.abs(block).max(1).clip(1e-30) / 127
+        steps[rows] = np.rint(block / scales[rows, None])
+    return steps, scales
 
 
 def place(split: Split, make: Callable[[int], Any]) -> Any:
@@ -97,10 +113,15 @@ def place(split: Split, make: Callable[[int], Any]) -> Any:
 
 
 def build_model(
-    read: Read, split: Split, dtype: jnp.dtype, backend: Backend, place: Callable[..., Any] = place
+    read: Read,
+    split: Split,
+    dtype: jnp.dtype,
+    backend: Backend,
+    int8: bool = False,
+    place: Callable[..., Any] = place,
 ) -> Model:
     def piece(make: Callable[[Shard, Any], Any], which: str | int) -> Any:
-        placed = place(split, lambda device: make(Shard(read, split, dtype, backend, device), which))
+        placed = place(split, lambda device: make(Shard(read, split, dtype, backend, device, int8), which))
         return jax.block_until_ready(placed)  # Or host copies would pile up behind the transfers.
 
     # The largest tensors go first, while there is most room for their unpacked copies.

@@ -49,6 +49,7 @@ class Pass(NamedTuple):
 class Linear:
     weight: Weight
     bias: Float[Array, " columns"] | None = None
+    scales: Float[Array, " columns"] | None = None  # of an int8 weight
 
 
 @pytree
@@ -67,11 +68,11 @@ class Layer:
 class Model:
     """A frozen model, from `load_model`. Its weights are the leaves; pass it to `jit` as an argument."""
 
-    embedding: Weight
+    embedding: Linear
     # Not stacked for a scan, which would copy each layer's weights and KV out of the stack.
     layers: tuple[Layer, ...]
     norm: Float[Array, " hidden"]
-    head: Weight | None  # None when tied to the embedding
+    head: Linear | None  # None when tied to the embedding
     split: Split = static()
     dtype: jnp.dtype = static()
     backend: Backend = static()
@@ -79,6 +80,10 @@ class Model:
     @property
     def config(self) -> ModelConfig:
         return self.split.config
+
+    @property
+    def weight_dtype(self) -> jnp.dtype:
+        return self.dtype if self.embedding.scales is None else jnp.dtype(jnp.int8)
 
 
 def rms_norm(
@@ -91,6 +96,7 @@ def rms_norm(
 
 def project(backend: Backend, linear: Linear, x: Float[Array, "..."], live: Live) -> Float[Array, "..."]:
     out = backend.matmul(x, linear.weight, live)
+    out = out if linear.scales is None else out * jnp.broadcast_to(linear.scales, out.shape)
     return out if linear.bias is None else out + jnp.broadcast_to(linear.bias, out.shape)
 
 
@@ -131,7 +137,9 @@ def embed(model: Model, tokens: Int[Array, "batch width"]) -> Hidden:
     """An id past the vocabulary, which a partner model with more padding can emit, reads as the last."""
     size = model.split.vocabulary().size
     own = tokens.clip(0, model.config.vocab_size - 1) - model.split.device() * size
-    rows = model.backend.take(model.embedding, own.clip(0, size - 1))
+    table, ids = model.embedding, own.clip(0, size - 1)
+    rows = model.backend.take(table.weight, ids)
+    rows = rows if table.scales is None else rows * table.scales[ids][..., None]
     return model.split.total(jnp.where(((own >= 0) & (own < size))[..., None], rows, 0.0))
 
 
@@ -159,8 +167,8 @@ def forward(
 
 
 def unembed(model: Model, x: Hidden, live: Live) -> Float[Array, "batch width vocabulary"]:
-    def on_device(head: Weight, norm: Array, x: Hidden, live: Live) -> Array:
-        own = model.backend.matmul(rms_norm(model.backend, x, norm, model.config.norm_eps), head, live)
+    def on_device(head: Linear, norm: Array, x: Hidden, live: Live) -> Array:
+        own = project(model.backend, head, rms_norm(model.backend, x, norm, model.config.norm_eps), live)
         return model.split.joined(own)[..., : model.config.vocab_size]
 
     head = model.embedding if model.head is None else model.head

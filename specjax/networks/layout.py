@@ -37,6 +37,8 @@ def parse_drafter(config: Json) -> BlockConfig | MemoryConfig:
     for key in UNSUPPORTED_FLAGS:
         if flag(config, key):
             raise SpecjaxError(f"{key} is not supported; use a drafter trained without it.")
+    if config.get("attn_rope") is False:
+        raise SpecjaxError("attn_rope false is not supported; use a drafter trained with RoPE.")
     return _parse_block(config, is_hybrid=kind == HYBRID)
 
 

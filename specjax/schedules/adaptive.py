@@ -1,8 +1,7 @@
 """Schedules that give each request the draft length with the most expected tokens for its cost."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,12 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.costs import Costs, Work
 from specjax.errors import SpecjaxError
 from specjax.fields import check_fields, option
-from specjax.schedules.base import MAX_DRAFTS
-from specjax.state import Info, Proposal, State
+from specjax.schedules.base import MAX_DRAFTS, LearningSchedule
+from specjax.state import Info, Params, Proposal, State
 from specjax.structs import part
 
-# From some draft lengths to each row's work in a round of each length.
-RoundWork: TypeAlias = Callable[[Float[Array, "1 lengths"]], Work]
+if TYPE_CHECKING:
+    from specjax.decoder import Decoder
 
 NARROW = 5  # drafts in the narrower of the two compiled verifications
 
@@ -27,7 +26,7 @@ class Choice(NamedTuple):
 
 
 @part
-class AdaptiveLength:
+class AdaptiveLength(LearningSchedule):
     """A subclass says how likely each draft is to be accepted. Lengths follow only from earlier rounds."""
 
     max_drafts: int = option(16, 1, MAX_DRAFTS)
@@ -50,26 +49,36 @@ class AdaptiveLength:
         """That each draft is accepted, if those before it are."""
         raise NotImplementedError
 
-    def init(self, batch: int) -> Choice:
+    def init(self, decoder: "Decoder", batch: int) -> Choice:
         return Choice(self.prior(batch), jnp.ones(batch, jnp.int32))
 
-    def plan(self, state: State) -> Int[Array, " batch"]:
-        return state.schedule.lengths
+    def narrower_widths(self, batch: int) -> tuple[int, ...]:
+        return (NARROW,) if self.max_drafts > 2 * NARROW else ()
 
-    def restart(self, state: State, rows: Int[Array, " rows"], work: RoundWork) -> State:
-        """For rows that hold new requests."""
+    def restart(self, decoder: "Decoder", params: Params, state: State, rows: Int[Array, " rows"]) -> State:
         new = jnp.zeros(len(state.tokens), jnp.bool_).at[rows].set(True)
-        return self._choose(state, new, self.prior(len(new)), work)
+        return self._choose(decoder, params, state, new, self.prior(len(new)))
 
-    def observe(self, state: State, proposal: Proposal, info: Info, work: RoundWork) -> State:
-        return self._choose(state, info.drafted > 0, self.updated(state.schedule.beliefs, proposal, info), work)
+    def observe(
+        self, decoder: "Decoder", params: Params, state: State, proposal: Proposal, info: Info
+    ) -> State:
+        beliefs = self.updated(state.schedule.beliefs, proposal, info)
+        return self._choose(decoder, params, state, info.drafted > 0, beliefs)
 
-    def _choose(self, state: State, changed: Bool[Array, " batch"], beliefs: Any, work: RoundWork) -> State:
+    def _choose(
+        self, decoder: "Decoder", params: Params, state: State, changed: Bool[Array, " batch"], beliefs: Any
+    ) -> State:
+        assert decoder.drafter is not None
         beliefs = jax.tree.map(
             jax.vmap(jnp.where), jax.tree.map(lambda _: changed, beliefs), beliefs, state.schedule.beliefs
         )
         tokens = 1 + jnp.cumsum(jnp.cumprod(self.chances(beliefs), axis=1), axis=1)
-        rows = state.active.sum().clip(1).astype(jnp.float32)
-        seconds = self.costs.seconds(work(jnp.arange(1.0, self.max_drafts + 1, dtype=jnp.float32)[None]), rows)
+        works = decoder.drafter.drafting_work(params, state.lengths)
+        each, once = jax.tree.map(lambda amount: jnp.broadcast_to(amount, changed.shape)[:, None], works)
+        drafts = jnp.arange(1.0, self.max_drafts + 1, dtype=jnp.float32)[None]
+        work = (
+            Work.of_pass(drafts + 1, state.lengths.astype(jnp.float32)[:, None]).plus(once).plus(each, drafts)
+        )
+        seconds = self.costs.seconds(work, state.active.sum().clip(1).astype(jnp.float32))
         lengths = 1 + (seconds / tokens).argmin(1).astype(jnp.int32)
         return dataclasses.replace(state, schedule=Choice(beliefs, lengths))

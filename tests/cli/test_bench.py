@@ -1,13 +1,42 @@
+import pytest
+
+from specjax.cli.comparison import open_methods
+from specjax.cli.options import gather
+
+
+def test_by_default_it_takes_every_dense_method_that_can_run(tiny_folder):
+    alone, pair = ({"model": str(tiny_folder()), "draft_model": each} for each in (None, str(tiny_folder())))
+    assert list(open_methods(gather(None, [], alone), [])[1]) == ["plain", "ngram", "auto"]
+    assert list(open_methods(gather(None, [], pair), [])[1]) == [
+        "plain",
+        "ngram",
+        "draft",
+        "specstream",
+        "auto",
+    ]
+
+
 def test_bench_compares_each_method_with_plain(cli, tiny_folder, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "hello"}\n{"prompt": "good day"}')
-    models = ["--model", tiny_folder(), "--draft-model", tiny_folder(), "--draft-length", 4]
+    models = [
+        "--model",
+        tiny_folder(),
+        "--draft-model",
+        tiny_folder(),
+        "--draft-length",
+        4,
+        "--method",
+        "draft",
+    ]
     rows = cli(
         "bench", *models, "--input", tmp_path / "rows.jsonl", "--max-tokens", 11, "--repeats", 1, "--json"
     ).rows
-    plain, _, draft, _ = rows
-    assert [row["method"] for row in rows] == ["plain", "ngram", "draft", "specstream"]
+    plain, draft = rows
+    assert [row["method"] for row in rows] == ["plain", "draft"]
     assert (plain["speedup"], plain["mean_accepted_length"], draft["mean_accepted_length"]) == (1, 1, 5)
-    assert draft["speedup"] == draft["decode_tokens_per_second"] / plain["decode_tokens_per_second"]
+    assert draft["speedup"] == pytest.approx(
+        draft["decode_tokens_per_second"] / plain["decode_tokens_per_second"]
+    )
 
 
 def test_bench_prints_a_table_for_its_own_prompts(cli, tiny_folder):

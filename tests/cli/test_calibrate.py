@@ -61,7 +61,7 @@ def test_later_runs_use_what_calibrate_found_on_the_users_prompts(cli, pair, sto
     assert len(result.retrieval.target_heads) == 4 and result.costs.seconds(Work.of_pass(1, 1)) > 0
 
     engine = Engine(tiny_folder(), method="aspire", batch_size=3)
-    assert engine.generate("hi").token_ids == Engine(tiny_folder()).generate("hi").token_ids
+    assert engine.generate("hi").token_ids == Engine(tiny_folder(), method="plain").generate("hi").token_ids
     assert engine._scheduler.runner.decoder.schedule.costs == result.costs
     assert engine._scheduler.runner.decoder.drafter.refresh_layer == result.refresh_layer
     assert engine._scheduler.runner.capacity.page_size == 16
@@ -139,11 +139,11 @@ def test_a_fingerprint_follows_the_weights_and_not_the_name(tiny_folder, tmp_pat
         Source(each).checkpoint.fingerprint()
         for each in (tiny_folder(), renamed, tiny_folder(dtype="bfloat16"))
     ]
-    assert same == ["cda575bba53a"] * 3  # Stored calibrations depend on it.
-    tuned = load_file(renamed / "model.safetensors")
-    tuned["model.layers.1.self_attn.q_proj.weight"] *= 1.1
-    save_file(tuned, renamed / "model.safetensors")
-    assert Source(renamed).checkpoint.fingerprint() not in same
+    assert same == ["39d1a0d6cff6"] * 3  # Stored calibrations depend on it.
+    original = load_file(tiny_folder() / "model.safetensors")
+    for name in original:
+        save_file(original | {name: original[name] * np.float32(1.1)}, renamed / "model.safetensors")
+        assert Source(renamed).checkpoint.fingerprint() not in same
 
 
 def test_the_fit_recovers_known_costs_and_never_goes_negative():

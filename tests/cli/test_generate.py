@@ -19,7 +19,9 @@ ROWS = '{"prompt": "one\u2028"}\n{"id": "b", "prompt": "two", "max_tokens": 3}\n
 
 @pytest.fixture
 def generate(cli, tiny_folder):
-    return lambda *arguments: cli("generate", "--model", tiny_folder(), "--max-tokens", 8, *arguments)
+    return lambda *arguments: cli(
+        "generate", "--model", tiny_folder(), "--max-tokens", 8, "--set=method=plain", *arguments
+    )
 
 
 def assert_refused(outcome, cause):
@@ -30,7 +32,7 @@ def assert_refused(outcome, cause):
 def test_text_goes_to_stdout_and_one_summary_line_to_stderr(generate, tiny_folder, monkeypatch):
     (row,) = generate("hello", "--json").rows
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfhello\r\n")))
-    outcome = generate("-", "--draft-model", tiny_folder(), "--draft-length", 6)
+    outcome = generate("-", "--method", "auto", "--draft-model", tiny_folder(), "--draft-length", 6)
     assert (outcome.status, outcome.out, outcome.err.count("\n")) == (0, row["text"] + "\n", 1)
     assert "tokens/s" in outcome.err
     assert "accepted length 7.00 (draft, lossless" in outcome.err
@@ -40,8 +42,8 @@ def test_json_has_the_documented_fields(generate):
     (row,) = generate("hello", "--json", "--raw").rows
     assert list(row) == ["id", "text", "token_ids", "finish_reason", "stats"]
     assert " ".join(row["stats"]) == (
-        "method lossless backend prompt_tokens rounds drafted accepted mean_accepted_length kv_bytes_read "
-        "host_bytes_read compile_seconds prefill_seconds decode_seconds"
+        "method lossless backend prompt_tokens rounds drafted accepted mean_accepted_length "
+        "acceptance_histogram kv_bytes_read host_bytes_read compile_seconds prefill_seconds decode_seconds"
     )
     assert (row["id"], row["stats"]["prompt_tokens"], row["stats"]["rounds"]) == ("0", 5, 7)
     assert row["stats"]["kv_bytes_read"] == sum(range(6, 13)) * 256
@@ -109,7 +111,7 @@ def test_flags_override_set_which_overrides_the_config(tmp_path):
 )
 def test_shipped_configs_load(path):
     options = gather(path, [], {})
-    assert choose_preset(Settings(**options.settings).method, options.draft_model is not None).uses_draft_model
+    assert choose_preset(Settings(**options.settings), options.draft_model is not None).uses_draft_model
 
 
 @pytest.mark.parametrize(

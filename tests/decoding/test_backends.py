@@ -66,14 +66,14 @@ def test_trained_drafters_draft_as_on_the_reference(tiny_folder, tiny_drafter, b
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_streamed_history_gives_the_references_tokens(tiny_folder, backend):
     folder, request = tiny_folder(head_dim=64), Request(prompt_token_ids=list(range(50)), max_tokens=8)
-    engine = Engine(folder, backend=backend, offload="always", offload_chunk=32, **SETTINGS)
+    engine = Engine(folder, method="plain", backend=backend, offload="always", offload_chunk=32, **SETTINGS)
     if backend == "tpu-interpreted":
         with pytest.raises(SpecjaxError, match="interpreter cannot run with host memory"):
             engine.warm_up()
         return
     ours, reference = (
         engine.generate(request),
-        Engine(folder, backend="reference", **SETTINGS).generate(request),
+        Engine(folder, method="plain", backend="reference", **SETTINGS).generate(request),
     )
     assert ours.token_ids == reference.token_ids
     assert ours.stats.host_bytes_read > 0

@@ -38,7 +38,7 @@ def test_no_sparse_program_copies_a_pool(tiny_folder, tmp_path, method):
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_no_program_copies_a_pool_or_a_weight(tiny_folder, backend):
     folder = tiny_folder(hidden_size=512, intermediate_size=2048, max_position_embeddings=32768)
-    engine = specjax.Engine(folder, draft_model=folder, backend=backend, prefill_chunk=16)
+    engine = specjax.Engine(folder, draft_model=folder, method="draft", backend=backend, prefill_chunk=16)
     engine.warm_up()
     runner = engine._scheduler.runner
     one_pool, one_matrix = runner.state.kv[0].nbytes, 2048 * 512 * 2

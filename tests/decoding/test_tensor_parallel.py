@@ -65,6 +65,7 @@ def test_the_engine_gives_one_devices_tokens_with_a_drafter_of_fewer_heads(tiny_
     target, small = tiny_folder(num_key_value_heads=4), tiny_folder(num_hidden_layers=1)
     settings = {
         "draft_model": small,
+        "method": "draft",
         "dtype": "float32",
         "batch_size": 2,
         "page_size": 16,
@@ -149,7 +150,7 @@ def test_two_processes_on_loopback_give_one_devices_tokens(tiny_folder, tmp_path
         for host in hosts:
             host.kill()
     assert ([host.returncode for host in hosts], second) == ([0, 0], b"")
-    solo = Engine(target, draft_model=small, dtype="float32", batch_size=2).generate(
+    solo = Engine(target, method="plain", dtype="float32", batch_size=2).generate(
         [Request(**row) for row in ROWS]
     )
     assert [json.loads(line)["token_ids"] for line in first.splitlines()][:3] == [

@@ -20,14 +20,21 @@ STREAMED = {"offload": "always", "offload_chunk": 8, "offload_tail": 2}
 
 @pytest.fixture(scope="module")
 def plain(tiny_folder):
-    return tokens(Engine(tiny_folder(), **SETTINGS).generate(traffic(24, seed=0)))
+    return tokens(Engine(tiny_folder(), method="plain", **SETTINGS).generate(traffic(24, seed=0)))
 
 
 @pytest.mark.parametrize(
     ("method", "more"), [("hspec", {}), ("dflash", STREAMED), ("memory", {"kv_tokens": 100})]
 )
 def test_ragged_traffic_gives_plains_tokens_and_frees_all(tiny_folder, tiny_drafter, plain, method, more):
-    engine = Engine(tiny_folder(), draft_model=tiny_folder(), drafter=tiny_drafter(method), **SETTINGS, **more)
+    engine = Engine(
+        tiny_folder(),
+        draft_model=tiny_folder(),
+        drafter=tiny_drafter(method),
+        method=method,
+        **SETTINGS,
+        **more,
+    )
     done = engine.generate(traffic(24, seed=0))
     assert tokens(done) == plain
     assert 0 < sum(each.stats.accepted for each in done) < sum(each.stats.drafted for each in done)
@@ -35,6 +42,14 @@ def test_ragged_traffic_gives_plains_tokens_and_frees_all(tiny_folder, tiny_draf
     # A row's drafts owe nothing to its neighbours, or to the request that it held before.
     again = engine.generate(traffic(24, seed=0)[::-1])[::-1]
     assert [each.stats.accepted for each in again] == [each.stats.accepted for each in done]
+
+
+@pytest.mark.parametrize("method", ["dflash", "memory"])
+def test_auto_takes_a_trained_drafter(tiny_folder, tiny_drafter, plain, method):
+    engine = Engine(
+        tiny_folder(), draft_model=tiny_folder(), drafter=tiny_drafter(method), **SETTINGS | {"batch_size": 2}
+    )
+    assert tokens(engine.generate(traffic(24, seed=0))) == plain
 
 
 def test_only_hspec_keeps_a_state_that_does_not_grow(tiny, tiny_folder, tiny_drafter):
@@ -65,7 +80,9 @@ def test_no_program_copies_a_pool(tiny_folder, tiny_drafter, method):
     config = {"head_dim": 128, "max_position_embeddings": 32768}
     folder = tiny_folder(**config)
     runner = (
-        Engine(folder, draft_model=folder, drafter=tiny_drafter(method, config), prefill_chunk=16)
+        Engine(
+            folder, draft_model=folder, drafter=tiny_drafter(method, config), method=method, prefill_chunk=16
+        )
         ._start()
         .runner
     )

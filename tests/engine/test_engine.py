@@ -20,14 +20,14 @@ SMALL_PAGES = {"dtype": "float32", "page_size": 4, "prefill_chunk": 8}
 
 @pytest.fixture(scope="module")
 def plain(tiny_folder):
-    return Engine(tiny_folder(), **SMALL_PAGES)
+    return Engine(tiny_folder(), method="plain", **SMALL_PAGES)
 
 
 @pytest.fixture(scope="module")
 def pair(tiny_folder):
     """Four rows, but pages for only about two long requests."""
     small = tiny_folder(num_hidden_layers=1)
-    return Engine(tiny_folder(), draft_model=small, batch_size=4, kv_tokens=128, **SMALL_PAGES)
+    return Engine(tiny_folder(), draft_model=small, method="draft", batch_size=4, kv_tokens=128, **SMALL_PAGES)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_end_of_sequence_is_in_the_ids_but_not_the_text(tiny_folder, plain):
     reference = plain.generate(ids(PROMPT, max_tokens=9)).token_ids
     cut = reference.index(reference[3])
     folder = tiny_folder(eos_token_id=[63, reference[3]])
-    engine = Engine(folder, draft_model=folder, **SMALL_PAGES)
+    engine = Engine(folder, draft_model=folder, method="draft", **SMALL_PAGES)
     for max_tokens in (cut + 1, 9):
         completion = engine.generate(ids(PROMPT, max_tokens=max_tokens))
         assert (completion.token_ids, completion.finish_reason) == (reference[: cut + 1], "stop")
@@ -231,7 +231,7 @@ def test_a_chat_with_no_text_or_outside_a_request_is_refused(plain):
 
 def test_the_pool_shrinks_to_the_memory_at_hand(tiny_folder, monkeypatch):
     monkeypatch.setattr(sizing, "free_bytes", lambda devices: 2_000_000)
-    engine = Engine(tiny_folder(max_position_embeddings=2**17), batch_size=8)
+    engine = Engine(tiny_folder(max_position_embeddings=2**17), method="plain", batch_size=8)
     assert engine._plan.capacity.context == 5120
     with pytest.raises(SpecjaxError, match="raise max_context or the KV budget"):
         engine.tokenize(ids([1] * 6000))

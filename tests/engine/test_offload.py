@@ -23,7 +23,7 @@ SMALL_RINGS = {"dtype": "float32", "page_size": 2, "prefill_chunk": 6, "offload_
 
 @pytest.fixture(scope="module")
 def plain(tiny_folder):
-    return Engine(tiny_folder(), dtype="float32", page_size=4, prefill_chunk=8)
+    return Engine(tiny_folder(), method="plain", dtype="float32", page_size=4, prefill_chunk=8)
 
 
 @pytest.fixture(scope="module")
@@ -98,14 +98,16 @@ def test_a_request_that_streams_for_the_sake_of_longer_ones_is_told_so():
 
 def test_a_budget_that_cuts_a_request_short_leaves_its_dynamic_rope_alone(tiny, tiny_folder):
     scaled = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
-    engine = Engine(tiny_folder(**scaled), dtype="float32", page_size=4, kv_tokens=80)
+    engine = Engine(tiny_folder(**scaled), method="plain", dtype="float32", page_size=4, kv_tokens=80)
     (whole,) = outputs(run("plain", Params(tiny(**scaled)), [list(range(40))], 200))
     assert engine.generate(ids(list(range(40)), max_tokens=200)).token_ids == whole[:40]
 
 
 def test_no_program_copies_the_history(tiny_folder):
     folder = tiny_folder(max_position_embeddings=32768)
-    engine = Engine(folder, offload="always", offload_chunk=256, offload_tail=4096, prefill_chunk=4)
+    engine = Engine(
+        folder, method="plain", offload="always", offload_chunk=256, offload_tail=4096, prefill_chunk=4
+    )
     engine.warm_up()
     runner = engine._scheduler.runner
     for program in (runner.burst_program, runner.prefill_program, runner.admit_program):
@@ -114,7 +116,7 @@ def test_no_program_copies_the_history(tiny_folder):
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_a_split_model_streams_its_own_shares(tiny_folder, plain):
-    engine = Engine(tiny_folder(), offload="always", tensor_parallel=2, **SMALL_RINGS)
+    engine = Engine(tiny_folder(), method="plain", offload="always", tensor_parallel=2, **SMALL_RINGS)
     request = ids(list(range(30)), max_tokens=3)
     completion = engine.generate(request)
     assert completion.token_ids == plain.generate(request).token_ids

@@ -14,10 +14,13 @@ def backend(request):
 
 
 def matrix(columns, depth, dtype):
-    return np.random.default_rng(depth).standard_normal((columns, depth)).astype(jnp.dtype(dtype))
+    random = np.random.default_rng(depth)
+    if dtype == "int8":
+        return random.integers(-128, 128, (columns, depth), np.int8)
+    return random.standard_normal((columns, depth)).astype(jnp.dtype(dtype))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize(("rows", "columns", "depth"), SIZES)
 def test_live_rows_match_float64(backend, dtype, rows, columns, depth):
     weight, x = matrix(columns, depth, dtype), matrix(rows, depth, dtype)[::-1].astype(np.float32)
@@ -28,7 +31,7 @@ def test_live_rows_match_float64(backend, dtype, rows, columns, depth):
     assert np.isfinite(out).all()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_take_gives_back_the_rows_that_were_packed(backend, dtype):
     weight, ids = matrix(37, 13, dtype), np.array([[0, 36], [16, 99]])
     taken = jax.jit(backend.take)(backend.pack(weight), ids)

@@ -14,6 +14,7 @@ from huggingface_hub import constants
 
 from specjax.errors import SpecjaxError
 from specjax.models.checkpoint import open_checkpoint
+from specjax.models.hub import fetch_data_file
 from specjax.text.tokenizer import load_tokenizer
 from tests.text.pieces import train
 from tests.tiny import write_checkpoint
@@ -209,3 +210,13 @@ def test_a_dead_network_fails_quickly(cache, monkeypatch, network):
         with pytest.raises(SpecjaxError, match="check the network connection"):
             open_checkpoint(REPO)
         assert time.monotonic() - start < 10
+
+
+def test_a_data_sets_file_is_downloaded_once(hub):
+    (hub.folder / "test.jsonl").write_text("rows")
+    assert fetch_data_file(f"{REPO}/main/test.jsonl").read_text() == "rows"
+    assert f"/datasets/{REPO}/resolve/main/main/test.jsonl" in hub.requests
+    hub.requests.clear()
+    assert fetch_data_file(f"{REPO}/main/test.jsonl").exists() and not hub.requests
+    with pytest.raises(SpecjaxError, match="of the data set nobody/nothing"):
+        fetch_data_file("nobody/nothing/test.jsonl")

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import specjax
+from scripts.shapes import MODELS
 from specjax import SpecjaxError
 from specjax_train.batches import Layout, training_batch
 from specjax_train.examples import Example, hold_out, read_examples
-from specjax_train.recipes import Recipe
+from specjax_train.methods import TASKS
+from specjax_train.recipes import RECIPES, Recipe
 from specjax_train.responses import read_responses
 
 
@@ -46,6 +48,8 @@ def read(tiny_folder, tmp_path):
             ]
         },
         {"conversations": chat("s:be", "u:hi", "a:yes")},
+        {"prompt": chat("s:be", "u:hi"), "completion": chat("a:yes")},
+        {"messages": [], "prompt": "", "question": "hi", "system": "be", "answer": "yes"},
         {"system": "be", "conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yes"}]},
     ],
 )
@@ -73,11 +77,21 @@ def test_no_row_or_turn_vanishes_without_a_reason(read):
     examples, tally = read(rows, responses="keep")
     assert [answer for _, answer in examples] == ["four", "one", "two", "three", "x" * 56]
     assert (tally.kept, tally.skipped.total()) == (3, 10)
-    assert (
-        tally.skipped["nothing to answer"] == tally.skipped["a turn with an unknown role, or with no text"] == 2
-    )
+    assert tally.skipped["nothing to answer"] == 1
+    assert tally.skipped["a turn with an unknown role, or with no text"] == 2
     assert list(tally.noted.values()) == [1, 1]
     assert tally.first_places["a prompt that leaves no room within length"].endswith("data.jsonl, line 8")
+
+
+def test_a_reason_is_given_with_its_first_place(read):
+    _, tally = read([{"prompt": "hi"}, *[{"prompt": "y" * 70}] * 20])
+    assert [place[-8:] for place in tally.first_places.values()] == [", line 2"]
+
+
+def test_memory_leaves_out_pieces_that_need_no_slot():
+    task = TASKS["memory"].of(RECIPES["memory"](model="", length=1024), MODELS["SmolLM2-135M"])
+    examples = [Example(np.arange(length), 1, 0) for length in (200, 200, 1024, 4)]
+    assert [len(each.tokens) for each in task.sequences(examples, 1024)] == [400, 1024]
 
 
 def test_a_file_with_nothing_to_learn_from_is_an_error(read):

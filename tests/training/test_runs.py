@@ -244,6 +244,30 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(
     assert same_run(finish(arguments), straight)
 
 
+def test_starting_again_without_checkpoints_keeps_the_trained_drafter(
+    command, straight, tmp_path, cli, monkeypatch
+):
+    out = shutil.copytree(straight, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoints"))
+
+    def stop(*_):
+        raise SpecjaxError("stopped")
+
+    monkeypatch.setattr(loop, "train_step", stop)
+    assert "stopped" in cli(*command("hspec", out, **SHORT)).err
+    assert len({(each / "model.safetensors").read_bytes() for each in (out, straight)}) == 1
+
+
+def test_a_deleted_drafter_is_written_again_but_other_answers_are_refused(command, straight, tmp_path, cli):
+    out = shutil.copytree(straight, tmp_path / "out", ignore=shutil.ignore_patterns("model.safetensors"))
+    assert "kept step 20" in cli(*command("hspec", out, **SHORT)).err
+    assert load_file(out / "model.safetensors")
+    shared = Path(next(each for each in command("hspec", out) if "responses_file" in each).rpartition("=")[2])
+    (tmp_path / "other.jsonl").write_text(shared.read_text().replace('"token_ids": [', '"token_ids": [1, '))
+    assert (
+        "has the answers" in cli(*command("hspec", out, **SHORT, responses_file=tmp_path / "other.jsonl")).err
+    )
+
+
 def test_responses_are_the_targets_own_and_are_written_once(command, straight, tmp_path, cli, monkeypatch):
     asked, write = [], responses.write
 

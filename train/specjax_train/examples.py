@@ -30,6 +30,7 @@ def read_examples(paths: Sequence[Path], tokenizer: Tokenizer, recipe: Recipe) -
     """In a seeded order. Those that the target is to answer hold only their prompts."""
     tally, examples = Tally(), list[Example]()
     rows = [row for path in paths for row in read_file(path, tally)]
+    refused = {}
     for index in np.random.default_rng(recipe.seed).permutation(len(rows)):
         place, row = rows[index]
         if tally.kept == recipe.max_rows:
@@ -39,7 +40,9 @@ def read_examples(paths: Sequence[Path], tokenizer: Tokenizer, recipe: Recipe) -
             examples += examples_of(row, len(examples), tokenizer, recipe, tally)
             tally.kept += 1
         except UnusableError as reason:
-            tally.skip(str(reason), place)
+            refused[index] = str(reason), place
+    for index in sorted(refused):
+        tally.skip(*refused[index])
     if not examples:
         raise SpecjaxError(
             f"there is nothing to train on in {', '.join(map(str, paths))}: {'; '.join(tally.lines())}"

@@ -18,7 +18,7 @@ from specjax_train.examples import Example
 from specjax_train.plot import plot
 from specjax_train.progress import Bar, say
 from specjax_train.steps import EVERYWHERE, Fixed, Learning, Trainer, evaluate, train_step
-from specjax_train.store import Store
+from specjax_train.store import Best, Store
 from specjax_train.task import Sums
 
 
@@ -28,8 +28,7 @@ class Loop:
     store: Store
     training: Sequence[Example]
     held_out: Sequence[Example]
-    export: Callable[[Any], None]  # is given each network that is the best so far
-    best_loss: float = math.inf
+    export: Callable[[Any, Best], None]  # is given each network that is the best so far
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def run(self, model: Model, copied: Mapping[str, np.ndarray]) -> None:
@@ -42,9 +41,9 @@ class Loop:
             learning = jax.tree.map(
                 lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=everywhere), learning
             )
-            learning, self.best_loss = self.store.restore(learning)
-        else:
-            self._evaluate(0, learning, fixed)
+            learning = self.store.restore(learning)
+        if done == 0 or self.store.best() == Best():
+            self._evaluate(done, learning, fixed)
 
         with Bar("Training", trainer.steps, done) as bar:
             for step in range(done + 1, trainer.steps + 1):
@@ -52,7 +51,7 @@ class Loop:
                 bar.advance(f"loss {self.rows[-1]['loss']:.3f}")
                 if step % recipe.evaluate_every == 0 or step == trainer.steps:
                     self._evaluate(step, learning, fixed)
-                    self.store.save(step, learning, self.best_loss)
+                    self.store.save(step, learning)
 
     def _step(self, step: int, learning: Learning, fixed: Fixed) -> Learning:
         trainer, recipe, start = self.trainer, self.trainer.recipe, time.perf_counter()
@@ -74,9 +73,10 @@ class Loop:
         sums = jax.device_get(functools.reduce(Sums.plus, each))
         loss, length = float(sums.loss / sums.rows), float(1 + sums.accepted / sums.rounds)
         self._record(step, held_out_loss=loss, held_out_accepted_length=length)
-        if is_best := loss < self.best_loss:
-            self.export(nnx.merge(fixed.graph, learning.weights, fixed.rest))
-            self.best_loss = loss
+        best = self.store.best()
+        # An untrained drafter may be left from another recipe.
+        if is_best := loss < best.held_out_loss or step == best.step == 0:
+            self.export(nnx.merge(fixed.graph, learning.weights, fixed.rest), Best(step, loss))
         with self.store.writing("the plot"):
             plot(self.rows, self.store.plot)
         say(f"step {step}: held-out loss {loss:.4f}, accepted length {length:.2f}{' (best)' * is_best}")
@@ -87,7 +87,7 @@ class Loop:
             if not math.isfinite(value):
                 raise SpecjaxError(
                     f"the {name.replace('_', ' ')} is {value} at step {step}, and {self.store.what_is_left()}; "
-                    "train again with a lower learning_rate, or in float32"
+                    "train again with a lower learning_rate or in float32, in a new --out"
                 )
         self.rows.append({"step": step} | {name: float(value) for name, value in figures.items()})
         self.store.log(self.rows[-1])

@@ -102,22 +102,16 @@ class MemoryTask(Task):
         return Differentiable()
 
     def sequences(self, examples: Sequence[Example], length: int) -> list[Example]:
-        """Short ones are joined, or their slots would never be needed."""
+        """Short ones are joined, and left out if they still need no slot."""
         packed: list[Example] = []
         for each in examples:
             if packed and len(packed[-1].tokens) + len(each.tokens) <= length:
                 packed[-1] = packed[-1]._replace(tokens=np.append(packed[-1].tokens, each.tokens))
             else:
                 packed.append(each)
-        return packed
+        return [each for each in packed if len(each.tokens) > self.config.sinks + self.config.window]
 
     def copied(self, model: Weights, examples: Sequence[Example]) -> dict[str, np.ndarray]:
-        config = self.config
-        if max(len(each.tokens) for each in examples) <= config.sinks + config.window:
-            raise SpecjaxError("all of the text fits the sinks and the window, so no slot is needed; give more")
-        return self.first_values(model)
-
-    def first_values(self, model: Weights) -> dict[str, np.ndarray]:
         config = self.config
         names = [f"{each}_proj.{kind}" for each in "kv" for kind in ["weight", *["bias"] * config.has_bias]]
         return {"slot_embedding": model.read(EMBEDDING).mean(0, dtype=np.float32)} | {
@@ -129,6 +123,7 @@ class MemoryTask(Task):
     def measure(self, network: Adaptor, model: Model, batch: Batch) -> Sums:
         block = Block(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
         since = Places.of_block(self.config, block).positions[..., None] - batch.anchors[:, None]
+        since = jnp.where(batch.anchors[:, None] > 0, since, -1)
         hidden = hidden_states(network, model, block, self.recompute, self.jump * (since >= 0).sum(-1))
         losses, hits = next_token_losses(model, hidden, jnp.roll(batch.tokens, -1, axis=1))
         counted = block._replace(counts=batch.lengths - 1).live

@@ -72,7 +72,12 @@ def write(requests: dict[str, Request], source: Source, recipe: Recipe) -> Itera
         return
     keys, batch = list(requests), min(recipe.writing_batch, len(requests))
     engine = Engine(
-        source, batch_size=batch, max_context=recipe.length, dtype=recipe.dtype, backend=recipe.backend
+        source,
+        method="plain",
+        batch_size=batch,
+        max_context=recipe.length,
+        dtype=recipe.dtype,
+        backend=recipe.backend,
     )
     with Bar("Writing responses", len(keys)) as bar:
         for update in engine.stream(requests.values()):

@@ -66,16 +66,17 @@ def parse_row(row: Any) -> Row:
         raise UnusableError("not valid JSON; plain text needs a .txt file")
     if not isinstance(row, dict):
         raise UnusableError("not a JSON object")
-    # Tables export an empty cell as null.
-    given = {key: value for key, value in row.items() if value is not None}
+    # Tables export an empty cell as null, or as an empty value.
+    given = {key: value for key, value in row.items() if value not in (None, "", [])}
+    answer: Any = next((given[name] for name in ("response", "completion", "answer") if name in given), [])
+    is_chat = isinstance(answer, list) and all(isinstance(each, dict) for each in answer)
+    reply = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer if is_chat else []
     system = [{"role": "system", "content": given["system"]}] if given.get("system") else []
     for key in ("messages", "conversations", "prompt"):
         if isinstance(given.get(key), list):
-            return turns_of(system + given[key])
+            return turns_of(system + given[key] + (reply if key == "prompt" else []))
     for key in ("prompt", "question"):
         if key in given:
-            answer = next((given[name] for name in ("response", "completion", "answer") if name in given), None)
-            reply = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else []
             return turns_of([*system, {"role": "user", "content": given[key]}, *reply])
     if not isinstance(given.get("text"), str):
         raise UnusableError("no prompt, question, messages, conversations or text")

@@ -26,7 +26,7 @@ from specjax_train.progress import say
 from specjax_train.recipes import FREE_KEYS, Recipe
 from specjax_train.responses import answer
 from specjax_train.steps import AXIS, Trainer
-from specjax_train.store import Store
+from specjax_train.store import Best, Store
 
 BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
 
@@ -58,10 +58,17 @@ def run(method: str, recipe: Recipe, data: Sequence[Path], out: Path) -> None:
     settled = {key: value for key, value in dataclasses.asdict(recipe).items() if key not in FREE_KEYS}
     with store.claimed({"method": method, "the model": fingerprint, **settled, "the data": digest(examples)}):
         enable_compilation_cache()
-        with store.writing("the responses"):
-            responses = Path(recipe.responses_file).expanduser() if recipe.responses_file else store.responses
+        responses = Path(recipe.responses_file).expanduser() if recipe.responses_file else store.responses
+        try:
             examples = answer(examples, source, recipe, responses)
+        except OSError as error:
+            raise SpecjaxError(
+                f"cannot write {responses} ({error.strerror}); mend that, and repeat the command to resume"
+            ) from error
+        store.settle({"the answers": digest(examples)})
         training, held_out = (task.sequences(each, recipe.length) for each in hold_out(examples, recipe))
+        if not training:
+            raise SpecjaxError("all of the text fits the sinks and the window, so no slot is needed; give more")
         steps = recipe.steps or math.ceil(recipe.epochs * len(training) / recipe.batch_size)
         tokens = sum(len(each.tokens) for each in training)
         say(f"{steps} steps on {len(training)} sequences of {tokens:,} tokens; {len(held_out)} held out")
@@ -73,12 +80,14 @@ def run(method: str, recipe: Recipe, data: Sequence[Path], out: Path) -> None:
             store,
             training,
             held_out or training[: Recipe.held_out],
-            export=lambda network: store.export(description, to_tensors(network, weights)),
+            export=lambda network, best: store.export(description, to_tensors(network, weights), best),
         )
-        if store.last_step() < steps:
+        if store.last_step() < steps or store.best() == Best():
             copied = task.copied(weights, training)
             loop.run(source.load(Settings(dtype=recipe.dtype), backend), copied)
-        say(f"done: use it with --drafter {out}")
+        if (step := store.best().step) == 0:
+            say("training never lowered the held-out loss, so the drafter is untrained; give more data")
+        say(f"done: kept step {step}; use it with --drafter {out}")
 
 
 def make_mesh(recipe: Recipe) -> jax.sharding.Mesh:

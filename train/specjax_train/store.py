@@ -4,10 +4,12 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import jax
@@ -18,9 +20,17 @@ import safetensors.numpy
 from specjax.errors import SpecjaxError
 from specjax.files import parse, read_text, replacing, write_text
 from specjax.models.json_files import Json, read_json, section
+from specjax.networks.layout import OURS
 from specjax_train.steps import Learning
 
 VERSION = 1  # of run.json, the log and the checkpoints
+
+
+class Best(NamedTuple):
+    """The drafter in the folder. Its config says this, so that it outlives the checkpoints and the log."""
+
+    step: int = 0
+    held_out_loss: float = math.inf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +62,10 @@ class Store:
         """For this run alone: a new one, or one with the same `identity`."""
         others = set(self.folder.iterdir()) - {self._run.parent} if self.folder.is_dir() else set()
         if self.folder.is_file() or (others and not self._run.exists()):
-            raise SpecjaxError(f"{self.folder} is in use, and not by a training run; give --out a new folder")
+            held = f" (it holds {min(others).name})" if others else ""
+            raise SpecjaxError(
+                f"{self.folder} is in use{held}, and not by a training run; give --out a new folder"
+            )
         self._run.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self._run.with_name("lock")).acquire(blocking=False)
@@ -61,15 +74,26 @@ class Store:
                 f"another process is training in {self.folder}; wait, or use another --out"
             ) from error
         with lock:
-            if self.last_step() or (self.folder / "model.safetensors").exists():
-                self._check_is_same(identity)
-            write_text(self._run, json.dumps({"version": VERSION, "run": identity}, indent=2))
+            self.settle(identity)
             for left_by_a_kill in self.folder.glob(".*.partial"):
                 left_by_a_kill.unlink()
             yield
 
-    def _check_is_same(self, identity: Json) -> None:
-        stored = read_json(self._run)
+    def settle(self, identity: Json) -> None:
+        """Adds to what a resumed run must repeat. Until something has been learnt, anything may change."""
+        stored = read_json(self._run) if self._run.exists() else {}
+        if self.last_step() or self.best().step:
+            self._check_is_same(stored, identity)
+        run = {**section(stored, "run"), **identity}
+        write_text(self._run, json.dumps({"version": VERSION, "run": run}, indent=2))
+
+    def best(self) -> Best:
+        if not all((self.folder / name).exists() for name in ("config.json", "model.safetensors")):
+            return Best()
+        ours = section(read_json(self.folder / "config.json"), OURS)
+        return Best(**{name: ours[name] for name in Best._fields if isinstance(ours.get(name), int | float)})
+
+    def _check_is_same(self, stored: Json, identity: Json) -> None:
         if stored.get("version") != VERSION:
             raise SpecjaxError(
                 f"{self._run} is not of version {VERSION}; upgrade specjax, or use another --out"
@@ -85,32 +109,30 @@ class Store:
         """Orbax gives a checkpoint its name only once it is whole."""
         return max((int(path.name) for path in self._checkpoints.glob("*") if path.name.isdecimal()), default=0)
 
-    def save(self, step: int, learning: Learning, best_loss: float) -> None:
+    def save(self, step: int, learning: Learning) -> None:
         with self.writing("a checkpoint"), quiet(), ocp.StandardCheckpointer() as checkpointer:
-            tree = by_name(learning) | {"best_loss": np.array(best_loss)}
-            checkpointer.save(self._checkpoints / str(step), tree, force=True)
+            checkpointer.save(self._checkpoints / str(step), by_name(learning), force=True)
         for older in set(self._checkpoints.iterdir()) - {self._checkpoints / str(step)}:
             shutil.rmtree(older, ignore_errors=True)
 
-    def restore(self, like: Learning) -> tuple[Learning, float]:
-        """The last checkpoint, and the best held-out loss until then. `like` may be mere shapes."""
+    def restore(self, like: Learning) -> Learning:
+        """The last checkpoint. `like` may be mere shapes."""
         path = self._checkpoints / str(self.last_step())
         try:
             with quiet(), ocp.StandardCheckpointer() as checkpointer:
-                tree = checkpointer.restore(path, by_name(like) | {"best_loss": np.array(0.0)})
+                tree = checkpointer.restore(path, by_name(like))
         except Exception as error:  # Orbax and TensorStore raise many kinds.
             raise SpecjaxError(
                 f"cannot read the checkpoint {path} ({cause(error)}); delete it to start again"
             ) from error
-        return jax.tree.unflatten(jax.tree.structure(like), map(tree.get, by_name(like))), float(
-            tree["best_loss"]
-        )
+        return jax.tree.unflatten(jax.tree.structure(like), map(tree.get, by_name(like)))
 
-    def export(self, config: Json, tensors: Mapping[str, np.ndarray]) -> None:
+    def export(self, config: Json, tensors: Mapping[str, np.ndarray], best: Best) -> None:
         with self.writing("the drafter"):
-            write_text(self.folder / "config.json", json.dumps(config, indent=2) + "\n")
             with replacing(self.folder / "model.safetensors") as partial:
                 partial.write_bytes(safetensors.numpy.save(dict(tensors), {"format": "pt"}))
+            config = {**config, OURS: {**config[OURS], **best._asdict()}}
+            write_text(self.folder / "config.json", json.dumps(config, indent=2) + "\n")
 
     def rewind_log(self, step: int) -> list[dict[str, Any]]:
         """Its rows up to that step. Later ones will be written again."""
@@ -130,6 +152,8 @@ class Store:
     def writing(self, what: str) -> Iterator[None]:
         try:
             yield
+        except SpecjaxError:
+            raise
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             raise SpecjaxError(
                 f"cannot write {what} in {self.folder} ({cause(error)}); {self.what_is_left()}. "
@@ -156,11 +180,15 @@ def cause(error: Exception) -> str:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Orbax logs tracebacks for errors that it then raises."""
+    """Orbax logs tracebacks for errors that it then raises, and its other writes outlive their event loop."""
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
         yield
+    except ValueError:
+        hook = sys.unraisablehook
+        sys.unraisablehook = lambda lost: None if "Event loop is closed" in str(lost.exc_value) else hook(lost)
+        raise
     finally:
         logger.setLevel(level)

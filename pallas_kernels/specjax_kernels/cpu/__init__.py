@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import mmap
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +19,15 @@ PANEL = 16  # kPanel in tile.h
 STREAMS = 4  # kStreams in matmul.h
 PANELS_IN_CACHE = 4
 HUGE_PAGE = 2 << 20
+# By the elements in a word: a float32, two bfloat16 or four int8. The kernel tells them apart by dtype.
+WORDS = {1: np.dtype(np.float32), 2: np.dtype(np.uint32), 4: np.dtype(np.int32)}
+PER_WORD = {word: count for count, word in WORDS.items()}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Panels:
-    """A matrix cut into panels of 16 columns. A word is a float32, or a uint32 holding two bfloat16."""
+    """A matrix cut into panels of 16 columns."""
 
     words: Shaped[Array | np.ndarray, "streams panels steps 16"]
     columns: int = dataclasses.field(metadata={"static": True})
@@ -43,6 +47,8 @@ def host_memory(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class CpuBackend(Backend):
+    skips_dead_rows: ClassVar[bool] = True
+
     @property
     def name(self) -> str:
         return "cpu"
@@ -51,7 +57,7 @@ class CpuBackend(Backend):
         columns, depth = matrix.shape
         padding = ((0, -columns % PANEL), (0, -depth % (STREAMS * 4 // matrix.itemsize)))
         padded = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
-        words = padded.view(np.float32 if matrix.dtype == np.float32 else np.uint32)
+        words = padded.view(WORDS[4 // matrix.itemsize])
         panels = words.reshape(len(words) // PANEL, PANEL, -1, STREAMS).transpose(3, 0, 2, 1)
         packed = host_memory(panels.shape, panels.dtype)
         for first in range(0, panels.shape[1], PANELS_IN_CACHE):
@@ -63,6 +69,8 @@ class CpuBackend(Backend):
         words = jnp.asarray(weight.words)[:, ids // PANEL, :, ids % PANEL].swapaxes(-1, -2)
         if words.dtype == jnp.uint32:
             words = lax.bitcast_convert_type(jnp.stack([words << 16, words >> 16 << 16], axis=-1), jnp.float32)
+        if words.dtype == jnp.int32:
+            words = lax.bitcast_convert_type(words, jnp.int8).astype(jnp.float32)
         return words.reshape(*ids.shape, -1)[..., : weight.depth]
 
     def matmul(
@@ -71,7 +79,7 @@ class CpuBackend(Backend):
         if x.shape[-1] != weight.depth or live.shape != x.shape[:-1]:  # The kernel trusts its shapes.
             raise TypeError(f"x {x.shape} and live {live.shape} do not fit a depth of {weight.depth}")
         _, panels, steps, _ = weight.words.shape
-        depth = STREAMS * steps * (2 if weight.words.dtype == jnp.uint32 else 1)
+        depth = STREAMS * steps * PER_WORD[weight.words.dtype]
         rows = jnp.pad(x.reshape(-1, weight.depth), ((0, 0), (0, depth - weight.depth)))
         result = jax.ShapeDtypeStruct((len(rows), panels * PANEL), jnp.float32)
         out = jax.ffi.ffi_call("specjax_matmul", result)(rows, weight.words, live.reshape(-1))

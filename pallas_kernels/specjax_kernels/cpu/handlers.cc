@@ -21,7 +21,8 @@ ffi::Error run_matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weight, ffi::Buf
                        live.typed_data(), out->typed_data(),
                        x.dimensions()[0], weight.dimensions()[1],
                        weight.dimensions()[2]};
-  (weight.element_type() == ffi::F32 ? matmul<float> : matmul<Bfloat16>)(problem, *team);
+  const auto word = weight.element_type();
+  (word == ffi::F32 ? matmul<float> : word == ffi::U32 ? matmul<Bfloat16> : matmul<int8_t>)(problem, *team);
   return ffi::Error::Success();
 }
 

@@ -28,10 +28,11 @@ constexpr int kLanes = 4, kAccumulators = 24;
 constexpr int kLanes = 4, kAccumulators = 8;
 #endif
 
-using Word = uint32_t;  // one float32, or two bfloat16 with the earlier in the low half
+using Word = uint32_t;  // one float32, two bfloat16 or four int8, the earliest in the low bits
 using Bfloat16 = uint16_t;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
 template <class Vector>
 SPECJAX_INLINE Vector load(const void* from) {

@@ -27,12 +27,15 @@ struct Prefetch {
   SPECJAX_INLINE void advance() { from += stride; }
 };
 
-// The earlier (0) or later (1) element of each word.
+// One element of each word.
 template <class Element>
-SPECJAX_INLINE Floats unpack(const Word* from, int half) {
+SPECJAX_INLINE Floats unpack(const Word* from, int part) {
   const Words words = load<Words>(from);
   if constexpr (kPerWord<Element> == 1) return (Floats)words;
-  return (Floats)(half == 0 ? words << 16 : words & 0xFFFF0000u);
+  if constexpr (kPerWord<Element> == 4) {
+    return __builtin_convertvector((Ints)(words << (24 - 8 * part)) >> 24, Floats);
+  }
+  return (Floats)(part == 0 ? words << 16 : words & 0xFFFF0000u);
 }
 
 // sums[r][v] += x[r][depth] * weight(v)
@@ -82,11 +85,11 @@ SPECJAX_INLINE void tile(const float* const* in, Panels weights, float* const* o
       SPECJAX_UNROLL for (int line = 0; line < Count; ++line) {
         ahead.fetch(stream * weights.stream_words * sizeof(Word), line);
       }
-      SPECJAX_UNROLL for (int half = 0; half < kPerWord<Element>; ++half) {
-        if (half) asm("" : "+r"(words));  // Reload the words: keeping them would spill an accumulator.
+      SPECJAX_UNROLL for (int part = 0; part < kPerWord<Element>; ++part) {
+        if (part) asm("" : "+r"(words));  // Reload the words: keeping them would spill an accumulator.
         add_products(sums, x, depth++, [&](int v) {
           const int64_t offset = v / kVectorsPerPanel * panel_words + v % kVectorsPerPanel * kLanes;
-          return unpack<Element>(words + offset, half);
+          return unpack<Element>(words + offset, part);
         });
       }
     }

@@ -1,0 +1,48 @@
+"""Where an output leaves `plain`'s, and how far from a tie the target was there."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specjax.kv import paged
+from specjax.models.transformer import Block, Model, unembed
+from specjax.state import read_tokens
+from specjax_kernels import PAGE_SIZE
+
+
+def first_difference(plain: Sequence[int], other: Sequence[int]) -> int | None:
+    return next((at for at, pair in enumerate(zip(plain, other, strict=False)) if pair[0] != pair[1]), None)
+
+
+def logit_gap(target: Model, before: Sequence[int], horizon: int, plain: int, other: int) -> float:
+    """By how much the target prefers `plain`'s token, in a dense pass over all that came before."""
+    tokens = np.zeros((1, 1 << len(before).bit_length()), np.int32)  # Few sizes, so few programs.
+    tokens[0, : len(before)] = before
+    logits = np.asarray(
+        next_logits(target, tokens, np.array([len(before)], np.int32), np.array([horizon], np.int32))
+    )
+    return float(logits[plain] - logits[other])
+
+
+@jax.jit
+def next_logits(
+    model: Model, tokens: Int[Array, "1 context"], length: Int[Array, "1"], horizon: Int[Array, "1"]
+) -> Float[Array, " vocabulary"]:
+    width, table = min(model.backend.prefill_chunk, tokens.size), jnp.arange(-(-tokens.size // PAGE_SIZE))[None]
+
+    def read(index: Array, carry: tuple[paged.Pools, Array]) -> tuple[paged.Pools, Array]:
+        starts = index[None] * width
+        block = Block(read_tokens(tokens, starts, width), starts, (length - starts).clip(max=width), horizon)
+        pools, hidden, *_ = paged.extend(model, carry[0], table, block)
+        return pools, hidden[:, block.counts - 1]
+
+    start = (
+        paged.allocate(model, table.size, PAGE_SIZE),
+        jnp.zeros((1, 1, model.config.hidden_size), jnp.float32),
+    )
+    _, last = lax.fori_loop(0, -(-length[0] // width), read, start)
+    return unembed(model, last, jnp.ones((1, 1), jnp.bool_))[0, 0]

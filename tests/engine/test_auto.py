@@ -1,0 +1,77 @@
+"""What the engine adds to `auto`: measured prices, the choice of store, and an account of its choices."""
+
+import numpy as np
+import pytest
+
+from scripts.shapes import BFLOAT16, MODELS
+from specjax import Engine, prices
+from specjax.engine.engine import streams_history
+from specjax.engine.price_filter import HOPEFUL_EVERY, PriceFilter
+from specjax.models.split import Split
+from specjax.prices import CORRECTIONS, Prices
+from specjax.state import Decision
+from tests.helpers import all_free, tokens, traffic
+
+SMALL_PAGES = {"dtype": "float32", "page_size": 4, "prefill_chunk": 8}
+
+
+def test_the_filter_finds_relative_prices_through_drift_and_stalls():
+    random, learner = np.random.default_rng(0), PriceFilter()
+    true = np.ones(CORRECTIONS)
+    true[[1, 5]] = 0.5, 2.0  # a token's price, and the first drafter's
+    mixes = np.zeros((3, CORRECTIONS))
+    mixes[:, 0], mixes[1:, 1], mixes[2, 5] = 1, 1, 0.5
+    for burst in range(1, 200):
+        mix, sent = mixes[burst % 3], np.exp(learner.corrections())
+        machine = (
+            0.03 * (1 + 0.2 * np.sin(burst / 15)) * random.uniform(0.95, 1.05) * (5 if burst % 37 == 0 else 1)
+        )
+        learner.record([Decision(*[None] * 4, mix @ sent, mix * sent)], machine * (mix @ true))
+    found = mixes @ np.exp(learner.corrections())
+    np.testing.assert_allclose(found / found[0], mixes @ true, rtol=0.1)
+
+
+def test_now_and_then_the_extra_costs_of_drafting_are_put_low():
+    learner = PriceFilter()
+    *usual, hopeful = (learner.corrections() for _ in range(HOPEFUL_EVERY))
+    assert not np.any(usual)
+    assert (hopeful < 0).tolist() == [False, True, False, *[True] * (CORRECTIONS - 3)]
+
+
+def test_auto_is_the_default_repeats_a_seed_and_explains_itself(tiny_folder, compilations):
+    auto = Engine(tiny_folder(), draft_model=tiny_folder(), batch_size=2, self_draft="always", **SMALL_PAGES)
+    requests = traffic(8, seed=0)
+    expected = tokens(
+        Engine(tiny_folder(), method="plain", **SMALL_PAGES).generate(requests, temperature=1.0, seed=3)
+    )
+    auto.warm_up()
+    compilations.clear()
+    completions = auto.generate(requests, temperature=1.0, seed=3)
+    assert tokens(completions) == expected
+    stats = max((each.stats for each in completions), key=lambda each: each.rounds)
+    assert (stats.method, stats.lossless) == ("auto", True)
+    assert stats.choice.startswith(f"Of {stats.rounds} rounds: n-gram lookup in")
+    assert "the draft model in" in stats.choice and "sparse self-drafting in" in stats.choice
+    assert all_free(auto) and not compilations
+
+
+@pytest.mark.parametrize(("kv_tokens", "streams"), [(2048, False), (1024, True)])
+def test_history_streams_only_if_one_request_cannot_fit(tiny_folder, kv_tokens, streams):
+    engine = Engine(tiny_folder(max_position_embeddings=2048), batch_size=4, kv_tokens=kv_tokens)
+    assert streams_history(engine) == streams
+
+
+@pytest.mark.parametrize(
+    ("platform", "rows", "context", "pays"),
+    [("gpu", 8, 32768, True), ("gpu", 1, 32768, False), ("gpu", 64, 512, False), ("cpu", 8, 32768, False)],
+)
+def test_self_drafting_is_offered_where_reading_kv_dominates(monkeypatch, platform, rows, context, pays):
+    monkeypatch.setattr(prices.jax, "default_backend", lambda: platform)
+    predicted = Prices.predicted(Split(MODELS["Qwen3-8B"]), BFLOAT16, BFLOAT16)
+    assert predicted.reading_kv_dominates(rows, rows * context) == pays
+
+
+@pytest.mark.parametrize(("small", "method"), [(True, "draft"), (False, "ngram")])
+def test_a_draft_length_turns_auto_into_the_fixed_method_at_hand(tiny_folder, small, method):
+    engine = Engine(tiny_folder(), draft_model=tiny_folder() if small else None, draft_length=3)
+    assert (engine._preset.name, engine._plan.decoder.max_drafts) == (method, 3)

@@ -1,0 +1,168 @@
+"""`specjax eval` on a tiny model. Its engines are compiled once, for all of these tests."""
+
+import html.parser
+import json
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from specjax import SpecjaxError
+from specjax.cli.evaluate import KEYS, Experiment
+from specjax.cli.options import gather_values
+from specjax.evaluation import heats, methods
+from specjax.evaluation.summary import Sums
+from specjax.fields import scalar_types
+from specjax.models import shards
+from specjax.presets import PRESETS
+from tests.helpers import all_logits
+
+MARKUP = "<script>alert(1)</script> $x$ &amp;"
+ROWS = [
+    {"question_id": MARKUP, "category": "coding", "turns": ["hello", "more"]},
+    *({"question": f"sum {index}", "answer": "#### 1"} for index in range(4)),
+]
+TWIN, ROUNDED, TOO_SMALL = "draft draft_length=4", "plain int8=all", "ngram device_kv_bytes=1"
+MODEL = {"max_position_embeddings": 256}
+
+
+@pytest.fixture(scope="module")
+def engines():
+    return {}
+
+
+@pytest.fixture
+def evaluate(cli, tiny_folder, tmp_path, engines, monkeypatch):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    make = methods.Entrant
+
+    def once(target, draft_model, **settings):
+        if (key := repr(settings)) not in engines:
+            engines[key] = make(target, draft_model=draft_model, **settings)
+        return engines[key]
+
+    monkeypatch.setattr(methods, "Entrant", once)
+    common = ["--model", tiny_folder(**MODEL), "--draft-model", tiny_folder(**MODEL), "--dtype", "float32"]
+    common += ["--data-dir", tmp_path, "--data", "rows.jsonl", "--batch-size", 2, "--max-tokens", 21]
+    return lambda *more, out="out": cli(
+        "eval", *common, "--method", TWIN, "--out", tmp_path / out, "--json", *more
+    )
+
+
+def results(folder):
+    lines = (line for path in sorted(folder.glob("results*")) for line in path.read_text().splitlines())
+    return [json.loads(line) for line in lines if line.endswith("}")]
+
+
+def test_it_reports_each_cell_and_goes_on_past_a_failed_one(evaluate, tiny, tmp_path, engines, monkeypatch):
+    to_int8 = shards.to_int8  # Coarser, so that a short output is sure to differ.
+    monkeypatch.setattr(shards, "to_int8", lambda matrix: (to_int8(matrix)[0] // 16 * 16, to_int8(matrix)[1]))
+    outcome = evaluate("--method", TOO_SMALL, "--method", ROUNDED)
+    plain, twin, failed, rounded = outcome.rows
+    assert (outcome.status, failed["failed_heats"]) == (1, 3) and "no page of KV" in failed["error"]
+    assert (plain["requests"], plain["speedup"], plain["acceptance_by_position"]) == (6, 1, [])
+    assert (twin["mean_accepted_length"], twin["acceptance_by_position"], twin["agreement"]) == (5, [1] * 4, 1)
+    assert twin["kv_bytes_held"] == 2 * plain["kv_bytes_held"] == 2 * 2 * 128 * 512
+    assert twin["groups"]["mt_bench"]["requests"] == 2 and twin["score"] is not None
+    assert not rounded["lossless"] and rounded["agreement"] < 1
+
+    trials = next(each["trials"] for each in results(tmp_path / "out")[1:] if "difference" in str(each))
+    request = next(each for each in trials[-1]["requests"] if "difference" in each)
+    engine = next(
+        each for each in engines.values() if each._preset.name == "plain" and each._settings.int8 == "none"
+    )
+    at, ids = request["difference"], engine.generate(request["prompt"], max_tokens=21).token_ids
+    logits = all_logits(tiny(**MODEL), np.array([engine.tokenize(request["prompt"]) + ids[: at["position"]]]))[
+        0, -1
+    ]
+    (other,) = engine._target.tokenizer.encode(at["token"], special_tokens=False)
+    assert at["logit_gap"] == pytest.approx(float(logits.max() - logits[other]), abs=1e-4) != 0
+
+
+def test_users_text_stays_text_in_a_report_that_needs_nothing_else(evaluate, tmp_path):
+    evaluate()
+    tags, texts, reader = [], [], html.parser.HTMLParser()
+    reader.handle_starttag, reader.handle_data = lambda *tag: tags.append(tag), texts.append
+    reader.feed((tmp_path / "out" / "report.html").read_text())
+    assert MARKUP in "".join(texts)
+    assert "svg" in dict(tags) and "script" not in dict(tags)
+    assert all(
+        value.startswith("#") for _, pairs in tags for key, value in pairs if key.endswith(("src", "href"))
+    )
+
+
+def test_a_stopped_run_resumes_and_shards_add_up(evaluate, tmp_path, monkeypatch):
+    heat, ran = heats.Field.heat, []
+
+    def stopping(field, problems):
+        ran.append([each.id for each in problems])
+        if len(ran) == 2:
+            raise SpecjaxError("killed")
+        return heat(field, problems)
+
+    monkeypatch.setattr(heats.Field, "heat", stopping)
+    assert evaluate().status == 2
+    with (tmp_path / "out" / "results.jsonl").open("a") as file:
+        file.write('{"time": 1, "data": "rows')
+    resumed = evaluate().rows
+    assert ran == [[MARKUP, "1"], ["2", "3"], ["2", "3"], ["4"]]
+    *_, sharded = (evaluate("--shard", shard, out="shards").rows for shard in ("1/2", "0/2", "0/1"))
+    assert len(ran) == 4 + 3
+    for key in ("method", "requests", "mean_accepted_length", "kv_bytes_per_token", "score"):
+        assert [row[key] for row in resumed] == [row[key] for row in sharded]
+
+    assert "has limit None, not 2" in evaluate("--limit", 2).err
+    (tmp_path / "rows.jsonl").write_text(json.dumps(ROWS[0]))
+    assert "has rows" in evaluate().err
+
+
+def test_a_failed_heat_runs_again_only_if_asked(evaluate, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(heats, "follow", mock.Mock(side_effect=MemoryError))
+        assert evaluate().rows[0]["error"] == "out of memory"
+    assert evaluate().status == 1
+    retried = evaluate("--retry")
+    assert (retried.status, retried.rows[0]["requests"]) == (0, 6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--method", "eagle"], "unknown method"),
+        (["--method", "hspec"], "needs --drafter"),
+        (["--method", "draft lenght=3"], "unknown config key"),
+        (["--method", "'"], "a method is NAME"),
+        (["--shard", "2/2"], "--shard takes"),
+        (["--context", 999], "past the model's"),
+        (["--batch-size", 0], "batch_sizes must be"),
+        (["--data", "missing.jsonl"], "cannot read"),
+        (["--data", "hf://datasets/nameless"], "owner/name/path"),
+    ],
+)
+def test_a_bad_option_is_refused_before_anything_is_written(evaluate, tmp_path, arguments, cause):
+    outcome = evaluate(*arguments)
+    assert (outcome.status, outcome.err.count("\n"), (tmp_path / "out").exists()) == (2, 1, False)
+    assert cause in outcome.err
+
+
+def test_the_metrics_of_three_rounds_that_accept_four_none_and_two():
+    sums, request = (
+        Sums(),
+        dict.fromkeys(["prompt_tokens", "kv_bytes_read", "host_bytes_read", "prefill_seconds"], 18),
+    )
+    request |= {"rounds": 3, "drafted": 12, "accepted": 6, "acceptance_histogram": [1, 0, 1, 0, 1]}
+    sums.add(request | {"decode_seconds": 0.9, "ttft_seconds": 2.0, "score": 0.5})
+    figures = sums.figures()
+    assert figures["acceptance_by_position"] == pytest.approx([2 / 3, 2 / 3, 1 / 3, 1 / 3])
+    keys = "mean_accepted_length", "tpot_seconds", "kv_bytes_per_token", "score"
+    assert [figures[key] for key in keys] == pytest.approx([3, 0.1, 2, 50])
+
+
+@pytest.mark.parametrize(
+    "path", sorted((Path(__file__).parents[2] / "configs" / "eval").glob("*.yaml")), ids=lambda path: path.name
+)
+def test_shipped_experiments_load(path):
+    values = gather_values(path, [], {}, KEYS)
+    experiment = Experiment(**{key: values[key] for key in scalar_types(Experiment) if key in values})
+    assert {each.split()[0] for each in experiment.methods} <= PRESETS.keys()
