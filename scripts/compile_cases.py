@@ -12,31 +12,44 @@ class Case(NamedTuple):
     topology: str  # "h100:1", or a TPU topology
     memory: float  # that one device offers programs
     streaming_in_depth: bool = False
-    sparse: bool = False  # whether two layers of it also take the sparse methods
-    trained: bool = False  # and the trained ones
+    methods: tuple[str, ...] = ()  # that two layers of it take, if not all
 
 
 CASES = {
-    "8b-h100": Case(
-        "Qwen3-8B", "Qwen3-0.6B", "h100:1", 80e9, streaming_in_depth=True, sparse=True, trained=True
-    ),
+    "8b-h100": Case("Qwen3-8B", "Qwen3-0.6B", "h100:1", 80e9, streaming_in_depth=True),
+    "8b-tpu-lowered": Case("Qwen3-8B", "Qwen3-0.6B", "lowered:1", 0),
     "8b-v5e": Case(
-        "Qwen3-8B", "Qwen3-0.6B", "v5e:2x2", 15.75 * GIB, streaming_in_depth=True, sparse=True, trained=True
+        "Qwen3-8B",
+        "Qwen3-0.6B",
+        "v5e:2x2",
+        15.75 * GIB,
+        streaming_in_depth=True,
+        methods=("draft", "specstream", "sparsespec-l", "aspire", "dustin"),
     ),
-    "8b-v6e": Case("Qwen3-8B", "Qwen3-0.6B", "v6e:2x2", 31.25 * GIB),
+    "8b-v6e": Case("Qwen3-8B", "Qwen3-0.6B", "v6e:2x2", 31.25 * GIB, methods=("specstream",)),
     # The drafter has 2 KV heads, and heads of 64.
-    "72b-v6e": Case("Qwen2.5-72B", "Qwen2.5-0.5B", "v6e:2x4", 31.25 * GIB),
+    "72b-v6e": Case("Qwen2.5-72B", "Qwen2.5-0.5B", "v6e:2x4", 31.25 * GIB, methods=("draft",)),
     # Heads of 64 throughout.
-    "360m-h100": Case("SmolLM2-360M", "SmolLM2-135M", "h100:1", 80e9),
-    "360m-v5e": Case("SmolLM2-360M", "SmolLM2-135M", "v5e:1", 15.75 * GIB, sparse=True),
+    "360m-h100": Case("SmolLM2-360M", "SmolLM2-135M", "h100:1", 80e9, methods=("draft", "specstream")),
+    "360m-v5e": Case("SmolLM2-360M", "SmolLM2-135M", "v5e:1", 15.75 * GIB, methods=("specstream", "dustin")),
 }
 # One step of each paper-scale recipe, with the model and the optimiser whole on every device.
-TRAINING = {"train-h100": ("h100:1", 80e9), "train-v5p": ("v5p:2x2x1", 95 * GIB)}
+TRAINING = {
+    "train-h100": ("h100:1", 80e9),
+    "train-tpu-lowered": ("lowered:1", 0),
+    "train-v5p": ("v5p:2x2x1", 95 * GIB),
+}
+ONLY_IN_FULL = ("train-v5p",)
 RECIPE_FILES = {
     "hspec": "hspec-qwen3-8b.yaml",
     "dflash": "dflash-qwen3-8b.yaml",
     "memory": "memory-llama-3.1.yaml",
 }
+
+
+def needs_libtpu(name: str) -> bool:
+    return (TRAINING[name][0] if name in TRAINING else CASES[name].topology).startswith("v")
+
 
 HEADER = """\
 | Case | Program | Kernels | Overlapped | Device GB | Host GB | Temporary MB | Of the KV | Seconds | Result |

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from scripts.compile_cases import CASES, HEADER, TRAINING
-from scripts.environments import COMPILERS, ROOT, prepare
+from scripts.compile_cases import CASES, HEADER, ONLY_IN_FULL, TRAINING, needs_libtpu
+from scripts.environments import GPU_COMPILER, ROOT, add_tpu_compiler, prepare
 
 # Without these, libtpu asks a cloud metadata server about its host as soon as it loads.
 OFFLINE = {
@@ -37,9 +37,17 @@ def without_network() -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", action="store_true", help="whole models, rather than two layers of each")
-    parser.add_argument("--case", nargs="+", choices=[*CASES, *TRAINING], default=[*CASES, *TRAINING])
+    parser.add_argument("--case", nargs="+", choices=[*CASES, *TRAINING])
     arguments = parser.parse_args()
-    command = [*without_network(), str(prepare("compile", COMPILERS)), "-m"]
+    names = arguments.case or [
+        name for name in (*CASES, *TRAINING) if arguments.full or name not in ONLY_IN_FULL
+    ]
+    python, left_out = prepare("compile", GPU_COMPILER), list[str]()
+    if any(map(needs_libtpu, names)) and not add_tpu_compiler(python):
+        if arguments.case or arguments.full:
+            sys.exit("libtpu could not be installed, so nothing can be compiled for a TPU; choose other cases")
+        left_out = list(filter(needs_libtpu, names))
+    command = [*without_network(), str(python), "-m"]
 
     def fails(name: str) -> bool:
         """A process each, since a compiler that meets something it cannot handle may abort."""
@@ -52,9 +60,13 @@ def main() -> None:
         return subprocess.run(worker, cwd=ROOT, env=os.environ | OFFLINE).returncode != 0
 
     print(HEADER, flush=True)
-    # libtpu allows one process at a time, so only GPU cases run beside a TPU's.
+    # libtpu allows one process at a time, so only GPU cases run beside the others.
     with ThreadPoolExecutor(1) as gpu, ThreadPoolExecutor(1) as tpu:
-        runs = {name: (gpu if "h100" in name else tpu).submit(fails, name) for name in arguments.case}
+        runs = {
+            name: (gpu if "h100" in name else tpu).submit(fails, name) for name in names if name not in left_out
+        }
+    if left_out:
+        print(f"\nNOT COMPILED, since libtpu could not be installed: {', '.join(left_out)}.")
     failed = [name for name, run in runs.items() if run.result()]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 

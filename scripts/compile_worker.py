@@ -65,6 +65,10 @@ class Checker:
         else:
             traced = trace_program(program, plan.decoder, params, state, self.hardware.backend.prefill_chunk)
         compiled = self.hardware.compile(traced)
+        if self.hardware.only_lowers:
+            cells = [*[""] * 6, f"{time.perf_counter() - start:.0f}"]
+            self.report(label, cells, {"kernels missing": "tpu_custom_call" not in compiled.text})
+            return compiled
 
         names = (self.case.target, self.case.drafter)[: len(models)]
         whole = [bytes_per_token(Split(MODELS[name], models[0].split.mesh), BFLOAT16) for name in names]
@@ -105,7 +109,10 @@ class Checker:
 
     def report(self, label: str, cells: list[Any], faults: Mapping[str, Any]) -> None:
         result = ", ".join(fault for fault, found in faults.items() if found)
-        print(f"| {' | '.join(map(str, [self.name, label, *cells, result or 'ok']))} |", flush=True)
+        print(
+            f"| {' | '.join(map(str, [self.name, label, *cells, result or self.hardware.verdict]))} |",
+            flush=True,
+        )
         self.failed |= bool(result)
 
 
@@ -116,10 +123,10 @@ def check_case(name: str, layers: int | None) -> bool:
     splits = (Split(cut(each, layers), mesh if mesh.size > 1 else None) for each in (case.target, case.drafter))
     checker = Checker(name, case, hardware, [abstract_model(split, hardware.backend, mesh) for split in splits])
     for preset in PRESETS.values():
-        if layers and ((preset.is_sparse and not case.sparse) or (preset.is_trained and not case.trained)):
+        if layers and preset.name not in (case.methods or PRESETS):
             continue
-        streaming: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
-        checker.check(preset.name, "burst", preset.name, **streaming)
+        settings: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
+        checker.check(preset.name, "burst", preset.name, self_draft="always", **settings)
     checker.check("draft, prefill", "prefill", "draft")
     if case.streaming_in_depth and layers:  # More layers would tell nothing more.
         checker.check("plain, streamed, start", "start", "plain", offload="always")

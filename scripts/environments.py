@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 NEWEST_JAX = "0.12.1"
 TESTS = ("pytest", "pytest-xdist", "hypothesis", "scipy")
 # The CUDA plugin without NVIDIA's libraries can still compile; nvcc's package brings ptxas.
-COMPILERS = (f"jax[tpu]=={NEWEST_JAX}", f"jax-cuda13-plugin=={NEWEST_JAX}", "nvidia-cuda-nvcc>=13,<14")
+GPU_COMPILER = (f"jax-cuda13-plugin=={NEWEST_JAX}", "nvidia-cuda-nvcc>=13,<14")
 
 
 def newer_python() -> str:
@@ -52,6 +52,16 @@ def prepare(name: str, packages: tuple[str, ...]) -> Path:
         subprocess.run([python, *install], check=True, stdout=sys.stderr)
         record.write_text(wanted)
     return python
+
+
+def add_tpu_compiler(python: Path) -> bool:
+    """Whether libtpu could be installed. It has no build for some systems, and some mirrors leave it out."""
+    return (
+        subprocess.run(
+            [python, "-m", "pip", "install", "-q", f"jax[tpu]=={NEWEST_JAX}"], stdout=sys.stderr
+        ).returncode
+        == 0
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ if os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
 
 import jax
 import numpy as np
-from jax._src import gpu_info  # type: ignore[attr-defined]
+from jax._src import gpu_info, tpu_info  # type: ignore[attr-defined]
 from jax._src.lib import xla_client
 from jax.experimental import topologies
 from jax.extend.backend import get_compile_options
@@ -68,8 +68,15 @@ class Hardware:
     mesh: Mesh  # to lay shapes out on
     backend: Backend
     gpu: Any = None
+    only_lowers: bool = False  # which checks the kernels' rules but gives no sizes, and needs no libtpu
+
+    @property
+    def verdict(self) -> str:
+        return "lowered, not compiled" if self.only_lowers else "ok"
 
     def compile(self, traced: jax.stages.Traced) -> Program:
+        if self.only_lowers:
+            return Program(traced.lower(lowering_platforms=("tpu",)).as_text(), 0, 0, 0)
         if self.gpu is None:
             compiled: Any = traced.lower().compile()
             return Program.of(compiled.as_text(), compiled.memory_analysis())
@@ -81,8 +88,11 @@ class Hardware:
 
 
 def imagine(topology: str) -> Hardware:
-    """`topology` is "h100:1", or a TPU's."""
+    """`topology` is "h100:1", a TPU's, or "lowered:1" for a v5e with no compiler."""
     chip, size = topology.split(":")
+    if chip == "lowered":
+        tpu_info.registry["cpu"] = lambda: tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V5E, 1)
+        return Hardware(Mesh(np.array(jax.devices("cpu")[:1]), (AXIS,)), TpuBackend(1), only_lowers=True)
     if chip != "h100":
         devices: Any = topologies.get_topology_desc(f"{chip}:2x2" if size == "1" else topology, "tpu").devices
         mesh = Mesh(np.array(devices[:1] if size == "1" else devices), (AXIS,))

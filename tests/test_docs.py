@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import specjax
+from specjax.cli.evaluate import Experiment
 from specjax.cli.options import KEYS
 from specjax.fields import scalar_types
 from specjax_train.recipes import RECIPES
@@ -29,6 +30,7 @@ def test_the_python_examples_run(tiny_folder):
     [
         ("python.md", specjax.__all__),
         ("cli.md", list(KEYS)),
+        ("evaluation.md", list(scalar_types(Experiment))),
         *(("training.md", list(scalar_types(each))) for each in RECIPES.values()),
     ],
 )
