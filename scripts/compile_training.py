@@ -53,6 +53,7 @@ def check_training(name: str, layers: int | None) -> bool:
         fits.append(program.device <= memory)
         cells = [name, method, hlo.count_kernels(program.text), "", f"{program.device / 1e9:.2f}", ""]
         cells += [f"{program.temporary / 1e6:.0f}", "", f"{time.perf_counter() - start:.0f}"]
+        cells[2:-1] = [""] * 6 if hardware.only_lowers else cells[2:-1]
         print(
             f"| {' | '.join(map(str, cells))} | {hardware.verdict if fits[-1] else 'does not fit'} |",
             flush=True,
