@@ -4,17 +4,21 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 BIN := .venv/bin
 export PROMPT
 
-.PHONY: demo test lint wheel-check accelerator-check
+.PHONY: demo test thorough-test lint wheel-check accelerator-check
 
 demo: .venv/.runtime
 	@$(BIN)/specjax generate "$$PROMPT" --config configs/smollm2-360m.yaml
 
 # Tiny models spend their time compiling, so they get a quicker compiler. The second run has the one that users get.
 # The interpreted GPU and TPU kernels are left to accelerator-check.
+TINY_TESTS := JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false \
+	$(BIN)/pytest -q -n 2 --dist loadfile -k 'not interpreted'
 test: .venv/.dev
-	JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false \
-		$(BIN)/pytest -q -n 2 --dist loadfile -m 'not (real or rounding or slow)' -k 'not interpreted'
+	$(TINY_TESTS) -m 'not (real or rounding or slow or thorough)'
 	$(BIN)/pytest -q -m '(real or rounding) and not slow'
+
+thorough-test: .venv/.dev
+	$(TINY_TESTS) -m thorough
 
 lint: .venv/.dev
 	$(BIN)/ruff check

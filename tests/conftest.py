@@ -1,8 +1,10 @@
 import dataclasses
 import functools
+import gc
 import itertools
 import json
 import os
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -27,6 +29,16 @@ def private_cache(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     os.environ["SPECJAX_CACHE"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
     enable_compilation_cache()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def unload_programs():
+    """Each compiled program holds many memory mappings, and a process crashes at Linux's limit of 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,7 @@ def pair(tiny_folder):
     return ["--model", tiny_folder(), "--draft-model", tiny_folder(num_hidden_layers=1)]
 
 
+@pytest.mark.thorough
 def test_a_first_run_calibrates_and_a_damaged_cache_heals(cli, pair, stored):
     def run():
         return cli("generate", "hello there", *pair, "--method", "dustin", "--kv-budget", 8, "--json")
@@ -52,6 +53,7 @@ def test_a_first_run_calibrates_and_a_damaged_cache_heals(cli, pair, stored):
     assert path.read_text() == whole
 
 
+@pytest.mark.thorough
 def test_later_runs_use_what_calibrate_found_on_the_users_prompts(cli, pair, stored, tmp_path, tiny_folder):
     (tmp_path / "rows.jsonl").write_text(json.dumps([{"prompt": "too long. " * 20}, {"prompt": "a" * 30}]))
     (tmp_path / "out.json").symlink_to(tmp_path / "linked.json")

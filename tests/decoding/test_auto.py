@@ -122,6 +122,7 @@ def test_evidence_fades_so_that_a_dropped_drafter_is_tried_again():
     assert chance_after(10_000) == pytest.approx(DRAFTER_PRIOR, abs=0.01)
 
 
+@pytest.mark.thorough
 def test_lookup_a_model_and_self_drafting_together_keep_the_distribution(tiny):
     @part
     class InTurn(AutoLength):

@@ -4,6 +4,8 @@ import pytest
 import specjax
 from tests.helpers import DECODERS, generate, run, sparse_settings
 
+pytestmark = pytest.mark.thorough
+
 PROMPTS = np.ones((2, 8), np.int32)
 
 

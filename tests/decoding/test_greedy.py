@@ -55,6 +55,7 @@ def test_each_row_of_a_ragged_batch_is_the_argmax_of_one_dense_pass(tiny, method
         assert 0 < result.accepted.sum() < result.drafted.sum()
 
 
+@pytest.mark.thorough
 def test_in_bfloat16_xla_only_ever_swaps_nearly_tied_tokens(tiny, tiny_folder):
     """Its matmuls round differently at each width, so `plain` and `draft` may each take either of two."""
     model, prompts = specjax.load_model(tiny_folder(), backend="reference"), [[i, 3] for i in range(32)]
@@ -130,6 +131,7 @@ def test_drafts_stop_at_the_end_of_the_context(twins, method):
     assert outputs(run(method, twins, prompts, 16)) == expected
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("own", "other"), [(64, 72), (72, 64)])
 def test_padded_vocabularies_stay_lossless(tiny, own, other):
     params, prompts = Params(tiny(vocab_size=own), tiny(vocab_size=other)), [[i, i + 1] for i in range(8)]

@@ -90,6 +90,7 @@ def test_samples_follow_the_targets_exact_distribution(unlike, method, setting):
     assert method == "plain" or 0.02 < rate < 0.9
 
 
+@pytest.mark.thorough
 def test_stopping_on_low_confidence_keeps_the_distribution(unlike):
     wary, settings = Decoder(specjax.ModelDrafter(min_confidence=0.4)), SETTINGS["top-p"]
     assert goodness_of_fit(wary, unlike, settings, length=5)[0] > 1e-3
@@ -97,6 +98,7 @@ def test_stopping_on_low_confidence_keeps_the_distribution(unlike):
     assert 0 < (drafted[0] < drafted[1]).mean() < 1
 
 
+@pytest.mark.thorough
 def test_streaming_and_drafting_ahead_keep_the_distribution(unlike):
     """With one draft a round, those made ahead are used from the second round on."""
     decoder = Decoder(specjax.RunAhead(), FixedLength(1), specjax.StreamedKV(chunk=4, tail=1))
@@ -105,6 +107,7 @@ def test_streaming_and_drafting_ahead_keep_the_distribution(unlike):
     assert 0.02 < rate < 0.9
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", sparse_decoders(4))
 def test_sparse_drafts_and_their_controllers_keep_the_distribution(unlike, method):
     """The prompt is long enough to be scored."""

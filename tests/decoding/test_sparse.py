@@ -68,6 +68,7 @@ def test_a_ragged_batch_equals_plain_past_many_refreshes(params, plain, method):
     assert ((result.accepted > 0) & (result.accepted < result.drafted)).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("drafter", [WindowDrafter(), TopTokenDrafter(), TopPageDrafter()])
 def test_under_the_budget_every_draft_is_accepted(params, plain, drafter):
     result = run(Decoder(drafter), params, RAGGED, 100)
@@ -75,6 +76,7 @@ def test_under_the_budget_every_draft_is_accepted(params, plain, drafter):
     assert result.accepted.tolist() == result.drafted.tolist() == [79] * 4
 
 
+@pytest.mark.thorough
 def test_the_window_reads_its_budget_and_its_own_drafts(params):
     decoder = Decoder(WindowDrafter(20), FixedLength(2))
     state = prefill(decoder, params, np.array([PROMPT]), max_tokens=20)
@@ -122,6 +124,7 @@ def trace(decoder, params, prompts, **options):
     return jax.tree.map(lambda *each: np.stack(each), *infos)
 
 
+@pytest.mark.thorough
 def test_one_pass_serves_drafting_and_verifying_rows_at_lengths_of_their_own(params):
     """The short request fits the budget, so it is easy."""
     apart, together = (
@@ -149,6 +152,7 @@ def dustin(tokens):
     return Decoder(specjax.ModelDrafter(heads=((0, 1), (0, 2))), verifier=SparseVerifier(tokens, heads=HEADS))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_sparse_verification_equals_dense_only_if_its_budget_covers_the_context(params, temperature):
     dense, covering, narrow = (

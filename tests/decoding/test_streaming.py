@@ -12,6 +12,8 @@ import specjax
 from specjax import Decoder, FixedLength, ModelDrafter, Params, RunAhead, StreamedKV
 from tests.helpers import ScriptDrafter, outputs, pad, prefill, run, step
 
+pytestmark = pytest.mark.thorough
+
 RAGGED = [[9], [3, 1, 4, 1, 5, 9, 2], list(range(20, 53))]
 STORE = StreamedKV(chunk=4, tail=2)
 CHUNK_BYTES = 4 * 2 * 2 * 2 * 16 * 4  # tokens, layers, heads, key and value, channels, bytes

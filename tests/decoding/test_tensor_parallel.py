@@ -17,7 +17,7 @@ from specjax.models.load import weight_bytes
 from specjax.models.split import Split, make_mesh
 from tests.helpers import all_logits, counts, outputs, run, sparse_requests, sparse_settings
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+pytestmark = [pytest.mark.thorough, pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")]
 AWKWARD = {
     "num_attention_heads": 15,
     "num_key_value_heads": 3,

@@ -44,6 +44,7 @@ def test_ragged_traffic_gives_plains_tokens_and_frees_all(tiny_folder, tiny_draf
     assert [each.stats.accepted for each in again] == [each.stats.accepted for each in done]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", ["dflash", "memory"])
 def test_auto_takes_a_trained_drafter(tiny_folder, tiny_drafter, plain, method):
     engine = Engine(
@@ -75,6 +76,7 @@ def test_compressed_pages_admit_whatever_the_targets_do(limit):
     assert capacity.drafter_pages < capacity.pages
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", TRAINED)
 def test_no_program_copies_a_pool(tiny_folder, tiny_drafter, method):
     config = {"head_dim": 128, "max_position_embeddings": 32768}

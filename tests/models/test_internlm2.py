@@ -42,8 +42,8 @@ def test_a_split_model_with_biases_and_dynamic_rope_gives_llamas_logits(tiny, ti
 @pytest.mark.parametrize("block", [np.s_[:, :], np.s_[5:40, 3:9], np.s_[40:999:7, -8:], np.s_[200:210, :]])
 def test_a_block_reads_no_more_of_the_file_than_it_holds(tiny_folder, monkeypatch, block):
     ours = open_weights(tiny_folder(family="internlm2", **THREE_GROUPS))
-    llama, read_block, blocks = open_weights(tiny_folder(**THREE_GROUPS)), weights._read_block, []
-    monkeypatch.setattr(weights, "_read_block", lambda *args: blocks.append(read_block(*args)) or blocks[-1])
+    llama, read_block, blocks = open_weights(tiny_folder(**THREE_GROUPS)), weights.read_block, []
+    monkeypatch.setattr(weights, "read_block", lambda *args: blocks.append(read_block(*args)) or blocks[-1])
     for name in tensor_shapes(llama._config):
         expected = llama.read(name, *block)
         blocks.clear()

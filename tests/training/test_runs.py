@@ -110,6 +110,7 @@ def same_run(one, other):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", TRAINED)
 def test_an_overfitted_drafter_is_served_at_nearly_full_acceptance(command, tiny_folder, tmp_path, method):
     """The target's head is tied, and H-Spec's own is smaller."""
@@ -128,6 +129,7 @@ def test_an_overfitted_drafter_is_served_at_nearly_full_acceptance(command, tiny
         specjax.load_drafter(out, tiny_folder(**TIED, seed=1))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", TRAINED)
 def test_trained_or_not_a_drafter_keeps_the_distribution(command, tiny, tiny_folder, tmp_path, method):
     """A run's first export is the untrained network. A block has 6 of the 8 tokens."""
@@ -190,6 +192,7 @@ def test_the_folder_holds_the_best_network_exactly(command, tiny_folder, tmp_pat
     assert (np.flatnonzero(stored["t2d"]) == np.arange(62) + stored["d2t"]).all()
 
 
+@pytest.mark.thorough
 def test_devices_accumulation_and_groups_of_anchors_change_only_rounding(
     command, straight, tmp_path, monkeypatch
 ):
@@ -268,6 +271,7 @@ def test_a_deleted_drafter_is_written_again_but_other_answers_are_refused(comman
     )
 
 
+@pytest.mark.thorough
 def test_responses_are_the_targets_own_and_are_written_once(command, straight, tmp_path, cli, monkeypatch):
     asked, write = [], responses.write
 

@@ -181,14 +181,12 @@ def cause(error: Exception) -> str:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Orbax logs tracebacks for errors that it then raises, and its other writes outlive their event loop."""
-    logger = logging.getLogger("absl")
+    logger, hook = logging.getLogger("absl"), sys.unraisablehook
     level = logger.level
     logger.setLevel(logging.CRITICAL)
+    sys.unraisablehook = lambda lost: None if "Event loop is closed" in str(lost.exc_value) else hook(lost)
     try:
         yield
-    except ValueError:
-        hook = sys.unraisablehook
-        sys.unraisablehook = lambda lost: None if "Event loop is closed" in str(lost.exc_value) else hook(lost)
-        raise
+        sys.unraisablehook = hook  # After a failure it stays, since those writes end later.
     finally:
         logger.setLevel(level)
