@@ -1,4 +1,4 @@
-# DFlash's own recipe (arXiv:2602.06036). It needs about 50 GB on each device.
+# DFlash's own recipe (arXiv:2602.06036). It is sized for devices of 80 GB.
 # The batch and the mask token are our choices.
 version: 1
 model: Qwen/Qwen3-8B

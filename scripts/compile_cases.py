@@ -16,7 +16,15 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "8b-h100": Case("Qwen3-8B", "Qwen3-0.6B", "h100:1", 80e9, streaming_in_depth=True),
+    "8b-h100": Case(
+        "Qwen3-8B",
+        "Qwen3-0.6B",
+        "h100:1",
+        80e9,
+        streaming_in_depth=True,
+        # The rest are parts of these, or are among the streamed programs.
+        methods=("specstream", "sparsespec-l", "aspire", "dustin", "hspec", "dflash", "memory", "auto"),
+    ),
     "8b-tpu-lowered": Case("Qwen3-8B", "Qwen3-0.6B", "lowered:1", 0),
     "8b-v5e": Case(
         "Qwen3-8B",
@@ -24,13 +32,13 @@ CASES = {
         "v5e:2x2",
         15.75 * GIB,
         streaming_in_depth=True,
-        methods=("draft", "specstream", "sparsespec-l", "aspire", "dustin"),
+        methods=("specstream", "sparsespec-l", "aspire", "dustin"),
     ),
-    "8b-v6e": Case("Qwen3-8B", "Qwen3-0.6B", "v6e:2x2", 31.25 * GIB, methods=("specstream",)),
+    "8b-v6e": Case("Qwen3-8B", "Qwen3-0.6B", "v6e:2x2", 31.25 * GIB),
     # The drafter has 2 KV heads, and heads of 64.
-    "72b-v6e": Case("Qwen2.5-72B", "Qwen2.5-0.5B", "v6e:2x4", 31.25 * GIB, methods=("draft",)),
+    "72b-v6e": Case("Qwen2.5-72B", "Qwen2.5-0.5B", "v6e:2x4", 31.25 * GIB),
     # Heads of 64 throughout.
-    "360m-h100": Case("SmolLM2-360M", "SmolLM2-135M", "h100:1", 80e9, methods=("draft", "specstream")),
+    "360m-h100": Case("SmolLM2-360M", "SmolLM2-135M", "h100:1", 80e9),
     "360m-v5e": Case("SmolLM2-360M", "SmolLM2-135M", "v5e:1", 15.75 * GIB, methods=("specstream", "dustin")),
 }
 # One step of each paper-scale recipe, with the model and the optimiser whole on every device.
@@ -39,7 +47,7 @@ TRAINING = {
     "train-tpu-lowered": ("lowered:1", 0),
     "train-v5p": ("v5p:2x2x1", 95 * GIB),
 }
-ONLY_IN_FULL = ("train-v5p",)
+ONLY_IN_FULL = "8b-v6e", "72b-v6e", "360m-h100", "train-v5p"
 RECIPE_FILES = {
     "hspec": "hspec-qwen3-8b.yaml",
     "dflash": "dflash-qwen3-8b.yaml",
