@@ -37,7 +37,7 @@ def dflash_logits(drafter: Path, target: Path, tokens: np.ndarray) -> tuple[np.n
     """Every anchor that the package draws, and the logits of their blocks."""
     config: Any = SpeculatorModelConfig.from_pretrained(drafter)
     config.transformer_layer_config._attn_implementation = "eager"
-    network = SpeculatorModel.from_pretrained(drafter, config=config).float().eval()
+    network = SpeculatorModel.from_pretrained(drafter, config=config, dtype=torch.float32).eval()
     ids, model = torch.tensor(tokens)[None], AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
     states = model(ids, output_hidden_states=True).hidden_states
     features = torch.cat([states[layer] for layer in config.aux_hidden_state_layer_ids], dim=-1)
