@@ -63,7 +63,9 @@ def main() -> None:
     # libtpu allows one process at a time, so only one GPU case runs beside the others.
     with ThreadPoolExecutor(1) as gpu, ThreadPoolExecutor(1) as tpu:
         runs = {
-            name: (gpu if name in CASES and "h100" in name else tpu).submit(fails, name) for name in names if name not in left_out
+            name: (gpu if name in CASES and "h100" in name else tpu).submit(fails, name)
+            for name in names
+            if name not in left_out
         }
     if left_out:
         print(f"\nNOT COMPILED, since libtpu could not be installed: {', '.join(left_out)}.")

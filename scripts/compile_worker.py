@@ -66,7 +66,7 @@ class Checker:
             traced = trace_program(program, plan.decoder, params, state, self.hardware.backend.prefill_chunk)
         compiled = self.hardware.compile(traced)
         if self.hardware.only_lowers:
-            cells = [*[""] * 6, f"{time.perf_counter() - start:.0f}"]
+            cells: list[Any] = [*[""] * 6, f"{time.perf_counter() - start:.0f}"]
             self.report(label, cells, {"kernels missing": "tpu_custom_call" not in compiled.text})
             return compiled
 

@@ -110,7 +110,7 @@ def speculation(peer: Peer, spec_bench: Path, per_group: int, output: int = 128)
     rows = [json.loads(line) for line in spec_bench.read_text().splitlines()]
     groups = [[row["turns"][0] for row in rows if row["category"] == group][:per_group] for group in GROUPS]
     target = Source(LARGE)
-    plain, draft = ready(target, method="plain"), ready(target, draft_model=SMALL)
+    plain, draft = ready(target, method="plain"), ready(target, draft_model=SMALL, method="draft")
 
     def theirs(flags: str, prompt: str, output: int) -> float:
         text = target.tokenizer._chat_template.render([{"role": "user", "content": prompt}])
@@ -140,7 +140,7 @@ def speculation(peer: Peer, spec_bench: Path, per_group: int, output: int = 128)
 def launch(model: str, cache: str) -> tuple[float, int]:
     """Seconds until `specjax generate` prints, and its peak resident bytes."""
     command = [sys.executable, "-m", "specjax", "generate", "Why is the sky blue?", "--max-tokens", "32"]
-    command += ["--model", model, "--draft-model", SMALL]
+    command += ["--model", model, "--draft-model", SMALL, "--method", "draft"]
     began = time.perf_counter()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, env=os.environ | {"SPECJAX_CACHE": cache}

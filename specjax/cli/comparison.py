@@ -15,6 +15,7 @@ from specjax.evaluation import columns
 from specjax.evaluation.heats import BASELINE, Record
 from specjax.evaluation.methods import Variant
 from specjax.presets import PRESETS
+from specjax.text.tokenizer import check_same_tokens
 
 VARIANT_KEYS = {"draft_model": str, "drafter": str} | {
     key: kind for key, kind in shared.SETTING_KEYS.items() if key not in ("method", "batch_size")
@@ -39,7 +40,10 @@ def open_methods(options: shared.Options, named: Iterable[str]) -> tuple[Source,
         except ValueError as error:
             raise SpecjaxError(f"a method is NAME, or 'NAME KEY=VALUE ...', not {label!r}") from error
         methods[label] = Variant.of(name, common, shared.assigned(assignments, VARIANT_KEYS), source)
-    return source(options.model), methods
+    target = source(options.model)
+    for small in {each.draft_model for each in methods.values() if each.draft_model}:
+        check_same_tokens(target.tokenizer, small.tokenizer)
+    return target, methods
 
 
 def show(summary: Sequence[Record], as_json: bool) -> None:

@@ -133,6 +133,8 @@ def test_a_failed_heat_runs_again_only_if_asked(evaluate, monkeypatch):
         (["--method", "hspec"], "needs --drafter"),
         (["--method", "draft lenght=3"], "unknown config key"),
         (["--method", "'"], "a method is NAME"),
+        (["--dtype", "int4"], "int4"),
+        (["--method", "ngram backend=fpga"], "unknown backend"),
         (["--shard", "2/2"], "--shard takes"),
         (["--context", 999], "past the model's"),
         (["--batch-size", 0], "batch_sizes must be"),
