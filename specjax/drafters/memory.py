@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
@@ -86,17 +87,25 @@ def remember(
     nearby = Places.of_tokens(jnp.where(in_ring < config.sinks, -1, in_ring)).then(places)
     mask = visible(config, places, nearby)
 
-    held, queries = config.compression.held(starts), jnp.where(block.counts > 0, places.positions.shape[1], 0)
+    held = config.compression.held(starts)
+    # Most passes complete no slot, and must not pay for its query.
+    queries = jnp.where(places.positions >= 0, jnp.arange(1, places.positions.shape[1] + 1)[None], 0).max(1)
     earlier = Rows(table, held, held, queries)
     new_sinks = Rows(table, ends, starts, (config.sinks - starts).clip(0, block.counts))
     first_slot = jnp.maximum(held, config.sinks)
     new_slots = Rows(table, ends, first_slot, (config.compression.held(ends) - first_slot).clip(0))
 
+    dtype = (
+        jnp.float32 if jax.default_backend() == "cpu" else model.dtype
+    )  # Its small bfloat16 products are slow.
+
     def attend(memory: Memory, q: Heads, k: Heads, v: Heads) -> tuple[Memory, Heads]:
         pages = write(memory.pages, k[:, :width], v[:, :width], new_sinks)
         pages = write(pages, k[:, width:], v[:, width:], new_slots)
         own = jnp.concatenate([k, v], axis=-1).swapaxes(1, 2).astype(model.dtype)
-        tokens = jnp.concatenate([from_stored(memory.rings[rows]), own], axis=2)
+        tokens = jnp.concatenate(
+            [each.astype(dtype) for each in (from_stored(memory.rings[rows]), own)], axis=2
+        )
         attended = merge(model.backend.attend(q, pages, earlier), attend_block(q, tokens, mask))
         return Memory(pages, write_ring(memory.rings, rows, k[:, :width], v[:, :width], block)), attended.out
 
