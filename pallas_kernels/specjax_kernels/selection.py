@@ -24,10 +24,9 @@ def device_of(platform: str) -> jax.Device:
 def cpu() -> Backend:
     device_of("cpu")
     try:
-        build.register()
+        return CpuBackend(build.register())
     except build.BuildError as error:
         raise UnavailableError(str(error)) from error
-    return CpuBackend()
 
 
 # Pallas is imported only when needed, as it takes a while.

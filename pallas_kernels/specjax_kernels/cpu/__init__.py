@@ -15,9 +15,8 @@ from specjax_kernels.pages import Pool, Rows, Selection
 from specjax_kernels.partial import Partial
 from specjax_kernels.reference import Backend, Queries, Reduce
 
-PANEL = 16  # kPanel in tile.h
 STREAMS = 4  # kStreams in matmul.h
-PANELS_IN_CACHE = 4
+STRIPS_IN_CACHE = 2
 HUGE_PAGE = 2 << 20
 # By the elements in a word: a float32, two bfloat16 or four int8. The kernel tells them apart by dtype.
 WORDS = {1: np.dtype(np.float32), 2: np.dtype(np.uint32), 4: np.dtype(np.int32)}
@@ -26,10 +25,10 @@ PER_WORD = {word: count for count, word in WORDS.items()}
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Panels:
-    """A matrix cut into panels of 16 columns."""
+class Strips:
+    """A matrix cut into strips of a few columns."""
 
-    words: Shaped[Array | np.ndarray, "streams panels steps 16"]
+    words: Shaped[Array | np.ndarray, "streams strips steps strip"]
     columns: int = dataclasses.field(metadata={"static": True})
     depth: int = dataclasses.field(metadata={"static": True})
 
@@ -47,26 +46,28 @@ def host_memory(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class CpuBackend(Backend):
+    strip: int  # columns, as suits the instruction set
+
     skips_dead_rows: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
         return "cpu"
 
-    def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Panels:
+    def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Strips:
         columns, depth = matrix.shape
-        padding = ((0, -columns % PANEL), (0, -depth % (STREAMS * 4 // matrix.itemsize)))
+        padding = ((0, -columns % self.strip), (0, -depth % (STREAMS * 4 // matrix.itemsize)))
         padded = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
         words = padded.view(WORDS[4 // matrix.itemsize])
-        panels = words.reshape(len(words) // PANEL, PANEL, -1, STREAMS).transpose(3, 0, 2, 1)
-        packed = host_memory(panels.shape, panels.dtype)
-        for first in range(0, panels.shape[1], PANELS_IN_CACHE):
-            packed[:, first : first + PANELS_IN_CACHE] = panels[:, first : first + PANELS_IN_CACHE]
-        return Panels(packed, columns, depth)
+        strips = words.reshape(len(words) // self.strip, self.strip, -1, STREAMS).transpose(3, 0, 2, 1)
+        packed = host_memory(strips.shape, strips.dtype)
+        for first in range(0, strips.shape[1], STRIPS_IN_CACHE):
+            packed[:, first : first + STRIPS_IN_CACHE] = strips[:, first : first + STRIPS_IN_CACHE]
+        return Strips(packed, columns, depth)
 
-    def take(self, weight: Panels, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
+    def take(self, weight: Strips, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
         ids = ids.clip(0, weight.columns - 1)
-        words = jnp.asarray(weight.words)[:, ids // PANEL, :, ids % PANEL].swapaxes(-1, -2)
+        words = jnp.asarray(weight.words)[:, ids // self.strip, :, ids % self.strip].swapaxes(-1, -2)
         if words.dtype == jnp.uint32:
             words = lax.bitcast_convert_type(jnp.stack([words << 16, words >> 16 << 16], axis=-1), jnp.float32)
         if words.dtype == jnp.int32:
@@ -74,21 +75,21 @@ class CpuBackend(Backend):
         return words.reshape(*ids.shape, -1)[..., : weight.depth]
 
     def matmul(
-        self, x: Float[Array, "*rows depth"], weight: Panels, live: Bool[Array, "*rows"]
+        self, x: Float[Array, "*rows depth"], weight: Strips, live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows columns"]:
         if x.shape[-1] != weight.depth or live.shape != x.shape[:-1]:  # The kernel trusts its shapes.
             raise TypeError(f"x {x.shape} and live {live.shape} do not fit a depth of {weight.depth}")
-        _, panels, steps, _ = weight.words.shape
+        _, strips, steps, _ = weight.words.shape
         depth = STREAMS * steps * PER_WORD[weight.words.dtype]
         rows = jnp.pad(x.reshape(-1, weight.depth), ((0, 0), (0, depth - weight.depth)))
-        result = jax.ShapeDtypeStruct((len(rows), panels * PANEL), jnp.float32)
+        result = jax.ShapeDtypeStruct((len(rows), strips * self.strip), jnp.float32)
         out = jax.ffi.ffi_call("specjax_matmul", result)(rows, weight.words, live.reshape(-1))
         return out[:, : weight.columns].reshape(*x.shape[:-1], -1)
 
     def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
         """Through the matmul kernel, since XLA orders a sum differently for different numbers of rows."""
-        ones = jnp.ones((STREAMS, 1, -(-x.shape[-1] // STREAMS), PANEL), jnp.float32)
-        return self.matmul(x, Panels(ones, 1, x.shape[-1]), jnp.ones(x.shape[:-1], jnp.bool_))
+        ones = jnp.ones((STREAMS, 1, -(-x.shape[-1] // STREAMS), self.strip), jnp.float32)
+        return self.matmul(x, Strips(ones, 1, x.shape[-1]), jnp.ones(x.shape[:-1], jnp.bool_))
 
     def allocate(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
         pool = jax.ShapeDtypeStruct(shape, self.pool_dtype(dtype))

@@ -88,8 +88,8 @@ def build(folder: Path) -> Path:
 
 
 @functools.cache
-def register() -> None:
-    """Builds and loads the kernels, and tells XLA their names."""
+def register() -> int:
+    """Builds and loads the kernels, and tells XLA their names. It returns the columns in a strip of weights."""
     try:
         library = ctypes.CDLL(str(build(cache_folder() / "kernels")))
     except OSError as error:
@@ -97,3 +97,4 @@ def register() -> None:
     library.specjax_start(thread_count())
     for name in HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return library.specjax_strip()

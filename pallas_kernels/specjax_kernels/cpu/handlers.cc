@@ -92,6 +92,7 @@ ffi::Error leave_untouched([[maybe_unused]] ffi::RemainingRets pools) {
 }  // namespace
 
 extern "C" void specjax_start(int threads) { team = new Team(threads); }
+extern "C" int specjax_strip() { return kStrip; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_allocate, leave_untouched, ffi::Ffi::Bind().RemainingRets());
 

@@ -102,7 +102,7 @@ class KeyReader {
     float* out[Rows];
     for (int r = 0; r < Rows; ++r) out[r] = scores[r];
     for (int p = 0; p < kBlock / kPanel; p += Together) {
-      const Panels panels{keys_[p * key_steps_].words, key_steps_, 0};
+      const Panels panels{keys_[p * key_steps_].words, key_steps_, kPanel, key_steps_ * kPanel, 0};
       const ListedLines fetch{ahead + p * key_steps_, Together};
       tile<Element, Rows, Together, 1>(&queries_[row], panels, out, p * kPanel, fetch);
     }

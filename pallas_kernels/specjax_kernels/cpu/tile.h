@@ -60,10 +60,11 @@ SPECJAX_INLINE void add_products(Floats (&sums)[Rows][Vectors], const float* con
   }
 }
 
-// Weights as [Streams][panels][steps][kPanel]: a panel's depth is dealt to the streams a step at a time.
+// A panel's depth is dealt to the streams a step at a time.
 struct Panels {
   const Word* first;
-  int64_t steps, stream_words;
+  int64_t steps;
+  int64_t step_words, panel_words, stream_words;  // from one to the next
 };
 
 // out[r][column + c] = sum over k of in[r][k] * weights[k][c], for `Count` panels in a row.
@@ -71,7 +72,6 @@ template <class Element, int Rows, int Count, int Streams, class Ahead>
 SPECJAX_INLINE void tile(const float* const* in, Panels weights, float* const* out, int64_t column,
                          Ahead ahead) {
   constexpr int Vectors = Count * kVectorsPerPanel;
-  const int64_t panel_words = weights.steps * kPanel;
   const float* x[Rows];
   Floats sums[Rows][Vectors];
   SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -79,7 +79,8 @@ SPECJAX_INLINE void tile(const float* const* in, Panels weights, float* const* o
     SPECJAX_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Floats{};
   }
   int64_t depth = 0;
-  for (const Word* step = weights.first; step < weights.first + panel_words; step += kPanel) {
+  const Word* const end = weights.first + weights.steps * weights.step_words;
+  for (const Word* step = weights.first; step < end; step += weights.step_words) {
     SPECJAX_UNROLL for (int stream = 0; stream < Streams; ++stream) {
       const Word* words = step + stream * weights.stream_words;
       SPECJAX_UNROLL for (int line = 0; line < Count; ++line) {
@@ -88,7 +89,7 @@ SPECJAX_INLINE void tile(const float* const* in, Panels weights, float* const* o
       SPECJAX_UNROLL for (int part = 0; part < kPerWord<Element>; ++part) {
         if (part) asm("" : "+r"(words));  // Reload the words: keeping them would spill an accumulator.
         add_products(sums, x, depth++, [&](int v) {
-          const int64_t offset = v / kVectorsPerPanel * panel_words + v % kVectorsPerPanel * kLanes;
+          const int64_t offset = v / kVectorsPerPanel * weights.panel_words + v % kVectorsPerPanel * kLanes;
           return unpack<Element>(words + offset, part);
         });
       }
