@@ -1,7 +1,7 @@
 """`auto` beside `plain` and fixed choices, on SmolLM2-360M, over batch sizes, contexts and drafters.
 
-A prompt is prefilled once and cloned to every row, each of which starts its answer with another word. In a turn
-all methods decode the same tokens from the same state. A figure is the median of the turns' ratios.
+A prompt is prefilled once and cloned to every row, each of which starts its answer with another word. All methods
+then decode the same answers, taking turns every few tokens. A figure is the median of the laps' ratios.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from scripts.sparse.bench import SUMMARY, Bench, source
 from specjax import AutoLength, Decoder, FixedLength, ModelDrafter, NgramDrafter, OneOf, Params, State
 from specjax.drafters.model import DraftCache
 from specjax.engine.control import Controller
-from specjax.engine.runner import burst
+from specjax.engine.runner import burst, unstacked
 from specjax.engine.scheduler import BURST_SECONDS
 from specjax.files import read_text
 from specjax.generation import equal_shares
@@ -31,6 +31,7 @@ from specjax.settings import Settings
 
 OPENINGS = "The In This A It He She They We One At Here There After When As"
 ANSWER = 384  # tokens of room
+TURN, LAP = 4, 16  # tokens for each row, on average
 WITH_MODEL = Decoder(OneOf((ModelDrafter(0.4, lazy=True),)), AutoLength())
 DRAFTERS = "good", "useless", "absent"
 
@@ -38,92 +39,96 @@ run_burst = jax.jit(burst, donate_argnames="state")
 
 
 @dataclasses.dataclass
+class Pools:
+    """All racers share them. A row's prompt is there once, and its answer once for each racer."""
+
+    target: Any
+    drafter: Any
+
+
 class Racer:
-    decoder: Decoder
-    params: Params
-    controller: Controller
-    schedule: Any
-    cache: DraftCache | None  # the draft model's
+    def __init__(self, decoder: Decoder, params: Params, state: State, pools: Pools) -> None:
+        self.decoder, self.params, self.pools, batch = decoder, params, pools, len(state.tokens)
+        schedule = decoder.controller and decoder.controller.init(decoder, batch)
+        self.state, self.read = jax.tree.map(jnp.copy, (replace(state, schedule=schedule), state.cached))
+        self.controller, self.rounds = Controller(batch, decoder.max_drafts, None), 1
+        self.made, self.seconds = 0, 0.0
 
-    def turn(self, start: State, tokens: int) -> tuple[State, float]:
-        """Tokens a second, until every row has made so many. It uses up the target's KV in `start`."""
-        light = jax.tree.map(jnp.copy, replace(start, kv=None))
-        cache = self.cache and replace(self.cache, cached=jnp.minimum(self.cache.cached, start.cached))
-        slot = cache if not isinstance(self.decoder.drafter, OneOf) else (None, cache)[: 1 + bool(cache)]
-        state = jax.block_until_ready(replace(light, kv=start.kv, drafter=slot, schedule=self.schedule))
-        made, rounds, began = np.zeros(len(state.tokens), np.int64), 1, time.perf_counter()
-        while made.min() < tokens:
-            before, most = time.perf_counter(), np.int32(min(rounds, tokens - made.min()))
+    def run_to(self, tokens: int) -> None:
+        """Until the rows have made so many on average."""
+        batch, several = len(self.state.tokens), isinstance(self.decoder.drafter, OneOf)
+        cache = DraftCache(self.pools.drafter, self.read) if self.params.drafter else None
+        slot = (None, cache)[: 1 + bool(cache)] if several else cache
+        state, began = replace(self.state, kv=self.pools.target, drafter=slot), time.perf_counter()
+        while self.made < tokens * batch:
+            before, most = time.perf_counter(), np.int32(min(self.rounds, tokens - self.made // batch))
             state, stacked = run_burst(self.decoder, self.params, state, most, self.controller.plan({}))
-            stacked, seconds = jax.device_get(stacked), time.perf_counter() - before
-            self.controller.record(
-                [jax.tree.map(lambda all, i=i: all[i], stacked) for i in range(most)], seconds
-            )
-            made, rounds = made + stacked.emitted.sum(0), max(1, int(BURST_SECONDS * most / seconds))
-        speed, self.schedule = made.sum() / (time.perf_counter() - began), state.schedule
+            infos, seconds = unstacked(stacked), time.perf_counter() - before
+            self.controller.record(infos, seconds)
+            self.made += sum(int(info.emitted.sum()) for info in infos)
+            self.rounds = max(1, int(BURST_SECONDS * len(infos) / seconds))
+        self.seconds += time.perf_counter() - began
+        self.state, self.pools.target = state, state.kv
         if cache:
-            cache = state.drafter[1] if isinstance(state.drafter, tuple) else state.drafter
-            self.cache = replace(cache, cached=jnp.minimum(cache.cached, state.cached))
-        return state, speed
+            cache = state.drafter[1] if several else state.drafter
+            self.pools.drafter, self.read = cache.kv, cache.cached
 
 
-def cloned(one: State, params: Params, batch: int, context: int) -> State:
-    """The prompt's pages, copied to each row of a state with room for `context` tokens."""
+def cloned(one: State, params: Params, batch: int, racers: int) -> tuple[list[State], Pools]:
+    """A state for each racer. All prompts that were padded alike give the same shapes."""
     decoder, (_, held) = Decoder(ModelDrafter()), one.tokens.shape
-    capacity, placement = equal_shares(decoder, params, batch, context, 8)
-    state = jax.jit(empty_state)(decoder, params, capacity)
+    capacity, _ = equal_shares(decoder, params, batch, held + ANSWER, 8)
+    width, own = capacity.pages_for(capacity.context), capacity.pages_for(ANSWER) + 1
+    full, each_row = int(one.cached[0]) // capacity.page_size, capacity.pages_for(held) + racers * own
 
     def rows(leaf: jax.Array) -> jax.Array:
         return leaf.repeat(batch, axis=0)
 
-    def pages(pool: jax.Array) -> jax.Array:
-        return jnp.tile(
-            jnp.pad(pool, [(0, capacity.pages // batch - len(pool)), *[(0, 0)] * 3]), (batch, 1, 1, 1)
-        )
-
+    # Past the prompt's full pages, every page is a copy of its last.
+    originals = np.tile(np.arange(each_row).clip(max=full), batch)
+    pools = Pools(*jax.tree.map(lambda pool: pool[originals], (one.kv, one.drafter.kv)))
     words = [source("360M").tokenizer.encode(word)[0] for word in OPENINGS.split()]
-    tokens = rows(jnp.pad(one.tokens, ((0, 0), (0, context - held))))
-    return replace(
-        state,
+    tokens = rows(jnp.pad(one.tokens, ((0, 0), (0, ANSWER))))
+    state = replace(
+        jax.jit(empty_state)(Decoder(), Params(params.target), replace(capacity, pages=1)),
         tokens=tokens.at[:, one.cached[0]].set(np.resize(words, batch)),
         **{name: rows(getattr(one, name)) for name in ("lengths", "prompt_lengths", "cached")},
         limits=rows(one.cached + ANSWER),
         horizons=rows(one.cached + ANSWER),
         sampling=jax.tree.map(rows, one.sampling),
-        placement=jax.device_put(placement),
-        kv=jax.tree.map(pages, one.kv),
-        drafter=DraftCache(jax.tree.map(pages, one.drafter.kv), rows(one.cached)),
+        kv=None,
     )
 
+    def placed(racer: int) -> State:
+        places = np.arange(width)
+        pages = np.where(places < full, places, places.clip(max=full + own - 1) + racer * own)
+        table = jnp.array(pages[None] + each_row * np.arange(batch)[:, None], jnp.int32)
+        return replace(state, placement=replace(state.placement, table=table, drafter_table=table))
 
-def race(state: State, good: Params, useless: Params, turns: int, tokens: int) -> dict[str, np.ndarray]:
-    """`plain` goes last, and leaves the state for the next turn. The first turn warms up, and is left out."""
-    batch, alone = len(state.tokens), Params(good.target)
-    fixed = {f"ngram {k}": (Decoder(NgramDrafter(), FixedLength(k)), alone) for k in (2, 4)}
+    return [placed(racer) for racer in range(racers)], pools
+
+
+def race(one: State, batch: int, good: Params, useless: Params, laps: int) -> dict[str, np.ndarray]:
+    """Tokens a second in each lap. The first warms up, and is left out."""
+    alone = Params(good.target)
+    methods = {"plain": (Decoder(), alone)}
+    methods |= {f"ngram {k}": (Decoder(NgramDrafter(), FixedLength(k)), alone) for k in (2, 4)}
     # A batch has less arithmetic to spare. `draft` is the method's default.
     k = 3 if batch == 1 else 1
-    fixed[f"draft {k}"] = Decoder(ModelDrafter(), FixedLength(k)), good
-    fixed["draft"] = Decoder(ModelDrafter(0.4), FixedLength(5)), good
+    methods[f"draft {k}"] = Decoder(ModelDrafter(), FixedLength(k)), good
+    methods["draft"] = Decoder(ModelDrafter(0.4), FixedLength(5)), good
     auto = (WITH_MODEL, good), (WITH_MODEL, useless), (Decoder(OneOf(), AutoLength()), alone)
-    racers = {
-        name: Racer(
-            decoder,
-            params,
-            Controller(batch, decoder.max_drafts, None),
-            decoder.controller and jax.tree.map(jnp.copy, decoder.controller.init(decoder, batch)),
-            jax.tree.map(jnp.copy, state.drafter) if params.drafter else None,
-        )
-        for name, (decoder, params) in (
-            fixed | dict(zip(DRAFTERS, auto, strict=True)) | {"plain": (Decoder(), alone)}
-        ).items()
-    }
-    state, speeds = replace(state, drafter=None), {name: list[float]() for name in racers}
-    for _ in range(1 + turns):
-        for name, racer in racers.items():
-            end, speed = racer.turn(state, tokens)
-            state = end if name == "plain" else replace(state, kv=end.kv)
-            speeds[name].append(speed)
-    return {name: np.array(each[1:]) for name, each in speeds.items()}
+    methods |= zip(DRAFTERS, auto, strict=True)
+    states, pools = cloned(one, good, batch, len(methods))
+    racers = [Racer(*method, state, pools) for method, state in zip(methods.values(), states, strict=True)]
+    marks, order = [], np.random.default_rng(0)
+    for tokens in range(TURN, (laps + 1) * LAP + 1, TURN):
+        for index in order.permutation(len(racers)):
+            racers[index].run_to(tokens)
+        if tokens % LAP == 0:
+            marks.append([(racer.made, racer.seconds) for racer in racers])
+    made, seconds = np.diff(marks, axis=0).T
+    return dict(zip(methods, made / seconds, strict=True))
 
 
 def compared(speeds: dict[str, np.ndarray]) -> Iterator[str]:
@@ -142,8 +147,7 @@ def main() -> None:
     parser.add_argument("book", type=Path, help="a text file, whose passages are to be summarised")
     parser.add_argument("--batch-size", type=int, nargs="+", default=[1, 4, 16])
     parser.add_argument("--context", type=int, nargs="+", default=[128, 4096])
-    parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=16, help="for each row in a turn")
+    parser.add_argument("--laps", type=int, default=7, choices=range(1, 12))
     arguments = parser.parse_args()
 
     bench, prefill = Bench("360M"), jax.jit(specjax.prefill, static_argnames="max_tokens")
@@ -166,9 +170,7 @@ def main() -> None:
     print(f"| Batch | Context | `plain`, tokens/s | {' | '.join(DRAFTERS)} |", flush=True)
     for batch in arguments.batch_size:
         for ids, one in zip(prompts, starts, strict=True):
-            speeds = race(
-                cloned(one, good, batch, width + ANSWER), good, useless, arguments.turns, arguments.tokens
-            )
+            speeds = race(one, batch, good, useless, arguments.laps)
             cells = [batch, len(ids), f"{np.median(speeds['plain']):.1f}", *compared(speeds)]
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
 

@@ -15,8 +15,8 @@ from specjax.models.load import weight_bytes
 from specjax.models.split import Split
 
 MOST_DRAFTERS = 3  # besides lookup
-# Operations in the time that it takes to read a byte: measured on an EPYC, and published for an H100.
-ON_A_CPU, ON_AN_ACCELERATOR = 5, 250
+# Operations in the time that it takes to read a byte: 5 to 11 on two EPYCs, and as published for an H100.
+ON_A_CPU, ON_AN_ACCELERATOR = 8, 250
 TYPICAL_WIDTH = 5
 
 
@@ -34,7 +34,7 @@ class Prices(NamedTuple):
         byte = 1 / weight_bytes(split, weight_dtype)
         operation = byte / (ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR)
         token, pair = 2 * weight_bytes(split, jnp.int8) * operation, pair_operations(split) * operation
-        return cls(1.0, token, bytes_per_token(split, kv_dtype) * byte, pair, token / 30)
+        return cls(1.0, token, bytes_per_token(split, kv_dtype) * byte, pair, token / 12)
 
     def of(self, work: Work) -> Any:
         """For a whole batch's work. Arithmetic hides behind the read of the weights, with a rounded corner."""

@@ -40,10 +40,13 @@ class NgramDrafter(Drafter):
         context = tokens.shape[1]
         sources = jnp.arange(context, dtype=jnp.int32)[None]  # where a continuation would be copied from
         matching = sources < lengths[:, None]
-        matched = jnp.zeros_like(tokens)
-        for back in range(1, self.max_match + 1):
-            recent = read_tokens(tokens, (lengths - back).clip(0), 1)
-            matching &= (sources >= back) & (jnp.roll(tokens, back, axis=1) == recent)
+        matched, padded = (
+            jnp.zeros_like(tokens),
+            jnp.pad(tokens, ((0, 0), (self.max_match, 0)), constant_values=-1),
+        )
+        recent = read_tokens(padded, lengths, self.max_match)
+        for place in reversed(range(self.max_match)):
+            matching &= padded[:, place : place + context] == recent[:, place, None]
             matched += matching.astype(jnp.int32)
         longest, source = jnp.divmod((matched * context + sources).max(-1), context)
 

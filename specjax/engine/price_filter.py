@@ -10,7 +10,8 @@ from specjax.state import Decision
 
 # Standard deviations, all of logarithms.
 FIRST_DOUBT, NOISE = 0.5, 0.08
-MACHINE_DRIFT, PRICE_DRIFT = 0.03, 0.01  # in a burst
+MACHINE_DRIFT, PRICE_DRIFT = 0.05, 0.01  # in a burst
+SURPRISING = 2.0  # deviations
 MOST_CORRECTION = 5.0
 HOPEFUL_EVERY = 32  # bursts
 # Plain decoding pays these, so they are never in doubt for long.
@@ -42,8 +43,10 @@ class PriceFilter:
         error = np.log(seconds / costs.sum()) - shares @ (self._mean - np.append(self._sent, 0.0))
         covariance = self._covariance + self._drift
         expected = shares @ covariance @ shares + NOISE**2
-        # A stall, as when another program takes a core, counts for no more than two deviations.
-        gain = covariance @ shares / max(expected, abs(error) * np.sqrt(expected) / 2)
+        # What no price could explain is put down to the machine: a stall, or another program taking a core.
+        surprise = max(0.0, error**2 - SURPRISING**2 * expected)
+        covariance[-1, -1] += surprise
+        gain = covariance @ shares / (expected + surprise)
         self._mean += gain * error
         self._mean[:-1] = self._mean[:-1].clip(-MOST_CORRECTION, MOST_CORRECTION)
         self._covariance = covariance - np.outer(gain, shares @ covariance)

@@ -45,6 +45,13 @@ def burst(
     return lax.while_loop(unfinished, one_round, (jnp.int32(0), state, infos))[1:]
 
 
+def unstacked(stacked: Info) -> list[Info]:
+    """A burst's rounds, on the host."""
+    leaves, structure = jax.tree.flatten(jax.device_get(stacked))
+    infos = (jax.tree.unflatten(structure, one) for one in zip(*leaves, strict=True))
+    return [info for info in infos if info.emitted.any()]
+
+
 def trace_program(name: str, decoder: Decoder, params: Params, state: State, chunk: int) -> jax.stages.Traced:
     """One of `PROGRAMS`, over donated state. The arguments may be mere shapes."""
     row, mesh = np.zeros(1, np.int32), params.target.split.mesh
@@ -129,6 +136,4 @@ class Runner:
     def decode(self, rounds: int, allowance: Allowance) -> list[Info]:
         most = np.int32(min(rounds, MAX_BURST))
         self.state, stacked = self.burst_program(self.params, self.state, most, allowance)
-        leaves, structure = jax.tree.flatten(jax.device_get(stacked))
-        infos = (jax.tree.unflatten(structure, one) for one in zip(*leaves, strict=True))
-        return [info for info in infos if info.emitted.any()]
+        return unstacked(stacked)

@@ -15,7 +15,8 @@ from tests.helpers import all_free, tokens, traffic
 SMALL_PAGES = {"dtype": "float32", "page_size": 4, "prefill_chunk": 8}
 
 
-def test_the_filter_finds_relative_prices_through_drift_and_stalls():
+@pytest.mark.parametrize("slow_start", [1, 1000])
+def test_the_filter_finds_relative_prices_through_drift_and_stalls(slow_start):
     random, learner = np.random.default_rng(0), PriceFilter()
     true = np.ones(CORRECTIONS)
     true[[1, 5]] = 0.5, 2.0  # a token's price, and the first drafter's
@@ -26,9 +27,10 @@ def test_the_filter_finds_relative_prices_through_drift_and_stalls():
         machine = (
             0.03 * (1 + 0.2 * np.sin(burst / 15)) * random.uniform(0.95, 1.05) * (5 if burst % 37 == 0 else 1)
         )
+        machine *= slow_start if burst == 1 else 2 if 80 < burst < 120 else 1
         learner.record([Decision(*[None] * 4, mix @ sent, mix * sent)], machine * (mix @ true))
-    found = mixes @ np.exp(learner.corrections())
-    np.testing.assert_allclose(found / found[0], mixes @ true, rtol=0.1)
+        if burst > 12 and burst % HOPEFUL_EVERY:
+            np.testing.assert_allclose(mixes @ sent / sent[0], mixes @ true, rtol=0.2, err_msg=str(burst))
 
 
 def test_now_and_then_the_extra_costs_of_drafting_are_put_low():
