@@ -1,7 +1,7 @@
 """`auto` beside `plain` and fixed choices, on SmolLM2-360M, over batch sizes, contexts and drafters.
 
-A prompt is prefilled once and cloned to every row, each of which starts its answer with another word. All methods
-then decode the same answers, taking turns every few tokens. A figure is the median of the laps' ratios.
+A prompt is prefilled once and cloned to every row, each of which starts its answer with another word. All
+methods then decode the same answers, taking turns every few tokens. A figure is the median of the laps' ratios.
 """
 
 import argparse

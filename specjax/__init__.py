@@ -15,7 +15,7 @@ from specjax.drafters import (
     TopTokenDrafter,
     WindowDrafter,
 )
-from specjax.engine import Completion, Engine, Request, Stats, Update
+from specjax.engine import Completion, Engine, Logprob, Request, Stats, Update
 from specjax.errors import SpecjaxError
 from specjax.generation import Generation, generate, prefill
 from specjax.kv.placement import Capacity
@@ -45,6 +45,7 @@ __all__ = [
     "Generation",
     "HybridDrafter",
     "Info",
+    "Logprob",
     "MemoryDrafter",
     "Model",
     "ModelDrafter",

@@ -24,6 +24,7 @@ class Observer:
 
     needs_resident_kv: ClassVar[bool] = False
     preferred_page_size: ClassVar[int | None] = None
+    rereads: ClassVar[int] = 1  # a prompt's last tokens, which it must observe even if their pages are at hand
 
     def init(self, params: Params, capacity: Capacity) -> Any:
         """The first value of its slot in the state."""
@@ -46,6 +47,7 @@ class Drafter(Observer):
 
     description: ClassVar[str] = "the drafter"
     can_pause: ClassVar[bool] = True  # it keeps up through rounds in which it is not asked
+    catches_up: ClassVar[bool] = True  # it can do without observing a prompt whose pages it lacks
     needs_choice: ClassVar[bool] = False  # the schedule must say which of its parts drafts
 
     def propose(
@@ -61,6 +63,10 @@ class Drafter(Observer):
     def compression(self, params: Params) -> Compression:
         """How many tokens' room it needs in its own pages."""
         return Compression()
+
+    def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
+        """The committed tokens for which its pages, if it has any, would serve another request."""
+        return state.cached
 
     def resume_drafting(
         self,

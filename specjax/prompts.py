@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.decoder import Decoder
-from specjax.kv.allocator import Allocator
+from specjax.kv.allocator import one_row
 from specjax.kv.placement import Capacity, Placement
 from specjax.models.transformer import Block, unembed
 from specjax.prices import CORRECTIONS
@@ -19,7 +19,7 @@ from specjax.state import Allowance, Info, Params, Span, State, no_drafts, read_
 
 def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
     zeros = jnp.zeros(capacity.batch, jnp.int32)
-    nowhere = Allocator(decoder.store, capacity).nowhere()
+    nowhere = one_row(decoder.store, capacity)
     schedule = decoder.controller and decoder.controller.init(decoder, capacity.batch)
     return State(
         tokens=jnp.zeros((capacity.batch, capacity.context), jnp.int32),
@@ -55,7 +55,7 @@ def admit(
         prompt_lengths=state.prompt_lengths.at[rows].set(lengths),
         limits=state.limits.at[rows].set(horizons.clip(max=tokens.shape[1])),
         horizons=state.horizons.at[rows].set(horizons),
-        cached=state.cached.at[rows].set(0),
+        cached=state.cached.at[rows].set(placement.reused),
         sampling=jax.tree.map(lambda old, new: old.at[rows].set(new), state.sampling, sampling),
         placement=jax.tree.map(lambda old, new: old.at[rows].set(new), state.placement, placement),
     )

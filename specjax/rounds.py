@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
@@ -11,8 +12,10 @@ from jaxtyping import Array, Bool, Int
 from specjax.acceptance import accept, leading_run
 from specjax.attention.packing import Packing
 from specjax.decoder import Decoder
+from specjax.logprobs import score
 from specjax.models.transformer import Block, unembed
-from specjax.sampling import Scores, penalize
+from specjax.penalties import penalize
+from specjax.sampling import Scores
 from specjax.state import Info, Params, Proposal, Span, State, no_drafts, read_tokens, write_tokens
 
 
@@ -74,12 +77,13 @@ def at_least(
     """Runs at the first width that is enough. Loops of one turn or none, unlike branches, never copy the KV."""
     if len(widths) == 1:
         return run(widths[0], state)
+    idle = Info.idle(len(state.tokens), widths[-1] + 1)
 
     def padded(width: int, state: State) -> tuple[State, Info]:
         state, info = run(width, state)
-        return state, replace(info, tokens=jnp.pad(info.tokens, ((0, 0), (0, widths[-1] - width))))
+        return state, jax.tree.map(lambda own, wide: wide.at[tuple(map(slice, own.shape))].set(own), info, idle)
 
-    result = state, Info.idle(len(state.tokens), widths[-1] + 1)
+    result = state, idle
     for too_few, width in itertools.pairwise([-1, *widths]):
         turns = ((needed > too_few) & (needed <= width)).astype(jnp.int32)
         result = lax.fori_loop(0, turns, lambda _, carry, width=width: padded(width, carry[0]), result)
@@ -133,8 +137,7 @@ def commit(
 ) -> tuple[State, Info]:
     """The one place where tokens are chosen and rows end. `state.tokens` already holds the drafts."""
     offsets = jnp.arange(logits.shape[1])[None]
-    logits = penalize(logits, state.sampling, state.tokens, state.lengths[:, None] + offsets)
-    kept, following = accept(logits, proposal, state.sampling, state.lengths)
+    kept, following = accept(penalize(logits, state, state.lengths), proposal, state.sampling, state.lengths)
     new = jnp.where(offsets < kept[:, None], jnp.pad(proposal.tokens, ((0, 0), (0, 1))), following[:, None])
 
     is_eos = jnp.isin(new, jnp.array(params.target.config.eos_ids, jnp.int32))
@@ -147,7 +150,9 @@ def commit(
         lengths=lengths,
         limits=jnp.where(before_eos < emitted, lengths, state.limits),
     )
-    return state, replace(Info.idle(*new.shape), tokens=new, emitted=emitted, drafted=proposal.counts)
+    logprobs = score(logits, new, jnp.where(live, state.sampling.logprobs, -1).max())
+    info = replace(Info.idle(*new.shape), tokens=new, emitted=emitted, drafted=proposal.counts)
+    return state, replace(info, logprobs=logprobs)
 
 
 def observe(decoder: Decoder, params: Params, state: State, span: Span) -> State:

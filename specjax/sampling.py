@@ -3,24 +3,28 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
+from specjax.errors import SpecjaxError
 from specjax.structs import pytree
 
 Scores: TypeAlias = Float[Array, "batch width vocabulary"]
+
+MOST_BIASES = 300
+SEED_STRIDE = 0x9E3779B9  # Large and odd, so that the seeds 0, 1, 2... do not share their rows' streams.
 
 
 @pytree
 class Sampling:
     """Sampling settings, each one value or an array of one a row. Changing a value never recompiles.
 
-    They apply in Transformers' order: repetition penalty, temperature, top-k, top-p, min-p.
+    They apply in Transformers' order: bias, penalties, temperature, top-k, top-p, min-p.
     """
 
     _: dataclasses.KW_ONLY
@@ -29,6 +33,9 @@ class Sampling:
     top_p: ArrayLike = 1.0
     min_p: ArrayLike = 0.0
     repetition_penalty: ArrayLike = 1.0
+    presence_penalty: ArrayLike = 0.0  # This and the next count only the output.
+    frequency_penalty: ArrayLike = 0.0
+    logit_bias: Mapping[int, ArrayLike] | None = None  # by token id; other ids recompile
     seed: ArrayLike = 0  # A single seed is the first row's, and gives each other row a seed of its own.
     ignore_eos: ArrayLike = False
     coupled: ArrayLike = False  # A seed then gives plain decoding's tokens, whatever is drafted.
@@ -43,27 +50,44 @@ class RowSampling:
     top_p: Float[Array, " batch"]
     min_p: Float[Array, " batch"]
     repetition_penalty: Float[Array, " batch"]
+    presence_penalty: Float[Array, " batch"]
+    frequency_penalty: Float[Array, " batch"]
+    biased_tokens: Int[Array, "batch most_biases"]
+    biases: Float[Array, "batch most_biases"]
     seed: Int[Array, " batch"]
     ignore_eos: Bool[Array, " batch"]
     coupled: Bool[Array, " batch"]
+    logprobs: Int[Array, " batch"]  # alternatives to report with each token's own; -1 for no report
 
 
-def for_rows(sampling: Sampling, batch: int) -> RowSampling:
+def for_rows(sampling: Sampling, batch: int, xp: Any = jnp) -> RowSampling:
+    """With NumPy for `xp`, nothing touches a device."""
+
     def spread(value: ArrayLike, dtype: type) -> Array:
-        return jnp.broadcast_to(jnp.asarray(value, dtype), (batch,))
+        return xp.broadcast_to(xp.asarray(value, dtype), (batch,))
 
-    seed = spread(sampling.seed % 2**32 if isinstance(sampling.seed, int) else sampling.seed, jnp.uint32)
-    # A large odd stride, so that calls with the seeds 0, 1, 2... do not share their rows' streams.
-    strides = jnp.arange(batch, dtype=jnp.uint32) * jnp.uint32(0x9E3779B9)
+    def padded(values: list[Any], dtype: type) -> Array:
+        columns = [spread(value, dtype)[:, None] for value in values]
+        return xp.concatenate([*columns, xp.zeros((batch, MOST_BIASES - len(values)), dtype)], axis=1)
+
+    if len(bias := sampling.logit_bias or {}) > MOST_BIASES:
+        raise SpecjaxError(f"logit_bias may hold {MOST_BIASES} tokens, not {len(bias)}")
+    seed = spread(sampling.seed % 2**32 if isinstance(sampling.seed, int) else sampling.seed, xp.uint32)
+    strides = xp.arange(batch, dtype=xp.uint32) * xp.uint32(SEED_STRIDE)
     return RowSampling(
-        temperature=spread(sampling.temperature, jnp.float32),
-        top_k=spread(sampling.top_k, jnp.int32),
-        top_p=spread(sampling.top_p, jnp.float32),
-        min_p=spread(sampling.min_p, jnp.float32),
-        repetition_penalty=spread(sampling.repetition_penalty, jnp.float32),
-        seed=seed if jnp.ndim(sampling.seed) else seed + strides,
-        ignore_eos=spread(sampling.ignore_eos, jnp.bool_),
-        coupled=spread(sampling.coupled, jnp.bool_),
+        temperature=spread(sampling.temperature, xp.float32),
+        top_k=spread(sampling.top_k, xp.int32),
+        top_p=spread(sampling.top_p, xp.float32),
+        min_p=spread(sampling.min_p, xp.float32),
+        repetition_penalty=spread(sampling.repetition_penalty, xp.float32),
+        presence_penalty=spread(sampling.presence_penalty, xp.float32),
+        frequency_penalty=spread(sampling.frequency_penalty, xp.float32),
+        biased_tokens=padded(list(bias), xp.int32),
+        biases=padded(list(bias.values()), xp.float32),
+        seed=seed if xp.ndim(sampling.seed) else seed + strides,
+        ignore_eos=spread(sampling.ignore_eos, xp.bool_),
+        coupled=spread(sampling.coupled, xp.bool_),
+        logprobs=spread(-1, xp.int32),
     )
 
 
@@ -87,25 +111,6 @@ def round_keys(
     """
     counter = lengths.astype(jnp.uint32) * USES_PER_ROUND + jnp.asarray(use, jnp.uint32)
     return jax.random.wrap_key_data(jnp.stack([sampling.seed, counter], axis=-1), impl="threefry2x32")
-
-
-def penalize(
-    logits: Scores,
-    sampling: RowSampling,
-    tokens: Int[Array, "batch context"],
-    positions: Int[Array, "batch width"],
-) -> Scores:
-    """Applies the repetition penalty. The logits for a position answer for all `tokens` before it."""
-
-    def penalized() -> Scores:
-        context = tokens.shape[1]
-        never = jnp.full(logits.shape[-1], context, jnp.int32)
-        first_seen = jax.vmap(lambda row: never.at[row].min(jnp.arange(context, dtype=jnp.int32)))(tokens)
-        penalty = sampling.repetition_penalty[:, None, None]
-        lowered = jnp.where(logits > 0, logits / penalty, logits * penalty)
-        return jnp.where(first_seen[:, None] < positions[..., None], lowered, logits)
-
-    return lax.cond((sampling.repetition_penalty != 1).any(), penalized, lambda: logits)
 
 
 def keep_top(weights: Scores, enough: Callable[[Bool[Array, "..."]], Bool[Array, "batch width"]]) -> Scores:

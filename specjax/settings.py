@@ -35,6 +35,7 @@ class Settings:
     device_kv_bytes: int | None = option(None, 1)
     page_size: int = option(PAGE_SIZE, 1, 4096)
     prefill_chunk: int | None = option(None, 1, 2**16)
+    prefix_cache: bool = True
     offload: str | None = choice(None, "auto", "always", "never")
     offload_chunk: int | None = option(None, 2, 2**16)
     offload_tail: int | None = option(None, 0, 2**24)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.attention.queries import Queries
 from specjax.attention.views import View
 from specjax.kv.placement import Placement
+from specjax.logprobs import Logprobs
 from specjax.models.transformer import Features, Model
 from specjax.sampling import RowSampling
 from specjax.structs import pytree, static
@@ -155,12 +156,14 @@ class Info:
     kv_bytes_read: Float[Array, " batch"]
     host_bytes_read: Float[Array, " batch"]  # the part of it that came from host memory
     drafting: Bool[Array, " batch"] | bool = False  # rows that drafted in this pass, and were not verified
+    logprobs: Logprobs | None = None
     decision: Decision | None = None
 
     @classmethod
     def idle(cls, batch: int, width: int) -> "Info":
         zeros, no_bytes = jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.float32)
-        return cls(jnp.zeros((batch, width), jnp.int32), zeros, zeros, no_bytes, no_bytes, zeros > 0)
+        tokens = jnp.zeros((batch, width), jnp.int32)
+        return cls(tokens, zeros, zeros, no_bytes, no_bytes, zeros > 0, Logprobs.none(batch, width))
 
     @property
     def accepted(self) -> Int[Array, " batch"]:

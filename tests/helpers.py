@@ -137,4 +137,4 @@ def sparse_settings(folder):
 
 def all_free(engine):
     scheduler = engine._scheduler
-    return not scheduler.running and scheduler.allocator.is_empty
+    return not scheduler.running and not any(scheduler.allocator.taken)

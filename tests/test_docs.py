@@ -6,6 +6,7 @@ import pytest
 import specjax
 from specjax.cli.evaluate import Experiment
 from specjax.cli.options import KEYS
+from specjax.cli.serve import Endpoint
 from specjax.fields import scalar_types
 from specjax_train.recipes import RECIPES
 from tests.helpers import MEDIUM, SMALL
@@ -30,6 +31,7 @@ def test_the_python_examples_run(tiny_folder):
     [
         ("python.md", specjax.__all__),
         ("cli.md", list(KEYS)),
+        ("serving.md", list(scalar_types(Endpoint))),
         ("evaluation.md", list(scalar_types(Experiment))),
         *(("training.md", list(scalar_types(each))) for each in RECIPES.values()),
     ],

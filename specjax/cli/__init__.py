@@ -12,11 +12,13 @@ from specjax.cli.calibrate import calibrate
 from specjax.cli.doctor import doctor
 from specjax.cli.evaluate import evaluate
 from specjax.cli.generate import generate
+from specjax.cli.serve import serve
 from specjax.cli.train import train
 from specjax.errors import SpecjaxError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
+app.command()(serve)
 app.command(context_settings={"allow_extra_args": True})(train)
 app.command("eval")(evaluate)
 app.command()(bench)

@@ -14,7 +14,7 @@ import typer
 
 from specjax.cli import options as shared
 from specjax.cli.comparison import open_methods, show
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, require_extra
 from specjax.evaluation.datasets import Dataset
 from specjax.evaluation.grid import Grid, Key
 from specjax.evaluation.journal import Journal
@@ -24,8 +24,6 @@ from specjax.fields import check_fields, option, scalar_types
 from specjax.files import write_text
 from specjax.models.json_files import read_json
 from specjax.progress import counted, stderr_console
-
-EXTRA = "matplotlib", "rouge", "jieba", "fuzzywuzzy", "pyarrow"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,8 +91,7 @@ def evaluate(
 ) -> None:
     """Compare methods over data sets, batch sizes and context lengths, and write a report."""
     values = shared.gather_values(config, assignments, {k: v for k, v in locals().items() if k in KEYS}, KEYS)
-    if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
-        raise SpecjaxError(f"evaluation needs {missing[0]}; install specjax with its `eval` extra")
+    require_extra("eval", "matplotlib", "rouge", "jieba", "fuzzywuzzy", "pyarrow")
     if not values.keys().isdisjoint(shared.HOST_KEYS):
         raise SpecjaxError("an evaluation runs on one host; use --shard to share it among several")
     index, count = parse_shard(shard)

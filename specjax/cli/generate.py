@@ -18,11 +18,7 @@ from specjax.engine.engine import streams_history
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.files import read_text
-from specjax.presets import PRESETS, choose_preset
 from specjax.progress import stderr_console
-from specjax.settings import Settings
-
-DEFAULT_BATCH = 8
 
 
 def generate(
@@ -34,7 +30,7 @@ def generate(
     config: shared.ConfigFlag = None,
     assignments: shared.SetFlag = None,
     batch_size: Annotated[int | None, typer.Option(help="Rows decoded together (default up to 8).")] = None,
-    method: Annotated[str | None, typer.Option(metavar="NAME", help=f"{', '.join(PRESETS)}.")] = None,
+    method: shared.MethodFlag = None,
     draft_model: shared.DraftModelFlag = None,
     drafter: shared.DrafterFlag = None,
     draft_length: shared.DraftLengthFlag = None,
@@ -54,14 +50,9 @@ def generate(
     """Generate text for a prompt, or for each row of a JSONL file."""
     flags = {key: value for key, value in locals().items() if key in shared.KEYS and value is not False}
     options = shared.gather(config, assignments, flags)
-    preset = choose_preset(Settings(**options.settings), options.draft_model is not None, options.trained_for)
-    if kv_budget is not None and not (preset.is_sparse or preset.is_automatic):
-        raise SpecjaxError(f"method {preset.name!r} does not use --kv-budget; leave it out")
-    if options.draft_model and not preset.uses_draft_model:
-        print(f"specjax: method {preset.name!r} does not use the draft model", file=sys.stderr)
-
+    shared.check_method(options, kv_budget)
     rows = collect_rows(prompt, input_file, options.defaults)
-    settings = {"batch_size": min(len(rows), DEFAULT_BATCH)} | options.settings
+    settings = {"batch_size": min(len(rows), shared.DEFAULT_BATCH)} | options.settings
     shared.join(options)
     target = Source(options.model)
     small = target if options.draft_model == options.model else options.draft_model

@@ -20,9 +20,11 @@ from specjax.fields import check_keys, scalar_types
 from specjax.files import parse, read_text
 from specjax.hosts import join_hosts
 from specjax.networks.folder import open_drafter
+from specjax.presets import PRESETS, choose_preset
 from specjax.settings import Settings
 
 CONFIG_VERSION = 1
+DEFAULT_BATCH = 8
 REQUEST_KEYS = {name: kind for name, kind in scalar_types(Request).items() if name not in PROMPT_FIELDS}
 SETTING_KEYS = scalar_types(Settings)
 HOST_KEYS = {"coordinator": str, "num_processes": int, "process_id": int}
@@ -40,6 +42,7 @@ DraftModelFlag = Annotated[
 DrafterFlag = Annotated[
     str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="A trained drafter, or a memory adaptor.")
 ]
+MethodFlag = Annotated[str | None, typer.Option(metavar="NAME", help=f"{', '.join(PRESETS)}.")]
 MethodsFlag = Annotated[
     list[str] | None,
     typer.Option(
@@ -109,6 +112,15 @@ def sort_values(values: Mapping[str, Any]) -> Options:
     )
 
 
+def check_method(options: Options, kv_budget_flag: int | None) -> None:
+    """Says which flags the method would leave unused."""
+    preset = choose_preset(Settings(**options.settings), options.draft_model is not None, options.trained_for)
+    if kv_budget_flag is not None and not (preset.is_sparse or preset.is_automatic):
+        raise SpecjaxError(f"method {preset.name!r} does not use --kv-budget; leave it out")
+    if options.draft_model and not preset.uses_draft_model:
+        print(f"specjax: method {preset.name!r} does not use the draft model", file=sys.stderr)
+
+
 def join(options: Options) -> None:
     """Joins the other hosts, if any. All compute the same results, and only the first prints them."""
     join_hosts(**options.hosts)
@@ -149,8 +161,8 @@ def read_config(path: Path, keys: Keys) -> dict[str, Any]:
 
 
 def parse_assigned(text: str) -> Any:
-    """Text as it was typed, unless it is null or a JSON list."""
-    if text.startswith("[") and isinstance(items := parse(text), list):
+    """Text as it was typed, unless it is null, or a JSON list or object."""
+    if text.startswith(("[", "{")) and isinstance(items := parse(text), list | dict):
         return items
     return None if text in NULLS else text
 

@@ -32,7 +32,7 @@ def write_json(record: dict[str, Any]) -> None:
 
 
 def to_record(completion: Completion) -> dict[str, Any]:
-    record = dataclasses.asdict(completion)
+    record = {key: value for key, value in dataclasses.asdict(completion).items() if value is not None}
     stats = {}
     for key, value in record["stats"].items():
         if value is not None:

@@ -1,16 +1,13 @@
 """`specjax train`."""
 
-import importlib.util
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from specjax.cli import options as shared
-from specjax.errors import SpecjaxError
+from specjax.errors import require_extra
 from specjax.fields import check_keys, scalar_types
-
-EXTRA = ("matplotlib", "optax", "orbax")
 
 
 def train(
@@ -27,8 +24,7 @@ def train(
     assignments: shared.SetFlag = None,
 ) -> None:
     """Train a drafter or a memory adaptor, for use with --drafter."""
-    if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
-        raise SpecjaxError(f"training needs {missing[0]}; install specjax with its train extra, as '.[train]'")
+    require_extra("train", "matplotlib", "optax", "orbax")
     from specjax_train.recipes import RECIPES
 
     check_keys([method], RECIPES, "method to train")

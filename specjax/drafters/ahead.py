@@ -40,6 +40,7 @@ class RunAhead(Drafter):
 
     max_drafts: int = option(7, 0, MAX_DRAFTS)  # made ahead
     can_pause: ClassVar[bool] = False
+    catches_up: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -85,6 +86,9 @@ class RunAhead(Drafter):
         ahead = Ahead(later.state.drafter, hoped, made.tokens, (made.counts - 1).clip(0), later.drafts.probs)
         read = proposal.kv_bytes_read + made.kv_bytes_read
         return replace(now.state, drafter=ahead), replace(proposal, kv_bytes_read=read)
+
+    def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
+        return SERIAL.cached(params, replace(state, drafter=state.drafter.cache))
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         return SERIAL.drafting_work(params, lengths)

@@ -153,6 +153,7 @@ class BlockDrafter(OnePassDrafter):
     """DFlash (arXiv:2602.06036). It turns the target's hidden states at every token into KV of its own."""
 
     method: ClassVar[str] = "dflash"
+    catches_up: ClassVar[bool] = False
 
     def init(self, params: Params, capacity: Capacity) -> paged.Pools:
         like = replace(params.target, split=own_split(params.target, self.network(params).config))

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from specjax.sampling import Use, penalize, round_keys, sample
+from specjax.penalties import penalize
+from specjax.sampling import Use, round_keys, sample
 from specjax.state import Params, Proposal, State, read_tokens, write_tokens
 
 
@@ -47,7 +48,7 @@ def draw_draft(
 ) -> tuple[State, Drafts]:
     """Adds one draft to each `drawing` row, under the request's own sampling settings."""
     ends, made = state.lengths + drafts.counts, drawing.astype(jnp.int32)
-    scores = penalize(logits, state.sampling, state.tokens, ends[:, None])[:, 0]
+    scores = penalize(logits, state, ends)[:, 0]
     token, distribution = sample(scores, state.sampling, keys)
     belief = jax.nn.softmax(scores)
     place = jnp.arange(len(ends)), jnp.where(drawing, drafts.counts, drafts.probs.shape[1])

@@ -51,6 +51,10 @@ class MemoryDrafter(ModelDrafter):
         rings = paged.allocate(model, capacity.batch, adaptor.config.ring_size(capacity.drafts))
         return tuple(map(Memory, super().allocate(params, capacity), rings))
 
+    def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
+        """None: its pages are of no use without the row's own ring."""
+        return jnp.zeros_like(state.cached)
+
     def tokens_read(self, params: Params, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
         config = params.drafter[1].config
         return config.compression.held(lengths) + (lengths - config.sinks).clip(0, config.window)

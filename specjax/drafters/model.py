@@ -74,6 +74,10 @@ class ModelDrafter(Drafter):
     def can_pause(self) -> bool:  # type: ignore[override]
         return self.lazy
 
+    @property
+    def catches_up(self) -> bool:  # type: ignore[override]
+        return self.lazy
+
     def model(self, params: Params) -> Model:
         if not isinstance(params.drafter, Model):
             raise SpecjaxError("this drafter needs a draft model: pass Params(target, load_model(...))")
@@ -105,12 +109,13 @@ class ModelDrafter(Drafter):
         return DraftCache(self.allocate(params, capacity), jnp.zeros(capacity.batch, jnp.int32))
 
     def observe(self, params: Params, state: State, span: Span) -> State:
+        cached, rows = state.drafter.cached, span.rows
         if self.lazy:  # Many rounds may pass before it drafts again, so it forgets rejected drafts now.
-            valid = state.drafter.cached.at[span.rows].min(span.starts + (0 if span.is_prompt else span.counts))
-            return replace(state, drafter=DraftCache(state.drafter.kv, valid))
+            kept = jnp.minimum(cached[rows], span.starts + span.counts)
+            valid = state.placement.drafter_reused[rows] if span.is_prompt else kept
+            return replace(state, drafter=DraftCache(state.drafter.kv, cached.at[rows].set(valid)))
         if not span.is_prompt:  # The model ran the accepted drafts as it made them.
             return state
-        cached, rows = state.drafter.cached, span.rows
         counts = jnp.where(
             state.prompt_lengths[rows] < self.model(params).config.context_length, span.counts, 0
         )
@@ -118,6 +123,10 @@ class ModelDrafter(Drafter):
             params, state, rows, Block(span.tokens, span.starts, counts, state.horizons[rows])
         )
         return replace(state, drafter=DraftCache(kv, cached.at[rows].set(span.starts + span.counts)))
+
+    def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
+        was_read = state.prompt_lengths < self.model(params).config.context_length
+        return jnp.where(was_read, jnp.minimum(state.drafter.cached, state.cached), 0)
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int

@@ -46,6 +46,14 @@ class OneOf(Drafter):
     def needs_resident_kv(self) -> bool:  # type: ignore[override]
         return any(each.needs_resident_kv for each in self.drafters)
 
+    @property
+    def rereads(self) -> int:  # type: ignore[override]
+        return max(each.rereads for each in self.sources)
+
+    @property
+    def catches_up(self) -> bool:  # type: ignore[override]
+        return all(each.catches_up for each in self.sources)
+
     def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
         return tuple({layer: None for each in self.drafters for layer in each.watched_layers(config)})
 
@@ -64,6 +72,10 @@ class OneOf(Drafter):
                 state, index, lambda own, source=source: (source.observe(params, own, span), None)
             )
         return state
+
+    def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
+        slots = zip(self.sources, state.drafter, strict=True)
+        return jnp.stack([each.cached(params, replace(state, drafter=slot)) for each, slot in slots]).min(0)
 
     def backlogs(self, params: Params, state: State) -> Float[Array, "batch sources"]:
         slots = zip(self.sources, state.drafter, strict=True)

@@ -1,6 +1,7 @@
 """SparseSpec-L's drafter (arXiv:2607.27735)."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -27,6 +28,8 @@ class TopTokenDrafter(SelfDrafter):
 
     They are chosen afresh each round from the whole cache, so a dropped token can return.
     """
+
+    rereads: ClassVar[int] = QUERIES
 
     def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
         return tuple(range(config.num_layers))

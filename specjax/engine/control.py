@@ -133,6 +133,7 @@ class Controller:
         ahead = self._gate.grant(workload, width, self._host_bytes) if self._gate else MAX_DRAFTS
         self._planned = workload, width, ahead
         caps: Any = [np.full(self._batch, each, np.int32) for each in (width, ahead)]
+        caps[0][[row for row, job in jobs.items() if not job.request.speculation]] = 0
         return Allowance(caps[0], caps[1], self._prices.corrections())
 
     def record(self, rounds: Sequence[Info], seconds: float) -> None:

@@ -1,13 +1,14 @@
 """Text in, text out."""
 
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias, overload
 
 from specjax.calibration.results import Calibration, read_calibration
-from specjax.engine.job import Job, Outbox
+from specjax.engine.job import Deliver, Job
 from specjax.engine.plan import make_plan
 from specjax.engine.request import Request, encode
 from specjax.engine.results import Completion, Stats, Update
@@ -131,7 +132,8 @@ class Engine:
                 chunk = self._settings.prefill_chunk or params.target.backend.prefill_chunk
                 chunk = min(chunk, plan.capacity.widest)
                 runner = Runner(plan.decoder, params, plan.capacity, min(chunk, plan.capacity.context))
-                self._scheduler = Scheduler(runner, plan.allocator(), plan.controller())
+                prefixes = plan.prefixes([source.config for source in self._sources])
+                self._scheduler = Scheduler(runner, plan.allocator(), plan.controller(), prefixes)
                 self._unreported_compile_seconds = runner.compile_seconds
             return self._scheduler
 
@@ -151,30 +153,27 @@ class Engine:
                 )
         return calibrator.complete(self._given, parts)
 
-    def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
-        scheduler, outbox = self._start(), Outbox()
-        compile_seconds, self._unreported_compile_seconds = self._unreported_compile_seconds, 0.0
+    def _job(self, index: int, request: Request, prompt: list[int], deliver: Deliver) -> Job:
+        horizon = min(len(prompt) + request.max_tokens, self._target.config.context_length)
+        limit = min(horizon, self._plan.capacity.context)
         shortest = min(source.config.context_length for source in self._sources)
+        past_drafter = f"no drafts past the draft model's context of {shortest}" if limit > shortest else None
+        stats = Stats(
+            method=self._preset.name,
+            lossless=self._plan.decoder.lossless and not self._settings.rounded[0],
+            backend=self._start().runner.params.target.backend.name,
+            prompt_tokens=len(prompt),
+            compile_seconds=self._unreported_compile_seconds,
+            note=past_drafter or self._plan.advice(limit),
+        )
+        text = TextStream(self._target.tokenizer, request.stop, prompt)
+        eos_ids, account = self._target.config.eos_ids, self._plan.account()
+        return Job(index, request, prompt, horizon, limit, eos_ids, text, stats, deliver, account)
 
-        def make_job(index: int, request: Request, prompt: list[int]) -> Job:
-            horizon = min(len(prompt) + request.max_tokens, self._target.config.context_length)
-            limit = min(horizon, self._plan.capacity.context)
-            past_drafter = (
-                f"no drafts past the draft model's context of {shortest}" if limit > shortest else None
-            )
-            stats = Stats(
-                method=self._preset.name,
-                lossless=self._plan.decoder.lossless and not self._settings.rounded[0],
-                backend=scheduler.runner.params.target.backend.name,
-                prompt_tokens=len(prompt),
-                compile_seconds=compile_seconds,
-                note=past_drafter or self._plan.advice(limit),
-            )
-            text = TextStream(self._target.tokenizer, request.stop, prompt)
-            eos_ids, account = self._target.config.eos_ids, self._plan.account()
-            return Job(index, request, prompt, horizon, limit, eos_ids, text, stats, outbox, account)
-
-        jobs = [make_job(index, *request) for index, request in enumerate(requests)]
+    def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
+        scheduler, outbox = self._start(), deque[Update | None]()
+        jobs = [self._job(index, *request, outbox.append) for index, request in enumerate(requests)]
+        self._unreported_compile_seconds = 0.0
         scheduler.waiting.extend(jobs)
         try:
             unfinished = len(jobs)

@@ -1,24 +1,25 @@
 """One request's progress on the host."""
 
 import time
-from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from specjax.engine.account import Account
 from specjax.engine.request import Request
-from specjax.engine.results import Completion, Stats, Update
-from specjax.sampling import Sampling
+from specjax.engine.results import Completion, Logprob, Stats, Update
+from specjax.sampling import RowSampling, Sampling, for_rows
 from specjax.state import Info
 from specjax.text.stream import TextStream
 
-# The updates for one caller's requests. None means that they were lost.
-Outbox: TypeAlias = deque[Update | None]
+# It takes a request's updates. None means that the rest are lost.
+Deliver: TypeAlias = Callable[[Update | None], None]
 
 
 class Job:
-    """Turns a row's tokens into updates, which it appends to `outbox`."""
+    """Turns a row's tokens into updates."""
 
     def __init__(
         self,
@@ -30,7 +31,7 @@ class Job:
         eos_ids: Collection[int],
         text: TextStream,
         stats: Stats,
-        outbox: Outbox,
+        deliver: Deliver,
         account: Account | None,
     ) -> None:
         self.index, self.request, self.prompt, self.limit, self.stats = index, request, prompt, limit, stats
@@ -38,38 +39,47 @@ class Job:
         self.output: list[int] = []
         self.finished = False
         self._eos_ids = () if request.ignore_eos else eos_ids
-        self._text, self._outbox, self._account = text, outbox, account
-        self._first_token_time = 0.0
+        self._text, self._deliver, self._account = text, deliver, account
+        self._logprobs: list[Logprob] | None = None if request.logprobs is None else []
+        self._published, self._first_token_time = 0, 0.0
 
-    def sampling(self, default_seed: int, lengths_vary: bool) -> Sampling:
+    def sampling(self, default_seed: int, lengths_vary: bool) -> RowSampling:
         """Where clocks or other rows decide the drafts, only coupling lets a seed repeat its tokens."""
         request = self.request
-        return Sampling(
+        sampling = Sampling(
             temperature=request.temperature,
             top_k=min(request.top_k, 2**31 - 1),
             top_p=request.top_p,
             min_p=request.min_p,
             repetition_penalty=request.repetition_penalty,
-            seed=default_seed if request.seed is None else int(request.seed) % 2**32,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            logit_bias=request.logit_bias,
+            seed=default_seed if request.seed is None else int(request.seed),
             ignore_eos=request.ignore_eos,
             coupled=lengths_vary and request.seed is not None,
         )
+        logprobs: Any = np.array([-1 if request.logprobs is None else request.logprobs], np.int32)
+        return replace(for_rows(sampling, 1, np), logprobs=logprobs)
 
     def abort(self) -> None:
         if not self.finished:
             self.finished = True
-            self._outbox.append(None)
+            self._deliver(None)
 
-    def add_prefill(self, count: int, seconds: float, tokens: Sequence[int]) -> None:
+    def skip_prefill(self, count: int) -> None:
+        self.prefilled, self.stats = count, replace(self.stats, cached_tokens=count)
+
+    def add_prefill(self, count: int, seconds: float, info: Info, row: int) -> None:
         self.prefilled += count
         self.stats = replace(self.stats, prefill_seconds=self.stats.prefill_seconds + seconds)
-        if tokens:
+        if info.emitted[row]:
             self._first_token_time = time.perf_counter()
-            self._publish(self._keep(tokens))
+            self._publish(self._keep(info, row))
 
     def add_round(self, info: Info, row: int) -> None:
         before, stats = len(self.output), self.stats
-        text = self._keep(info.tokens[row, : info.emitted[row]].tolist())
+        text = self._keep(info, row)
         drafted, accepted = int(info.drafted[row]), len(self.output) - before - 1
         if self._account and info.decision:
             self._account.add(info.decision, row, drafted, accepted)
@@ -91,11 +101,15 @@ class Job:
     def _stopped(self) -> bool:
         return self._text.stopped or self.output[-1] in self._eos_ids
 
-    def _keep(self, tokens: Sequence[int]) -> str:
+    def _keep(self, info: Info, row: int) -> str:
         """Takes tokens one at a time, so that nothing past a stop reaches the text, ids or counters."""
         text = ""
-        for token in tokens:
+        for place, token in enumerate(info.tokens[row, : info.emitted[row]].tolist()):
             self.output.append(token)
+            if self._logprobs is not None and info.logprobs is not None:
+                own, ids, values = (each[row, place].tolist() for each in info.logprobs)
+                top = dict(zip(ids[: self.request.logprobs], values, strict=False))
+                self._logprobs.append(Logprob(token_id=token, logprob=own, top=top))
             if token not in self._eos_ids:
                 text += self._text.push(token)
             if self._stopped:
@@ -112,6 +126,9 @@ class Job:
                 token_ids=self.output,
                 finish_reason="stop" if self._stopped else "length",
                 stats=replace(self.stats, choice=self._account.explain(self.stats) if self._account else None),
+                logprobs=self._logprobs,
             )
         if text or completion:
-            self._outbox.append(Update(index=self.index, text=text, completion=completion))
+            logprobs = None if self._logprobs is None else self._logprobs[self._published :]
+            self._published = len(self.output)
+            self._deliver(Update(index=self.index, text=text, completion=completion, logprobs=logprobs))

@@ -12,11 +12,13 @@ from specjax.decoder import Decoder
 from specjax.drafters import OneOf
 from specjax.engine.account import Account
 from specjax.engine.control import STEADY_WIDTH, Controller
+from specjax.engine.prefixes import Prefixes
 from specjax.engine.sizing import Budget, plan_memory
 from specjax.errors import SpecjaxError
 from specjax.kv.allocator import Allocator
 from specjax.kv.placement import Capacity, Claim
 from specjax.memory import link_speed
+from specjax.models.config import ModelConfig
 from specjax.presets import UNMEASURED, Preset
 from specjax.settings import Settings
 
@@ -47,6 +49,12 @@ class Plan:
         return Controller(
             self.capacity.batch, width, link_speed() * self.settings.tensor_parallel if gated else None
         )
+
+    def prefixes(self, configs: Sequence[ModelConfig]) -> Prefixes | None:
+        """A streamed request's pages are a ring, which it goes on writing to."""
+        if self.settings.prefix_cache and self.decoder.store.is_resident:
+            return Prefixes(self.decoder, self.capacity, [config.rope for config in configs])
+        return None
 
     def bytes_in(self, taken: Sequence[int]) -> tuple[int, int]:
         """What an allocator has `taken`, on all devices and on the host."""

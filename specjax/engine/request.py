@@ -8,6 +8,8 @@ import numpy as np
 
 from specjax.errors import SpecjaxError
 from specjax.fields import check_fields, option, scalar_types
+from specjax.logprobs import MOST_LOGPROBS
+from specjax.sampling import MOST_BIASES
 from specjax.text.tokenizer import Tokenizer
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
@@ -32,9 +34,14 @@ class Request:
     top_p: float = option(1.0, 0, 1)
     min_p: float = option(0.0, 0, 1)
     repetition_penalty: float = option(1.0, 1e-3, 1e3)
+    presence_penalty: float = option(0.0, -2, 2)
+    frequency_penalty: float = option(0.0, -2, 2)
+    logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
+    logprobs: int | None = option(None, 0, MOST_LOGPROBS)
+    speculation: bool = True
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -45,6 +52,19 @@ class Request:
             raise SpecjaxError("stop must be text or a list of texts, none of them empty")
         if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             raise SpecjaxError(f"stop may hold {MAX_STOPS} texts of up to {MAX_STOP_LENGTH} characters")
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", checked_bias(self.logit_bias))
+
+
+def checked_bias(given: Any) -> dict[int, float]:
+    """JSON writes the ids as text, and a config file the biases too."""
+    try:
+        bias = {int(str(token)): float(str(value)) for token, value in given.items()}
+        if len(bias) <= MOST_BIASES and all(token >= 0 and abs(value) <= 100 for token, value in bias.items()):
+            return bias
+    except (AttributeError, ValueError):
+        pass
+    raise SpecjaxError(f"logit_bias must map up to {MOST_BIASES} token ids to numbers from -100 to 100")
 
 
 def request_from(row: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
@@ -64,6 +84,8 @@ def encode(request: Request, tokenizer: Tokenizer, vocabulary: int, context: int
         raise SpecjaxError("the prompt is empty; give some text")
     if isinstance(request.messages, str):
         raise SpecjaxError("messages must be a list; pass text as prompt")
+    if (last := max(request.logit_bias or [0])) >= vocabulary:
+        raise SpecjaxError(f"logit_bias holds {last}, but token ids are integers from 0 to {vocabulary - 1}")
     ids: Any = request.prompt_token_ids
     if ids is None:
         chat = [{"role": "user", "content": request.prompt}] if request.messages is None else request.messages

@@ -12,6 +12,7 @@ class Stats:
     lossless: bool
     backend: str
     prompt_tokens: int
+    cached_tokens: int = 0  # of those, the ones whose KV an earlier request had left
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -35,6 +36,15 @@ def accepted_length(accepted: int, rounds: int) -> float:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Logprob:
+    """The target's own, before any bias, penalty, temperature or filter."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # by token id, the likeliest first
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Completion:
     """`token_ids` ends with the token that stopped it, if one did. `text` omits it, and any stop string."""
 
@@ -42,6 +52,7 @@ class Completion:
     token_ids: list[int]
     finish_reason: Literal["stop", "length"]
     stats: Stats
+    logprobs: list[Logprob] | None = None  # if asked for, one for each of `token_ids`
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,3 +62,4 @@ class Update:
     index: int
     text: str
     completion: Completion | None = None
+    logprobs: list[Logprob] | None = None  # if asked for, of the tokens since its last update

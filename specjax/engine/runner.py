@@ -1,11 +1,11 @@
-"""The decoder's state on the device, and the three programs that change it."""
+"""The decoder's state on the device, and the programs that run on it."""
 
 import functools
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,11 @@ from specjax.kv.placement import Capacity, Placement
 from specjax.models.split import SHARED
 from specjax.prompts import admit, empty_state, prefill_chunk
 from specjax.rounds import step
-from specjax.sampling import RowSampling, Sampling
+from specjax.sampling import RowSampling, Sampling, for_rows
 from specjax.state import Allowance, Info, Params, State
 
 MAX_BURST = 16
-PROGRAMS = ("prefill", "burst", "admit")
+PROGRAMS = ("prefill", "burst", "admit", "cached")
 
 
 def burst(
@@ -52,16 +52,23 @@ def unstacked(stacked: Info) -> list[Info]:
     return [info for info in infos if info.emitted.any()]
 
 
+def cached(decoder: Decoder, params: Params, state: State) -> Int[Array, "batch 2"]:
+    """The committed tokens in each row's pages: the target's, and the drafter's."""
+    drafters = state.cached if decoder.drafter is None else decoder.drafter.cached(params, state)
+    return jnp.stack([state.cached, drafters], axis=1)
+
+
 def trace_program(name: str, decoder: Decoder, params: Params, state: State, chunk: int) -> jax.stages.Traced:
-    """One of `PROGRAMS`, over donated state. The arguments may be mere shapes."""
+    """One of `PROGRAMS`, over donated state if it changes any. The arguments may be mere shapes."""
     row, mesh = np.zeros(1, np.int32), params.target.split.mesh
     # The state must come back laid out as it went in, and every host must be able to read the infos.
     same, everywhere = None, None
     if mesh is not None:
         same, everywhere = jax.tree.map(lambda leaf: leaf.sharding, state), jax.NamedSharding(mesh, SHARED)
     if name == "admit":
-        request = request_arrays(state, [], 0, Sampling(), None)
-        return jax.jit(admit, donate_argnums=0, out_shardings=same).trace(state, row, *request)
+        return jax.jit(admit, donate_argnums=0, out_shardings=same).trace(state, row, *request_arrays(state))
+    if name == "cached":
+        return jax.jit(functools.partial(cached, decoder), out_shardings=everywhere).trace(params, state)
     jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
     if name == "prefill":
         return jit(functools.partial(prefill_chunk, decoder, width=chunk)).trace(params, state, row)
@@ -69,17 +76,21 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
     return jit(functools.partial(burst, decoder)).trace(params, state, np.int32(1), allowance)
 
 
-def request_arrays(
-    like: State, prompt: Sequence[int], horizon: int, sampling: Sampling, placement: Placement | None
-) -> tuple[Any, ...]:
-    """The arguments of `admit` for one row, built on the host."""
+class Admission(NamedTuple):
+    """One row's request. The default idles the row."""
+
+    prompt: Sequence[int] = ()
+    horizon: int = 0
+    sampling: RowSampling = for_rows(Sampling(), 1, np)
+    placement: Placement | None = None
+
+
+def request_arrays(like: State, request: Admission = Admission()) -> tuple[Any, ...]:
+    """The arguments of `admit`, built on the host."""
     tokens = zeros(like.tokens, 1)
-    tokens[0, : len(prompt)] = prompt
-    settings: Any = {
-        name: np.array([value], getattr(like.sampling, name).dtype) for name, value in vars(sampling).items()
-    }
-    lengths, horizons = np.array([[len(prompt)], [horizon]], np.int32)
-    return tokens, lengths, horizons, RowSampling(**settings), placement or zeros(like.placement, 1)
+    tokens[0, : len(request.prompt)] = request.prompt
+    lengths, horizons = np.array([[len(request.prompt)], [request.horizon]], np.int32)
+    return tokens, lengths, horizons, request.sampling, request.placement or zeros(like.placement, 1)
 
 
 def zeros(like: Any, rows: int) -> Any:
@@ -99,7 +110,8 @@ class Runner:
                 pool.submit(trace_program(name, decoder, params, self.state, chunk).lower().compile)
                 for name in PROGRAMS
             ]
-        self.prefill_program, self.burst_program, self.admit_program = (each.result() for each in compiling)
+        programs = (each.result() for each in compiling)
+        self.prefill_program, self.burst_program, self.admit_program, self.cached_program = programs
         self.compile_seconds = time.perf_counter() - start
 
     @functools.cached_property
@@ -120,14 +132,12 @@ class Runner:
         """The next use makes a new state, so two pools never coexist and an interrupt here loses nothing."""
         vars(self).pop("state", None)
 
-    def admit(
-        self, row: int, prompt: Sequence[int], horizon: int, sampling: Sampling, placement: Placement | None
-    ) -> None:
-        request = request_arrays(self.state, prompt, horizon, sampling, placement)
-        self.state = self.admit_program(self.state, np.array([row], np.int32), *request)
+    def admit(self, row: int, request: Admission) -> None:
+        arrays = request_arrays(self.state, request)
+        self.state = self.admit_program(self.state, np.array([row], np.int32), *arrays)
 
-    def idle(self, row: int) -> None:
-        self.admit(row, [], 0, Sampling(), None)
+    def cached(self, row: int) -> list[int]:
+        return jax.device_get(self.cached_program(self.params, self.state))[row].tolist()
 
     def prefill(self, row: int) -> Info:
         self.state, info = self.prefill_program(self.params, self.state, np.array([row], np.int32))

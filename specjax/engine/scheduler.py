@@ -1,6 +1,5 @@
 """Continuous batching: which job holds which row and pages, and what runs next."""
 
-import itertools
 import random
 import secrets
 import threading
@@ -10,11 +9,12 @@ from collections import deque
 import jax
 
 from specjax.engine.control import Controller
-from specjax.engine.job import Job, Outbox
+from specjax.engine.job import Job
+from specjax.engine.prefixes import Prefixes
 from specjax.engine.results import Update
-from specjax.engine.runner import Runner
+from specjax.engine.runner import Admission, Runner
 from specjax.hosts import agree
-from specjax.kv.allocator import Allocator
+from specjax.kv.allocator import Allocator, Prefix
 
 # Rounds go to the device in bursts of about this long: few enough calls, and text still flows.
 BURST_SECONDS = 0.1
@@ -27,8 +27,10 @@ class Scheduler:
     There is no background thread: whichever caller is waiting for text drives the whole batch.
     """
 
-    def __init__(self, runner: Runner, allocator: Allocator, controller: Controller) -> None:
-        self.runner, self.allocator, self.controller = runner, allocator, controller
+    def __init__(
+        self, runner: Runner, allocator: Allocator, controller: Controller, prefixes: Prefixes | None
+    ) -> None:
+        self.runner, self.allocator, self.controller, self._prefixes = runner, allocator, controller, prefixes
         self.waiting: deque[Job] = deque()
         self.running: dict[int, Job] = {}  # by row, in order of admission
         self._burst = 1
@@ -36,7 +38,7 @@ class Scheduler:
         self._turn = threading.Condition()
         self._driving = False
 
-    def next_update(self, outbox: Outbox) -> Update:
+    def next_update(self, outbox: deque[Update | None]) -> Update:
         while not outbox:
             with self._turn:
                 self._turn.wait_for(lambda: outbox or not self._driving)
@@ -44,10 +46,7 @@ class Scheduler:
                     break
                 self._driving = True
             try:
-                self._advance()
-            except BaseException:
-                self._restart()
-                raise
+                self.advance()
             finally:
                 with self._turn:
                     self._driving = False
@@ -58,56 +57,74 @@ class Scheduler:
             )
         return update
 
-    def _advance(self) -> None:
-        """Admits what fits, runs about one chunk's worth of prompts, then a burst of rounds."""
-        for row in [row for row, job in self.running.items() if job.finished]:  # Cancelled.
-            self._release(row)
-        self._admit()
-        was_decoding = any(job.output for job in self.running.values())
-        budget = self.runner.chunk
-        for row, job in list(self.running.items()):
-            if not job.output and budget > 0:
-                budget -= self._prefill(row, job)
-        if was_decoding:  # Otherwise a first token would wait for the burst.
-            self._decode()
+    def advance(self) -> None:
+        """Runs about one chunk's worth of prompts, then a burst of rounds. Only one thread may at a time."""
+        try:
+            for row in [row for row, job in self.running.items() if job.finished]:  # Cancelled.
+                self._release(row)
+            was_decoding, budget = any(job.output for job in self.running.values()), self.runner.chunk
+            while budget > 0 and (row := self._next_to_prefill()) is not None:
+                budget -= self._prefill(row)
+            if was_decoding:  # Otherwise a first token would wait for the burst.
+                self._decode()
+        except BaseException:  # After Ctrl-C or an error in mid-call, the donated state may be lost.
+            self.runner.reset()
+            self._drop_all()
+            raise
 
-    def _restart(self) -> None:
-        """After Ctrl-C or an error in mid-call, the donated state or a burst's tokens may be lost."""
-        self.runner.reset()
-        for job in self.running.values():
-            job.abort()
-        self.running = {}
+    def set_aside(self) -> None:
+        """Frees the device's KV until the next request."""
+        self.runner.set_aside()
+        self._drop_all()
+
+    def _drop_all(self) -> None:
+        lost, self.running = self.running, {}
         self.allocator.clear()
+        for job in lost.values():
+            job.abort()
 
-    def _admit(self) -> None:
-        capacity = self.runner.capacity
-        while self.waiting and len(self.running) < capacity.batch:
-            if self.waiting[0].finished:  # Cancelled.
-                self.waiting.popleft()
-                continue
-            row = next(row for row in range(capacity.batch) if row not in self.running)
-            # A copy, since other threads add to the queue.
-            job, *others = itertools.islice(self.waiting.copy(), capacity.batch - len(self.running))
-            placement = self.allocator.take(row, job.limit, [other.limit for other in others])
-            if placement is None:
-                return
-            self.running[row] = self.waiting.popleft()
-            lengths_vary = self.controller.chooses_lengths or self.runner.decoder.controller is not None
-            sampling = job.sampling(self._seeds.getrandbits(32), lengths_vary)
-            self.runner.admit(row, job.prompt, job.horizon, sampling, placement)
+    def _next_to_prefill(self) -> int | None:
+        """A job is admitted only when its turn comes, so that it can share the pages of the one before."""
+        for row, job in self.running.items():
+            if not job.output:
+                return row
+        while self.waiting and self.waiting[0].finished:  # Cancelled.
+            self.waiting.popleft()
+        rows = [row for row in range(self.runner.capacity.batch) if row not in self.running]
+        return rows[0] if rows and self.waiting and self._admit(rows) else None
+
+    def _admit(self, free_rows: list[int]) -> bool:
+        # By index, since other threads add to the queue.
+        job, *others = (self.waiting[at] for at in range(min(len(free_rows), len(self.waiting))))
+        row, prefix = free_rows[0], self._prefixes.wanted(job) if self._prefixes else Prefix()
+        placement = self.allocator.take(row, job.limit, [other.limit for other in others], prefix)
+        if placement is None:
+            return False
+        self.running[row] = self.waiting.popleft()
+        job.skip_prefill(int(placement.reused[0]))
+        lengths_vary = self.controller.chooses_lengths or self.runner.decoder.controller is not None
+        sampling = job.sampling(self._seeds.getrandbits(32), lengths_vary)
+        self.runner.admit(row, Admission(job.prompt, job.horizon, sampling, placement))
+        return True
+
+    def _publish(self, row: int) -> None:
+        if self._prefixes and (keys := self._prefixes.offered(self.running[row])):
+            self.allocator.publish(row, keys, self.runner.cached(row))
 
     def _release(self, row: int) -> None:
-        del self.running[row]
+        self._publish(row)
+        self.runner.admit(row, Admission())
         self.allocator.release(row)
-        self.runner.idle(row)
+        del self.running[row]
 
-    def _prefill(self, row: int, job: Job) -> int:
-        count = min(self.runner.chunk, len(job.prompt) - job.prefilled)
-        start = time.perf_counter()
-        info = self.runner.prefill(row)
-        job.add_prefill(count, time.perf_counter() - start, info.tokens[row, : info.emitted[row]].tolist())
+    def _prefill(self, row: int) -> int:
+        job, start = self.running[row], time.perf_counter()
+        count, info = min(self.runner.chunk, len(job.prompt) - job.prefilled), self.runner.prefill(row)
+        job.add_prefill(count, time.perf_counter() - start, info, row)
         if job.finished:
             self._release(row)
+        elif job.output:
+            self._publish(row)
         return count
 
     def _decode(self) -> None:

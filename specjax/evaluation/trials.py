@@ -3,10 +3,11 @@
 import dataclasses
 import time
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from specjax.engine import Completion, Engine, Request, Stats
 from specjax.engine.results import accepted_length
+from specjax.engine.source import Source
 from specjax.models.transformer import Model
 
 
@@ -51,10 +52,14 @@ class Trial:
 class Entrant(Engine):
     """An engine that holds its KV only while it is timed, so that any number can take turns on one device."""
 
+    def __init__(self, model: str | Source, *, prefix_cache: bool = False, **settings: Any) -> None:
+        """Unless told otherwise, every prompt pays for its whole prefill."""
+        super().__init__(model, prefix_cache=prefix_cache, **settings)
+
     def get_ready(self) -> Stats:
         """Compiles, and runs each program once."""
         stats = self.generate(Request(prompt_token_ids=[0], max_tokens=4, ignore_eos=True)).stats
-        self._start().runner.set_aside()
+        self._start().set_aside()
         return stats
 
     @property
@@ -75,7 +80,7 @@ class Entrant(Engine):
                     arrivals.append(time.perf_counter())
                     done[update.index] = update.completion, arrivals[-1]
         finally:
-            scheduler.runner.set_aside()
+            scheduler.set_aside()
         return Trial(answers_in_order(done, arrivals), arrivals[-1] - start, *held)
 
 

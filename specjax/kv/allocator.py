@@ -1,12 +1,20 @@
 """Hands out pages and host slots on the host, before a request's first pass."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from specjax.kv.pages import Pages
 from specjax.kv.placement import Capacity, Claim, Placement
 from specjax.kv.store import ResidentKV
+
+
+class Prefix(NamedTuple):
+    """The pages that a request may take over from earlier ones."""
+
+    keys: Sequence[bytes] = ()
+    needs_drafters: bool = False  # the target's page is of no use without the drafter's
 
 
 class Allocator:
@@ -17,29 +25,29 @@ class Allocator:
 
     def __init__(self, store: ResidentKV, capacity: Capacity, prefer_resident: bool = False) -> None:
         self.store, self.capacity, self.prefer_resident = store, capacity, prefer_resident
-        self._sizes = capacity.pages, capacity.drafter_pages, capacity.host_chunks
-        self._most_chunks = max(1, self.claims(capacity.context)[0].host_chunks)
         self.clear()
 
     def clear(self) -> None:
-        self._free = [list(range(size)) for size in self._sizes]
+        sizes = self.capacity.pages, self.capacity.drafter_pages, self.capacity.host_chunks
+        self.pools = [Pages(size) for size in sizes]
         self._held: dict[int, list[list[int]]] = {}
-
-    @property
-    def is_empty(self) -> bool:
-        return [sorted(free) for free in self._free] == [list(range(size)) for size in self._sizes]
 
     @property
     def taken(self) -> tuple[int, ...]:
         """The target's pages, the drafter's, and chunks on the host."""
-        return tuple(size - len(free) for size, free in zip(self._sizes, self._free, strict=True))
+        return tuple(pool.size - pool.free for pool in self.pools)
 
     def claims(self, limit: int) -> list[Claim]:
         return self.store.claims(self.capacity, limit)[: None if self.prefer_resident else 1]
 
-    def take(self, row: int, limit: int, waiting: Iterable[int] = ()) -> Placement | None:
+    def take(
+        self, row: int, limit: int, waiting: Iterable[int] = (), prefix: Prefix = Prefix()
+    ) -> Placement | None:
         """Room for `limit` tokens, or None for now. It leaves the least that the `waiting` limits need."""
-        pages, drafter_pages, host_chunks = map(len, self._free)
+        own = self.pools[0].find(prefix.keys)
+        drafters = self.pools[1].find(prefix.keys[: len(own)])
+        found = own[: len(drafters)] if prefix.needs_drafters else own, drafters, ()
+        pages, drafter_pages, host_chunks = map(Pages.room, self.pools, found)
         for_drafter = self.capacity.drafter_pages_for(limit)
         fitting = [
             each for each in self.claims(limit) if each.pages <= pages and each.host_chunks <= host_chunks
@@ -48,24 +56,30 @@ class Allocator:
             return None
         share = max(fitting[0].pages, pages - sum(self.claims(each)[0].pages for each in waiting))
         claim = [each for each in fitting if each.pages <= share][-1]
-        self._held[row] = []
-        for free, count in zip(self._free, (claim.pages, for_drafter, claim.host_chunks), strict=True):
-            self._held[row].append(free[:count])
-            del free[:count]
-        return self._placement(self._held[row], claim.tail)
+        counts = claim.pages, for_drafter, claim.host_chunks
+        self._held[row] = list(map(Pages.take, self.pools, counts, found))
+        reused = [len(each) * self.capacity.page_size for each in found[:2]]
+        return one_row(self.store, self.capacity, self._held[row], [claim.tail, *reused])
+
+    def publish(self, row: int, keys: Sequence[bytes], cached: Iterable[int]) -> None:
+        """Offers a row's full pages to later requests, up to what the target and the drafter have `cached`."""
+        for pool, held, tokens in zip(self.pools, self._held[row], cached, strict=False):
+            pool.publish(held[: tokens // self.capacity.page_size], keys)
 
     def release(self, row: int) -> None:
-        for free, held in zip(self._free, self._held.pop(row), strict=True):
-            free[:0] = held  # Reused first, so untouched memory stays untouched.
+        for pool, held in zip(self.pools, self._held.pop(row), strict=True):
+            pool.release(held)
 
-    def nowhere(self) -> Placement:
-        """An idle row's placement."""
-        return self._placement([[], [], []], 0)
 
-    def _placement(self, held: Sequence[list[int]], tail: int) -> Placement:
-        table_width = self.capacity.pages_for(self.capacity.context)
-        widths = table_width, table_width, self._most_chunks
-        tables: Any = [
-            np.resize(np.array(ids, np.int32), (1, width)) for ids, width in zip(held, widths, strict=True)
-        ]
-        return Placement(*tables, np.array([tail], np.int32))  # type: ignore[call-arg]
+def one_row(
+    store: ResidentKV,
+    capacity: Capacity,
+    held: Sequence[Sequence[int]] = ((), (), ()),
+    counts: Sequence[int] = (0, 0, 0),
+) -> Placement:
+    """By default an idle row's."""
+    table_width = capacity.pages_for(capacity.context)
+    widths = table_width, table_width, max(1, store.claims(capacity, capacity.context)[0].host_chunks)
+    tables = [np.resize(np.array(ids, np.int32), (1, width)) for ids, width in zip(held, widths, strict=True)]
+    fields: Any = *tables, *np.array(counts, np.int32)[:, None]
+    return Placement(*fields)

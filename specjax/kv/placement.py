@@ -70,3 +70,6 @@ class Placement:
     drafter_table: Int[Array, "batch table_width"]
     host_slots: Int[Array, "batch chunks"]
     tails: Int[Array, " batch"]
+    # The prompt's first tokens, which earlier requests left in these pages. Nothing writes there.
+    reused: Int[Array, " batch"]
+    drafter_reused: Int[Array, " batch"]

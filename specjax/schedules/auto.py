@@ -111,7 +111,8 @@ class AutoLength(LearningSchedule):
         chances = chances.at[:, 0].multiply((matched > 0).astype(jnp.float32)[:, None])
         backlogs = decoder.drafter.backlogs(params, state)
         pricer = Pricer.of(decoder, params, state, state.active, state.allowance.corrections)
-        sources, lengths, speedups = best_plan(pricer, chances, backlogs, state.room_for_drafts)
+        room = jnp.where(state.allowance.drafts > 0, state.room_for_drafts, 0)
+        sources, lengths, speedups = best_plan(pricer, chances, backlogs, room)
         decision = replace(
             state.schedule.decision,
             sources=sources,

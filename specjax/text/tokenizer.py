@@ -47,6 +47,12 @@ class Tokenizer:
         """The text of `ids`. Special tokens and ids past the tokenizer's last give none."""
         return self._spelling.text(ids)
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """What one token stands for in mid-text, or a special token's name."""
+        if self._spelling.has_text(token_id):
+            return self._spelling.spell(token_id, first=False)
+        return (self._backend.id_to_token(token_id) or "").encode()
+
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if not isinstance(text, str):
             raise SpecjaxError(f"The prompt is of type {type(text).__name__}; pass a string.")

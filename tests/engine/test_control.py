@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from specjax import Request
 from specjax.engine.control import Controller
 from specjax.state import Info
 
-JOBS = {0: SimpleNamespace(prompt=[0] * 1000, output=[])}
+JOBS = {0: SimpleNamespace(prompt=[0] * 1000, output=[], request=Request("Hello"))}
 LINK = 1e9
 
 

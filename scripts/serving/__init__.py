@@ -1,0 +1,1 @@
+"""Loads and times `specjax serve`: `python -m scripts.serving --help`."""

@@ -1,0 +1,41 @@
+"""Which pages of KV one request can take over from another."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from specjax.decoder import Decoder
+from specjax.engine.job import Job
+from specjax.kv.allocator import Prefix
+from specjax.kv.placement import Capacity
+from specjax.models.rope import DynamicScaling, Rope
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefixes:
+    """A page's key is a hash of all the tokens up to its end."""
+
+    decoder: Decoder
+    capacity: Capacity
+    ropes: Sequence[Rope]  # of every model that has pages
+
+    def wanted(self, job: Job) -> Prefix:
+        drafter, rereads = self.decoder.drafter, max(each.rereads for each in self.decoder.observers)
+        keys = self._keys(job.prompt[:-rereads], job.horizon)
+        return Prefix(keys, needs_drafters=drafter is not None and not drafter.catches_up)
+
+    def offered(self, job: Job) -> list[bytes]:
+        """The KV from a lossy verification is not what a prefill of the same tokens would give."""
+        return self._keys(job.prompt + (job.output if self.decoder.lossless else []), job.horizon)
+
+    def _keys(self, tokens: Sequence[int], horizon: int) -> list[bytes]:
+        dynamic = (rope.scaling for rope in self.ropes if isinstance(rope.scaling, DynamicScaling))
+        stretched = any(horizon > scaling.original_length for scaling in dynamic)
+        digest = hashlib.sha256(np.int32(horizon if stretched else 0).tobytes())  # It then sets the angles.
+        size, keys = self.capacity.page_size, []
+        for page in np.array(tokens[: len(tokens) // size * size], np.int32).reshape(-1, size):
+            digest.update(page.tobytes())
+            keys.append(digest.digest())
+        return keys

@@ -1,0 +1,137 @@
+"""Reads a request of the OpenAI protocol. Nothing that would change an answer is ignored."""
+
+import dataclasses
+import json
+import reprlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from specjax.engine.request import PROMPT_FIELDS, Request, request_from
+from specjax.errors import SpecjaxError
+from specjax.fields import check_fields, option, scalar_types
+from specjax.logprobs import MOST_LOGPROBS
+from specjax.sampling import SEED_STRIDE
+
+MOST_CHOICES = 128
+COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is the rest of the context
+OPTIONS = scalar_types(Request).keys() - {*PROMPT_FIELDS, "raw", "logprobs"}
+COMMON = {*OPTIONS, "model", "n", "stream", "stream_options", "logprobs"}
+CHAT, COMPLETION = {*COMMON, "messages", "top_logprobs", "max_completion_tokens"}, {*COMMON, "prompt"}
+STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
+# Labels for the caller's own records.
+IGNORED = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
+# Clients send these whether or not they use the feature, so a value that turns it off is accepted.
+TURNED_OFF: dict[str, list[Any]] = {
+    "best_of": [1],
+    "echo": [False],
+    "suffix": [""],
+    "store": [False],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [False, True],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "service_tier": ["auto", "default"],
+    "min_tokens": [0],
+}
+
+
+class Refusal(Exception):
+    """An HTTP error, with the fields of OpenAI's."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+@dataclasses.dataclass(frozen=True)
+class Envelope:
+    """The parameters that no engine sees."""
+
+    model: str | None = None
+    n: int = option(1, 1, MOST_CHOICES)
+    stream: bool = False
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    max_completion_tokens: int | None = option(None, 1)
+    top_logprobs: int | None = option(None, 0, MOST_LOGPROBS)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    is_chat: bool
+    envelope: Envelope
+    prompts: list[Request]
+
+    def choices(self, prompt: Request) -> list[Request]:
+        """Its `n` requests. The first keeps the seed."""
+        seed, count = prompt.seed, self.envelope.n
+        return [replace(prompt, seed=None if seed is None else seed + at * SEED_STRIDE) for at in range(count)]
+
+
+def read_call(data: bytes, is_chat: bool, defaults: Mapping[str, Any], context: int) -> Call:
+    body = read_parameters(data, CHAT if is_chat else COMPLETION)
+    try:
+        envelope = Envelope(**{key: body[key] for key in scalar_types(Envelope) if key in body})
+        options = {key: body[key] for key in OPTIONS if key in body}
+        options["logprobs"] = chat_logprobs(body, envelope) if is_chat else body.get("logprobs")
+        options["max_tokens"] = envelope.max_completion_tokens or options.get("max_tokens")
+        defaults = {"max_tokens": context if is_chat else COMPLETION_TOKENS, **defaults, "logprobs": None}
+        if (needed := "messages" if is_chat else "prompt") not in body:
+            raise SpecjaxError(f"{needed} is required")
+        prompts = [{"messages": body["messages"]}] if is_chat else raw_prompts(body["prompt"])
+        return Call(is_chat, envelope, [request_from(options | prompt, defaults) for prompt in prompts])
+    except SpecjaxError as error:
+        raise bad_request(error) from error
+
+
+def bad_request(error: SpecjaxError) -> Refusal:
+    """A message about a parameter begins with its name."""
+    first = str(error).split()[0].partition("[")[0]
+    return Refusal(400, str(error), first if first in {*CHAT, *COMPLETION, *STREAM_OPTIONS} else None)
+
+
+def read_parameters(data: bytes, supported: set[str]) -> dict[str, Any]:
+    """With the stream's options among them. A null means that the parameter is not given."""
+    try:
+        body = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"the body is not valid JSON: {error}") from error
+    if not isinstance(body, dict):
+        raise Refusal(400, "the body must be a JSON object")
+    body = {key: value for key, value in body.items() if value is not None and key not in IGNORED}
+    for key, value in body.items():
+        if key not in supported and value not in TURNED_OFF.get(key, ()):
+            raise Refusal(400, f"the parameter {reprlib.repr(key)} is not supported; leave it out", key)
+    if not isinstance(streaming := body.get("stream_options", {}), dict):
+        raise Refusal(400, "stream_options must be an object", "stream_options")
+    streaming = {key: value for key, value in streaming.items() if value is not None}
+    for key, value in streaming.items():
+        if key not in STREAM_OPTIONS and (key, value) != ("include_obfuscation", False):
+            raise Refusal(400, f"stream_options.{key[:40]} is not supported; leave it out", "stream_options")
+    return body | streaming
+
+
+def chat_logprobs(body: Mapping[str, Any], envelope: Envelope) -> int | None:
+    if not isinstance(wanted := body.get("logprobs", False), bool):
+        raise SpecjaxError("logprobs must be true or false in a chat; give the number as top_logprobs")
+    if envelope.top_logprobs and not wanted:
+        raise SpecjaxError("top_logprobs needs logprobs to be true")
+    return (envelope.top_logprobs or 0) if wanted else None
+
+
+def raw_prompts(prompt: Any) -> list[dict[str, Any]]:
+    """Text or token ids, or a list of either."""
+    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    if several and len(prompt) > MOST_CHOICES:
+        raise SpecjaxError(f"prompt may list {MOST_CHOICES} prompts, not {len(prompt)}")
+    prompts = prompt if several else [prompt]
+    if not all(isinstance(each, str | list) for each in prompts):
+        raise SpecjaxError("prompt must be text, token ids, or a list of either")
+    return [{"prompt" if isinstance(each, str) else "prompt_token_ids": each, "raw": True} for each in prompts]

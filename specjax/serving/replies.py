@@ -1,0 +1,128 @@
+"""Writes a call's answer in the OpenAI protocol, whole or in chunks."""
+
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import Any, TypeAlias
+
+from specjax.engine import Logprob, Update
+from specjax.engine.job import Job
+from specjax.engine.results import accepted_length
+from specjax.serving.protocol import Call
+from specjax.text.tokenizer import Tokenizer
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Reply:
+    """`jobs` are the call's choices, in order."""
+
+    def __init__(self, call: Call, jobs: Sequence[Job], model: str, tokenizer: Tokenizer, drafts: int) -> None:
+        self._call, self._jobs, self._tokenizer, self._drafts = call, jobs, tokenizer, drafts
+        self._offsets = [0] * len(jobs)  # characters of each choice's tokens so far
+        self._begun = set[int]()
+        prefix = "chatcmpl" if call.is_chat else "cmpl"
+        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+
+    def whole(self, updates: Sequence[Update]) -> Json:
+        choices = [self._choice(update, "message") for update in joined(updates)]
+        return self._body("chat.completion", choices) | {"usage": self._usage(), "metrics": self._metrics()}
+
+    def chunks(self, updates: Sequence[Update], is_last: bool) -> list[Json]:
+        """One for each choice that has news. The stream's last chunk carries the metrics."""
+        envelope, kind = self._call.envelope, "chat.completion.chunk"
+        bodies = [self._body(kind, [self._choice(each, "delta")]) for each in joined(updates)]
+        if envelope.include_usage:
+            usage = self._usage() if envelope.continuous_usage_stats else None
+            bodies = [body | {"usage": usage} for body in bodies]
+            bodies += [self._body(kind, []) | {"usage": self._usage()}] * is_last
+        if is_last:
+            bodies[-1]["metrics"] = self._metrics()
+        return bodies
+
+    def _body(self, chat_object: str, choices: list[Json]) -> Json:
+        kind = chat_object if self._call.is_chat else "text_completion"
+        return self._head | {"object": kind, "choices": choices}
+
+    def _choice(self, update: Update, chat_key: str) -> Json:
+        content: Json = {"text": update.text}
+        if self._call.is_chat:
+            role = {} if update.index in self._begun else {"role": "assistant"}  # Clients join up the deltas.
+            content = {chat_key: role | {"content": update.text}}
+            self._begun.add(update.index)
+        logprobs = None if update.logprobs is None else self._logprobs(update.index, update.logprobs)
+        reason = update.completion.finish_reason if update.completion else None
+        return {"index": update.index, **content, "logprobs": logprobs, "finish_reason": reason}
+
+    def _logprobs(self, index: int, logprobs: Sequence[Logprob]) -> Json:
+        def entry(token_id: int, logprob: float) -> Json:
+            data = self._tokenizer.token_bytes(token_id)
+            return {"token": shown(data), "logprob": logprob, "bytes": list(data)}
+
+        entries = [
+            entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top.items()]}
+            for each in logprobs
+        ]
+        if self._call.is_chat:
+            return {"content": entries}
+        offsets = []
+        for each in entries:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte >> 6 != 2 for byte in each["bytes"])  # characters' first bytes
+        return {
+            "tokens": [each["token"] for each in entries],
+            "token_logprobs": [each["logprob"] for each in entries],
+            "top_logprobs": [
+                {top["token"]: top["logprob"] for top in (*each["top_logprobs"], each)} for each in entries
+            ],
+            "text_offset": offsets,
+        }
+
+    def _usage(self) -> Json:
+        prompts = [job.stats for job in self._jobs[:: self._call.envelope.n]]
+        read, made = sum(each.prompt_tokens for each in prompts), sum(len(job.output) for job in self._jobs)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": made,
+            "total_tokens": read + made,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+        }
+
+    def _metrics(self) -> Json:
+        """vLLM's fields, over all the choices, and what only specjax has to say."""
+        stats = [job.stats for job in self._jobs]
+        rounds, drafted, accepted = (
+            sum(getattr(each, name) for each in stats) for name in ("rounds", "drafted", "accepted")
+        )
+        histograms = ([0] * (self._drafts + 1), *(each.acceptance_histogram for each in stats))
+        speculation = {
+            "mean_acceptance_length": accepted_length(accepted, rounds),
+            "draft_acceptance_rate": accepted / max(drafted, 1),
+            "acceptance_histogram": [sum(counts) for counts in zip_longest(*histograms, fillvalue=0)],
+            "num_spec_steps": rounds,
+            "num_accepted_draft_tokens": accepted,
+            "num_draft_tokens": drafted,
+            "num_spec_tokens": self._drafts,
+        }
+        own = {name: getattr(stats[0], name) for name in ("method", "lossless", "choice", "note")}
+        return {"speculative_decoding": speculation | own}
+
+
+def joined(updates: Sequence[Update]) -> Iterator[Update]:
+    """Each choice's updates as one."""
+    by_choice: dict[int, list[Update]] = {}
+    for update in updates:
+        by_choice.setdefault(update.index, []).append(update)
+    for index, own in sorted(by_choice.items()):
+        logprobs = None if own[0].logprobs is None else [one for each in own for one in each.logprobs or ()]
+        text = "".join(each.text for each in own)
+        yield Update(index=index, text=text, completion=own[-1].completion, logprobs=logprobs)
+
+
+def shown(token: bytes) -> str:
+    """A part of a character is spelled as OpenAI spells it."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)

@@ -1,0 +1,135 @@
+"""Pages that requests share."""
+
+import collections
+
+import hypothesis
+import hypothesis.strategies as st
+import pytest
+
+from specjax import Engine
+from specjax.kv.pages import Pages
+from tests.helpers import all_free, ids, sparse_settings, tokens
+
+CONFIG = {"max_position_embeddings": 1024}
+SETTINGS = {"dtype": "float32", "page_size": 4, "prefill_chunk": 64, "draft_length": 3}
+BOOK = [7 * at * at % 61 for at in range(300)] + [at * at * at % 59 for at in range(300)]
+
+
+def outcome(completion):
+    return completion.token_ids, completion.stats.acceptance_histogram
+
+
+@pytest.fixture(scope="module")
+def make(tiny_folder):
+    small = tiny_folder(num_hidden_layers=1, **CONFIG)
+    return lambda **more: Engine(tiny_folder(**CONFIG), **{"draft_model": small} | SETTINGS | more)
+
+
+@pytest.fixture(scope="module")
+def pair(make):
+    return make(method="draft", batch_size=3, kv_tokens=1024)
+
+
+def test_a_prompt_drafts_alike_cold_warm_offloaded_and_in_any_chunks(make, pair):
+    request = ids(BOOK, max_tokens=60)
+    cold, warm = pair.generate(request), pair.generate(request)
+    offloaded = make(method="specstream", offload="always", offload_chunk=64).generate(request)
+    wide = make(method="draft", prefill_chunk=599).generate(request)
+    assert outcome(cold) == outcome(warm) == outcome(offloaded) == outcome(wide)
+    assert 0 < cold.stats.accepted < cold.stats.drafted
+    assert (cold.stats.cached_tokens, warm.stats.cached_tokens) == (0, 596)
+    assert offloaded.stats.host_bytes_read > 0
+
+
+def test_requests_that_run_together_share_a_prompt_that_fits_only_once(pair):
+    updates = list(pair.stream([ids([*BOOK[::-1], last], max_tokens=90) for last in range(3)]))
+    first_end = next(at for at, update in enumerate(updates) if update.completion)
+    assert {update.index for update in updates[:first_end]} == {0, 1, 2}
+    assert sorted(each.completion.stats.cached_tokens for each in updates if each.completion) == [0, 600, 600]
+    assert all_free(pair)
+
+
+def test_a_page_is_shared_only_after_the_same_tokens(pair):
+    pair.generate(ids([1, 1, 1, 1, 2, 2, 2, 2, 3], max_tokens=1))
+    prompts = [9, 1, 1, 1, 2, 2, 2, 2, 3], [2, 2, 2, 2, 3], [1, 1, 1, 1, 2, 2, 2, 9, 3]
+    assert [pair.generate(ids(each, max_tokens=1)).stats.cached_tokens for each in prompts] == [0, 0, 4]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("method", "reused"),
+    [
+        ("specstream", "all"),
+        ("sparsespec-l", "all"),
+        ("aspire", "all"),
+        ("hspec", "all"),
+        ("dflash", "all"),
+        ("dustin", "the prompt"),
+        ("memory", "nothing"),
+    ],
+)
+def test_a_second_turn_is_what_it_would_be_cold(make, tiny_drafter, tmp_path, method, reused):
+    if method in ("hspec", "dflash", "memory"):
+        trained_on = CONFIG | ({"num_hidden_layers": 1} if method == "memory" else {})
+        engine = make(method=method, drafter=tiny_drafter(method, trained_on))
+    else:
+        engine = make(method=method, overlap="always", **sparse_settings(tmp_path))
+    first = engine.generate(ids(BOOK[:70], max_tokens=30))
+    turn = ids([*BOOK[:70], *first.token_ids, 5, 6], max_tokens=40)
+    warm = engine.generate(turn)
+    engine._scheduler.set_aside()
+    cold = engine.generate(turn)
+    assert (outcome(warm), cold.stats.cached_tokens) == (outcome(cold), 0)
+    assert warm.stats.cached_tokens in {"all": range(84, 100), "the prompt": [68], "nothing": [0]}[reused]
+
+
+@pytest.mark.thorough
+def test_autos_draft_model_reads_only_what_its_pages_lack(tiny_folder):
+    folder = tiny_folder(**CONFIG)
+    engine = Engine(folder, draft_model=folder, **SETTINGS | {"draft_length": None})
+    engine.generate(ids(BOOK[:40], max_tokens=1))  # The draft model is never asked, so has no pages.
+    updates = engine.stream(ids(BOOK[:42], max_tokens=9))
+    next(updates)
+    runner = engine._scheduler.runner
+    assert runner.cached(0) == [42, 0]
+    assert list(updates)[-1].completion.stats.cached_tokens == 40
+
+
+def test_dynamic_rope_shares_only_between_requests_with_the_same_angles(tiny_folder):
+    folder = tiny_folder(max_position_embeddings=32, rope_scaling={"rope_type": "dynamic", "factor": 4.0})
+    requests = [ids(BOOK[:17], max_tokens=count) for count in (5, 9, 40, 60, 60)]
+    warm, cold = (
+        Engine(folder, method="plain", prefix_cache=each, **SETTINGS).generate(requests)
+        for each in (True, False)
+    )
+    assert tokens(warm) == tokens(cold)
+    assert [each.stats.cached_tokens for each in warm + cold] == [0, 16, 0, 0, 16] + [0] * 5
+
+
+@hypothesis.given(st.lists(st.text("ab", min_size=1, max_size=5) | st.integers(0, 9), max_size=40))
+def test_a_held_page_is_never_handed_out_for_other_tokens(actions):
+    """Text is a request, with a letter for each page. A number releases one."""
+    pool, held, contents = Pages(8), [], {}
+    for action in actions:
+        if isinstance(action, int):
+            if held:
+                pool.release(held.pop(action % len(held))[0])
+            continue
+        keys = [action[: at + 1].encode() for at in range(len(action))]
+        found = pool.find(keys[:-1])
+        if len(keys) <= pool.room(found):
+            pages = pool.take(len(keys), found)
+            contents |= dict(zip(pages[len(found) :], keys[len(found) :], strict=True))
+            pool.publish(pages, keys)
+            held.append((pages, keys))
+        assert all([contents[page] for page in pages] == keys for pages, keys in held)
+        assert pool.free == 8 - len(collections.Counter(page for pages, _ in held for page in pages))
+
+
+def test_the_end_of_the_longest_unused_prefix_is_dropped_first():
+    pool = Pages(4)
+    for keys in ([b"a", b"ab"], [b"c", b"cd"]):
+        pool.publish(pages := pool.take(2, []), keys)
+        pool.release(pages)
+    pool.take(1, [])
+    assert [len(pool.find(keys)) for keys in ([b"a", b"ab"], [b"c", b"cd"])] == [1, 2]
