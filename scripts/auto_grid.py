@@ -31,9 +31,10 @@ from specjax.settings import Settings
 
 OPENINGS = "The In This A It He She They We One At Here There After When As"
 ANSWER = 384  # tokens of room
-TURN, LAP = 4, 16  # tokens for each row, on average
+TURN, LAP = 4, 32  # tokens for each row, on average
 WITH_MODEL = Decoder(OneOf((ModelDrafter(0.4, lazy=True),)), AutoLength())
 DRAFTERS = "good", "useless", "absent"
+CONTROL = "plain again"  # Its ratio would be 1 on a quiet machine.
 
 run_burst = jax.jit(burst, donate_argnames="state")
 
@@ -111,7 +112,7 @@ def cloned(one: State, params: Params, batch: int, racers: int) -> tuple[list[St
 def race(one: State, batch: int, good: Params, useless: Params, laps: int) -> dict[str, np.ndarray]:
     """Tokens a second in each lap. The first warms up, and is left out."""
     alone = Params(good.target)
-    methods = {"plain": (Decoder(), alone)}
+    methods = dict.fromkeys(("plain", CONTROL), (Decoder(), alone))
     methods |= {f"ngram {k}": (Decoder(NgramDrafter(), FixedLength(k)), alone) for k in (2, 4)}
     # A batch has less arithmetic to spare. `draft` is the method's default.
     k = 3 if batch == 1 else 1
@@ -134,12 +135,12 @@ def race(one: State, batch: int, good: Params, useless: Params, laps: int) -> di
 def compared(speeds: dict[str, np.ndarray]) -> Iterator[str]:
     for drafter in DRAFTERS:
         # A useless drafter at a fixed length only adds to plain's time.
-        choices = [
-            name for name in speeds if name not in DRAFTERS and (drafter == "good" or "draft" not in name)
-        ]
+        fixed_methods = speeds.keys() - {*DRAFTERS, CONTROL}
+        choices = [name for name in fixed_methods if drafter == "good" or "draft" not in name]
         best = min(choices, key=lambda name: np.median(speeds[drafter] / speeds[name]))
         plain, fixed = (np.median(speeds[drafter] / speeds[name]) for name in ("plain", best))
         yield f"{plain:.2f}, {fixed:.2f} of {best}"
+    yield f"{np.median(speeds[CONTROL] / speeds['plain']):.2f}"
 
 
 def main() -> None:
@@ -147,7 +148,7 @@ def main() -> None:
     parser.add_argument("book", type=Path, help="a text file, whose passages are to be summarised")
     parser.add_argument("--batch-size", type=int, nargs="+", default=[1, 4, 16])
     parser.add_argument("--context", type=int, nargs="+", default=[128, 4096])
-    parser.add_argument("--laps", type=int, default=7, choices=range(1, 12))
+    parser.add_argument("--laps", type=int, default=5, choices=range(1, 8))
     arguments = parser.parse_args()
 
     bench, prefill = Bench("360M"), jax.jit(specjax.prefill, static_argnames="max_tokens")
@@ -167,7 +168,7 @@ def main() -> None:
         )
         for ids in prompts
     ]
-    print(f"| Batch | Context | `plain`, tokens/s | {' | '.join(DRAFTERS)} |", flush=True)
+    print(f"| Batch | Context | `plain`, tokens/s | {' | '.join(DRAFTERS)} | {CONTROL} |", flush=True)
     for batch in arguments.batch_size:
         for ids, one in zip(prompts, starts, strict=True):
             speeds = race(one, batch, good, useless, arguments.laps)

@@ -1,5 +1,7 @@
 """Which drafts the target keeps. Whatever they are, the output is distributed exactly as its own."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -15,18 +17,22 @@ def leading_run(flags: Bool[Array, "batch width"]) -> Int[Array, " batch"]:
 
 
 def accept(
-    logits: Scores, proposal: Proposal, sampling: RowSampling, lengths: Int[Array, " batch"]
+    logits: Scores,
+    proposal: Proposal,
+    sampling: RowSampling,
+    lengths: Int[Array, " batch"],
+    penalized: Callable[[Scores], Scores] = lambda logits: logits,
 ) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
     """How many drafts each row keeps, and the token that follows them. `logits` has a position for that too."""
     batch, drafts = proposal.tokens.shape
     rows = jnp.arange(batch)
 
-    def greedy() -> tuple[Array, Array]:
+    def greedy(logits: Scores) -> tuple[Array, Array]:
         best = top_token(logits)
         kept = leading_run(proposal.offered & (best[:, :-1] == proposal.tokens))
         return kept, best[rows, kept]
 
-    def sampled() -> tuple[Array, Array]:
+    def sampled(logits: Scores) -> tuple[Array, Array]:
         p = probabilities(logits, sampling)
         kept, weights = jnp.zeros_like(lengths), p[:, 0]
         if drafts:
@@ -38,7 +44,12 @@ def accept(
             weights = jnp.where((sampling.coupled | (weights.max(-1) == 0))[:, None], p[rows, kept], weights)
         return kept, draw(round_keys(sampling, lengths + kept, Use.NEXT), weights)
 
-    return lax.cond((sampling.temperature > 0).any(), sampled, greedy)
+    def in_full(logits: Scores) -> tuple[Array, Array]:
+        return lax.cond(is_sampled, sampled, greedy, penalized(logits))
+
+    # Even a branch that leaves the logits as they are would copy them.
+    is_sampled = (sampling.temperature > 0).any()
+    return lax.cond(is_sampled | sampling.has_penalties, in_full, greedy, logits)
 
 
 def verify_block(

@@ -31,5 +31,4 @@ def penalize(logits: Scores, state: State, starts: Int[Array, " batch"]) -> Scor
         lowered = jnp.where(seen, jnp.where(biased > 0, biased / repetition, biased * repetition), biased)
         return lowered - frequency * in_output - presence * in_output.clip(max=1)
 
-    is_on = ((repetition != 1) | (presence != 0) | (frequency != 0)).any() | (sampling.biases != 0).any()
-    return lax.cond(is_on, penalized, lambda: logits)
+    return lax.cond(sampling.has_penalties, penalized, lambda: logits)

@@ -1,5 +1,6 @@
 """One round of speculative decoding: draft, then verify."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -137,7 +138,8 @@ def commit(
 ) -> tuple[State, Info]:
     """The one place where tokens are chosen and rows end. `state.tokens` already holds the drafts."""
     offsets = jnp.arange(logits.shape[1])[None]
-    kept, following = accept(penalize(logits, state, state.lengths), proposal, state.sampling, state.lengths)
+    penalized = functools.partial(penalize, state=state, starts=state.lengths)
+    kept, following = accept(logits, proposal, state.sampling, state.lengths, penalized)
     new = jnp.where(offsets < kept[:, None], jnp.pad(proposal.tokens, ((0, 0), (0, 1))), following[:, None])
 
     is_eos = jnp.isin(new, jnp.array(params.target.config.eos_ids, jnp.int32))

@@ -59,6 +59,11 @@ class RowSampling:
     coupled: Bool[Array, " batch"]
     logprobs: Int[Array, " batch"]  # alternatives to report with each token's own; -1 for no report
 
+    @property
+    def has_penalties(self) -> Bool[Array, ""]:
+        counted = (self.repetition_penalty != 1) | (self.presence_penalty != 0) | (self.frequency_penalty != 0)
+        return counted.any() | (self.biases != 0).any()
+
 
 def for_rows(sampling: Sampling, batch: int, xp: Any = jnp) -> RowSampling:
     """With NumPy for `xp`, nothing touches a device."""

@@ -67,6 +67,12 @@ class Backend:
             out = product(rows)
         return out.reshape(*x.shape[:-1], -1)
 
+    def swiglu(
+        self, gate_up: Float[Array, "*rows both"], live: Bool[Array, "*rows"]
+    ) -> Float[Array, "*rows size"]:
+        gate, up = jnp.split(gate_up, 2, axis=-1)
+        return jax.nn.silu(gate) * up
+
     def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
         return x.sum(-1, keepdims=True)
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from scripts.llama_cpp import measures
+from scripts.llama_cpp import measures, speculation
 from scripts.llama_cpp.peer import Peer
 
 # Start-up goes first: a child's peak memory includes that of the process that forked it.
@@ -13,7 +13,8 @@ SECTIONS: dict[str, Callable[[Peer, Path], Iterator[measures.Figure]]] = {
     "short": lambda peer, prompts: measures.short_context(peer, 9),
     "long": lambda peer, prompts: measures.long_context(peer, 3),
     "pass": lambda peer, prompts: measures.pass_cost(100),
-    "speculation": lambda peer, prompts: measures.speculation(peer, prompts, per_group=3),
+    "speculation": lambda peer, prompts: speculation.spec_bench(peer, prompts, per_group=2),
+    "edit": lambda peer, prompts: speculation.edit(),
 }
 
 
@@ -29,11 +30,10 @@ def main() -> None:
     if "speculation" in arguments.only and not (arguments.spec_bench and arguments.spec_bench.is_file()):
         parser.error("speculation needs --spec-bench FILE; give it, or choose sections with --only")
 
-    print("| Measure | specjax | Compared with | Ratio | Detail |\n|---|---|---|---|---|")
+    print(measures.Figure.HEADER)
     for section in (section for name, section in SECTIONS.items() if name in arguments.only):
         for figure in section(peer, arguments.spec_bench):
-            sides = f"{figure.ours:.4g} {figure.unit} | {figure.other:.4g} {figure.unit}"
-            print(f"| {figure.measure} | {sides} | {figure.ratio:.2f} | {figure.detail} |", flush=True)
+            print(figure, flush=True)
 
 
 if __name__ == "__main__":

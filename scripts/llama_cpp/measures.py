@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import os
 import statistics
 import subprocess
@@ -10,7 +9,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +24,6 @@ from specjax.models.split import Split
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 ATTENTION_FLAGS = ("-fa off", "-fa on")
-GROUPS = ("writing", "coding", "math")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +34,12 @@ class Figure:
     unit: str
     ratio: float
     detail: str = ""
+
+    HEADER = "| Measure | specjax | Compared with | Ratio | Detail |\n|---|---|---|---|---|"
+
+    def __str__(self) -> str:
+        sides = f"{self.ours:.4g} {self.unit} | {self.other:.4g} {self.unit}"
+        return f"| {self.measure} | {sides} | {self.ratio:.2f} | {self.detail} |"
 
 
 def paired(measure: str, ours: Sequence[float], other: Sequence[float], unit: str, detail: str = "") -> Figure:
@@ -82,7 +85,8 @@ def long_context(peer: Peer, pairs: int) -> Iterator[Figure]:
     theirs: dict[str, list[tuple[float, float]]] = {flags: [] for flags in ATTENTION_FLAGS}
     for _ in range(pairs):
         for index, flags in enumerate(theirs):
-            theirs[flags].append(peer.deep(MEDIUM, flags, 4096, 96))
+            record = peer.batched(MEDIUM, flags, 4096, 96)
+            theirs[flags].append((record["speed_pp"], record["speed_tg"]))
             if index == 0:
                 trial = engine.trial(filler(4096, 96))
                 ours.append((trial.prefill_tokens_per_second, trial.decode_tokens_per_second))
@@ -104,37 +108,6 @@ def pass_cost(pairs: int) -> Iterator[Figure]:
             state, _ = jax.block_until_ready(verify(decoder, params, state, proposal))
             times[width].append(1e3 * (time.perf_counter() - began))
     yield paired("360M 4-token pass over 1-token pass", times[4][1:], times[1][1:], "ms")
-
-
-def speculation(peer: Peer, spec_bench: Path, per_group: int, output: int = 128) -> Iterator[Figure]:
-    rows = [json.loads(line) for line in spec_bench.read_text().splitlines()]
-    groups = [[row["turns"][0] for row in rows if row["category"] == group][:per_group] for group in GROUPS]
-    target = Source(LARGE)
-    plain, draft = ready(target, method="plain"), ready(target, draft_model=SMALL, method="draft")
-
-    def theirs(flags: str, prompt: str, output: int) -> float:
-        text = target.tokenizer._chat_template.render([{"role": "user", "content": prompt}])
-        return peer.speculate(LARGE, SMALL, flags, text, output)
-
-    def best(candidates: Sequence[str]) -> str:
-        """The peer is tuned on the very prompts that it is timed on. Our draft length is the default."""
-        speed = {
-            flags: statistics.harmonic_mean([theirs(flags, g[0], 32) for g in groups]) for flags in candidates
-        }
-        return max(speed, key=speed.__getitem__)
-
-    lengths = [(2, 0), (3, 0), (5, 0), (7, 0), (7, 0.5)]
-    flags = best([f"--spec-draft-n-max {most} --spec-draft-p-min {least}" for most, least in lengths])
-    flags = best([f"{flags} {attention}" for attention in ATTENTION_FLAGS])
-    runs = []
-    for prompt in (prompt for group in groups for prompt in group):
-        request = [specjax.Request(prompt, max_tokens=output)]
-        runs.append((plain.trial(request), draft.trial(request), theirs(flags, prompt, output)))
-    ours = [run[1].decode_tokens_per_second for run in runs]
-    accepted = f"accepted length {statistics.median(run[1].mean_accepted_length for run in runs):.2f}"
-    baseline = [run[0].decode_tokens_per_second for run in runs]
-    yield paired("1.7B with 135M, over our plain", ours, baseline, "tok/s", accepted)
-    yield paired("1.7B with 135M, over llama.cpp's", ours, [run[2] for run in runs], "tok/s", flags)
 
 
 def launch(model: str, cache: str) -> tuple[float, int]:

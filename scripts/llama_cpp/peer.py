@@ -24,16 +24,24 @@ class Peer:
         result = self.run("llama-bench", model, f"{flags} -p {prompt} -n {output} -r 1 -o jsonl")
         return json.loads(result.stdout)["avg_ts"]
 
-    def deep(self, model: str, flags: str, prompt: int, output: int) -> tuple[float, float]:
-        """Prefill, and then decoding at that depth."""
-        sizes = f"-c {prompt + 256} -npp {prompt} -ntg {output} -npl 1"
+    def batched(self, model: str, flags: str, prompt: int, output: int, rows: int = 1) -> dict[str, float]:
+        """`speed_pp` is prefill's, `speed_tg` decoding's at that depth, and `t` the seconds for both."""
+        sizes = f"-c {rows * (prompt + 256)} -npp {prompt} -ntg {output} -npl {rows}"
         result = self.run("llama-batched-bench", model, f"{flags} {sizes} --output-format jsonl")
-        record = json.loads(result.stdout)
-        return record["speed_pp"], record["speed_tg"]
+        return json.loads(result.stdout)
 
-    def speculate(self, model: str, draft_model: str, flags: str, text: str, output: int) -> float:
-        flags += f" --spec-type draft-simple --temp 0 -c 2048 -n {output} --no-escape"
-        result = self.run(
-            "llama-speculative-simple", model, flags, "-md", str(gguf_file(draft_model)), "-p", text
-        )
+    def quantized(self, model: str, kind: str) -> Path:
+        whole = gguf_file(model)
+        path = whole if kind == "F16" else whole.with_name(f"{whole.stem}-{kind}.gguf")
+        if not path.exists():
+            partial = path.with_suffix(".partial")
+            subprocess.run(
+                [self.binaries / "llama-quantize", whole, partial, kind], capture_output=True, check=True
+            )
+            partial.replace(path)
+        return path
+
+    def speculate(self, model: str, draft_model: Path, flags: str, text: str, output: int) -> float:
+        flags += f" --spec-type draft-simple --temp 0 -c 4096 -n {output} --no-escape"
+        result = self.run("llama-speculative-simple", model, flags, "-md", str(draft_model), "-p", text)
         return float(re.findall(r"decoded .* speed: +([\d.]+)", result.stderr)[-1])

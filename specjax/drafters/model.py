@@ -24,6 +24,7 @@ from specjax.structs import part, pytree
 
 # After a fully accepted round the model has seen neither its last draft nor the target's token.
 PASS_WIDTH = 2
+LAZY_PASS_WIDTH = 4  # It has also missed the rounds in which another drafted.
 CATCH_UP_PASSES = 4  # in one round, so that a long prompt does not stall the other rows
 
 
@@ -77,6 +78,10 @@ class ModelDrafter(Drafter):
     @property
     def catches_up(self) -> bool:  # type: ignore[override]
         return self.lazy
+
+    @property
+    def pass_width(self) -> int:
+        return LAZY_PASS_WIDTH if self.lazy else PASS_WIDTH
 
     def model(self, params: Params) -> Model:
         if not isinstance(params.drafter, Model):
@@ -158,7 +163,7 @@ class ModelDrafter(Drafter):
 
         def behind(state: State) -> Bool[Array, " batch"]:
             backlog = self.backlog(params, state)
-            return (wanted > 0) & (backlog > 2 * PASS_WIDTH) & jnp.isfinite(backlog)
+            return (wanted > 0) & (backlog >= 2 * self.pass_width) & jnp.isfinite(backlog)
 
         def read(carry: tuple[Array, State]) -> tuple[Array, State]:
             passes, state = carry
@@ -192,7 +197,7 @@ class ModelDrafter(Drafter):
         keys: Callable[[Int[Array, " batch"]], Key[Array, " batch"]],
     ) -> Drafting:
         """Draws each row's draft `i` with `keys(i)`, until it has as many as are wanted."""
-        model, rows = self.model(params), jnp.arange(len(wanted))
+        model, rows, width = self.model(params), jnp.arange(len(wanted)), self.pass_width
         wanted = jnp.minimum(wanted, model.config.context_length - start.state.lengths + 1)
 
         def unfinished(so_far: Drafting) -> Bool[Array, " batch"]:
@@ -203,15 +208,13 @@ class ModelDrafter(Drafter):
             """Feeds each row the tokens that the model has not seen, and drafts where none remain."""
             state, drafts, saved = so_far
             cache, ends = state.drafter, state.lengths + drafts.counts
-            counts = jnp.where(unfinished(so_far), (ends - cache.cached).clip(max=PASS_WIDTH), 0)
-            unseen = Block(
-                read_tokens(state.tokens, cache.cached, PASS_WIDTH), cache.cached, counts, state.horizons
-            )
+            counts = jnp.where(unfinished(so_far), (ends - cache.cached).clip(max=width), 0)
+            unseen = Block(read_tokens(state.tokens, cache.cached, width), cache.cached, counts, state.horizons)
             kv, hidden, queries = self.extend(params, state, rows, unseen, tuple(saved))
             state = replace(state, drafter=DraftCache(kv, cache.cached + counts))
             drafting = (counts > 0) & (state.drafter.cached == ends)
 
-            last = drafting[:, None] & (jnp.arange(PASS_WIDTH)[None] == counts[:, None] - 1)
+            last = drafting[:, None] & (jnp.arange(width)[None] == counts[:, None] - 1)
             saved = save(saved, rows, queries, jnp.where(last, drafts.counts[:, None], -1))
             logits = unembed(model, hidden[rows, (counts - 1).clip(0)][:, None], drafting[:, None])
             read = self.tokens_read(params, jnp.where(counts > 0, state.drafter.cached, 0))

@@ -107,9 +107,9 @@ class Job:
         for place, token in enumerate(info.tokens[row, : info.emitted[row]].tolist()):
             self.output.append(token)
             if self._logprobs is not None and info.logprobs is not None:
-                own, ids, values = (each[row, place].tolist() for each in info.logprobs)
-                top = dict(zip(ids[: self.request.logprobs], values, strict=False))
-                self._logprobs.append(Logprob(token_id=token, logprob=own, top=top))
+                own, ids, values = (each[row, place] for each in info.logprobs)
+                top = dict(zip(ids[: self.request.logprobs].tolist(), values.tolist(), strict=False))
+                self._logprobs.append(Logprob(token_id=token, logprob=float(own), top=top))
             if token not in self._eos_ids:
                 text += self._text.push(token)
             if self._stopped:

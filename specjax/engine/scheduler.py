@@ -60,8 +60,8 @@ class Scheduler:
     def advance(self) -> None:
         """Runs about one chunk's worth of prompts, then a burst of rounds. Only one thread may at a time."""
         try:
-            for row in [row for row, job in self.running.items() if job.finished]:  # Cancelled.
-                self._release(row)
+            for cancelled in [row for row, job in self.running.items() if job.finished]:
+                self._release(cancelled)
             was_decoding, budget = any(job.output for job in self.running.values()), self.runner.chunk
             while budget > 0 and (row := self._next_to_prefill()) is not None:
                 budget -= self._prefill(row)

@@ -121,8 +121,7 @@ def after_attention(
 ) -> Hidden:
     x += split.total(project(backend, layer.output, attended.reshape(*live.shape, -1), live))
     gate_up = project(backend, layer.gate_up, rms_norm(backend, x, layer.mlp_norm, split.config.norm_eps), live)
-    gate, up = jnp.split(gate_up, 2, axis=-1)
-    return x + split.total(project(backend, layer.down, jax.nn.silu(gate) * up, live))
+    return x + split.total(project(backend, layer.down, backend.swiglu(gate_up, live), live))
 
 
 def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carry:

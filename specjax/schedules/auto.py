@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.acceptance import leading_run
 from specjax.costs import Work
 from specjax.decoder import Decoder
+from specjax.drafters.model import LAZY_PASS_WIDTH
 from specjax.drafters.one_of import LOOKUP, OneOf
 from specjax.fields import check_fields, option
 from specjax.prices import CORRECTIONS, Prices
@@ -41,6 +42,7 @@ class Pricer(NamedTuple):
 
     works: list[tuple[Work, Work]]  # each source's, for a draft and once
     keys: Float[Array, " batch"]  # 0 for a row that is not active
+    backlogs: Float[Array, "batch sources"]
     widths: tuple[int, ...]
     skips_dead_rows: bool
     prices: Prices
@@ -48,7 +50,13 @@ class Pricer(NamedTuple):
 
     @classmethod
     def of(
-        cls, decoder: Decoder, params: Params, state: State, active: Bool[Array, " batch"], corrections: Array
+        cls,
+        decoder: Decoder,
+        params: Params,
+        state: State,
+        active: Bool[Array, " batch"],
+        backlogs: Float[Array, "batch sources"],
+        corrections: Array,
     ) -> "Pricer":
         assert isinstance(decoder.drafter, OneOf)
         target, factors = params.target, jnp.exp(corrections)
@@ -56,6 +64,7 @@ class Pricer(NamedTuple):
         return cls(
             [each.drafting_work(params, state.lengths) for each in decoder.drafter.sources],
             jnp.where(active, state.lengths, 0).astype(jnp.float32),
+            backlogs,
             decoder.compiled_widths(len(active), decoder.max_drafts),
             target.backend.skips_dead_rows,
             Prices(*(price * factors[index] for index, price in enumerate(predicted))),
@@ -70,14 +79,23 @@ class Pricer(NamedTuple):
         cost = self.prices.of(Work(1.0, run, self.keys.sum(), tokens @ self.keys)) + self.prices.slot * slots
         for index, (each, once) in enumerate(self.works[1:]):
             own = jnp.where(sources == index + 1, drafts, 0.0)
-            passes, *rest = Work().plus(each, own).plus(once, own.clip(max=1))
+            # A short backlog recurs whenever drafters take turns, so the round pays for it in full.
+            backlog = self.backlogs[:, index + 1]
+            unread = jnp.where((own > 0) & (backlog <= SHORT_BACKLOG), backlog, 0.0)
+            catching_up = Work(jnp.where(unread >= LAZY_PASS_WIDTH, each.passes, 0.0), each.tokens * unread)
+            passes, *rest = catching_up.plus(each, own).plus(once, own.clip(max=1))
             cost += self.factors[index] * self.prices.of(Work(jnp.max(passes), *map(jnp.sum, rest)))
         return cost
 
-    def backlogs(self, tokens: Float[Array, "batch sources"]) -> Float[Array, "batch sources"]:
-        """Wide passes are bound by arithmetic."""
+    def tolls(self, room: Int[Array, " batch"]) -> Float[Array, "batch sources"]:
+        """Reading a long backlog, for each token that will gain from it. Wide passes are bound by arithmetic.
+
+        Those tokens are taken to be no more than the backlog, since lookup may soon take over again.
+        """
+        unread = jnp.where(jnp.isfinite(self.backlogs) & (self.backlogs > SHORT_BACKLOG), self.backlogs, 0.0)
+        gaining = jnp.minimum(unread, room.clip(max=HORIZON)[:, None].astype(jnp.float32)).clip(1)
         each = (self.prices.token * work.tokens + self.prices.pair * work.pairs / 2 for work, _ in self.works)
-        return tokens * jnp.stack([jnp.broadcast_to(cost, self.keys.shape) for cost in each], axis=1)
+        return unread / gaining * jnp.stack([jnp.broadcast_to(cost, self.keys.shape) for cost in each], axis=1)
 
 
 @part
@@ -110,9 +128,9 @@ class AutoLength(LearningSchedule):
         chances = evidence.chances(evidence.kinds(matched, self.max_drafts))
         chances = chances.at[:, 0].multiply((matched > 0).astype(jnp.float32)[:, None])
         backlogs = decoder.drafter.backlogs(params, state)
-        pricer = Pricer.of(decoder, params, state, state.active, state.allowance.corrections)
+        pricer = Pricer.of(decoder, params, state, state.active, backlogs, state.allowance.corrections)
         room = jnp.where(state.allowance.drafts > 0, state.room_for_drafts, 0)
-        sources, lengths, speedups = best_plan(pricer, chances, backlogs, room)
+        sources, lengths, speedups = best_plan(pricer, chances, room)
         decision = replace(
             state.schedule.decision,
             sources=sources,
@@ -136,9 +154,8 @@ class AutoLength(LearningSchedule):
         evidence = evidence.after(kinds, made & (places[None] < right), made & (places[None] <= right))
 
         def cost(corrections: Array) -> Array:
-            return Pricer.of(decoder, params, state, info.emitted > 0, corrections).round(
-                decision.sources, info.drafted
-            )
+            pricer = Pricer.of(decoder, params, state, info.emitted > 0, decision.backlogs, corrections)
+            return pricer.round(decision.sources, info.drafted)
 
         caught_up = (chosen & (outlook.lengths > 0)[:, None] & (decision.backlogs > SHORT_BACKLOG)).any()
         predicted, gradient = jax.value_and_grad(cost)(state.allowance.corrections)
@@ -150,23 +167,15 @@ class AutoLength(LearningSchedule):
 
 
 def best_plan(
-    pricer: Pricer,
-    chances: Float[Array, "batch sources width"],
-    backlogs: Float[Array, "batch sources"],
-    room: Int[Array, " batch"],
+    pricer: Pricer, chances: Float[Array, "batch sources width"], room: Int[Array, " batch"]
 ) -> tuple[Int[Array, " batch"], Int[Array, " batch"], Float[Array, " sources"]]:
     """Each row's source and drafts in the plan of most tokens for its price, and each source's best alone."""
     (batch, count, width), nothing = chances.shape, jnp.zeros_like(room)
     places, rows = jnp.arange(width)[None, None], (pricer.keys > 0).sum().clip(1).astype(jnp.float32)
-    possible = jnp.isfinite(backlogs)
+    possible = jnp.isfinite(pricer.backlogs)
     gains = jnp.where((places < room[:, None, None]) & possible[..., None], chances.cumprod(-1), 0.0)
     plain = rows / pricer.round(nothing, nothing)
-    # What reading a backlog costs, in tokens that plain decoding would have made, for each token still to come.
-    tolls = (
-        pricer.backlogs(jnp.where(possible, backlogs, 0.0))
-        * plain
-        / room.clip(1, HORIZON)[:, None].astype(jnp.float32)
-    )
+    tolls = pricer.tolls(room) * plain  # in tokens that plain decoding would have made
     dearer = jnp.array([1 + each.tokens for each, _ in pricer.works], jnp.float32)[None, :, None]
 
     def speed(menu: Bool[Array, " sources"], cap: Array, bar: Array) -> tuple[Array, Array, Array]:

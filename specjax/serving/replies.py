@@ -60,7 +60,7 @@ class Reply:
             data = self._tokenizer.token_bytes(token_id)
             return {"token": shown(data), "logprob": logprob, "bytes": list(data)}
 
-        entries = [
+        entries: list[Json] = [
             entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top.items()]}
             for each in logprobs
         ]

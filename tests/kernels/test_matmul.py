@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 from specjax_kernels import select_backend
 
@@ -36,3 +37,13 @@ def test_take_gives_back_the_rows_that_were_packed(backend, dtype):
     weight, ids = matrix(37, 13, dtype), np.array([[0, 36], [16, 99]])
     taken = jax.jit(backend.take)(backend.pack(weight), ids)
     np.testing.assert_array_equal(taken, weight[ids.clip(max=36)].astype(np.float32))
+
+
+@pytest.mark.parametrize("size", [1, 16, 37])
+def test_swiglu_matches_float64_even_far_from_zero(backend, size):
+    gate, up = matrix(10, size, "float32").reshape(2, 5, size)
+    gate, live = gate * np.float32([[1], [1], [10], [100], [1e4]]), np.arange(5) != 1
+    out = np.asarray(jax.jit(backend.swiglu)(np.concatenate([gate, up], axis=1), live))
+    expected = scipy.special.expit(gate.astype(np.float64)) * gate * up
+    np.testing.assert_allclose(out[live], expected[live], rtol=1e-5, atol=1e-30)
+    assert np.isfinite(out).all()

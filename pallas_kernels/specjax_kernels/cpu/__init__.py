@@ -86,6 +86,13 @@ class CpuBackend(Backend):
         out = jax.ffi.ffi_call("specjax_matmul", result)(rows, weight.words, live.reshape(-1))
         return out[:, : weight.columns].reshape(*x.shape[:-1], -1)
 
+    def swiglu(
+        self, gate_up: Float[Array, "*rows both"], live: Bool[Array, "*rows"]
+    ) -> Float[Array, "*rows size"]:
+        result = jax.ShapeDtypeStruct((live.size, gate_up.shape[-1] // 2), jnp.float32)
+        rows = gate_up.reshape(live.size, 2 * result.shape[1])
+        return jax.ffi.ffi_call("specjax_swiglu", result)(rows, live.reshape(-1)).reshape(*live.shape, -1)
+
     def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
         """Through the matmul kernel, since XLA orders a sum differently for different numbers of rows."""
         ones = jnp.ones((STREAMS, 1, -(-x.shape[-1] // STREAMS), self.strip), jnp.float32)

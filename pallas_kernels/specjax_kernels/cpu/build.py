@@ -18,7 +18,7 @@ import jaxlib
 from specjax_kernels.host import cache_folder, thread_count
 
 SOURCES = Path(__file__).parent
-HANDLERS = ("specjax_allocate", "specjax_matmul", "specjax_attention", "specjax_scores", "specjax_top")
+HANDLERS = [f"specjax_{name}" for name in ("allocate", "matmul", "swiglu", "attention", "scores", "top")]
 
 
 class BuildError(RuntimeError):

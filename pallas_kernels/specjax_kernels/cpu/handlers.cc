@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "matmul.h"
 #include "scores.h"
+#include "swiglu.h"
 #include "top.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -23,6 +24,13 @@ ffi::Error run_matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weight, ffi::Buf
                        weight.dimensions()[2]};
   const auto word = weight.element_type();
   (word == ffi::F32 ? matmul<float> : word == ffi::U32 ? matmul<Bfloat16> : matmul<int8_t>)(problem, *team);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_swiglu(ffi::BufferR2<ffi::F32> gate_up, ffi::BufferR1<ffi::PRED> live,
+                      ffi::ResultBufferR2<ffi::F32> out) {
+  const auto shape = out->dimensions();
+  swiglu({gate_up.typed_data(), live.typed_data(), out->typed_data(), shape[0], shape[1]}, *team);
   return ffi::Error::Success();
 }
 
@@ -102,6 +110,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_matmul, run_matmul,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::BufferR1<ffi::PRED>>()
                                   .Ret<ffi::BufferR2<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    specjax_swiglu, run_swiglu,
+    ffi::Ffi::Bind().Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::BufferR1<ffi::PRED>>().Ret<ffi::BufferR2<ffi::F32>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, run_attention,
                               bind_queries().RemainingArgs().Ret<Heads>().Ret<ffi::BufferR3<ffi::F32>>());
