@@ -32,7 +32,7 @@ from specjax.settings import Settings
 OPENINGS = "The In This A It He She They We One At Here There After When As"
 ANSWER = 384  # tokens of room
 TURN, LAP = 4, 32  # tokens for each row, on average
-WITH_MODEL = Decoder(OneOf((ModelDrafter(0.4, lazy=True),)), AutoLength())
+WITH_MODEL = Decoder(OneOf((ModelDrafter(None, lazy=True),)), AutoLength())
 DRAFTERS = "good", "useless", "absent"
 CONTROL = "plain again"  # Its ratio would be 1 on a quiet machine.
 
@@ -117,7 +117,7 @@ def race(one: State, batch: int, good: Params, useless: Params, laps: int) -> di
     # A batch has less arithmetic to spare. `draft` is the method's default.
     k = 3 if batch == 1 else 1
     methods[f"draft {k}"] = Decoder(ModelDrafter(), FixedLength(k)), good
-    methods["draft"] = Decoder(ModelDrafter(0.4), FixedLength(5)), good
+    methods["draft"] = Decoder(ModelDrafter(None), FixedLength(5)), good
     auto = (WITH_MODEL, good), (WITH_MODEL, useless), (Decoder(OneOf(), AutoLength()), alone)
     methods |= zip(DRAFTERS, auto, strict=True)
     states, pools = cloned(one, good, batch, len(methods))

@@ -48,7 +48,11 @@ class Drafter(Observer):
     description: ClassVar[str] = "the drafter"
     can_pause: ClassVar[bool] = True  # it keeps up through rounds in which it is not asked
     catches_up: ClassVar[bool] = True  # it can do without observing a prompt whose pages it lacks
-    needs_choice: ClassVar[bool] = False  # the schedule must say which of its parts drafts
+
+    @property
+    def sources(self) -> tuple["Drafter", ...]:
+        """The drafters behind this one, if the schedule has to choose among several."""
+        return ()
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
@@ -119,8 +123,8 @@ class Decoder:
             raise SpecjaxError(f"a store such as StreamedKV() was expected, not {self.store!r}")
         if not isinstance(self.verifier, Verifier):
             raise SpecjaxError(f"a verifier such as SparseVerifier(...) was expected, not {self.verifier!r}")
-        if self.drafter is not None and self.drafter.needs_choice != getattr(self.schedule, "chooses", False):
-            raise SpecjaxError("OneOf and AutoLength work only together: the second chooses for the first")
+        if self.drafter is not None and bool(self.drafter.sources) != getattr(self.schedule, "chooses", False):
+            raise SpecjaxError("several drafters and a schedule that chooses among them work only together")
         if self.needs_resident_kv and not self.store.is_resident:
             raise SpecjaxError(
                 "this method reads the target's cache in place, so its history cannot be streamed"

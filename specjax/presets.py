@@ -88,7 +88,7 @@ def with_costs(controller: AdaptiveLength, calibration: Calibration) -> Adaptive
 
 
 def with_draft_model(settings: Settings, _: Calibration, kind: type[ModelDrafter] = ModelDrafter) -> Decoder:
-    min_confidence = 0.4 if settings.draft_length is None else 0.0
+    min_confidence = None if settings.draft_length is None else 0.0
     return Decoder(kind(min_confidence), fixed(settings, 5))
 
 

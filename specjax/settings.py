@@ -6,7 +6,7 @@ from specjax.attention.budget import LEAST_TOKENS
 from specjax.errors import SpecjaxError
 from specjax.fields import check_fields, choice, option
 from specjax.schedules.base import MAX_DRAFTS
-from specjax_kernels import PAGE_SIZE
+from specjax_kernels import BACKENDS, PAGE_SIZE
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class Settings:
     calibration: str | None = None
     dtype: str = "bfloat16"
     int8: str | None = choice(None, "none", "drafter", "all")
-    backend: str = "auto"
+    backend: str = choice("auto", "auto", *BACKENDS)
     tensor_parallel: int = option(1, 1)
     batch_size: int = option(1, 1, 4096)
     max_context: int | None = option(None, 2, 2**24)

@@ -15,6 +15,7 @@ from specjax.kv import paged
 from specjax.memory import free_bytes
 from specjax.models.transformer import Block, Model, unembed
 from specjax.progress import track
+from specjax.sampling import top_token
 from specjax_kernels import PAGE_SIZE
 
 SHAPES = ((1, 1), (9, 3), (9, 9))  # a compiled width, and the live tokens in each row of it
@@ -34,7 +35,7 @@ def one_pass(
     model: Model, pools: paged.Pools, table: Int[Array, "batch table_width"], block: Block
 ) -> tuple[paged.Pools, Int[Array, "batch width"]]:
     pools, hidden, *_ = paged.extend(model, pools, table, block)
-    return pools, unembed(model, hidden, block.live).argmax(-1)
+    return pools, top_token(unembed(model, hidden, block.live))
 
 
 @jax.jit(static_argnames="pages")

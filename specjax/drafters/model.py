@@ -25,6 +25,8 @@ from specjax.structs import part, pytree
 # After a fully accepted round the model has seen neither its last draft nor the target's token.
 PASS_WIDTH = 2
 LAZY_PASS_WIDTH = 4  # It has also missed the rounds in which another drafted.
+# A draft pays if its chance is over the tokens that its time would otherwise give.
+TOKENS_A_PASS, HIGHEST_BAR = 2.5, 0.4
 CATCH_UP_PASSES = 4  # in one round, so that a long prompt does not stall the other rows
 
 
@@ -56,11 +58,12 @@ class ModelDrafter(Drafter):
     """Samples from the `Model` in `params.drafter`. It stops drafting where that model's context ends.
 
     A row's round ends early once the product of the model's top probabilities falls under `min_confidence`.
-    That never drops a draft already drawn, so sampling stays exact. With `heads`, it also tells a
-    sparse verifier which tokens those heads attended to. If `lazy`, it reads a prompt only once asked to draft.
+    That never drops a draft already drawn, so sampling stays exact. None sets it by what a draft costs.
+    With `heads`, it also tells a sparse verifier which tokens those heads attended to. If `lazy`, it reads a
+    prompt only once asked to draft.
     """
 
-    min_confidence: float = 0.0
+    min_confidence: float | None = 0.0
     _: KW_ONLY
     heads: HeadIds = ()
     lazy: bool = False
@@ -68,7 +71,7 @@ class ModelDrafter(Drafter):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "heads", as_head_ids(self.heads))
-        if not 0 <= self.min_confidence <= 1:
+        if not 0 <= (self.min_confidence or 0) <= 1:
             raise SpecjaxError(f"min_confidence must be from 0 to 1, not {self.min_confidence}")
 
     @property
@@ -199,10 +202,12 @@ class ModelDrafter(Drafter):
         """Draws each row's draft `i` with `keys(i)`, until it has as many as are wanted."""
         model, rows, width = self.model(params), jnp.arange(len(wanted)), self.pass_width
         wanted = jnp.minimum(wanted, model.config.context_length - start.state.lengths + 1)
+        if (bar := self.min_confidence) is None:
+            bar = min(HIGHEST_BAR, TOKENS_A_PASS * float(self.drafting_work(params, wanted)[0].passes))
 
         def unfinished(so_far: Drafting) -> Bool[Array, " batch"]:
             more = so_far.drafts.counts < wanted
-            return more & ~(so_far.drafts.confidence < self.min_confidence) if self.min_confidence else more
+            return more & ~(so_far.drafts.confidence < bar) if bar else more
 
         def one_pass(so_far: Drafting) -> Drafting:
             """Feeds each row the tokens that the model has not seen, and drafts where none remain."""

@@ -25,7 +25,6 @@ class OneOf(Drafter):
 
     drafters: tuple[Drafter, ...] = ()
     can_pause: ClassVar[bool] = False
-    needs_choice: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         drafters = self.drafters if isinstance(self.drafters, tuple | list) else [None]

@@ -18,14 +18,12 @@ from specjax.engine.sizing import measure_budget
 from specjax.engine.source import Source, as_source, load_sources, make_calibrator
 from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
-from specjax.networks.configs import BlockConfig
 from specjax.networks.folder import open_drafter
 from specjax.presets import choose_preset
 from specjax.settings import Settings
 from specjax.state import Params
 from specjax.text.stream import TextStream
 from specjax.text.tokenizer import check_same_tokens
-from specjax_kernels import BACKENDS
 
 Prompt: TypeAlias = str | Request
 
@@ -58,7 +56,7 @@ class Engine:
         self._preset = choose_preset(
             Settings(**settings), draft_model is not None, trained.method if trained else None
         )
-        if isinstance(trained, BlockConfig) and not self._preset.is_automatic:
+        if trained is not None and not self._preset.is_automatic:
             settings["draft_length"] = trained.checked_drafts(settings.get("draft_length"))
         self._settings = self._preset.settings(**settings)
         path = self._settings.calibration
@@ -76,7 +74,6 @@ class Engine:
         if (self._settings.max_context or 0) > context:
             raise SpecjaxError(f"max_context is past the model's context; set it to {context} or less")
 
-        check_keys([self._settings.backend], ["auto", *BACKENDS], "backend")
         context = self._settings.max_context or context
         budget = measure_budget(self._settings, self._sources, context, self._drafter)
         self._plan = make_plan(self._preset, self._settings, budget, context)

@@ -9,7 +9,6 @@ import jax
 
 from specjax.calibration.results import Calibration
 from specjax.decoder import Decoder
-from specjax.drafters import OneOf
 from specjax.engine.account import Account
 from specjax.engine.control import STEADY_WIDTH, Controller
 from specjax.engine.prefixes import Prefixes
@@ -67,8 +66,8 @@ class Plan:
 
     def account(self) -> Account | None:
         """For one request."""
-        drafter = self.decoder.drafter
-        return Account([each.description for each in drafter.sources]) if isinstance(drafter, OneOf) else None
+        sources = self.decoder.drafter.sources if self.decoder.drafter else ()
+        return Account([each.description for each in sources]) if sources else None
 
     @functools.cached_property
     def _claims(self) -> Callable[[int], list[Claim]]:

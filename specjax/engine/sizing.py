@@ -17,7 +17,7 @@ from specjax.kv.streamed import StreamedKV
 from specjax.memory import free_bytes, host_room, require_memory
 from specjax.models.load import parse_dtype, weight_bytes
 from specjax.models.split import Split, make_mesh
-from specjax.networks.configs import BlockConfig, MemoryConfig
+from specjax.networks.configs import TrainedConfig
 from specjax.networks.folder import DrafterFolder
 from specjax.prices import Prices
 from specjax.settings import Settings
@@ -39,14 +39,12 @@ class Budget:
     prices: Prices | None = None  # the target's, as predicted
 
 
-def token_budget(
-    splits: Sequence[Split], dtype: jnp.dtype, trained: BlockConfig | MemoryConfig | None
-) -> Budget:
+def token_budget(splits: Sequence[Split], dtype: jnp.dtype, trained: TrainedConfig | None) -> Budget:
     """What a token costs with these models and this trained drafter, before any bytes are granted."""
-    if isinstance(trained, BlockConfig) and trained.kv_layers is None:
-        splits = [*splits, Split(trained.layers, splits[0].mesh)]
+    trained = trained or TrainedConfig()
+    splits = [*splits, *(Split(each, splits[0].mesh) for each in trained.paged)]
+    compression = trained.compression
     target, drafter, *_ = *(bytes_per_token(split, dtype) for split in splits), 0
-    compression = trained.compression if isinstance(trained, MemoryConfig) else Compression()
     return Budget(
         0, 0, target, -(-drafter // compression.ratio), compression, Prices.predicted(splits[0], dtype, dtype)
     )
@@ -67,10 +65,8 @@ def measure_budget(
     tokens = costs.target_token + costs.drafter_token
     if trained is not None:
         weights += trained.weight_count * dtype.itemsize
-    if trained is not None and isinstance(memory := trained.config, MemoryConfig):
-        # Each row has its sinks and its ring, however short its request.
-        exact = memory.sinks + settings.page_size + memory.ring_size(settings.draft_length or 0)
-        weights += settings.batch_size * exact * costs.drafter_token * memory.ratio
+        unpaged = trained.config.unpaged_tokens(settings.page_size, settings.draft_length or 0)
+        weights += settings.batch_size * unpaged * costs.drafter_token * costs.compression.ratio
 
     def in_whole_pages(count: int) -> int:
         return (count + -count % settings.page_size) * tokens

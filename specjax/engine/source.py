@@ -9,7 +9,6 @@ from specjax.engine.compilation import enable_compilation_cache
 from specjax.models.checkpoint import open_checkpoint
 from specjax.models.load import parse_backend, parse_dtype, read_model
 from specjax.models.transformer import Model
-from specjax.networks.configs import BlockConfig
 from specjax.networks.folder import DrafterFolder
 from specjax.settings import Settings
 from specjax.state import Params
@@ -49,9 +48,7 @@ def load_sources(sources: Sequence[Source], settings: Settings, trained: Drafter
     for source in sources:
         source.check_weights()  # All of them, before the slow steps.
     enable_compilation_cache()
-    configs = [source.config for source in sources]
-    if trained is not None and isinstance(trained.config, BlockConfig):
-        configs.append(trained.config.layers)
+    configs = [*(source.config for source in sources), *(trained.config.attending if trained else ())]
     backend = parse_backend(settings.backend, configs, settings.page_size)
     models = (
         source.load(settings, backend, int8) for source, int8 in zip(sources, settings.rounded, strict=False)

@@ -8,13 +8,11 @@ from typing import Any
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.evaluation.trials import Entrant
-from specjax.fields import check_keys
 from specjax.models.load import parse_dtype
 from specjax.models.split import make_mesh
 from specjax.networks.folder import open_drafter
 from specjax.presets import PRESETS, choose_preset
 from specjax.settings import Settings
-from specjax_kernels import BACKENDS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +40,6 @@ class Variant:
         checked = preset.settings(**settings)
         parse_dtype(checked.dtype)
         make_mesh(checked.tensor_parallel)
-        check_keys([checked.backend], ["auto", *BACKENDS], "backend")
         if "kv_budget" in own and not (preset.is_sparse or preset.is_automatic):
             raise SpecjaxError(f"method {name!r} does not use kv_budget; leave it out")
         return cls(source(small) if preset.uses_draft_model else None, drafter, settings)

@@ -36,8 +36,33 @@ class Sight(NamedTuple):
     is_causal: bool  # within the block
 
 
+class TrainedConfig:
+    """What an engine asks of any trained drafter before it has the weights."""
+
+    @property
+    def attending(self) -> tuple[ModelConfig, ...]:
+        """The shapes that the kernels must serve, besides the frozen models'."""
+        return ()
+
+    @property
+    def paged(self) -> tuple[ModelConfig, ...]:
+        """Those of them that have pages of their own."""
+        return ()
+
+    @property
+    def compression(self) -> Compression:
+        return Compression()
+
+    def unpaged_tokens(self, page_size: int, drafts: int) -> int:
+        """The draft model's tokens that each row holds however short its request."""
+        return 0
+
+    def checked_drafts(self, asked: int | None) -> int | None:
+        return asked
+
+
 @dataclass(frozen=True)
-class BlockConfig:
+class BlockConfig(TrainedConfig):
     """A drafter that guesses a whole block in one pass: H-Spec, or DFlash."""
 
     layers: ModelConfig  # the sizes and RoPE of its sub-layers; `num_layers` counts those of attention
@@ -69,6 +94,14 @@ class BlockConfig:
     def drafts(self) -> int:
         return self.block_size - 1
 
+    @property
+    def attending(self) -> tuple[ModelConfig, ...]:
+        return (self.layers,)
+
+    @property
+    def paged(self) -> tuple[ModelConfig, ...]:
+        return self.attending if self.kv_layers is None else ()
+
     def checked_drafts(self, asked: int | None) -> int:
         if asked is not None and asked > self.drafts:
             raise SpecjaxError(f"this drafter's block holds {self.drafts} drafts; lower draft_length to that")
@@ -88,7 +121,7 @@ class BlockConfig:
 
 
 @dataclass(frozen=True)
-class MemoryConfig:
+class MemoryConfig(TrainedConfig):
     """A draft model's compressed memory, and the sizes of the adaptor that writes it."""
 
     sinks: int
@@ -111,6 +144,9 @@ class MemoryConfig:
     @property
     def compression(self) -> Compression:
         return Compression(self.sinks, self.ratio)
+
+    def unpaged_tokens(self, page_size: int, drafts: int) -> int:
+        return self.sinks + page_size + self.ring_size(drafts)
 
     def ring_size(self, drafts: int) -> int:
         """The window, and room for the tokens that a rejection takes back."""
