@@ -108,7 +108,11 @@ def random_model(config: ModelConfig, backend: Backend, int8: bool = False) -> M
     def fill(size: tuple[int, ...]) -> np.ndarray:
         return np.resize(noise, size) if len(size) > 1 else np.ones(size, BFLOAT16)
 
-    return build_model(reader(config, fill), Split(config), BFLOAT16, backend, int8)
+    # Copying one layer on the device is far quicker than filling each on the host.
+    one_layer = dataclasses.replace(config, num_layers=1)
+    model = build_model(reader(one_layer, fill), Split(one_layer), BFLOAT16, backend, int8)
+    layers = tuple(jax.tree.map(jnp.copy, model.layers * config.num_layers))
+    return dataclasses.replace(model, layers=layers, split=Split(config))
 
 
 def abstract_model(split: Split, backend: Backend, whole: jax.sharding.Mesh) -> Model:
