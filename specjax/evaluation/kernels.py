@@ -32,13 +32,15 @@ class Check:
         return self.error < TOLERANCE  # NaN fails.
 
 
-def seconds_per_call(call: Callable[[], Any], calls: int = 4, repeats: int = 5) -> float:
+def seconds_per_call(call: Callable[[], Any], calls: int | None = None, repeats: int = 5) -> float:
     """After a warm-up. Several calls are queued before each wait, to hide the cost of dispatch."""
+    # Starting and awaiting an accelerator can take as long as a whole call.
+    queued = calls or (4 if jax.default_backend() == "cpu" else 32)
 
     def batch() -> float:
         start = time.perf_counter()
-        jax.block_until_ready([call() for _ in range(calls)][-1])
-        return (time.perf_counter() - start) / calls
+        jax.block_until_ready([call() for _ in range(queued)][-1])
+        return (time.perf_counter() - start) / queued
 
     jax.block_until_ready(call())
     return statistics.median(batch() for _ in range(repeats))
