@@ -1,20 +1,22 @@
 """Measures this machine's accelerator, with random weights at Qwen3-8B shapes and no network.
 
-It runs the doctor, times our attention beside cuDNN's and XLA's, times each method's two steps, and times
-streamed history beside a full restore.
+It runs the doctor, times our attention beside cuDNN's and XLA's, times each method's rounds in the engine's
+bursts, and times streamed history beside a full restore.
 """
 
 import argparse
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import json
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("", "pallas_kernels", "train")]
 import jax
@@ -25,18 +27,27 @@ import specjax
 from scripts.shapes import cut, params_for, random_model, roomy_plan
 from specjax.cli.doctor import show
 from specjax.engine.plan import Plan
+from specjax.engine.price_filter import HOPEFUL_EVERY
+from specjax.engine.runner import MAX_BURST, trace_program, unstacked
+from specjax.engine.scheduler import BURST_SECONDS
 from specjax.evaluation import kernels
 from specjax.evaluation.diagnosis import diagnose
 from specjax.memory import link_speed
 from specjax.models.transformer import Model
 from specjax.presets import PRESETS
 from specjax.prompts import empty_state
+from specjax.sampling import Sampling, for_rows
 from specjax_kernels import Backend, select_backend
 from specjax_kernels.pages import from_stored, to_stored
 
-RESULT_VERSION = 1
-SPARSE_DRAFTS = 4  # Random weights would mislead a controller.
-SECTIONS = ("attention", "steps", "streaming")
+RESULT_VERSION = 2
+DRAFTS = 4  # Random weights would mislead a controller, and end a draft model's round at once.
+SECTIONS = ("attention", "auto", "streaming", "rounds")
+
+
+class Load(NamedTuple):
+    batch: int
+    context: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,15 +57,48 @@ class Scale:
     rotated_bytes: int  # of KV that the timed calls cycle through, so that no cache holds it
     models: tuple[str, str]
     layers: int | None
-    step_context: int
-    streamed_context: int
+    long: Load
+    short: tuple[Load, ...]
+    streamed: tuple[Load, ...]
     chunk: int
+    bursts: int  # of which the first third warm up
+    auto_bursts: int  # enough to include one in which it tries a dropped drafter again
 
 
 FULL = Scale(
-    (4096, 32768, 131072), (1, 2, 4, 8, 16), 2**31, ("Qwen3-8B", "Qwen3-0.6B"), None, 32768, 16384, 2048
+    contexts=(4096, 32768, 131072),
+    widths=(1, 4, 8, 16),
+    rotated_bytes=2**31,
+    models=("Qwen3-8B", "Qwen3-0.6B"),
+    layers=None,
+    long=Load(1, 32768),
+    short=(Load(1, 1024), Load(16, 1024)),
+    streamed=(Load(1, 16384), Load(4, 16384)),
+    chunk=2048,
+    bursts=15,
+    auto_bursts=HOPEFUL_EVERY * 3 // 2,
 )
-SMALL = Scale((512,), (1, 4), 2**22, ("SmolLM2-360M", "SmolLM2-135M"), 1, 1024, 512, 256)
+SMALL = Scale(
+    contexts=(512,),
+    widths=(1, 4),
+    rotated_bytes=2**22,
+    models=("SmolLM2-360M", "SmolLM2-135M"),
+    layers=1,
+    long=Load(1, 1024),
+    short=(Load(2, 128),),
+    streamed=(Load(1, 512),),
+    chunk=256,
+    bursts=6,
+    auto_bursts=6,
+)
+
+
+class Case(NamedTuple):
+    method: str
+    load: Load
+    bursts: int
+    settings: dict[str, Any]
+    repetition_penalty: float = 1.0
 
 
 def time_attention(backend: Backend, scale: Scale) -> Iterator[dict[str, Any]]:
@@ -85,20 +129,20 @@ def dense(implementation: Any, q: jax.Array, keys_and_values: list[jax.Array]) -
     return jax.nn.dot_product_attention(q.astype(jnp.bfloat16), *keys_and_values, implementation=implementation)
 
 
-def midway(plan: Plan, params: specjax.Params, context: int) -> specjax.State:
-    """Requests that have `context` tokens behind them, with random KV in place of a long prefill."""
-    capacity, allocator = plan.capacity, plan.allocator()
+def midway(plan: Plan, params: specjax.Params, case: Case) -> specjax.State:
+    """Requests that have the case's context behind them, with random KV in place of a long prefill."""
+    capacity, allocator, context = plan.capacity, plan.allocator(), case.load.context
     state = jax.jit(empty_state)(plan.decoder, params, capacity)
     rows = (allocator.take(row, capacity.context) for row in range(capacity.batch))
 
     def fill(leaf: jax.Array) -> jax.Array:
         if leaf.ndim == 1 and params.drafter is not None:  # The draft model's count of cached tokens.
             return jnp.full_like(leaf, context)
-        if leaf.ndim == 4:  # A pool, or saved queries.
-            return to_stored(jax.random.normal(jax.random.key(0), leaf.shape), leaf.dtype)
-        if leaf.ndim == 5:  # History, on the host.
-            return jax.device_put(np.zeros(leaf.shape, leaf.dtype), leaf.sharding)
-        return leaf
+        if leaf.ndim < 4:  # Not a pool, saved queries or history.
+            return leaf
+        noise = to_stored(jax.random.normal(jax.random.key(0), leaf.shape[-4:]), leaf.dtype)
+        leaf.delete()  # There may be no room for both.
+        return noise if leaf.ndim == 4 else jax.device_put(jnp.broadcast_to(noise, leaf.shape), leaf.sharding)
 
     return dataclasses.replace(
         state,
@@ -107,74 +151,101 @@ def midway(plan: Plan, params: specjax.Params, context: int) -> specjax.State:
         limits=state.limits + capacity.context,
         horizons=state.horizons + capacity.context,
         cached=state.cached + context,
+        sampling=for_rows(Sampling(repetition_penalty=case.repetition_penalty), capacity.batch),
         placement=jax.tree.map(lambda *each: jnp.concatenate(each), *rows),
         kv=jax.tree.map(fill, state.kv),
         drafter=jax.tree.map(fill, state.drafter),
     )
 
 
-def time_rounds(method: str, models: Sequence[Model], context: int, **settings: Any) -> dict[str, Any]:
-    """Each call is dispatched from Python and awaited, which the engine's bursts avoid."""
-    draft, verify = (jax.jit(function, donate_argnames="state") for function in (specjax.draft, specjax.verify))
-
-    def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-        start = time.perf_counter()
-        return jax.block_until_ready(function(*arguments)), 1e3 * (time.perf_counter() - start)
-
-    models = models[: 1 + PRESETS[method].uses_draft_model]
-    plan, params = roomy_plan(method, models, context + 256, **settings), params_for(method, models)
-    decoder, state, rounds = plan.decoder, midway(plan, params, context), []
-    for _ in range(15):
-        (state, proposal), drafting = timed(draft, decoder, params, state)
-        # Random weights end an n-gram's matches at once. Verify a full draft all the same.
-        proposal = dataclasses.replace(proposal, counts=jnp.full_like(proposal.counts, decoder.max_drafts))
-        (state, info), verifying = timed(verify, decoder, params, state, proposal)
-        rounds.append((drafting, verifying))
-    drafting, verifying = map(statistics.median, zip(*rounds[2:], strict=True))
-    return {"method": method, "context": context, "drafts": decoder.max_drafts} | {
-        "kv_gigabytes": float(info.kv_bytes_read.sum()) / 1e9,
-        "host_gigabytes": float(info.host_bytes_read.sum()) / 1e9,
-        "draft_milliseconds": drafting,
-        "verify_milliseconds": verifying,
+def time_bursts(plan: Plan, params: specjax.Params, program: Any, case: Case) -> dict[str, Any]:
+    """As the engine runs them: the clock sizes each burst and teaches the controller, and infos come back."""
+    state, controller, rounds = jax.block_until_ready(midway(plan, params, case)), plan.controller(), 1
+    elapsed, seen = 0.0, []
+    for index in range(case.bursts):
+        allowance, start = controller.plan({}), time.perf_counter()
+        state, stacked = program(params, state, np.int32(rounds), allowance)
+        infos, seconds = unstacked(stacked), time.perf_counter() - start
+        controller.record(infos, seconds)
+        if index >= case.bursts // 3:
+            elapsed, seen = elapsed + seconds, seen + infos
+        rounds = min(max(1, int(BURST_SECONDS * len(infos) / seconds)), MAX_BURST)
+    assert state.active.all(), "a row ended, so some burst was short"
+    return {
+        "milliseconds": 1e3 * elapsed / len(seen),  # Not a median, which would hide the rounds that probe.
+        "drafts": float(np.mean([info.drafted for info in seen])),
+        "tokens": float(np.mean([info.emitted for info in seen])),
+        "kv_gigabytes": float(np.mean([info.kv_bytes_read.sum() for info in seen])) / 1e9,
+        "host_gigabytes": float(np.mean([info.host_bytes_read.sum() for info in seen])) / 1e9,
     }
 
 
-def time_steps(models: Sequence[Model], scale: Scale) -> Iterator[dict[str, Any]]:
+def time_cases(cases: Sequence[Case], models: Sequence[Model]) -> Iterator[dict[str, Any]]:
+    """Figures for one round. The programs compile side by side, and all before any is timed."""
+    ready = []
+    with ThreadPoolExecutor() as pool:
+        for method, load, bursts, settings, _ in cases:
+            own = models[: 1 + PRESETS[method].uses_draft_model]
+            room = bursts * MAX_BURST * (DRAFTS + 1)
+            plan = roomy_plan(method, own, load.context + room, batch_size=load.batch, **settings)
+            params = params_for(method, own)
+            state = jax.jit(empty_state)(plan.decoder, params, plan.capacity)
+            lowered = trace_program("burst", plan.decoder, params, state, chunk=0).lower()
+            ready.append((plan, params, pool.submit(lowered.compile)))
+            del state
+    for case, (plan, params, program) in zip(cases, ready, strict=True):
+        yield {
+            "method": case.method,
+            **case.load._asdict(),
+            **time_bursts(plan, params, program.result(), case),
+        }
+
+
+def round_cases(scale: Scale) -> Iterator[Case]:
     for preset in PRESETS.values():
         if preset.is_automatic:  # Its rounds are those of the others.
             continue
         if preset.is_trained and importlib.util.find_spec("flax") is None:
             print(f"Leaving out {preset.name}, which needs Flax.", file=sys.stderr)
             continue
-        streaming = {} if preset.offload == "never" else {"offload": "always", "offload_chunk": scale.chunk}
-        length = SPARSE_DRAFTS if preset.is_sparse else None
-        yield time_rounds(
-            preset.name, models, scale.step_context, overlap="never", draft_length=length, **streaming
-        )
+        settings: dict[str, Any] = {"draft_length": DRAFTS}
+        if preset.offload != "never":
+            settings |= {"offload": "always", "offload_chunk": scale.chunk, "overlap": "never"}
+        yield Case(preset.name, scale.long, scale.bursts, settings)
 
 
-def time_streaming(models: Sequence[Model], scale: Scale) -> Iterator[dict[str, Any]]:
-    """One verification of 3 drafts, streamed and with the baseline that restores each layer first."""
-    streamed, restored = (
-        time_rounds(
-            "ngram",
-            models,
-            scale.streamed_context,
-            draft_length=3,
-            offload="always",
-            offload_chunk=scale.chunk,
-            full_restore=full_restore,
-        )
-        for full_restore in (False, True)
-    )
-    yield {
-        "context": scale.streamed_context,
-        "host_gigabytes": streamed["host_gigabytes"],
-        "link_gigabytes_per_second": link_speed() / 1e9,
-        "streamed_milliseconds": streamed["verify_milliseconds"],
-        "full_restore_milliseconds": restored["verify_milliseconds"],
-        "speedup": restored["verify_milliseconds"] / streamed["verify_milliseconds"],
-    }
+def auto_cases(scale: Scale) -> Iterator[Case]:
+    """What `auto` costs where it cannot gain. Without a penalty a random model loops, and lookup is of use."""
+    for load, method in itertools.product(scale.short, ("plain", "auto")):
+        yield Case(method, load, scale.auto_bursts, {}, repetition_penalty=4.0)
+
+
+def streaming_cases(scale: Scale) -> Iterator[Case]:
+    """A round of `ngram`, with the baseline that restores each layer first and then streamed."""
+    settings = {"draft_length": DRAFTS, "offload": "always", "offload_chunk": scale.chunk}
+    for load, full_restore in itertools.product(scale.streamed, (True, False)):
+        yield Case("ngram", load, scale.bursts, settings | {"full_restore": full_restore})
+
+
+def compared(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Every second row, beside the baseline that comes before it."""
+    for baseline, row in zip(rows, rows, strict=True):
+        before = baseline["milliseconds"]
+        yield row | {"baseline_milliseconds": before, "round_speedup": before / row["milliseconds"]}
+
+
+def measure(sections: Sequence[str], backend: Backend, scale: Scale) -> Iterator[tuple[str, dict[str, Any]]]:
+    if "attention" in sections:
+        yield from (("attention", row) for row in time_attention(backend, scale))
+    makers = {"auto": auto_cases, "streaming": streaming_cases, "rounds": round_cases}
+    cases = {section: list(make(scale)) for section, make in makers.items() if section in sections}
+    if not cases:
+        return
+    models = [random_model(cut(name, scale.layers), backend) for name in scale.models]
+    rows = time_cases([case for own in cases.values() for case in own], models)
+    for section, own in cases.items():
+        measured = itertools.islice(rows, len(own))
+        yield from ((section, row) for row in (measured if section == "rounds" else compared(measured)))
 
 
 def main() -> None:
@@ -195,26 +266,18 @@ def main() -> None:
         "version": RESULT_VERSION,
         "models": scale.models,
         "doctor": dataclasses.asdict(found),
+        "link_gigabytes_per_second": link_speed() / 1e9,
     }
-    models = functools.cache(lambda: [random_model(cut(name, scale.layers), backend) for name in scale.models])
-    sections = {
-        "attention": lambda: time_attention(backend, scale),
-        "steps": lambda: time_steps(models(), scale),
-        "streaming": lambda: time_streaming(models(), scale),
-    }
-    for section in arguments.only:
-        for row in sections[section]():
-            print(
-                *(
-                    f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}"
-                    for key, value in row.items()
-                )
-            )
-            report.setdefault(section, []).append(row)
-            # After every row, so that a run cut short keeps what it measured.
-            partial = arguments.out.with_name(arguments.out.name + ".partial")
-            partial.write_text(json.dumps(report | {"seconds": time.perf_counter() - start}, indent=1))
-            partial.replace(arguments.out)
+    for section, row in measure(arguments.only, backend, scale):
+        shown = (
+            f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in row.items()
+        )
+        print(f"{section}:", *shown, flush=True)
+        report.setdefault(section, []).append(row)
+        # After every row, so that a run cut short keeps what it measured.
+        partial = arguments.out.with_name(arguments.out.name + ".partial")
+        partial.write_text(json.dumps(report | {"seconds": time.perf_counter() - start}, indent=1))
+        partial.replace(arguments.out)
     print(f"Wrote {arguments.out} after {time.perf_counter() - start:.0f} s")
     sys.exit(not all(check.passed for check in found.checks))
 
