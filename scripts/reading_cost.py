@@ -35,7 +35,7 @@ def main() -> None:
                 peak = tracemalloc.get_traced_memory()[1]
                 tracemalloc.stop()
                 print(
-                    f"{suffix} of {path.stat().st_size / 1e6:.1f} MB: {seconds:.2f} s, {peak / 1e6:.1f} MB at most"
+                    f"{suffix} of {path.stat().st_size / 1e6:.1f} MB: {seconds:.2f} s, peak {peak / 1e6:.1f} MB"
                 )
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import specjax
 from specjax import AutoLength, Decoder, ModelDrafter, OneOf, Params, SpecjaxError
-from specjax.prices import CORRECTIONS, Prices
+from specjax.prices import CORRECTIONS, ON_A_CPU, ON_AN_ACCELERATOR, Prices
 from specjax.schedules.evidence import DRAFTER_PRIOR, Evidence
 from specjax.structs import part
 from tests.decoding.test_sampling import EIGHT, SETTINGS, goodness_of_fit
@@ -25,6 +25,8 @@ TOKENS = 120
 def trace(params, prompts=PROMPTS, drafter=-4.0, arithmetic=-4.0, most=TOKENS, **sampling):
     """Every round's info, and the outputs. The two prices are the logarithms of their corrections."""
     corrections = np.zeros(CORRECTIONS, np.float32)
+    if jax.default_backend() != "cpu":  # The tests are written for a CPU's price of arithmetic.
+        arithmetic += np.log(ON_AN_ACCELERATOR / ON_A_CPU)
     corrections[[Prices._fields.index(name) for name in ("token", "pair", "slot")]] = arithmetic
     corrections[len(Prices._fields)] = drafter
     state = prefill(AUTO, params, *pad(prompts, 300), specjax.Sampling(**sampling), max_tokens=TOKENS)
@@ -69,7 +71,8 @@ def test_a_twin_that_joins_late_or_between_lookups_is_always_accepted(twins):
     by_model = used(infos, MODEL)
     assert (infos.accepted == infos.drafted)[by_model].all()
     assert infos.drafted[by_model].mean() > 5
-    assert by_model[0].tolist() == [True, True, False]  # The long prompt takes two rounds to read.
+    # On a CPU the long prompt takes two rounds to read.
+    assert by_model[0].tolist() == [True, True, jax.default_backend() != "cpu"]
     assert by_model[1, 2]
 
 

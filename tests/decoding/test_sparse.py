@@ -41,9 +41,9 @@ def dense_attention(model, ids):
 
     def attend(found, layer, q, k, v):
         k, v = (each.repeat(q.shape[2] // k.shape[2], axis=2) for each in (k, v))
-        scores = jnp.einsum("qhd,khd->hqk", q[0], k[0]) * q.shape[-1] ** -0.5
+        scores = jnp.einsum("qhd,khd->hqk", q[0], k[0], precision="highest") * q.shape[-1] ** -0.5
         weights = jax.nn.softmax(scores, where=jnp.tri(len(ids), dtype=bool)[None])
-        return [*found, weights], jnp.einsum("hqk,khd->qhd", weights, v[0])[None]
+        return [*found, weights], jnp.einsum("hqk,khd->qhd", weights, v[0], precision="highest")[None]
 
     block = Block(jnp.array([ids]), *jnp.array([[0], [len(ids)], [len(ids)]]))
     return np.array(jax.jit(lambda model: forward(model, block, attend, [])[0])(model))
