@@ -87,6 +87,10 @@ class Drafter(Observer):
         """For each draft, and once a round. Controllers weigh it against the tokens that they expect."""
         return Work(), Work()
 
+    def catching_up_work(self, params: Params, backlog: Float[Array, " batch"]) -> Work:
+        """What a short backlog adds to a round."""
+        return Work()
+
     def backlog(self, params: Params, state: State) -> Float[Array, " batch"]:
         """Tokens that it must read before it can draft, or infinity where it never can."""
         return jnp.zeros(len(state.tokens), jnp.float32)

@@ -1,10 +1,14 @@
-"""The one exception that specjax raises for a problem its user can fix."""
+"""What specjax raises for a problem its user can fix."""
 
 import importlib.util
 
 
 class SpecjaxError(ValueError):
     """A bad option, model, file or request. The message is one line: the cause, then the remedy."""
+
+
+class TooLong(SpecjaxError):
+    """A prompt that does not fit the context."""
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -60,6 +60,8 @@ def serve(
     shared.check_method(options, kv_budget)
     if any(value is not None for value in options.hosts.values()):
         raise SpecjaxError("a server runs on one host; leave out coordinator, num_processes and process_id")
+    if "logprobs" in options.defaults:
+        raise SpecjaxError("logprobs is for each call to ask for; leave it out of the server's settings")
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise SpecjaxError("the API key must be ASCII text with no spaces; change it, or leave it out")
     service = Service(

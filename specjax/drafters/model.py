@@ -192,6 +192,10 @@ class ModelDrafter(Drafter):
         pairs = pair_operations(small.split) / pair_operations(target.split)
         return Work(weights * narrower, weights, keys * read, pairs * read), Work()
 
+    def catching_up_work(self, params: Params, backlog: Float[Array, " batch"]) -> Work:
+        each = self.drafting_work(params, backlog.astype(jnp.int32))[0]
+        return Work(jnp.where(backlog >= self.pass_width, each.passes, 0.0), each.tokens * backlog)
+
     def draft_until(
         self,
         params: Params,

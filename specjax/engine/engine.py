@@ -16,7 +16,7 @@ from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
 from specjax.engine.sizing import measure_budget
 from specjax.engine.source import Source, as_source, load_sources, make_calibrator
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, TooLong
 from specjax.fields import check_keys, scalar_types
 from specjax.networks.folder import open_drafter
 from specjax.presets import choose_preset
@@ -97,7 +97,7 @@ class Engine:
                 remedy += ", or raise max_context or the KV budget if memory allows"
                 resident = self._plan.settings.offload == "never"
                 remedy += ", or set offload=auto" if resident else ", or lower offload_tail or prefill_chunk"
-            raise SpecjaxError(
+            raise TooLong(
                 f"the prompt has {count} tokens, but the context holds {context}, answer included; {remedy}"
             )
         self._plan.require_host_memory(min(len(ids) + request.max_tokens, context))

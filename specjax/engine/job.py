@@ -121,11 +121,14 @@ class Job:
         if self._stopped or len(self.prompt) + len(self.output) >= self.limit:
             self.finished = True
             text += self._text.flush()
+            self.stats = replace(
+                self.stats, choice=self._account.explain(self.stats) if self._account else None
+            )
             completion = Completion(
                 text=self._text.text,
                 token_ids=self.output,
                 finish_reason="stop" if self._stopped else "length",
-                stats=replace(self.stats, choice=self._account.explain(self.stats) if self._account else None),
+                stats=self.stats,
                 logprobs=self._logprobs,
             )
         if text or completion:

@@ -50,10 +50,8 @@ class Plan:
         )
 
     def prefixes(self, configs: Sequence[ModelConfig]) -> Prefixes | None:
-        """A streamed request's pages are a ring, which it goes on writing to."""
-        if self.settings.prefix_cache and self.decoder.store.is_resident:
-            return Prefixes(self.decoder, self.capacity, [config.rope for config in configs])
-        return None
+        ropes = [config.rope for config in configs]
+        return Prefixes(self.decoder, self.capacity, ropes) if self.settings.prefix_cache else None
 
     def bytes_in(self, taken: Sequence[int]) -> tuple[int, int]:
         """What an allocator has `taken`, on all devices and on the host."""

@@ -24,7 +24,7 @@ LOCKSTEP_BURST = 8  # rounds
 class Scheduler:
     """First come, first served.
 
-    There is no background thread: whichever caller is waiting for text drives the whole batch.
+    Whichever caller waits in `next_update` drives the whole batch, or a server calls `advance`.
     """
 
     def __init__(

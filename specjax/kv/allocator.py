@@ -41,7 +41,7 @@ class Allocator:
         return self.store.claims(self.capacity, limit)[: None if self.prefer_resident else 1]
 
     def take(
-        self, row: int, limit: int, waiting: Iterable[int] = (), prefix: Prefix = Prefix()
+        self, row: int, limit: int, waiting: Sequence[int] = (), prefix: Prefix = Prefix()
     ) -> Placement | None:
         """Room for `limit` tokens, or None for now. It leaves the least that the `waiting` limits need."""
         own = self.pools[0].find(prefix.keys)
@@ -56,6 +56,8 @@ class Allocator:
             return None
         share = max(fitting[0].pages, pages - sum(self.claims(each)[0].pages for each in waiting))
         claim = [each for each in fitting if each.pages <= share][-1]
+        if found[0] and claim.host_chunks:  # Its pages will be a ring, which it goes on writing to.
+            return self.take(row, limit, waiting)
         counts = claim.pages, for_drafter, claim.host_chunks
         self._held[row] = list(map(Pages.take, self.pools, counts, found))
         reused = [len(each) * self.capacity.page_size for each in found[:2]]
@@ -63,6 +65,8 @@ class Allocator:
 
     def publish(self, row: int, keys: Sequence[bytes], cached: Iterable[int]) -> None:
         """Offers a row's full pages to later requests, up to what the target and the drafter have `cached`."""
+        if self._held[row][2]:  # It streams.
+            return
         for pool, held, tokens in zip(self.pools, self._held[row], cached, strict=False):
             pool.publish(held[: tokens // self.capacity.page_size], keys)
 
@@ -77,7 +81,7 @@ def one_row(
     held: Sequence[Sequence[int]] = ((), (), ()),
     counts: Sequence[int] = (0, 0, 0),
 ) -> Placement:
-    """By default an idle row's."""
+    """By default an idle row's. Tables repeat their pages; no pass writes past a row's limit."""
     table_width = capacity.pages_for(capacity.context)
     widths = table_width, table_width, max(1, store.claims(capacity, capacity.context)[0].host_chunks)
     tables = [np.resize(np.array(ids, np.int32), (1, width)) for ids, width in zip(held, widths, strict=True)]

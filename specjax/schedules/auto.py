@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.acceptance import leading_run
 from specjax.costs import Work
 from specjax.decoder import Decoder
-from specjax.drafters.model import LAZY_PASS_WIDTH
 from specjax.drafters.one_of import LOOKUP, OneOf
 from specjax.fields import check_fields, option
 from specjax.prices import CORRECTIONS, Prices
@@ -41,6 +40,7 @@ class Pricer(NamedTuple):
     """Prices ways to run one round."""
 
     works: list[tuple[Work, Work]]  # each source's, for a draft and once
+    catching_up: list[Work]  # A short backlog recurs whenever drafters take turns, so a round pays it in full.
     keys: Float[Array, " batch"]  # 0 for a row that is not active
     backlogs: Float[Array, "batch sources"]
     widths: tuple[int, ...]
@@ -61,8 +61,10 @@ class Pricer(NamedTuple):
         assert isinstance(decoder.drafter, OneOf)
         target, factors = params.target, jnp.exp(corrections)
         predicted = Prices.predicted(target.split, target.weight_dtype, target.dtype)
+        sources, short = decoder.drafter.sources, jnp.where(backlogs <= SHORT_BACKLOG, backlogs, 0.0)
         return cls(
-            [each.drafting_work(params, state.lengths) for each in decoder.drafter.sources],
+            [each.drafting_work(params, state.lengths) for each in sources],
+            [each.catching_up_work(params, short[:, index]) for index, each in enumerate(sources)],
             jnp.where(active, state.lengths, 0).astype(jnp.float32),
             backlogs,
             decoder.compiled_widths(len(active), decoder.max_drafts),
@@ -79,11 +81,7 @@ class Pricer(NamedTuple):
         cost = self.prices.of(Work(1.0, run, self.keys.sum(), tokens @ self.keys)) + self.prices.slot * slots
         for index, (each, once) in enumerate(self.works[1:]):
             own = jnp.where(sources == index + 1, drafts, 0.0)
-            # A short backlog recurs whenever drafters take turns, so the round pays for it in full.
-            backlog = self.backlogs[:, index + 1]
-            unread = jnp.where((own > 0) & (backlog <= SHORT_BACKLOG), backlog, 0.0)
-            catching_up = Work(jnp.where(unread >= LAZY_PASS_WIDTH, each.passes, 0.0), each.tokens * unread)
-            passes, *rest = catching_up.plus(each, own).plus(once, own.clip(max=1))
+            passes, *rest = Work().plus(each, own).plus(once.plus(self.catching_up[index + 1]), own.clip(max=1))
             cost += self.factors[index] * self.prices.of(Work(jnp.max(passes), *map(jnp.sum, rest)))
         return cost
 

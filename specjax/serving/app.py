@@ -19,6 +19,7 @@ from specjax.serving.protocol import Call, Refusal, bad_request, read_call
 from specjax.serving.replies import Json, Reply
 from specjax.serving.service import Order, Service
 
+BODY_SECONDS = 60
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -47,7 +48,7 @@ def make_app(
         try:
             tokenized = [(prompt, service.tokenize(prompt)) for prompt in call.prompts]
         except SpecjaxError as error:
-            raise bad_request(error) from error
+            raise bad_request(error, "messages" if is_chat else "prompt") from error
         return call, [(choice, ids) for prompt, ids in tokenized for choice in call.choices(prompt)]
 
     async def answer(http: fastapi.Request, is_chat: bool) -> Response:
@@ -74,6 +75,7 @@ def make_app(
         return await answer(http, is_chat=True)
 
     @v1.get("/models")
+    @v1.get("/models/")
     async def models() -> Response:
         return as_json({"object": "list", "data": [card]})
 
@@ -82,7 +84,7 @@ def make_app(
         check_model(name)
         return as_json(card)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if not service.is_healthy:
             raise Refusal(503, "the engine has stopped")
@@ -104,10 +106,13 @@ async def read_body(http: fastapi.Request, limit: int) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        async for part in http.stream():
-            body += part
-            if len(body) > limit:
-                raise too_large
+        async with asyncio.timeout(BODY_SECONDS):  # Or a stalled client would hold up a drain for ever.
+            async for part in http.stream():
+                body += part
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError as error:
+        raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} seconds") from error
     except ClientDisconnect as error:
         raise Refusal(400, "the body was cut short") from error
     return bytes(body)
@@ -133,11 +138,13 @@ async def events(order: Order, reply: Reply) -> AsyncIterator[str]:
 
 async def refuse(http: fastapi.Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, f"{error.detail}: {http.method} {http.url.path}")
+        hint = "" if http.url.path.startswith("/v1/") else "; the OpenAI routes are under /v1"
+        refusal = Refusal(error.status_code, f"{error.detail}: {http.method} {http.url.path}{hint}")
+        return as_json(refusal.body, refusal.status, error.headers)
     assert isinstance(error, Refusal)
-    return as_json(error.body, error.status)
+    return as_json(error.body, error.status, HEADERS.get(error.status))
 
 
-def as_json(body: Json, status: int = 200) -> Response:
+def as_json(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """In ASCII, since an error may quote a lone surrogate."""
-    return Response(json.dumps(body), status, HEADERS.get(status), "application/json")
+    return Response(json.dumps(body), status, headers, "application/json")

@@ -76,5 +76,7 @@ class Meter:
 
     def finish(self, stats: Stats, reason: str) -> None:
         self._metrics.ended[reason].inc()
-        self._metrics.latency.observe(time.perf_counter() - self._arrival)
-        self._metrics.per_token.observe(stats.decode_seconds / max(1, stats.rounds + stats.accepted))
+        if reason != "abort":
+            self._metrics.latency.observe(time.perf_counter() - self._arrival)
+        if stats.rounds:
+            self._metrics.per_token.observe(stats.decode_seconds / (stats.rounds + stats.accepted))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from specjax.engine.request import PROMPT_FIELDS, Request, request_from
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, TooLong
 from specjax.fields import check_fields, option, scalar_types
 from specjax.logprobs import MOST_LOGPROBS
 from specjax.sampling import SEED_STRIDE
@@ -33,7 +33,12 @@ TURNED_OFF: dict[str, list[Any]] = {
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "service_tier": ["auto", "default"],
+    "functions": [[]],
     "min_tokens": [0],
+    "stop_token_ids": [[]],
+    "use_beam_search": [False],
+    "skip_special_tokens": [True],
+    "chat_template_kwargs": [{}],
 }
 
 
@@ -42,7 +47,8 @@ class Refusal(Exception):
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        kind = "invalid_request_error" if status < 500 else "server_error"
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if status == 429 else kind
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -80,21 +86,26 @@ def read_call(data: bytes, is_chat: bool, defaults: Mapping[str, Any], context: 
     try:
         envelope = Envelope(**{key: body[key] for key in scalar_types(Envelope) if key in body})
         options = {key: body[key] for key in OPTIONS if key in body}
-        options["logprobs"] = chat_logprobs(body, envelope) if is_chat else body.get("logprobs")
+        if is_chat or body.get("logprobs") is False:
+            body["logprobs"] = chat_logprobs(body, envelope)
+        options["logprobs"] = body.get("logprobs")
         options["max_tokens"] = envelope.max_completion_tokens or options.get("max_tokens")
-        defaults = {"max_tokens": context if is_chat else COMPLETION_TOKENS, **defaults, "logprobs": None}
+        defaults = {"max_tokens": context if is_chat else COMPLETION_TOKENS, **defaults}
         if (needed := "messages" if is_chat else "prompt") not in body:
             raise SpecjaxError(f"{needed} is required")
+        if is_chat and not isinstance(body["messages"], list):
+            raise SpecjaxError('messages must be a list, such as [{"role": "user", "content": "Hi"}]')
         prompts = [{"messages": body["messages"]}] if is_chat else raw_prompts(body["prompt"])
         return Call(is_chat, envelope, [request_from(options | prompt, defaults) for prompt in prompts])
     except SpecjaxError as error:
         raise bad_request(error) from error
 
 
-def bad_request(error: SpecjaxError) -> Refusal:
-    """A message about a parameter begins with its name."""
+def bad_request(error: SpecjaxError, param: str | None = None) -> Refusal:
+    """A message about a parameter other than `param` begins with its name."""
     first = str(error).split()[0].partition("[")[0]
-    return Refusal(400, str(error), first if first in {*CHAT, *COMPLETION, *STREAM_OPTIONS} else None)
+    param = first if first in {*CHAT, *COMPLETION, *STREAM_OPTIONS} else param
+    return Refusal(400, str(error), param, "context_length_exceeded" if isinstance(error, TooLong) else None)
 
 
 def read_parameters(data: bytes, supported: set[str]) -> dict[str, Any]:

@@ -26,13 +26,19 @@ class Reply:
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     def whole(self, updates: Sequence[Update]) -> Json:
-        choices = [self._choice(update, "message") for update in joined(updates)]
+        choices = [self._choice(update, "message", role="assistant") for update in joined(updates)]
         return self._body("chat.completion", choices) | {"usage": self._usage(), "metrics": self._metrics()}
 
     def chunks(self, updates: Sequence[Update], is_last: bool) -> list[Json]:
         """One for each choice that has news. The stream's last chunk carries the metrics."""
         envelope, kind = self._call.envelope, "chat.completion.chunk"
-        bodies = [self._body(kind, [self._choice(each, "delta")]) for each in joined(updates)]
+        choices = []
+        for update in joined(updates):
+            if self._call.is_chat and update.index not in self._begun:  # The role has a chunk of its own.
+                self._begun.add(update.index)
+                choices.append(self._choice(Update(index=update.index, text=""), "delta", role="assistant"))
+            choices.append(self._choice(update, "delta"))
+        bodies = [self._body(kind, [choice]) for choice in choices]
         if envelope.include_usage:
             usage = self._usage() if envelope.continuous_usage_stats else None
             bodies = [body | {"usage": usage} for body in bodies]
@@ -45,12 +51,10 @@ class Reply:
         kind = chat_object if self._call.is_chat else "text_completion"
         return self._head | {"object": kind, "choices": choices}
 
-    def _choice(self, update: Update, chat_key: str) -> Json:
+    def _choice(self, update: Update, chat_key: str, **role: str) -> Json:
         content: Json = {"text": update.text}
         if self._call.is_chat:
-            role = {} if update.index in self._begun else {"role": "assistant"}  # Clients join up the deltas.
             content = {chat_key: role | {"content": update.text}}
-            self._begun.add(update.index)
         logprobs = None if update.logprobs is None else self._logprobs(update.index, update.logprobs)
         reason = update.completion.finish_reason if update.completion else None
         return {"index": update.index, **content, "logprobs": logprobs, "finish_reason": reason}

@@ -1,10 +1,11 @@
 """The socket, the signals and the order of start-up."""
 
 import ipaddress
-import signal
+import os
 import socket
 import sys
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -16,6 +17,20 @@ from specjax.serving.service import Service
 
 BACKLOG = 2048  # connections
 KEEP_ALIVE = 75  # seconds; longer than clients keep theirs, so that none sends on a closing connection
+
+
+class DrainingServer(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Uvicorn's own raises the signal again after the drain, which makes a clean end look like a kill."""
+        if self.should_exit:
+            os._exit(128 + sig)
+        self.should_exit = True
+        if count := self._service.in_hand:
+            print(f"specjax: finishing {count} requests; a second signal drops them", file=sys.stderr)
 
 
 def run(
@@ -35,11 +50,9 @@ def run(
             service.warm_up()
         with service:
             app = make_app(service, defaults, api_key, max_body_bytes)
-            config = uvicorn.Config(app, log_level="warning", backlog=BACKLOG, timeout_keep_alive=KEEP_ALIVE)
-            server = uvicorn.Server(config)
-            # Uvicorn raises the signal again once it has drained, which would make that look like a kill.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+            options: Any = {"log_level": "warning", "lifespan": "off", "timeout_keep_alive": KEEP_ALIVE}
+            server = DrainingServer(uvicorn.Config(app, backlog=BACKLOG, **options), service)
+            print(f"specjax: {service.description}", file=sys.stderr)
             shown = f"[{address}]" if listener.family == socket.AF_INET6 else address
             print(f"Serving {service.name} at http://{shown}:{port}/v1", file=sys.stderr, flush=True)
             server.run([listener])

@@ -49,15 +49,15 @@ class Service(Engine):
         super().__init__(model, **settings)
         self.name, self.tokenizer, self.context = name, self._target.tokenizer, self._plan.capacity.context
         self._most_jobs, self._unfinished = self._plan.capacity.batch + max_queue, set[Job]()
+        self.max_drafts = self._plan.decoder.max_drafts
+        self.metrics = Metrics(name, self.max_drafts)
         self._woken, self._stopping = threading.Event(), False
         self._driver = threading.Thread(target=self._drive, name="specjax-driver", daemon=True)
 
     def __enter__(self) -> "Service":
         """Loads, compiles, and runs each program once."""
         self.generate(Request(prompt_token_ids=[0], max_tokens=4, ignore_eos=True))
-        scheduler = self._start()
-        self.max_drafts = scheduler.runner.decoder.max_drafts
-        self.metrics = metrics = Metrics(self.name, self.max_drafts)
+        scheduler, metrics = self._start(), self.metrics
         metrics.running.set_function(lambda: len(scheduler.running))
         metrics.waiting.set_function(lambda: len(self._unfinished - set(scheduler.running.copy().values())))
         metrics.kv_usage.set_function(
@@ -77,9 +77,20 @@ class Service(Engine):
     def is_healthy(self) -> bool:
         return self._driver.is_alive()
 
+    @property
+    def description(self) -> str:
+        plan = self._plan
+        resident = f"{plan.capacity.pages * plan.capacity.page_size:,} tokens of KV"
+        return f"{self._preset.name}, batch {plan.capacity.batch}, context {self.context:,}, {resident}"
+
+    @property
+    def in_hand(self) -> int:
+        return len(self._unfinished)
+
     def require_room(self, jobs: int) -> None:
         if jobs > self._most_jobs:
-            raise Refusal(400, f"n times the prompts is {jobs}, but the queue holds {self._most_jobs}", "n")
+            remedy = "ask for fewer, or raise the server's max_queue"
+            raise Refusal(400, f"n times the prompts is {jobs}, past {self._most_jobs}; {remedy}", "n")
         if len(self._unfinished) + jobs > self._most_jobs:
             raise Refusal(429, "the queue is full; try again shortly", code="queue_full")
 

@@ -49,6 +49,15 @@ def test_requests_that_run_together_share_a_prompt_that_fits_only_once(pair):
     assert all_free(pair)
 
 
+def test_beside_streamed_history_only_resident_requests_share(make, pair):
+    engine = make(method="ngram", offload="auto", offload_chunk=32, prefill_chunk=8, kv_tokens=200)
+    requests = [ids(BOOK[:length], max_tokens=20) for length in (50, 50, 500, 500, 50, 50)]
+    done = engine.generate(requests)
+    assert tokens(done) == tokens(pair.generate(requests))
+    assert [each.stats.host_bytes_read > 0 for each in done] == [False, False, True, True, False, False]
+    assert [done[at].stats.cached_tokens for at in (1, 2, 3, 5)] == [48, 0, 0, 48]
+
+
 def test_a_page_is_shared_only_after_the_same_tokens(pair):
     pair.generate(ids([1, 1, 1, 1, 2, 2, 2, 2, 3], max_tokens=1))
     prompts = [9, 1, 1, 1, 2, 2, 2, 2, 3], [2, 2, 2, 2, 3], [1, 1, 1, 1, 2, 2, 2, 9, 3]

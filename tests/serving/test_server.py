@@ -92,12 +92,13 @@ def test_a_request_can_turn_speculation_off(server):
 
 
 def test_choices_differ_and_a_seed_repeats_them(server):
-    options = {"n": 3, "temperature": 1.0, "seed": 7, "max_tokens": 12}
+    options = {"n": 3, "temperature": 1.0, "seed": 7, "max_tokens": 12, "logprobs": True}
     whole = chat(server, **options)
     with server.client.chat.completions.stream(model=server.model, messages=HELLO, **options) as stream:
         streamed = stream.until_done().current_completion_snapshot
     texts = [each.message.content for each in whole.choices]
     assert texts == [each.message.content for each in streamed.choices]
+    assert [len(each.logprobs.content) for each in streamed.choices] == [12] * 3
     assert (len(set(texts)), texts[0]) == (3, text_of(chat(server, **options | {"n": 1})))
     assert whole.usage.prompt_tokens == chat(server, max_tokens=1).usage.prompt_tokens
 
@@ -143,9 +144,8 @@ def test_a_stop_cuts_every_view_and_the_next_turn_is_as_if_cold(server, solo):
 def test_streamed_logprobs_join_up_to_the_whole_ones(server, solo):
     options = {"max_tokens": 200, "logprobs": True, "top_logprobs": 3, "stop": "e?!"}
     whole = chat(server, **options).choices[0].logprobs.content
-    streamed = [
-        each for chunk in chat(server, stream=True, **options) for each in chunk.choices[0].logprobs.content
-    ]
+    _, *chunks = chat(server, stream=True, **options)
+    streamed = [each for chunk in chunks for each in chunk.choices[0].logprobs.content]
     expected = solo.generate(Request(messages=HELLO, max_tokens=200, logprobs=3)).logprobs
     for entries in (whole, streamed):
         assert [each.logprob for each in entries] == pytest.approx(
@@ -224,8 +224,15 @@ def test_a_bad_or_unsupported_parameter_is_named(server, name, value):
     assert name in error.body["message"]
 
 
+def test_an_overlong_prompt_has_the_code_that_clients_look_for(server):
+    with pytest.raises(openai.BadRequestError) as caught:
+        complete(server, prompt=[1] * 2**14)
+    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "prompt")
+
+
 def test_values_that_turn_a_feature_off_are_accepted(server):
     neutral = {"echo": False, "best_of": 1, "suffix": None, "user": "someone", "stop": [], "logit_bias": {}}
+    neutral |= {"logprobs": False, "extra_body": {"stop_token_ids": []}}
     assert text_of(complete(server, **neutral)) == text_of(complete(server))
 
 
@@ -296,7 +303,19 @@ def test_sigterm_lets_the_requests_in_hand_end(tiny_folder, solo):
             server.process.send_signal(signal.SIGTERM)
             blocker.close()
         assert [each.result() for each in queued] == [solo.generate(request).text] * 2
-        assert (server.process.wait(30), server.log) == (0, [])
+        assert server.process.wait(30) == 0
+        assert all("finishing" in line for line in server.log)
+
+
+@pytest.mark.thorough
+def test_auto_says_what_it_chose_and_a_second_signal_ends_the_drain(tiny_folder):
+    with serving("--model", tiny_folder(**CONFIG), "--batch-size", 1, *SETTINGS) as server:
+        assert "n-gram lookup" in complete(server).metrics["speculative_decoding"]["choice"]
+        with ask(server, ENDLESS, stream=True, n=100):
+            server.process.send_signal(signal.SIGTERM)
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(30) - 128 in (signal.SIGINT, signal.SIGTERM)
+        assert not any("Traceback" in line for line in server.log)
 
 
 def test_a_port_in_use_or_a_bad_setting_is_one_line(cli, tiny_folder):
