@@ -37,6 +37,7 @@ from specjax.models.transformer import Model
 from specjax.presets import PRESETS
 from specjax.prompts import empty_state
 from specjax.sampling import Sampling, for_rows
+from specjax.state import Info
 from specjax_kernels import Backend, select_backend
 from specjax_kernels.pages import from_stored, to_stored
 
@@ -161,7 +162,8 @@ def midway(plan: Plan, params: specjax.Params, case: Case) -> specjax.State:
 def time_bursts(plan: Plan, params: specjax.Params, program: Any, case: Case) -> dict[str, Any]:
     """As the engine runs them: the clock sizes each burst and teaches the controller, and infos come back."""
     state, controller, rounds = jax.block_until_ready(midway(plan, params, case)), plan.controller(), 1
-    elapsed, seen = 0.0, []
+    elapsed = 0.0
+    seen: list[Info] = []
     for index in range(case.bursts):
         allowance, start = controller.plan({}), time.perf_counter()
         state, stacked = program(params, state, np.int32(rounds), allowance)
