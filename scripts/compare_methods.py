@@ -1,6 +1,6 @@
 """Makes the tables and the plot of docs/choosing.md: every method and baseline, on real SmolLM2 weights.
 
-It trains the three quick recipes, and then runs `specjax eval` twice. Repeat the command to resume.
+For each table it trains the quick recipes, and then runs `specjax eval`. Repeat the command to resume.
 """
 
 import argparse
@@ -35,10 +35,16 @@ class Panel(NamedTuple):
     title: str
     arguments: list[object]
     methods: list[str]
+    to_train: list[str]
 
 
 def specjax(*arguments: object, folder: Path) -> None:
     subprocess.run([sys.executable, "-m", "specjax", *map(str, arguments)], check=True, cwd=folder)
+
+
+def train(method: str, data: Path, out: Path) -> None:
+    recipe = ["--config", ROOT / f"configs/{method}-quick.yaml", "--set", "responses_file=responses.jsonl"]
+    specjax("train", method, *recipe, "--data", data / TRAINING[method], "--out", method, folder=out)
 
 
 def summaries(book: Path) -> str:
@@ -55,11 +61,6 @@ def panels(data: Path) -> dict[str, Panel]:
     trained = [f"{name} drafter={name} draft_length=3" for name in ("dflash", "hspec")]
     streamed = "specstream offload=always offload_chunk=512"
     return {
-        "short": Panel(
-            "135M alone, on GSM8K",
-            ["--model", SMALL, "--data", data / QUESTIONS, "--limit", 12, "--max-tokens", 128],
-            ["ngram", *trained, "auto drafter=hspec"],
-        ),
         "long": Panel(
             f"360M with 135M, summarising {PASSAGE:,} tokens",
             ["--model", MEDIUM, "--draft-model", SMALL, "--data", "summaries.jsonl", "--max-tokens", 96],
@@ -67,6 +68,13 @@ def panels(data: Path) -> dict[str, Panel]:
                 *("draft", "memory drafter=memory", "dustin", f"{streamed} full_restore=true", streamed),
                 *("window", "sparsespec-l", "aspire", "auto"),
             ],
+            ["memory"],
+        ),
+        "short": Panel(
+            "135M alone, on GSM8K",
+            ["--model", SMALL, "--data", data / QUESTIONS, "--limit", 12, "--max-tokens", 128],
+            ["ngram", *trained, "auto drafter=hspec"],
+            ["hspec", "dflash"],
         ),
     }
 
@@ -114,13 +122,12 @@ def main() -> None:
     if missing := sorted(name for name in {QUESTIONS, BOOK, *TRAINING.values()} if not (data / name).is_file()):
         parser.error(f"{data} lacks {', '.join(missing)}")
     out.mkdir(parents=True, exist_ok=True)
-    for method, file in TRAINING.items():
-        recipe = ["--config", ROOT / f"configs/{method}-quick.yaml", "--set", "responses_file=responses.jsonl"]
-        specjax("train", method, *recipe, "--data", data / file, "--out", method, folder=out)
     write_text(out / "summaries.jsonl", summaries(data / BOOK))
 
     results = {}
     for name, panel in panels(data).items():
+        for method in panel.to_train:
+            train(method, data, out)
         methods = [word for method in panel.methods for word in ("--method", method)]
         specjax("eval", *panel.arguments, *methods, "--out", name, folder=out)
         results[panel.title] = list(map(json.loads, read_text(out / name / "summary.jsonl").splitlines()))
