@@ -55,6 +55,13 @@ class Request:
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", checked_bias(self.logit_bias))
 
+    @property
+    def effective_temperature(self) -> float:
+        """A filter does nothing to greedy decoding, so one with no temperature samples at 1."""
+        if self.temperature is not None:
+            return self.temperature
+        return 1.0 if self.top_k > 0 or self.top_p < 1 or self.min_p > 0 else 0.0
+
 
 def checked_bias(given: Any) -> dict[int, float]:
     """JSON writes the ids as text, and a config file the biases too."""
