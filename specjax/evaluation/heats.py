@@ -93,7 +93,7 @@ class Field:
                 requests, turns, trial.answers, plain[0], plain[1].answers, strict=True
             ):
                 # Sampled outputs differ anyway, and so do later turns once the first has.
-                if turn.request == plains_turn.request and turn.request.temperature == 0:
+                if turn.request == plains_turn.request and turn.request.effective_temperature == 0:
                     request |= self._compare(
                         turn.request, plains.completion.token_ids, answer.completion.token_ids
                     )

@@ -8,7 +8,6 @@ from typing import Any
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.evaluation.trials import Entrant
-from specjax.models.load import parse_dtype
 from specjax.models.split import make_mesh
 from specjax.networks.folder import open_drafter
 from specjax.presets import PRESETS, choose_preset
@@ -38,7 +37,6 @@ class Variant:
         trained_for = None if drafter is None else open_drafter(drafter).config.method
         preset = choose_preset(Settings(**settings), small is not None, trained_for)
         checked = preset.settings(**settings)
-        parse_dtype(checked.dtype)
         make_mesh(checked.tensor_parallel)
         if "kv_budget" in own and not (preset.is_sparse or preset.is_automatic):
             raise SpecjaxError(f"method {name!r} does not use kv_budget; leave it out")
