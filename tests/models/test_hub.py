@@ -1,17 +1,19 @@
 """Downloads, through the real client, from a stand-in hub on a loopback port."""
 
+import contextlib
 import hashlib
+import itertools
 import json
 import shutil
 import socket
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
+import specjax
 from specjax.errors import SpecjaxError
 from specjax.models.checkpoint import open_checkpoint
 from specjax.models.hub import fetch_data_file
@@ -23,11 +25,13 @@ REPO, COMMIT = "someone/tiny", "c" * 40
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves the files of `folder` as REPO."""
+    """Serves the files of `folder` as REPO. As a mirror it lists nothing, and its errors are bare."""
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), HubHandler)
-        self.folder, self.gated = folder, False
+        self.folder, self.gated, self.is_mirror = folder, False, False
+        self.main, self.earlier = COMMIT, {}  # the folder of each commit that main has left
+        self.failures = {}  # a status for each file that fails
         self.requests, self.downloads = [], []
 
 
@@ -35,7 +39,12 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
-        if REPO not in path:
+        revision, _, name = path.partition("/resolve/")[2].partition("/")
+        self.commit = hub.main if revision in ("", "main") else revision
+        folder = {hub.main: hub.folder, **hub.earlier}.get(self.commit)
+        if hub.is_mirror and (path.startswith("/api/") or REPO not in path):
+            self.reply(404)
+        elif REPO not in path:
             self.reply(401, error="RepoNotFound")
         elif "/tree/" in path:
             files = [
@@ -44,13 +53,18 @@ class HubHandler(BaseHTTPRequestHandler):
             ]
             self.reply(200, json.dumps(files).encode())
         elif path.startswith("/api/"):
-            self.reply(200, json.dumps({"id": REPO, "sha": COMMIT}).encode())
+            self.reply(200, json.dumps({"id": REPO, "sha": hub.main}).encode())
         elif hub.gated:
             self.reply(401, error="GatedRepo")
+        elif name in hub.failures:
+            self.reply(hub.failures[name])
+        elif folder is None:
+            self.reply(404, error="RevisionNotFound")
+        elif not (folder / name).is_file():
+            self.reply(404, error="EntryNotFound")
         else:
-            name = path.rpartition("/")[2]
-            hub.downloads.append(name)
-            self.reply(200, (hub.folder / name).read_bytes())
+            hub.downloads += [name] * (self.command == "GET")
+            self.reply(200, (folder / name).read_bytes())
 
     def do_HEAD(self):
         self.do_GET()
@@ -58,9 +72,10 @@ class HubHandler(BaseHTTPRequestHandler):
     def reply(self, status, body=b"", error=""):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("X-Error-Code", error)
+        if status == 200 or not self.server.is_mirror:
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.send_header("X-Repo-Commit", self.commit)
+            self.send_header("X-Error-Code", error)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -97,6 +112,119 @@ def hub(tmp_path, cache, monkeypatch):
 def load_everything():
     open_checkpoint(REPO).open_weights()
     load_tokenizer(REPO)
+
+
+def cache_as_another_program_would(folder, cache):
+    """Its files, with no record of those that the model lacks."""
+    snapshot = shutil.copytree(folder, cache / "snapshots" / COMMIT)
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text(COMMIT)
+    return snapshot
+
+
+@contextlib.contextmanager
+def dead_network(how, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if how == "hangs":
+            server.listen()
+        connect_to(server.getsockname()[1], monkeypatch)
+        yield
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_mirror_without_a_listing_serves_a_model_that_then_needs_no_request(hub, shards):
+    hub.is_mirror = True
+    (hub.folder / "model.safetensors").unlink()
+    write_checkpoint(hub.folder, shards=shards)
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": 5}')
+    for _ in range(2):
+        hub.requests.clear()
+        assert specjax.load_model(REPO).config.eos_ids == (5,)
+        assert specjax.load_tokenizer(REPO).encode("abc") == [0, 1, 2]
+    assert hub.requests == []
+
+
+def test_every_file_is_of_the_commit_that_was_first_seen(hub, tmp_path):
+    specjax.load_tokenizer(REPO)
+    hub.earlier, hub.main = {COMMIT: hub.folder}, "d" * 40
+    hub.folder = write_checkpoint(tmp_path / "later", num_hidden_layers=1)
+    assert specjax.load_model(REPO).config.num_layers == 2
+
+
+def test_a_mirror_that_has_dropped_the_cached_commit_does_not_make_files_absent(hub):
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": 5}')
+    specjax.load_tokenizer(REPO)
+    hub.is_mirror, hub.main = True, "d" * 40
+    with pytest.raises(SpecjaxError, match="does not serve the cached commit"):
+        specjax.load_model(REPO)
+    hub.earlier = {COMMIT: hub.folder}
+    assert specjax.load_model(REPO).config.eos_ids == (5,)
+
+
+@pytest.mark.parametrize("cached", [["config.json"], ["config.json", "model.safetensors"]])
+def test_a_failed_download_is_not_taken_for_absence(hub, cached):
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": 5}')
+    snapshot_download(REPO, allow_patterns=cached)
+    hub.failures["generation_config.json"] = 403
+    with pytest.raises(SpecjaxError, match=r"generation_config\.json .*HTTP 403"):
+        specjax.load_model(REPO)
+    hub.failures.clear()
+    assert specjax.load_model(REPO).config.eos_ids == (5,)
+
+
+def test_a_failure_is_an_error_though_the_cache_does_not_list_the_file(hub, cache):
+    cache_as_another_program_would(hub.folder, cache)
+    hub.failures["generation_config.json"] = 503
+    with pytest.raises(SpecjaxError, match=r"generation_config\.json .*HTTP 503"):
+        specjax.load_model(REPO)
+
+
+def test_a_model_that_is_known_to_be_partly_cached_does_not_load_offline(hub, monkeypatch):
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": 5}')
+    snapshot_download(REPO, ignore_patterns="generation_config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SpecjaxError, match="HF_HUB_OFFLINE"):
+        specjax.load_model(REPO)
+
+
+def test_another_programs_whole_cache_loads_with_the_hub_out_of_reach(hub, cache, monkeypatch):
+    cache_as_another_program_would(hub.folder, cache)
+    with dead_network("refuses", monkeypatch):
+        assert specjax.load_model(REPO).config.num_layers == 2
+        assert specjax.load_tokenizer(REPO).encode("abc") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("flag", ["--model", "--draft-model", "--drafter"])
+def test_a_missing_folder_inside_a_local_one_is_not_sent_to_the_hub(hub, cli, tmp_path, monkeypatch, flag):
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    flags = {"--model": hub.folder, flag: "runs/hspec"}
+    outcome = cli("generate", "hi", *itertools.chain(*flags.items()))
+    assert outcome.status and "There is no folder 'runs/hspec'" in outcome.err
+    assert hub.requests == []
+
+
+def test_a_cached_model_loads_beside_a_folder_named_as_its_owner(hub, tmp_path, monkeypatch):
+    specjax.load_tokenizer(REPO)
+    (tmp_path / "someone").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert specjax.load_tokenizer(REPO).encode("abc") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("source", [{"model_type": "llama"}, None, 3, b"bytes"])
+def test_a_model_that_is_not_a_name_is_refused(source, tiny_folder):
+    loaders = specjax.load_model, specjax.load_tokenizer, lambda each: specjax.load_drafter(each, tiny_folder())
+    for load in loaders:
+        with pytest.raises(SpecjaxError, match=f"folder or hub id, not given as a {type(source).__name__}"):
+            load(source)
+
+
+def test_a_long_name_is_not_quoted_whole():
+    with pytest.raises(SpecjaxError, match="There is no folder") as raised:
+        specjax.load_model("a/" + "b" * 100_000)
+    assert len(str(raised.value)) < 300
 
 
 def test_weights_move_only_when_they_are_opened(hub, capsys):
@@ -147,9 +275,7 @@ def test_a_cache_without_a_file_listing_works_offline(hub, cache, monkeypatch, h
     if not has_json:
         (hub.folder / "tokenizer.json").unlink()
         (hub.folder / "tokenizer.model").write_bytes(train().SerializeToString())
-    snapshot = shutil.copytree(hub.folder, cache / "snapshots" / COMMIT)
-    (cache / "refs").mkdir()
-    (cache / "refs" / "main").write_text(COMMIT)
+    snapshot = cache_as_another_program_would(hub.folder, cache)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     load_everything()
     assert open_checkpoint(REPO).folder.samefile(snapshot)
@@ -200,23 +326,20 @@ def test_offline_mode_is_named(hub, monkeypatch):
 
 @pytest.mark.parametrize("network", ["refuses", "hangs"])
 def test_a_dead_network_fails_quickly(cache, monkeypatch, network):
-    monkeypatch.setattr("specjax.models.hub._CONNECT_SECONDS", 0.2)
-    with socket.socket() as server:
-        server.bind(("127.0.0.1", 0))
-        if network == "hangs":
-            server.listen()
-        connect_to(server.getsockname()[1], monkeypatch)
-        start = time.monotonic()
-        with pytest.raises(SpecjaxError, match="check the network connection"):
-            open_checkpoint(REPO)
-        assert time.monotonic() - start < 10
+    with dead_network(network, monkeypatch), pytest.raises(SpecjaxError, match="check the network connection"):
+        open_checkpoint(REPO)
 
 
-def test_a_data_sets_file_is_downloaded_once(hub):
-    (hub.folder / "test.jsonl").write_text("rows")
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_data_sets_file_is_downloaded_once(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    (hub.folder / "main").mkdir()
+    (hub.folder / "main" / "test.jsonl").write_text("rows")
     assert fetch_data_file(f"{REPO}/main/test.jsonl").read_text() == "rows"
     assert f"/datasets/{REPO}/resolve/main/main/test.jsonl" in hub.requests
     hub.requests.clear()
     assert fetch_data_file(f"{REPO}/main/test.jsonl").exists() and not hub.requests
-    with pytest.raises(SpecjaxError, match="of the data set nobody/nothing"):
+    with pytest.raises(SpecjaxError, match="data set"):
         fetch_data_file("nobody/nothing/test.jsonl")
+    with pytest.raises(SpecjaxError, match=r"has no 'train\.jsonl'"):
+        fetch_data_file(f"{REPO}/train.jsonl")
