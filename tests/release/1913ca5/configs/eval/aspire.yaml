@@ -1,0 +1,15 @@
+# ASPIRE (arXiv:2609.17943) and its ablations, at batches that fill one 94 GB device.
+version: 1
+model: Qwen/Qwen3-8B
+methods:
+  - window
+  - aspire
+  - aspire synchronized=true draft_length=6
+  - aspire draft_length=6
+  - aspire refresh=false
+data: [longbench_v2/data.json]
+batch_sizes: [8, 20]
+contexts: [17408, 35840]
+max_tokens: 1024
+limit: 40
+waves: 2

@@ -1,0 +1,17 @@
+version: 1
+model: target
+length: 40
+response_tokens: 20
+held_out: 4
+steps: 40
+evaluate_every: 20
+batch_size: 4
+micro_batch: 4
+learning_rate: 0.01
+dtype: float32
+anchors: 8
+block_size: 4
+cross_entropy: 0.9
+mlp_size: 16
+vocabulary: 62
+depth: 1

@@ -1,0 +1,14 @@
+version: 1
+model: small
+length: 40
+response_tokens: 20
+held_out: 4
+steps: 40
+evaluate_every: 20
+batch_size: 4
+micro_batch: 4
+learning_rate: 0.01
+dtype: float32
+sinks: 2
+window: 4
+ratio: 2
