@@ -4,14 +4,13 @@ import dataclasses
 import difflib
 import math
 import numbers
-import reprlib
 import types
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from specjax.errors import SpecjaxError
+from specjax.errors import LONGEST_QUOTE, SpecjaxError, quoted
 
 KINDS: dict[type, tuple[Any, str]] = {
     bool: (bool | np.bool_, "true or false"),
@@ -48,11 +47,11 @@ def check_fields(instance: Any) -> None:
             continue
         accepted, wording = KINDS[kind]
         if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
-            raise SpecjaxError(f"{field.name} must be {wording}, not {reprlib.repr(value)}")
+            raise SpecjaxError(f"{field.name} must be {wording}, not {quoted(value)}")
         low, high = field.metadata.get("bounds", (None, None))
         if low is not None and not low <= value <= high:  # NaN fails too.
             bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise SpecjaxError(f"{field.name} must be {bounds}, not {reprlib.repr(value)}")
+            raise SpecjaxError(f"{field.name} must be {bounds}, not {quoted(value)}")
         if "choices" in field.metadata:
             check_keys([value], field.metadata["choices"], field.name)
 
@@ -60,6 +59,6 @@ def check_fields(instance: Any) -> None:
 def check_keys(keys: Iterable[Any], known: Collection[str], what: str) -> None:
     for key in keys:
         if key not in known:
-            close = difflib.get_close_matches(str(key), known, n=1)
+            close = difflib.get_close_matches(str(key)[:LONGEST_QUOTE], known, n=1)
             remedy = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(sorted(known))}"
-            raise SpecjaxError(f"unknown {what} {key!r}; {remedy}")
+            raise SpecjaxError(f"unknown {what} {quoted(key)}; {remedy}")

@@ -2,18 +2,31 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import rich.progress
 from rich.console import Console
+from rich.text import Text
+
+from specjax.errors import printable
 
 T = TypeVar("T")
+
+
+class PlainConsole(Console):
+    """Shows any string as it is written: neither Rich's markup nor a terminal's escape sequences act."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=stderr)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
 
 
 @functools.cache
 def stderr_console() -> Console:
     """There is one, so that a bar can show inside another."""
-    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return PlainConsole(stderr=True)
 
 
 def counted(steps: Iterable[T], total: int, description: str) -> Iterator[T]:

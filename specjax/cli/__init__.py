@@ -14,7 +14,7 @@ from specjax.cli.evaluate import evaluate
 from specjax.cli.generate import generate
 from specjax.cli.serve import serve
 from specjax.cli.train import train
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, one_line
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
@@ -38,7 +38,7 @@ def specjax(
 
 
 def fail(message: str) -> NoReturn:
-    print("specjax:", " ".join(message.split()), file=sys.stderr)
+    print("specjax:", one_line(message), file=sys.stderr)
     sys.exit(2)
 
 

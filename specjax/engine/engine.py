@@ -1,7 +1,7 @@
 """Text in, text out."""
 
+import queue
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -168,14 +168,17 @@ class Engine:
         return Job(index, request, prompt, horizon, limit, eos_ids, text, stats, deliver, account)
 
     def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
-        scheduler, outbox = self._start(), deque[Update | None]()
-        jobs = [self._job(index, *request, outbox.append) for index, request in enumerate(requests)]
+        scheduler, outbox = self._start(), queue.SimpleQueue[Update | None]()
+        jobs = [self._job(index, *request, outbox.put) for index, request in enumerate(requests)]
         self._unreported_compile_seconds = 0.0
-        scheduler.waiting.extend(jobs)
         try:
+            scheduler.waiting.extend(jobs)
             unfinished = len(jobs)
             while unfinished:
-                update = scheduler.next_update(outbox)
+                if (update := scheduler.next_update(outbox)) is None:
+                    raise RuntimeError(
+                        "the batch was interrupted while another caller drove it; send the request again"
+                    )
                 unfinished -= update.completion is not None
                 yield update
         finally:

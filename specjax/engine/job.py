@@ -41,7 +41,7 @@ class Job:
         self._eos_ids = () if request.ignore_eos else eos_ids
         self._text, self._deliver, self._account = text, deliver, account
         self._logprobs: list[Logprob] | None = None if request.logprobs is None else []
-        self._published, self._first_token_time = 0, 0.0
+        self._published, self._decode_start, self._clock_restarted = 0, 0.0, False
 
     def sampling(self, default_seed: int, lengths_vary: bool) -> RowSampling:
         """Where clocks or other rows decide the drafts, only coupling lets a seed repeat its tokens."""
@@ -74,8 +74,13 @@ class Job:
         self.prefilled += count
         self.stats = replace(self.stats, prefill_seconds=self.stats.prefill_seconds + seconds)
         if info.emitted[row]:
-            self._first_token_time = time.perf_counter()
+            self._decode_start = time.perf_counter()
             self._publish(self._keep(info, row))
+
+    def restart_clock_once(self, now: float) -> None:
+        """Leaves the wait for other rows' prompts out of `decode_seconds`."""
+        if not self._clock_restarted:
+            self._decode_start, self._clock_restarted = now, True
 
     def add_round(self, info: Info, row: int) -> None:
         before, stats = len(self.output), self.stats
@@ -93,7 +98,7 @@ class Job:
             accepted=stats.accepted + accepted,
             kv_bytes_read=stats.kv_bytes_read + int(info.kv_bytes_read[row]),
             host_bytes_read=stats.host_bytes_read + int(info.host_bytes_read[row]),
-            decode_seconds=time.perf_counter() - self._first_token_time,
+            decode_seconds=time.perf_counter() - self._decode_start,
         )
         self._publish(text)
 
@@ -119,7 +124,6 @@ class Job:
     def _publish(self, text: str) -> None:
         completion = None
         if self._stopped or len(self.prompt) + len(self.output) >= self.limit:
-            self.finished = True
             text += self._text.flush()
             self.stats = replace(
                 self.stats, choice=self._account.explain(self.stats) if self._account else None
@@ -135,3 +139,5 @@ class Job:
             logprobs = None if self._logprobs is None else self._logprobs[self._published :]
             self._published = len(self.output)
             self._deliver(Update(index=self.index, text=text, completion=completion, logprobs=logprobs))
+        if completion:  # Only now, so that an interrupt before the delivery still aborts the job.
+            self.finished = True

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from specjax.errors import SpecjaxError
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
@@ -57,9 +59,10 @@ class Completion:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Update:
-    """New text for the request at `index`. Its last update carries the completion."""
+    """New text for the request at `index`. Its last update carries the completion, or an error."""
 
     index: int
     text: str
     completion: Completion | None = None
     logprobs: list[Logprob] | None = None  # if asked for, of the tokens since its last update
+    error: SpecjaxError | None = None  # why this request alone failed

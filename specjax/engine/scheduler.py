@@ -1,5 +1,7 @@
 """Continuous batching: which job holds which row and pages, and what runs next."""
 
+import contextlib
+import queue
 import random
 import secrets
 import threading
@@ -19,6 +21,7 @@ from specjax.kv.allocator import Allocator, Prefix
 # Rounds go to the device in bursts of about this long: few enough calls, and text still flows.
 BURST_SECONDS = 0.1
 LOCKSTEP_BURST = 8  # rounds
+HANDOVER_SECONDS = 0.005  # How soon a waiting caller notices that nobody drives the batch.
 
 
 class Scheduler:
@@ -33,29 +36,22 @@ class Scheduler:
         self.runner, self.allocator, self.controller, self._prefixes = runner, allocator, controller, prefixes
         self.waiting: deque[Job] = deque()
         self.running: dict[int, Job] = {}  # by row, in order of admission
+        # For measurements: no row decodes while a prompt can be read, and clocks start with the first round.
+        self.prefill_first = False
+        self.rounds = self.rows_decoded = 0
         self._burst = 1
         self._seeds = random.Random(agree(secrets.randbits(63)))
-        self._turn = threading.Condition()
-        self._driving = False
+        self._driving = threading.Lock()
 
-    def next_update(self, outbox: deque[Update | None]) -> Update:
-        while not outbox:
-            with self._turn:
-                self._turn.wait_for(lambda: outbox or not self._driving)
-                if outbox:
-                    break
-                self._driving = True
-            try:
-                self.advance()
-            finally:
-                with self._turn:
-                    self._driving = False
-                    self._turn.notify_all()
-        if (update := outbox.popleft()) is None:
-            raise RuntimeError(
-                "the batch was interrupted while another caller drove it; send the request again"
-            )
-        return update
+    def next_update(self, outbox: queue.SimpleQueue[Update | None]) -> Update | None:
+        """The lock and the queue are written in C, so no KeyboardInterrupt can leave either half changed."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return outbox.get(block=self._driving.locked(), timeout=HANDOVER_SECONDS)
+            if not self._driving.locked():
+                with self._driving:
+                    if outbox.empty():
+                        self.advance()
 
     def advance(self) -> None:
         """Runs about one chunk's worth of prompts, then a burst of rounds. Only one thread may at a time."""
@@ -63,7 +59,7 @@ class Scheduler:
             for cancelled in [row for row, job in self.running.items() if job.finished]:
                 self._release(cancelled)
             was_decoding, budget = any(job.output for job in self.running.values()), self.runner.chunk
-            while budget > 0 and (row := self._next_to_prefill()) is not None:
+            while (budget > 0 or self.prefill_first) and (row := self._next_to_prefill()) is not None:
                 budget -= self._prefill(row)
             if was_decoding:  # Otherwise a first token would wait for the burst.
                 self._decode()
@@ -100,7 +96,8 @@ class Scheduler:
         placement = self.allocator.take(row, job.limit, [other.limit for other in others], prefix)
         if placement is None:
             return False
-        self.running[row] = self.waiting.popleft()
+        self.running[row] = job  # Before it leaves the queue, so that an interrupt cannot lose it.
+        self.waiting.popleft()
         job.skip_prefill(int(placement.reused[0]))
         lengths_vary = self.controller.chooses_lengths or self.runner.decoder.controller is not None
         sampling = job.sampling(self._seeds.getrandbits(32), lengths_vary)
@@ -130,6 +127,9 @@ class Scheduler:
     def _decode(self) -> None:
         allowance = self.controller.plan({row: job for row, job in self.running.items() if job.output})
         start = time.perf_counter()
+        if self.prefill_first:
+            for job in self.running.values():
+                job.restart_clock_once(start)
         rounds = self.runner.decode(self._burst, allowance)
         seconds = time.perf_counter() - start
         self.controller.record(rounds, seconds)
@@ -137,6 +137,8 @@ class Scheduler:
         if jax.process_count() > 1:  # Their clocks would disagree.
             self._burst = LOCKSTEP_BURST
         for info in rounds:
+            self.rounds += 1
+            self.rows_decoded += int(((info.emitted > 0) | info.drafting).sum())
             for row, job in list(self.running.items()):
                 if info.emitted[row]:
                     job.add_round(info, row)
