@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels.pages import Pool, Rows, Selection, from_stored, locate_selected, visible_counts
@@ -33,9 +34,15 @@ def contract(subscripts: str, x: Float[Array, "..."], stored: Float[Array, "..."
     )
 
 
+def row_scales(x: Float[Array, "rows depth"]) -> Float[Array, "rows 1"]:
+    """Powers of two that bring each row's largest value to about 2**14, near the top of float16's range."""
+    _, exponents = jnp.frexp(lax.stop_gradient(abs(x).max(-1, keepdims=True)))
+    return lax.bitcast_convert_type((exponents - 15 + 127).clip(1, 254) << 23, jnp.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """Activations are float32 going in and coming out; KV is bfloat16 or float32; weights may also be int8."""
+    """Activations are float32. KV and weights are in a supported dtype, or weights int8."""
 
     prefill_chunk: ClassVar[int] = 256  # tokens; a default that suits the backend
     skips_dead_rows: ClassVar[bool] = False  # whether a matmul costs only its live rows
@@ -43,6 +50,10 @@ class Backend:
     @property
     def name(self) -> str:
         return "reference"
+
+    def supports(self, dtype: DTypeLike) -> bool:
+        """Whether weights and KV should be kept in this dtype. Only a GPU has float16 arithmetic."""
+        return jnp.dtype(dtype) != jnp.float16 or jax.default_backend() == "gpu"
 
     def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Weight:
         """Lays a matrix out for `matmul` and `take`, on the host."""
@@ -63,6 +74,9 @@ class Backend:
         if len(rows) == 1 and weight.dtype == jnp.bfloat16:
             # XLA's CPU matmul is ten times slower for one bfloat16 row than for two.
             out = lax.platform_dependent(rows, cpu=lambda r: product(r.repeat(2, 0))[:1], default=product)
+        elif weight.dtype == jnp.float16:
+            scales = row_scales(rows)
+            out = product(rows / scales) * scales
         else:
             out = product(rows)
         return out.reshape(*x.shape[:-1], -1)

@@ -39,6 +39,15 @@ def test_take_gives_back_the_rows_that_were_packed(backend, dtype):
     np.testing.assert_array_equal(taken, weight[ids.clip(max=36)].astype(np.float32))
 
 
+@pytest.mark.parametrize("scale", [1e-9, 1.0, 1e9])
+def test_float16_weights_take_inputs_outside_their_own_range(scale):
+    weight, x = matrix(37, 64, "float16"), matrix(3, 64, "float16").astype(np.float32)
+    x *= np.float32([[scale], [1], [0]])
+    out = jax.jit(select_backend("reference").matmul)(x, weight, np.ones(3, bool))
+    expected = x.astype(np.float64) @ weight.astype(np.float64).T
+    assert (abs(out - expected) <= 1e-3 * abs(expected).max(1, keepdims=True)).all()
+
+
 @pytest.mark.parametrize("size", [1, 16, 37])
 def test_swiglu_matches_float64_even_far_from_zero(backend, size):
     gate, up = matrix(10, size, "float32").reshape(2, 5, size)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax_kernels.gpu.kernels import Common, Plan, paged_kernel, scores_kernel, selected_kernel
@@ -37,6 +38,9 @@ class GpuBackend(Backend):
     @property
     def name(self) -> str:
         return "gpu-interpreted" if self.interpret else "gpu"
+
+    def supports(self, dtype: DTypeLike) -> bool:
+        return True
 
     def unsupported(self, head_dim: int, page_size: int) -> str | None:
         return None if head_dim in (16, 32, 64, 128) else f"head size {head_dim} is not 16, 32, 64 or 128"
