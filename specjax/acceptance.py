@@ -1,14 +1,22 @@
 """Which drafts the target keeps. Whatever they are, the output is distributed exactly as its own."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.sampling import RowSampling, Scores, Use, draw, probabilities, round_keys, top_token
+from specjax.sampling import RowSampling, Scores, Use, draw, probabilities, round_keys, top_token, well_defined
 from specjax.state import Proposal
+
+
+class Verdict(NamedTuple):
+    kept: Int[Array, " batch"]  # drafts
+    following: Int[Array, " batch"]  # the target's own token after them
+    failed: Bool[Array, " batch"]  # its logits there give no distribution, so that token is meaningless
 
 
 def leading_run(flags: Bool[Array, "batch width"]) -> Int[Array, " batch"]:
@@ -22,29 +30,30 @@ def accept(
     sampling: RowSampling,
     lengths: Int[Array, " batch"],
     penalized: Callable[[Scores], Scores] = lambda logits: logits,
-) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
+) -> Verdict:
     """How many drafts each row keeps, and the token that follows them. `logits` has a position for that too."""
     batch, drafts = proposal.tokens.shape
     rows = jnp.arange(batch)
 
-    def greedy(logits: Scores) -> tuple[Array, Array]:
-        best = top_token(logits)
-        kept = leading_run(proposal.offered & (best[:, :-1] == proposal.tokens))
-        return kept, best[rows, kept]
+    def greedy(logits: Scores) -> Verdict:
+        best, defined = top_token(logits), leading_run(well_defined(logits))
+        kept = jnp.minimum(leading_run(proposal.offered & (best[:, :-1] == proposal.tokens)), defined)
+        return Verdict(kept, best[rows, kept], kept == defined)
 
-    def sampled(logits: Scores) -> tuple[Array, Array]:
-        p = probabilities(logits, sampling)
+    def sampled(logits: Scores) -> Verdict:
+        p, defined = probabilities(logits, sampling), leading_run(well_defined(logits))
+        judged = replace(proposal, counts=jnp.minimum(proposal.counts, defined))
         kept, weights = jnp.zeros_like(lengths), p[:, 0]
         if drafts:
             keys = round_keys(sampling, lengths, Use.ACCEPT)
             uniforms = jax.vmap(lambda key: jax.random.uniform(key, (drafts + 1,), jnp.float32))(keys)
-            kept, weights = verify_block(p, proposal, uniforms)
-            kept = jnp.where(sampling.coupled, agreeing_draws(p, proposal, sampling, lengths), kept)
+            kept, weights = verify_block(p, judged, uniforms)
+            kept = jnp.where(sampling.coupled, agreeing_draws(p, judged, sampling, lengths), kept)
             # Rounding can reject a draft where p equals q, which leaves no residual.
             weights = jnp.where((sampling.coupled | (weights.max(-1) == 0))[:, None], p[rows, kept], weights)
-        return kept, draw(round_keys(sampling, lengths + kept, Use.NEXT), weights)
+        return Verdict(kept, draw(round_keys(sampling, lengths + kept, Use.NEXT), weights), kept == defined)
 
-    def in_full(logits: Scores) -> tuple[Array, Array]:
+    def in_full(logits: Scores) -> Verdict:
         return lax.cond(is_sampled, sampled, greedy, penalized(logits))
 
     # Even a branch that leaves the logits as they are would copy them.

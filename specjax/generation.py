@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from specjax.decoder import Decoder
 from specjax.errors import SpecjaxError
@@ -18,6 +18,11 @@ from specjax.sampling import Sampling, for_rows
 from specjax.state import Params, State, read_tokens
 from specjax.structs import pytree
 
+NOT_FINITE = (
+    "the model's logits are NaN or infinite: its weights are damaged, or its values overflow the dtype; "
+    "check the checkpoint, or try dtype float32"
+)
+
 
 @pytree
 class Generation:
@@ -28,6 +33,7 @@ class Generation:
     rounds: Int[Array, " batch"]
     drafted: Int[Array, " batch"]
     accepted: Int[Array, " batch"]
+    failed: Bool[Array, " batch"]  # rows that ended early, at logits that were NaN or infinite
 
 
 def equal_shares(
@@ -108,6 +114,9 @@ def generate(
         lengths: Each prompt's length, by default the full width. A row of length 0 generates nothing.
         sampling: Greedy by default.
         max_tokens: The most tokens that a row generates. The model's context may end it sooner.
+
+    Raises:
+        SpecjaxError: For a bad argument, or if a row failed. Under `jit`, read `Generation.failed`.
     """
 
     def one_round(carry: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
@@ -117,9 +126,12 @@ def generate(
 
     state = prefill(decoder, params, prompts, lengths, sampling, max_tokens=max_tokens)
     zeros = jnp.zeros_like(state.lengths)
-    state, *totals = lax.while_loop(
+    state, rounds, drafted, accepted = lax.while_loop(
         lambda carry: carry[0].active.any(), one_round, (state, zeros, zeros, zeros)
     )
+    if not isinstance(state.failed, jax.core.Tracer) and state.failed.any():
+        raise SpecjaxError(f"in row {state.failed.argmax()}, {NOT_FINITE}")
     counts = state.lengths - state.prompt_lengths
     tokens = read_tokens(state.tokens, state.prompt_lengths, max_tokens)
-    return Generation(jnp.where(jnp.arange(max_tokens)[None] < counts[:, None], tokens, -1), counts, *totals)
+    tokens = jnp.where(jnp.arange(max_tokens)[None] < counts[:, None], tokens, -1)
+    return Generation(tokens, counts, rounds, drafted, accepted, state.failed)

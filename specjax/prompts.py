@@ -28,6 +28,7 @@ def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
         limits=zeros,
         horizons=zeros,
         cached=zeros,
+        failed=zeros > 0,
         sampling=for_rows(Sampling(), capacity.batch),
         allowance=Allowance(zeros + MAX_DRAFTS, zeros + MAX_DRAFTS, jnp.zeros(CORRECTIONS, jnp.float32)),
         placement=jax.tree.map(lambda row: jnp.zeros((capacity.batch, *row.shape[1:]), row.dtype), nowhere),
@@ -56,6 +57,7 @@ def admit(
         limits=state.limits.at[rows].set(horizons.clip(max=tokens.shape[1])),
         horizons=state.horizons.at[rows].set(horizons),
         cached=state.cached.at[rows].set(placement.reused),
+        failed=state.failed.at[rows].set(False),
         sampling=jax.tree.map(lambda old, new: old.at[rows].set(new), state.sampling, sampling),
         placement=jax.tree.map(lambda old, new: old.at[rows].set(new), state.placement, placement),
     )

@@ -139,22 +139,24 @@ def commit(
     """The one place where tokens are chosen and rows end. `state.tokens` already holds the drafts."""
     offsets = jnp.arange(logits.shape[1])[None]
     penalized = functools.partial(penalize, state=state, starts=state.lengths)
-    kept, following = accept(logits, proposal, state.sampling, state.lengths, penalized)
+    kept, following, failed = accept(logits, proposal, state.sampling, state.lengths, penalized)
     new = jnp.where(offsets < kept[:, None], jnp.pad(proposal.tokens, ((0, 0), (0, 1))), following[:, None])
 
     is_eos = jnp.isin(new, jnp.array(params.target.config.eos_ids, jnp.int32))
     before_eos = leading_run(~is_eos | state.sampling.ignore_eos[:, None])
-    emitted = jnp.where(live, jnp.minimum(kept, before_eos) + 1, 0)
+    failed &= live & (before_eos >= kept)
+    emitted = jnp.where(live, jnp.minimum(kept, before_eos) + (~failed).astype(jnp.int32), 0)
     lengths = state.lengths + emitted
     state = replace(
         state,
         tokens=write_tokens(state.tokens, state.lengths, new, emitted),
         lengths=lengths,
-        limits=jnp.where(before_eos < emitted, lengths, state.limits),
+        limits=jnp.where(failed | (before_eos < emitted), lengths, state.limits),
+        failed=state.failed | failed,
     )
     logprobs = score(logits, new, jnp.where(live, state.sampling.logprobs, -1).max())
     info = replace(Info.idle(*new.shape), tokens=new, emitted=emitted, drafted=proposal.counts)
-    return state, replace(info, logprobs=logprobs)
+    return state, replace(info, logprobs=logprobs, failed=failed)
 
 
 def observe(decoder: Decoder, params: Params, state: State, span: Span) -> State:

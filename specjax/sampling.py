@@ -134,7 +134,7 @@ def keep_top(weights: Scores, enough: Callable[[Bool[Array, "..."]], Bool[Array,
 
 
 def probabilities(logits: Scores, sampling: RowSampling) -> Scores:
-    """The distribution after temperature and the filters. A greedy row's is one-hot."""
+    """The distribution after temperature and the filters. It is one-hot if greedy, or not `well_defined`."""
     temperature = sampling.temperature[:, None, None]
     gaps = logits - logits.max(-1, keepdims=True)
     weights = jnp.exp(gaps / jnp.clip(temperature, 1e-30, 1e30))
@@ -152,7 +152,8 @@ def probabilities(logits: Scores, sampling: RowSampling) -> Scores:
     weights = lax.cond((sampling.top_p < 1).any(), top_p, lambda same: same, weights)
     weights = jnp.where(weights >= sampling.min_p[:, None, None], weights, 0.0)  # The top weight is 1.
     greedy = jax.nn.one_hot(top_token(logits), logits.shape[-1], dtype=jnp.float32)
-    return jnp.where(temperature > 0, weights / weights.sum(-1, keepdims=True), greedy)
+    is_sampled = (temperature > 0) & well_defined(logits)[..., None]
+    return jnp.where(is_sampled, weights / weights.sum(-1, keepdims=True), greedy)
 
 
 def top_token(logits: Float[Array, "*rows vocabulary"]) -> Int[Array, "*rows"]:
@@ -162,6 +163,15 @@ def top_token(logits: Float[Array, "*rows vocabulary"]) -> Int[Array, "*rows"]:
     best = blocks.max(-1).argmax(-1)
     within = jnp.take_along_axis(blocks, best[..., None, None], axis=-2)[..., 0, :].argmax(-1)
     return (best * size + within).astype(jnp.int32)
+
+
+def well_defined(logits: Float[Array, "*rows vocabulary"]) -> Bool[Array, "*rows"]:
+    """Whether the logits give a distribution: none is NaN, and the highest is finite.
+
+    On a CPU the vectorised maximum skips NaN, so a sum has to find it.
+    """
+    highest = jnp.take_along_axis(logits, top_token(logits)[..., None], axis=-1, mode="clip")[..., 0]
+    return jnp.isfinite(highest) & ~jnp.isnan(logits.sum(-1))
 
 
 def draw(keys: Key[Array, " batch"], weights: Float[Array, "batch vocabulary"]) -> Int[Array, " batch"]:

@@ -36,8 +36,8 @@ class Allowance:
 class State:
     """A batch of requests between rounds.
 
-    `tokens`, `lengths`, `prompt_lengths`, `active` and the `drafter` slot are public. The other fields
-    belong to the decoder and may change.
+    `tokens`, `lengths`, `prompt_lengths`, `active`, `failed` and the `drafter` slot are public. The other
+    fields belong to the decoder and may change.
     """
 
     tokens: Int[Array, "batch context"]  # the prompt, the output, then scratch space for drafts
@@ -46,6 +46,7 @@ class State:
     limits: Int[Array, " batch"]  # the length at which a row ends; end-of-sequence lowers it
     horizons: Int[Array, " batch"]  # the limit as asked for, which no KV budget has cut; it sets dynamic RoPE
     cached: Int[Array, " batch"]  # tokens in `kv`: while decoding, all but the newest
+    failed: Bool[Array, " batch"]  # rows that ended because the target's logits gave no distribution
     sampling: RowSampling
     allowance: Allowance
     placement: Placement
@@ -158,16 +159,18 @@ class Info:
     drafting: Bool[Array, " batch"] | bool = False  # rows that drafted in this pass, and were not verified
     logprobs: Logprobs | None = None
     decision: Decision | None = None
+    failed: Bool[Array, " batch"] | bool = False  # rows that it ended, with no token of the target's own
 
     @classmethod
     def idle(cls, batch: int, width: int) -> "Info":
         zeros, no_bytes = jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.float32)
-        tokens = jnp.zeros((batch, width), jnp.int32)
-        return cls(tokens, zeros, zeros, no_bytes, no_bytes, zeros > 0, Logprobs.none(batch, width))
+        tokens, no_rows = jnp.zeros((batch, width), jnp.int32), jnp.zeros(batch, jnp.bool_)
+        logprobs = Logprobs.none(batch, width)
+        return cls(tokens, zeros, zeros, no_bytes, no_bytes, no_rows, logprobs, failed=no_rows)
 
     @property
     def accepted(self) -> Int[Array, " batch"]:
-        return jnp.maximum(self.emitted - 1, 0)
+        return jnp.where(self.failed, self.emitted, jnp.maximum(self.emitted - 1, 0))
 
 
 def no_drafts(batch: int) -> Proposal:

@@ -43,6 +43,20 @@ def from_stored(stored: Shaped[Array, "..."]) -> Float[Array, "..."]:
     return lax.bitcast_convert_type(stored, jnp.bfloat16) if stored.dtype == jnp.uint16 else stored
 
 
+def with_finite_values(
+    keys: Float[Array, "*tokens dim"], values: Float[Array, "*tokens dim"], dtype: jnp.dtype
+) -> Float[Array, "*tokens key_and_value"]:
+    """Where a key or a value is NaN, or too large for a pool of `dtype`, the key is NaN and the value 0.
+
+    Only the queries that see such a token then get NaN. A masked key is ignored, but a masked value is
+    multiplied by 0, so a rejected draft's would spoil the tokens before it.
+    """
+    largest = float(jnp.finfo(jnp.bfloat16 if dtype == jnp.uint16 else dtype).max)
+    fits = (abs(keys) <= largest) & (abs(values) <= largest)
+    overflow = jnp.where(fits, 0.0, jnp.inf).astype(keys.dtype)  # A constant NaN would trip `jax_debug_nans`.
+    return jnp.concatenate([keys - (overflow - overflow), jnp.where(fits, values, 0.0)], axis=-1)
+
+
 @jax.jit
 def write(
     pool: Pool,
@@ -59,7 +73,7 @@ def write(
     # As rows of a flat pool, so that XLA has no reason to choose another layout for it.
     heads = page[..., None] * kv_heads + jnp.arange(kv_heads)[None, None]
     slots = heads * page_size + (positions % page_size)[..., None]
-    tokens = to_stored(jnp.concatenate([keys, values], axis=-1), pool.dtype)
+    tokens = to_stored(with_finite_values(keys, values, pool.dtype), pool.dtype)
     return pool.reshape(-1, pool.shape[-1]).at[slots].set(tokens, mode="drop").reshape(pool.shape)
 
 

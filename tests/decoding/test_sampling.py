@@ -137,7 +137,7 @@ def test_the_acceptance_rate_is_the_overlap_of_the_two_distributions():
     drafts = np.random.default_rng(0).choice(3, (rows, 1), p=q).astype(np.int32)
     ones, tiled = jnp.ones(rows, jnp.int32), lambda row, width: jnp.tile(jnp.asarray(row), (rows, width, 1))
     proposal = specjax.Proposal(drafts, ones, tiled(q, 1))
-    kept, following = jax.jit(accept)(
+    kept, following, _ = jax.jit(accept)(
         tiled(np.log(p), 2), proposal, for_rows(Sampling(temperature=1.0), rows), ones
     )
     assert np.mean(np.asarray(kept)) == pytest.approx(np.minimum(p, q).sum(), abs=0.01)
@@ -152,7 +152,7 @@ def test_block_verification_keeps_more_than_the_token_wise_rule(counts):
     counts = np.resize(np.array(counts, np.int32), rows)
     proposal = specjax.Proposal(drafts, counts, np.tile(q.astype(np.float32), (rows, 3, 1)))
     logits, sampling = np.tile(np.log(p, dtype=np.float32), (rows, 4, 1)), Sampling(temperature=1.0)
-    kept, _ = jax.device_get(jax.jit(accept)(logits, proposal, for_rows(sampling, rows), counts))
+    kept, *_ = jax.device_get(jax.jit(accept)(logits, proposal, for_rows(sampling, rows), counts))
 
     def survival(block):
         return functools.reduce(lambda w, token: min(1, w * p[token] / q[token]), block, 1.0)
@@ -229,7 +229,7 @@ def test_agreement_at_the_greedy_limit_gives_no_nan(tiny, sampling):
     )
     with jax.debug_nans(), jax.disable_jit():
         proposal = specjax.Proposal(jnp.array([[1]]), jnp.array([1]), probabilities(logits[:, :1], rows))
-        assert [int(each[0]) for each in accept(logits, proposal, rows, jnp.array([5]))] == [1, 1]
+        assert [int(each[0]) for each in accept(logits, proposal, rows, jnp.array([5]))] == [1, 1, 0]
 
 
 def test_one_seed_gives_each_row_its_own_stream(tiny):

@@ -1,5 +1,6 @@
 """One suite that every backend must pass."""
 
+import dataclasses
 import functools
 
 import jax
@@ -157,6 +158,27 @@ def test_very_large_scores_stay_finite(backend):
     problem = make_problem(shape, lengths=[640, 21, 300], counts=[21, 21, 21], seed=1)
     q, pool, rows = arguments(backend, shape, problem)
     assert all(np.isfinite(part).all() for part in call(backend, "attend", q * 1e4, pool, rows))
+
+
+def test_float16_matches_float64(backend):
+    if backend.name not in ("reference", "gpu", "gpu-interpreted"):
+        pytest.skip("these kernels are given float32")
+    shape = dataclasses.replace(SHAPES[1], dtype="float16")
+    problem = make_problem(shape, lengths=[576, 66, 200], counts=[5, 4, 0], seed=2)
+    partial = call(backend, "attend", *arguments(backend, shape, problem))
+    assert_matches(partial, solve(problem, visible_keys(problem)[:, :, None]), shape.dtype)
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+@pytest.mark.parametrize("half", [0, 1], ids=["key", "value"])
+def test_a_bad_token_spoils_the_queries_that_see_it_and_no_earlier_one(backend, half, bad):
+    shape = SHAPES[1]
+    problem = make_problem(shape, lengths=[576, 66, 200], counts=[5, 5, 5], seed=2)
+    q, pool, rows = arguments(backend, shape, problem)
+    new = np.ones((2, 3, 5, shape.kv_heads, shape.dim), np.float32)
+    new[half, 1, 3, :, 0] = bad
+    out = call(backend, "attend", abs(q), write(pool, *new, rows), rows).out
+    assert np.argwhere(np.isnan(out).any((2, 3))).tolist() == [[1, 3], [1, 4]]
 
 
 def test_merging_empty_partials_gives_no_nan():
