@@ -3,18 +3,16 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
+from specjax import data
+from specjax.data.containers import File
 from specjax.engine import Engine, Request
-from specjax.engine.request import encode, request_from, with_ids
+from specjax.engine.request import encode, with_ids
 from specjax.engine.sizing import rounded_context
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
-from specjax.fields import check_keys, scalar_types
-from specjax.files import read_rows
-
-ROW_KEYS = ["id", *scalar_types(Request)]
+from specjax.progress import stderr_console
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,24 +22,32 @@ class Row:
     request: Request | SpecjaxError
 
 
-def read_requests(path: Path, defaults: Mapping[str, Any]) -> list[Row]:
-    rows = []
-    for index, (place, row) in enumerate(read_rows(path)):
-        given = row.get("id") if isinstance(row, dict) else None
-        rows.append(Row(str(index) if given is None else given, f"{path}, {place}", to_request(row, defaults)))
+def read_requests(name: str, defaults: Mapping[str, Any]) -> list[Row]:
+    found = data.open_data(str(name))
+    found = dataclasses.replace(found, files=[json_if_so(file) for file in found.files])
+    rows = [Row(row.id, row.place, to_request(row, defaults)) for row in found.rows()]
     if not rows:
-        raise SpecjaxError(f"{path} has no rows; write one JSON object a line")
+        raise SpecjaxError(f"{found.name} has no rows; write one JSON object a line")
+    for line in found.count_left_out(data.Tally()).notes():
+        stderr_console().print(line)
     return rows
 
 
-def to_request(row: Any, defaults: Mapping[str, Any]) -> Request | SpecjaxError:
-    if isinstance(row, SpecjaxError):
-        return row
-    if not isinstance(row, dict):
-        return SpecjaxError('a row must be a JSON object, such as {"prompt": "Hello"}')
+def json_if_so(file: File) -> File:
+    """`--input` takes JSONL under any name, even that of a text file."""
+    as_json = dataclasses.replace(file, kind="json")
+    with contextlib.suppress(SpecjaxError, StopIteration):
+        if file.kind == "text" and isinstance(next(as_json.records())[1], dict):
+            return as_json
+    return file
+
+
+def to_request(row: data.Row | data.BadRow, defaults: Mapping[str, Any]) -> Request | SpecjaxError:
+    if isinstance(row, data.BadRow):
+        return row.error
     try:
-        check_keys((key for key, value in row.items() if value is not None), ROW_KEYS, "field")
-        return request_from(row, defaults)
+        row.refuse_unknown()
+        return row.request(defaults)
     except SpecjaxError as error:
         return error
 

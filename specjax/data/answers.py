@@ -1,0 +1,21 @@
+"""Reference answers as text, however a table or a data set stored them."""
+
+import math
+from decimal import Decimal
+from typing import Any
+
+
+def answers_of(given: Any) -> tuple[str, ...] | None:
+    """None if the value is not an answer or a list of them. Empty and missing ones are left out."""
+    if isinstance(given, dict):  # SQuAD's have a `text`, and an `answer_start` beside it.
+        return answers_of(given["text"]) if "text" in given else None
+    if isinstance(given, list):
+        each = [answers_of(item) for item in given]
+        return None if None in each else tuple(answer for answers in each for answer in answers or ())
+    if given is None or (isinstance(given, float) and math.isnan(given)):
+        return ()
+    if isinstance(given, float | Decimal):  # A column with a gap holds 18 as 18.0.
+        return (format(Decimal(str(given)).normalize(), "f"),)
+    if isinstance(given, bytes):
+        return None
+    return (str(given),) if str(given).strip() else ()
