@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from specjax.models.rope import DynamicScaling, Rope
 
 @dataclasses.dataclass(frozen=True)
 class Prefixes:
-    """A page's key is a hash of all the tokens up to its end."""
+    """A page's key is a hash of the request's salt and of all the tokens up to the page's end."""
 
     decoder: Decoder
     capacity: Capacity
@@ -23,17 +24,18 @@ class Prefixes:
 
     def wanted(self, job: Job) -> Prefix:
         drafter, rereads = self.decoder.drafter, max(each.rereads for each in self.decoder.observers)
-        keys = self._keys(job.prompt[:-rereads], job.horizon)
+        keys = self._keys(job, job.prompt[:-rereads])
         return Prefix(keys, needs_drafters=drafter is not None and not drafter.catches_up)
 
     def offered(self, job: Job) -> list[bytes]:
         """The KV from a lossy verification is not what a prefill of the same tokens would give."""
-        return self._keys(job.prompt + (job.output if self.decoder.lossless else []), job.horizon)
+        return self._keys(job, job.prompt + (job.output if self.decoder.lossless else []))
 
-    def _keys(self, tokens: Sequence[int], horizon: int) -> list[bytes]:
+    def _keys(self, job: Job, tokens: Sequence[int]) -> list[bytes]:
         dynamic = (rope.scaling for rope in self.ropes if isinstance(rope.scaling, DynamicScaling))
-        stretched = any(horizon > scaling.original_length for scaling in dynamic)
-        digest = hashlib.sha256(np.int32(horizon if stretched else 0).tobytes())  # It then sets the angles.
+        stretched = any(job.horizon > scaling.original_length for scaling in dynamic)
+        length = job.horizon if stretched else 0  # It then sets the angles.
+        digest = hashlib.sha256(json.dumps([job.request.cache_salt, length]).encode())
         size, keys = self.capacity.page_size, []
         for page in np.array(tokens[: len(tokens) // size * size], np.int32).reshape(-1, size):
             digest.update(page.tobytes())

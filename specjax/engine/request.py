@@ -1,19 +1,23 @@
 """What a user asks for."""
 
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.fields import check_fields, option, scalar_types
 from specjax.logprobs import MOST_LOGPROBS
 from specjax.sampling import MOST_BIASES
+from specjax.text.chat import is_blank
+from specjax.text.template import Ending
 from specjax.text.tokenizer import Tokenizer
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 MAX_STOPS, MAX_STOP_LENGTH = 256, 4096
+MAX_SALT_LENGTH = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Request:
     messages: Sequence[Mapping[str, Any]] | None = None
     prompt_token_ids: Sequence[int] | None = None
     raw: bool = False
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # None means yes, unless the final message is continued.
     max_tokens: int = option(256, 1)
     temperature: float = option(0.0, 0, 1e6)
     top_k: int = option(0, -1)
@@ -42,11 +48,16 @@ class Request:
     ignore_eos: bool = False
     logprobs: int | None = option(None, 0, MOST_LOGPROBS)
     speculation: bool = True
+    cache_salt: str | None = None  # Only requests with the same salt share cached prefixes.
 
     def __post_init__(self) -> None:
         check_fields(self)
         if sum(getattr(self, name) is not None for name in PROMPT_FIELDS) != 1:
             raise SpecjaxError("a request needs exactly one of prompt, messages and prompt_token_ids")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise SpecjaxError("continue_final_message and add_generation_prompt are both true; choose one")
+        if len(self.cache_salt or "") > MAX_SALT_LENGTH:
+            raise SpecjaxError(f"cache_salt may have up to {MAX_SALT_LENGTH} characters")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if not isinstance(stops, list | tuple) or not all(isinstance(stop, str) and stop for stop in stops):
             raise SpecjaxError("stop must be text or a list of texts, none of them empty")
@@ -66,10 +77,11 @@ class Request:
 def checked_bias(given: Any) -> dict[int, float]:
     """JSON writes the ids as text, and a config file the biases too."""
     try:
-        bias = {int(str(token)): float(str(value)) for token, value in given.items()}
-        if len(bias) <= MOST_BIASES and all(token >= 0 and abs(value) <= 100 for token, value in bias.items()):
-            return bias
-    except (AttributeError, ValueError):
+        if len(given) <= MOST_BIASES and not any(isinstance(each, list | dict) for each in given.values()):
+            bias = {int(str(token)): float(str(value)) for token, value in given.items()}
+            if all(token >= 0 and abs(value) <= 100 for token, value in bias.items()):
+                return bias
+    except (AttributeError, TypeError, ValueError):
         pass
     raise SpecjaxError(f"logit_bias must map up to {MOST_BIASES} token ids to numbers from -100 to 100")
 
@@ -86,19 +98,23 @@ def with_ids(request: Request, ids: Sequence[int]) -> Request:
 
 
 def encode(request: Request, tokenizer: Tokenizer, vocabulary: int, context: int) -> list[int] | None:
-    """None for text that is plainly longer than the context, which would be slow to count."""
-    if request.prompt is not None and not (request.prompt if request.raw else request.prompt.strip()):
+    """None for a prompt that is plainly longer than the context, which would be slow to count."""
+    if request.prompt is not None and (not request.prompt if request.raw else is_blank(request.prompt)):
         raise SpecjaxError("the prompt is empty; give some text")
     if isinstance(request.messages, str):
         raise SpecjaxError("messages must be a list; pass text as prompt")
     if (last := max(request.logit_bias or [0])) >= vocabulary:
-        raise SpecjaxError(f"logit_bias holds {last}, but token ids are integers from 0 to {vocabulary - 1}")
+        raise SpecjaxError(
+            f"logit_bias holds {quoted(last)}, but token ids are integers from 0 to {vocabulary - 1}"
+        )
     ids: Any = request.prompt_token_ids
     if ids is None:
         chat = [{"role": "user", "content": request.prompt}] if request.messages is None else request.messages
-        ids = tokenizer.encode_within(request.prompt if request.raw and request.prompt else chat, context)
-        if ids is None:
+        prompt = request.prompt if request.raw and request.prompt else chat
+        if (ids := tokenizer.encode_within(prompt, context, chat_ending(request))) is None:
             return None
+    elif isinstance(ids, list | tuple | range | np.ndarray) and operator.length_hint(ids) > 2 * context:
+        return None
     ids = np.asarray(ids).tolist() if hasattr(ids, "__array__") else ids
     if not isinstance(ids, list | tuple | range):
         raise SpecjaxError("prompt_token_ids must be a list of whole numbers")
@@ -107,6 +123,12 @@ def encode(request: Request, tokenizer: Tokenizer, vocabulary: int, context: int
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < vocabulary:
             raise SpecjaxError(
-                f"the prompt holds {token!r}, but token ids are integers from 0 to {vocabulary - 1}"
+                f"the prompt holds {quoted(token)}, but token ids are integers from 0 to {vocabulary - 1}"
             )
     return [int(token) for token in ids]
+
+
+def chat_ending(request: Request) -> Ending:
+    if request.continue_final_message:
+        return "continued"
+    return "generation_prompt" if request.add_generation_prompt in (None, True) else "closed"

@@ -8,8 +8,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from specjax.errors import SpecjaxError
 from specjax.models.json_files import Json, flag
-from specjax.text.chat import special_tokens
 from specjax.text.piece_model import Piece, PieceModel, read_piece_model, unsupported
+from specjax.text.template import special_tokens
 
 _SPACE = "▁"
 
@@ -39,7 +39,7 @@ def convert_piece_model(path: Path, config: Json, declared: Mapping[int, AddedTo
     backend.add_tokens(list(added.values()))
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if prefix else steps)
-    backend.post_processor = _bos_and_eos(backend, model, config, declared, path)
+    backend.post_processor = _bos(backend, model, config, declared, path)
     return backend
 
 
@@ -87,19 +87,16 @@ def _prefix_every_stretch(backend: Tokenizer, user_defined: list[str]) -> None:
         backend.model.ignore_merges = True
 
 
-def _bos_and_eos(
+def _bos(
     backend: Tokenizer, model: PieceModel, config: Json, declared: Mapping[int, AddedToken], path: Path
 ) -> processors.TemplateProcessing:
-    names = {"bos_token": model.bos_piece, "eos_token": model.eos_piece} | special_tokens(config)
+    name = special_tokens(config).get("bos_token", model.bos_piece)
     declared_ids = {token.content: token_id for token_id, token in declared.items()}
-    ids = {key: declared_ids.get(name, backend.token_to_id(name)) for key, name in names.items()}
-    before = ["bos_token"] if flag(config, "add_bos_token", ids["bos_token"] is not None) else []
-    after = ["eos_token"] if flag(config, "add_eos_token") else []
-    for key in before + after:
-        if ids[key] is None:
-            raise SpecjaxError(
-                f"add_{key} is set, but {path} has no {names[key]!r}; correct {key} in tokenizer_config.json."
-            )
-    return processors.TemplateProcessing(
-        single=[*before, "$A", *after], special_tokens=[(key, ids[key]) for key in before + after]
-    )
+    bos = declared_ids.get(name, backend.token_to_id(name))
+    if not flag(config, "add_bos_token", bos is not None):
+        return processors.TemplateProcessing(single=["$A"])
+    if bos is None:
+        raise SpecjaxError(
+            f"add_bos_token is set, but {path} has no {name!r}; correct bos_token in tokenizer_config.json."
+        )
+    return processors.TemplateProcessing(single=["bos", "$A"], special_tokens=[("bos", bos)])

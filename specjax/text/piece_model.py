@@ -27,7 +27,6 @@ class PieceModel(NamedTuple):
     byte_fallback: bool
     dummy_prefix: bool  # whether a space is put before the text
     bos_piece: str
-    eos_piece: str
 
 
 def read_piece_model(path: Path) -> PieceModel:
@@ -43,9 +42,7 @@ def read_piece_model(path: Path) -> PieceModel:
     if features := _unsupported_features(proto):
         raise unsupported(path, ", ".join(features))
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
-    return PieceModel(
-        pieces, trainer.byte_fallback, normalizer.add_dummy_prefix, trainer.bos_piece, trainer.eos_piece
-    )
+    return PieceModel(pieces, trainer.byte_fallback, normalizer.add_dummy_prefix, trainer.bos_piece)
 
 
 def unsupported(path: Path, feature: str) -> SpecjaxError:

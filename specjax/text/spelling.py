@@ -22,7 +22,10 @@ class Spelling:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         self._decoder = backend.decoder
-        self._special_ids = {id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special}
+        added = backend.get_added_tokens_decoder()
+        self._special_names = {id_: token.content for id_, token in added.items() if token.special}
+        # These are stored as their text, not in the byte-level alphabet.
+        self._literal_ids = {id_ for id_ in added if backend.model.id_to_token(id_) is None}
         # A decoder may be a sequence of steps, so ask what it does rather than what it is.
         self._is_byte_level = self._join(["Ã", "©"]) == "é"
         self._has_byte_fallback = self._join(["<0xC3>", "<0xA9>"]) == "é"
@@ -31,13 +34,18 @@ class Spelling:
         """False for special tokens, and for the ids of a padded embedding, which have no token."""
         return (
             token_id >= 0
-            and token_id not in self._special_ids
+            and token_id not in self._special_names
             and self._backend.id_to_token(token_id) is not None
         )
+
+    def special_name(self, token_id: int) -> str | None:
+        return self._special_names.get(token_id)
 
     def spell(self, token_id: int, *, first: bool) -> bytes:
         """The bytes of a token that has text. SentencePiece drops the leading space of a text's `first`."""
         token = self._backend.id_to_token(token_id) or ""
+        if self._is_byte_level and token_id in self._literal_ids:
+            return token.encode()
         if self._is_byte_level and all(character in _BYTE_OF for character in token):
             return bytes(_BYTE_OF[character] for character in token)
         if self._has_byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(token)):

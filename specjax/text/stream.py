@@ -1,6 +1,7 @@
 """Turning generated tokens into text as they arrive, up to a stop string."""
 
 import codecs
+import itertools
 from collections.abc import Iterable, Sequence
 
 from specjax.errors import SpecjaxError
@@ -12,6 +13,7 @@ class TextStream:
 
     `prompt_ids` tells whether the output continues some text: if so, its first word keeps the leading
     space that a SentencePiece tokenizer drops at the start. Stop strings match in the output only.
+    A special token gives no text, but matches in a stop string that spells its whole name.
     """
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt_ids: Iterable[int] = ()) -> None:
@@ -23,34 +25,38 @@ class TextStream:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._shown: list[str] = []
         self._held = ""  # Text that may yet turn out to begin a stop string.
+        self._is_text: list[bool] = []  # For each held character, false if it is of a special token's name.
         self.stopped = False
 
     @property
     def text(self) -> str:
         """Everything so far, held-back text included, without the stop string."""
-        return "".join(self._shown) + self._held
+        return "".join([*self._shown, *itertools.compress(self._held, self._is_text)])
 
     def push(self, token_id: int) -> str:
         """Add a token, and return the text now safe to show: whole characters, no part of a stop string."""
-        if self.stopped or not self._spelling.has_text(int(token_id)):
+        if self.stopped:
             return ""
+        if not self._spelling.has_text(int(token_id)):
+            name = self._spelling.special_name(int(token_id))
+            return self._release(name, is_text=False) if name and any(name in s for s in self._stops) else ""
         data = self._spelling.spell(int(token_id), first=self._at_start)
         self._at_start = False
-        return self._release(self._utf8.decode(data), final=False)
+        return self._release(self._utf8.decode(data))
 
     def flush(self) -> str:
         """End the stream, and return what was still held back."""
         return "" if self.stopped else self._release(self._utf8.decode(b"", final=True), final=True)
 
-    def _release(self, new_text: str, *, final: bool) -> str:
-        pending = self._held + new_text
+    def _release(self, new: str, *, is_text: bool = True, final: bool = False) -> str:
+        pending, kinds = self._held + new, self._is_text + [is_text] * len(new)
         if matches := [start for stop in self._stops if (start := pending.find(stop)) >= 0]:
             self.stopped = True
-            chunk, self._held = pending[: min(matches)], ""
+            safe, end = min(matches), 0
         else:
-            safe = len(pending) if final else self._start_of_partial_stop(pending)
-            chunk, self._held = pending[:safe], pending[safe:]
-        self._shown.append(chunk)
+            safe, end = len(pending) if final else self._start_of_partial_stop(pending), len(pending)
+        self._held, self._is_text = pending[safe:end], kinds[safe:end]
+        self._shown.append(chunk := "".join(itertools.compress(pending[:safe], kinds)))
         return chunk
 
     def _start_of_partial_stop(self, text: str) -> int:

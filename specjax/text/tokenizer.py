@@ -1,6 +1,8 @@
 """Text to token ids and back, from a model's tokenizer.json or SentencePiece tokenizer.model."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
@@ -8,12 +10,15 @@ import tokenizers
 from specjax.errors import SpecjaxError
 from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import Json, read_optional_json, read_text
-from specjax.text.chat import CHAT_FILES, ChatTemplate, Messages, load_chat_template
+from specjax.text.chat import Message, Messages
+from specjax.text.control import ControlTokens
+from specjax.text.encoding import encode_text, overflow
 from specjax.text.spelling import Spelling
+from specjax.text.template import CHAT_FILES, ChatTemplate, Ending, load_chat_template
 
 _JSON_FILE, _PIECES_FILE = "tokenizer.json", "tokenizer.model"
 _CONFIG_FILE, _OLD_ADDED_FILE = "tokenizer_config.json", "added_tokens.json"
-_CHARACTERS_PER_TOKEN = 16  # four times that of prose
+_FEW_MESSAGES = 2**14  # quick to render, however small the limit
 
 
 class Tokenizer:
@@ -24,24 +29,50 @@ class Tokenizer:
         self._backend = backend
         self._chat_template = chat_template
         self._spelling = Spelling(backend)
+        # A tokenizer saved from training may also add EOS, after which the model would begin a new text.
+        probe = backend.encode("a")
+        added = itertools.takewhile(lambda sequence: sequence is None, probe.sequence_ids)
+        self._opening_ids: list[int] = probe.ids[: len(list(added))]
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        """The ids of a raw prompt, by default with the special tokens that the tokenizer adds, such as BOS."""
-        return self._encode(text, add_special_tokens=special_tokens)
+        """The ids of a raw prompt, by default after the special tokens that open a text, such as BOS."""
+        return (self._opening_ids if special_tokens else []) + encode_text(self._backend, text)
 
     def encode_chat(self, messages: Messages) -> list[int]:
-        """The ids of a conversation, up to where the assistant's answer begins."""
-        # The template writes the special tokens itself; adding them again would double BOS.
-        return self._encode(self._chat_template.render(messages), add_special_tokens=False)
+        """The ids of a conversation, up to where the assistant's answer begins.
 
-    def encode_within(self, prompt: str | Messages, limit: int) -> list[int] | None:
-        """`encode` or `encode_chat`, or quickly None if the prompt's opening alone is far past `limit`."""
-        raw = isinstance(prompt, str)
-        text = prompt if isinstance(prompt, str) else self._chat_template.render(prompt)
-        opening = text[: _CHARACTERS_PER_TOKEN * limit]
-        if opening != text and len(self._encode(opening, add_special_tokens=raw)) > 2 * limit:
+        Only the template makes control tokens. Where a message spells one, that stays text.
+        """
+        chat = self._chat_template.prepare(messages)
+        return self._chat_ids(chat, "generation_prompt", self._chat_template.render(chat))
+
+    def encode_within(
+        self, prompt: str | Messages, limit: int, ending: Ending = "generation_prompt"
+    ) -> list[int] | None:
+        """`encode` or `encode_chat`, or None for a prompt so far past `limit` that it is not worth reading."""
+        if isinstance(prompt, str):
+            return None if overflow(self._backend, prompt, limit) else self.encode(prompt)
+        if isinstance(prompt, list | tuple) and len(prompt) > max(limit, _FEW_MESSAGES):
             return None
-        return self._encode(text, add_special_tokens=raw)
+        chat = self._chat_template.prepare(prompt)
+        text = self._chat_template.render(chat, ending)
+        return None if overflow(self._backend, text, limit) else self._chat_ids(chat, ending, text)
+
+    def encode_answered(self, messages: Messages, limit: int) -> tuple[list[int], int] | None:
+        """The ids of a conversation that ends with the assistant's message, and where that answer starts.
+
+        It is None if the prompt alone is far past `limit`. A long answer is cut somewhere past `limit`.
+        """
+        if (prompt := self.encode_within(messages[:-1], limit)) is None:
+            return None
+        chat = self._chat_template.prepare(messages)
+        text = self._chat_template.render(chat, "closed")
+        ids = self._chat_ids(chat, "closed", text, end=overflow(self._backend, text, limit))
+        start = _shared_length(ids, prompt)
+        if start < len(prompt) - 1:  # Some templates render the earlier turns differently once one follows.
+            unanswered = [*chat[:-1], {"role": "assistant", "content": ""}]
+            start = max(start, _shared_length(ids, self.encode_within(unanswered, limit, "continued") or []))
+        return ids, start
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Special tokens and ids past the tokenizer's last give none."""
@@ -53,17 +84,23 @@ class Tokenizer:
             return self._spelling.spell(token_id, first=False)
         return (self._backend.id_to_token(token_id) or "").encode()
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if not isinstance(text, str):
-            raise SpecjaxError(f"The prompt is of type {type(text).__name__}; pass a string.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise SpecjaxError(
-                f"The prompt holds the lone surrogate U+{ord(text[error.start]):04X}, which is not a "
-                "character; pass valid UTF-8."
-            ) from error
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+    @cached_property
+    def _control(self) -> ControlTokens:
+        template = self._chat_template
+        return ControlTokens(
+            self._backend, " ".join([template.source or "", *template.special_tokens.values()])
+        )
+
+    def _chat_ids(self, chat: list[Message], ending: Ending, text: str, end: int | None = None) -> list[int]:
+        """`text` is the rendered chat. It has the template's BOS, so none is added."""
+        return self._control.encode(
+            chat, text[:end], lambda each: self._chat_template.render(each, ending)[:end]
+        )
+
+
+def _shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
@@ -90,9 +127,11 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
         backend = tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # The library raises nothing narrower.
         raise SpecjaxError(f"{path} is not a valid tokenizer ({error}); download it again.") from error
-    # Left over from training, these would cut or pad a prompt without a word.
+    # Left over from training, these would cut, pad or randomly split a prompt without a word.
     backend.no_truncation()
     backend.no_padding()
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None
     return backend
 
 

@@ -4,7 +4,7 @@ from datetime import date
 import pytest
 
 from specjax.errors import SpecjaxError
-from specjax.text.chat import ChatTemplate
+from specjax.text.template import ChatTemplate
 from specjax.text.tokenizer import load_tokenizer
 from tests.tiny import write_checkpoint
 
@@ -12,7 +12,8 @@ CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "é<
 
 
 def render(source, messages=CHAT):
-    return ChatTemplate("model", source, {}).render(messages)
+    template = ChatTemplate("model", source, {})
+    return template.render(template.prepare(messages))
 
 
 def load(folder, **config):
@@ -81,7 +82,7 @@ def test_a_template_runs_in_a_sandbox(source):
 
 def test_openai_style_messages_are_accepted():
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
-    messages = [{"role": "developer", "content": parts}, {"role": "assistant", "tool_calls": [{}]}]
+    messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": "", "name": None}]
     source = "{% for m in messages %}{{ m.role + '=' + m.content }};{% endfor %}"
     assert render(source, messages) == "system=one\ntwo;assistant=;"
 
@@ -94,6 +95,7 @@ def test_openai_style_messages_are_accepted():
         (["hi"], "not an object"),
         ([*CHAT, {"role": "human", "content": "hi"}], r"messages\[2\] has the role 'human'"),
         ([{"role": "user"}], "no text content"),
+        ([{"role": "assistant", "tool_calls": "f()"}], "not a list of objects"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "not text"),
     ],
 )

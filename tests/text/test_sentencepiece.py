@@ -107,12 +107,12 @@ def test_declared_tokens_may_follow_the_pieces(tmp_path):
     ("config", "pieces"),
     [
         ({}, "<s> ▁blue </s> ▁blue"),
-        ({"add_bos_token": False, "add_eos_token": True}, "▁blue </s> ▁blue </s>"),
+        ({"add_bos_token": False, "add_eos_token": True}, "▁blue </s> ▁blue"),
         ({"legacy": False}, "<s> ▁blue </s> blue"),
         ({"add_prefix_space": False}, "<s> blue </s> blue"),
     ],
 )
-def test_the_config_decides_bos_eos_and_leading_spaces(tmp_path, config, pieces):
+def test_the_config_decides_bos_and_leading_spaces(tmp_path, config, pieces):
     model = train(add_dummy_prefix=True)
     ids = load(tmp_path, model, **config).encode("blue</s>blue")
     assert ids == library(model).piece_to_id(pieces.split())

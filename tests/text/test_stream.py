@@ -77,6 +77,15 @@ def test_a_stop_string_does_not_match_the_prompt(tokenizer):
     assert chunks(stream, tokenizer.encode("2")[-1:]) == ["2", ""]
 
 
+@pytest.mark.parametrize(
+    ("stop", "expected"), [("<s>", "12"), ("2<s>3", "1"), ("<s>4", "123"), ("s", "123"), ("23", "1")]
+)
+def test_a_special_token_matches_only_its_whole_name_and_is_never_shown(tokenizer, stop, expected):
+    one, two, three = tokenizer.encode("123")[-3:]
+    stream = TextStream(tokenizer, [stop])
+    assert "".join(chunks(stream, [one, two, 0, three])) == stream.text == expected
+
+
 def test_an_empty_stop_string_is_refused(tokenizer):
     with pytest.raises(SpecjaxError, match="stop string is empty"):
         TextStream(tokenizer, [""])

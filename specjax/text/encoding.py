@@ -1,0 +1,43 @@
+"""Running a `tokenizers` tokenizer on text of any size.
+
+It takes over 100 bytes of memory a character, so a long text is counted in chunks before it is encoded.
+"""
+
+import tokenizers
+
+from specjax.errors import SpecjaxError
+
+_SHORT = 2**12  # characters
+_CHUNK, _OVERLAP = 2**15, 2**8  # characters
+_CUT_ERROR, _END_ERROR = 4, 2**8  # tokens that a count may gain at each cut, and at its end
+
+
+def encode_text(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    """The ids of `text`, with none added around them."""
+    if not isinstance(text, str):
+        raise SpecjaxError(f"The prompt is of type {type(text).__name__}; pass a string.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise SpecjaxError(
+            f"The prompt holds the lone surrogate U+{ord(text[error.start]):04X}, which is not a "
+            "character; pass valid UTF-8."
+        ) from error
+    if len(text) <= _SHORT:
+        return backend.encode(text, add_special_tokens=False).ids
+    # Only the batch methods release the GIL, so that other threads go on.
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+def overflow(backend: tokenizers.Tokenizer, text: str, limit: int) -> int | None:
+    """A number of leading characters that surely give over `limit` tokens, if it is found before the end."""
+    count = 0
+    for end in range(_CHUNK, len(text), _CHUNK):
+        # A cut splits tokens. Counting a chunk after the text before it, less that text, cancels this out.
+        start = end - _CHUNK
+        before = text[max(start - _OVERLAP, 0) : start]
+        count += len(encode_text(backend, before + text[start:end])) - len(encode_text(backend, before))
+        count -= _CUT_ERROR
+        if count > limit + _END_ERROR:
+            return end
+    return None
