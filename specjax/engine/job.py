@@ -47,7 +47,7 @@ class Job:
         """Where clocks or other rows decide the drafts, only coupling lets a seed repeat its tokens."""
         request = self.request
         sampling = Sampling(
-            temperature=request.temperature,
+            temperature=request.effective_temperature,
             top_k=min(request.top_k, 2**31 - 1),
             top_p=request.top_p,
             min_p=request.min_p,

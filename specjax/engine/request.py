@@ -35,7 +35,7 @@ class Request:
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # None means yes, unless the final message is continued.
     max_tokens: int = option(256, 1)
-    temperature: float = option(0.0, 0, 1e6)
+    temperature: float | None = option(None, 0, 1e6)
     top_k: int = option(0, -1)
     top_p: float = option(1.0, 0, 1)
     min_p: float = option(0.0, 0, 1)
