@@ -23,7 +23,8 @@ def gguf_file(model: str) -> Path:
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
-    config, weights = checkpoint.config, checkpoint.open_weights()
+    weights = checkpoint.open_weights()
+    config = weights.config
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     sizes = {
         "block_count": config.num_layers,

@@ -55,7 +55,7 @@ def measure_budget(
 ) -> Budget:
     """What the settings ask for, or else what is free. It refuses what the devices cannot hold."""
     dtype, devices = parse_dtype(settings.dtype), settings.tensor_parallel
-    splits = {source: Split(source.config, make_mesh(devices)) for source in sources}
+    splits = {source: Split(source.checkpoint.known_config(), make_mesh(devices)) for source in sources}
     weights = sum(
         weight_bytes(splits[source], jnp.int8 if int8 else dtype)
         for source, int8 in set(zip(sources, settings.rounded, strict=False))

@@ -1,27 +1,33 @@
 """A Hugging Face checkpoint: its config at once, its weights only when they are asked for."""
 
+import functools
 import hashlib
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ml_dtypes
 
 from specjax.errors import SpecjaxError
 from specjax.models.config import ModelConfig, parse_config
+from specjax.models.digest import digest
+from specjax.models.end_of_turn import TOKENIZER_CONFIGS, TOKENIZERS, tokenizer_eos_id
 from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import read_json, read_optional_json
 from specjax.models.weights import Weights, tensor_shapes
 
 __all__ = ["Checkpoint", "Weights", "open_checkpoint", "tensor_shapes", "weight_files"]
 
+_CONFIGS = ("config.json", "generation_config.json")
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+_FILE_NAME = re.compile(r"[^/\0]{1,255}")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     files: ModelFiles
-    config: ModelConfig
+    config: ModelConfig  # as its files state it; `Weights.config` also knows whether the head is tied
 
     @property
     def name(self) -> str:
@@ -34,7 +40,22 @@ class Checkpoint:
 
     def open_weights(self) -> Weights:
         """Download the weights if need be, and check every tensor's header against the config."""
+        return self._weights
+
+    @functools.cached_property
+    def _weights(self) -> Weights:
         return Weights(weight_files(self.files), self.config)
+
+    def known_config(self) -> ModelConfig:
+        """`Weights.config`, or the stated one while no weights are on disk."""
+        return self.open_weights().config if any(self.folder.glob("*.safetensors")) else self.config
+
+    def digest(self) -> str:
+        """Changes with any weight, the config, the tokenizer or the chat template. It reads them all."""
+        optional = [*TOKENIZER_CONFIGS, "chat_template.jinja"]
+        find_model(self.files.source, *TOKENIZERS, "config.json", optional=optional)
+        tokenizer = [*filter(self.files.has, TOKENIZERS)][:1]
+        return digest(self.files, [*_CONFIGS, *tokenizer, *optional], weight_files(self.files))
 
     def fingerprint(self) -> str:
         """The same under any name or dtype, and in every release: calibrations and drafters store it."""
@@ -68,7 +89,7 @@ def _shard_names(files: ModelFiles) -> list[str]:
         raise SpecjaxError(_explain_missing_weights(files))
     weight_map = read_json(index).get("weight_map")
     shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
-    if not shards or not all(isinstance(shard, str) and Path(shard).name == shard for shard in shards):
+    if not shards or not all(isinstance(shard, str) and _FILE_NAME.fullmatch(shard) for shard in shards):
         raise SpecjaxError(f"{index} needs a weight_map of files beside it; download the model again.")
     return sorted(set(shards))
 
@@ -87,6 +108,9 @@ def open_checkpoint(source: str | Path) -> Checkpoint:
     config = read_json(files.folder / "config.json")
     generation_config = read_optional_json(files.folder / "generation_config.json")
     try:
-        return Checkpoint(files, parse_config(config, generation_config))
+        parsed = parse_config(config, generation_config)
     except SpecjaxError as error:
         raise SpecjaxError(f"In the config.json of {files.name}: {error}") from error
+    if (eos := tokenizer_eos_id(files, parsed.eos_ids)) is not None and 0 <= eos < parsed.vocab_size:
+        parsed = replace(parsed, eos_ids=tuple(sorted({*parsed.eos_ids, eos})))
+    return Checkpoint(files, parsed)

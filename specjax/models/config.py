@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.models.json_files import Json, count, flag, number, section, wrong_value
 from specjax.models.rope import Rope
 from specjax.models.rope_config import context_length, parse_rope
+
+MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,6 @@ _UNSUPPORTED_KEYS = {
     "compression_config": "the unquantized model",
     "quantization": "the unquantized model",
     "attention_chunk_size": "a model with full attention",
-    "dual_chunk_attention_config": "a model with full attention",
     "per_layer_config": "a model whose layers are all alike",
     "rope_interleaved": "a model whose RoPE pairs the two halves of a head",
 }
@@ -75,7 +76,7 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
         num_heads=num_heads,
         num_kv_heads=count(config, "num_key_value_heads", num_heads),
         head_dim=count(config, "head_dim", hidden_size // num_heads),
-        context_length=context_length(rope, max_positions),
+        context_length=_within_first_chunk(config, context_length(rope, max_positions)),
         norm_eps=number(config, "rms_norm_eps", 1e-6),
         rope=rope,
         tied_head=flag(config, "tie_word_embeddings"),
@@ -88,16 +89,30 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
     )
     if model.num_heads % model.num_kv_heads:
         raise wrong_value("num_key_value_heads", model.num_kv_heads, f"a divisor of the {num_heads} heads")
+    if model.num_layers > MOST_LAYERS:
+        raise wrong_value("num_hidden_layers", model.num_layers, f"{MOST_LAYERS} or fewer")
     if model.head_dim % 2:
         raise wrong_value("head_dim", model.head_dim, "an even number, as RoPE needs")
     _refuse_sliding_window(config, family, model)
     return model
 
 
+def _within_first_chunk(config: Json, length: int) -> int:
+    """Dual chunk attention, as in Qwen2.5-1M, is ordinary attention up to its first clamped position."""
+    if not (chunks := section(config, "dual_chunk_attention_config")):
+        return length
+    size = count(chunks, "chunk_size")
+    local = count(chunks, "local_size") if chunks.get("local_size") else 0
+    if local >= size:
+        raise wrong_value("local_size", local, "less than chunk_size")
+    # Past the original length, scores are scaled as well.
+    return min(length, size, 2 * (size - local), count(chunks, "original_max_position_embeddings", size))
+
+
 def _family(config: Json) -> str:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in _FAMILY_DEFAULTS:
-        cause = "model_type is missing" if family is None else f"model_type {family!r} is not supported"
+        cause = "model_type is missing" if family is None else f"model_type {quoted(family)} is not supported"
         raise SpecjaxError(f"{cause}; use a model of type {', '.join(_FAMILY_DEFAULTS)}.")
     return family
 
@@ -107,13 +122,15 @@ def _refuse_unsupported(config: Json, family: str) -> None:
         if config.get(key):
             raise SpecjaxError(f"{key} is not supported; use {alternative}.")
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise SpecjaxError(f"hidden_act {activation!r} is not supported; use a model with silu.")
+        raise SpecjaxError(f"hidden_act {quoted(activation)} is not supported; use a model with silu.")
     if not flag(config, "is_causal", True):
         raise SpecjaxError("is_causal false is not supported; use a causal language model.")
     expected = "InternLM2ForCausalLM" if family == "internlm2" else f"{family.capitalize()}ForCausalLM"
     for architecture in _as_list(config.get("architectures")):
         if str(architecture).lower() != expected.lower():
-            raise SpecjaxError(f"architectures {architecture!r} is not supported; use a {expected} model.")
+            raise SpecjaxError(
+                f"architectures {quoted(architecture)} is not supported; use a {expected} model."
+            )
     if _has_custom_code(config, family):
         raise SpecjaxError(
             "auto_map asks for the checkpoint's own code, which specjax never runs; "
@@ -131,7 +148,9 @@ def _refuse_sliding_window(config: Json, family: str, model: ModelConfig) -> Non
     layer_types = _as_list(config.get("layer_types"))
     for layer_type in layer_types:
         if layer_type != "full_attention":
-            raise SpecjaxError(f"layer_types {layer_type!r} is not supported; use a model with full attention.")
+            raise SpecjaxError(
+                f"layer_types {quoted(layer_type)} is not supported; use a model with full attention."
+            )
     if layer_types or config.get("sliding_window") is None:
         return
     # Qwen configs carry a window that is off unless it is switched on and some layer comes late enough.

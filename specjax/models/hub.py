@@ -9,7 +9,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.models.downloads import Repository
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -25,8 +25,13 @@ class ModelFiles:
     folder: Path
     repository: Repository | None = None
 
+    @property
+    def source(self) -> str | Path:
+        """What `find_model` takes to find more of the same model's files."""
+        return self.name if self.repository else self.folder
+
     def has(self, file: str) -> bool:
-        return (self.folder / file).is_file()
+        return os.path.isfile(self.folder / file)  # noqa: PTH113 (Path raises on too long a name)
 
     def fetch(self, files: Sequence[str], *, progress: bool = False) -> None:
         """Downloads those of `files` that the model has and the folder lacks."""
@@ -48,10 +53,13 @@ class ModelFiles:
         ]
 
 
-def find_model(source: str | Path, *required: str, optional: Sequence[str] = ()) -> ModelFiles:
+def find_model(
+    source: str | Path, *required: str, optional: Sequence[str] = (), if_reachable: bool = False
+) -> ModelFiles:
     """Resolves a folder or hub id. Cached files cost no request.
 
-    The first of the `required` files that the model has is then on disk, with the `optional` ones.
+    The first of the `required` files that the model has is then on disk, with the `optional` ones. With
+    `if_reachable`, a model whose weights are cached does without them while the hub is out of reach.
     """
     if not isinstance(source, str | os.PathLike):
         raise SpecjaxError(
@@ -65,14 +73,14 @@ def find_model(source: str | Path, *required: str, optional: Sequence[str] = ())
         raise SpecjaxError(f"{name} is a file; pass the folder that holds config.json and the safetensors.")
     elif not (isinstance(source, str) and _HUB_ID.fullmatch(name)):
         raise SpecjaxError(
-            f"There is no folder {name!r:.80}; pass a model's folder, or a hub id as owner/name."
+            f"There is no folder {quoted(name)}; pass a model's folder, or a hub id as owner/name."
         )
     elif Path(name).parent.is_dir() and Repository(name).cached_commit() is None:
         raise SpecjaxError(
             f"There is no folder {name!r}; check the path, or for a hub id run `hf download {name}` first."
         )
     else:
-        files = _find_on_hub(Repository(name), required, optional)
+        files = _find_on_hub(Repository(name), required, optional, if_reachable)
     if not any(map(files.has, required)):
         missing = " or ".join(required)
         raise SpecjaxError(f"{name} has no {missing}; use a model saved in the Hugging Face format.")
@@ -87,20 +95,22 @@ def fetch_data_file(name: str) -> Path:
         or len(file) > _LONGEST_PATH
         or {"", ".", ".."} & {*file.split("/")}
     ):
-        raise SpecjaxError(f"a hub file is named as hf://datasets/owner/name/path, not with {name!r:.80}")
+        raise SpecjaxError(f"a hub file is named as hf://datasets/owner/name/path, not with {quoted(name)}")
     repository = Repository("/".join(parts), "dataset")
     commit = repository.cached_commit()
     if commit is None or not (repository.snapshot(commit) / file).is_file():
         commit = repository.download(file, commit or "main", progress=True)
     if commit is None:
         raise SpecjaxError(
-            f"The hub has no {file!r:.80} of the data set {repository.name} (HTTP 404); "
+            f"The hub has no {quoted(file)} of the data set {repository.name} (HTTP 404); "
             "check the name, or pass a local file."
         )
     return repository.snapshot(commit) / file
 
 
-def _find_on_hub(repository: Repository, required: Sequence[str], optional: Sequence[str]) -> ModelFiles:
+def _find_on_hub(
+    repository: Repository, required: Sequence[str], optional: Sequence[str], if_reachable: bool
+) -> ModelFiles:
     # Staying with the cached commit means that config, tokenizer and weights are of one version.
     commit = repository.cached_commit() or _first_download(repository, required)
     files = ModelFiles(repository.name, repository.snapshot(commit), repository)
@@ -114,7 +124,7 @@ def _find_on_hub(repository: Repository, required: Sequence[str], optional: Sequ
     # Another program's cache may not record which files a model lacks, and must still work offline.
     may_be_whole = (
         any(map(files.has, required))
-        and not any(repository.exists(file, commit) for file in wanted)
+        and (if_reachable or not any(repository.exists(file, commit) for file in wanted))
         and (hub.is_offline_mode() or any(files.folder.glob("*.safetensors")))
     )
     try:

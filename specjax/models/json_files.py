@@ -1,21 +1,29 @@
 """Reading a model's JSON files, with errors that name the file or the field at fault."""
 
 import json
-import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 
 Json = Mapping[str, Any]
+
+MOST_BYTES = 128 << 20  # The largest tokenizers have about 35 MB.
+LARGEST_COUNT = 2**31 - 1
 
 
 def read_bytes(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise SpecjaxError(f"Cannot read {path} ({error.strerror}); check the file.") from error
+    if len(data) > MOST_BYTES:
+        raise SpecjaxError(
+            f"{path} is over the limit of {MOST_BYTES >> 20} MiB; check that it is the right file."
+        )
     refuse_lfs_pointer(path, data)
     return data
 
@@ -30,9 +38,10 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> Json:
+    text = read_text(path)
     try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise SpecjaxError(f"{path} is not valid JSON ({error}); fix it or download it again.") from error
     if not isinstance(value, dict):
         raise SpecjaxError(f"{path} does not hold a JSON object; fix it or download it again.")
@@ -53,6 +62,8 @@ def count(fields: Json, key: str, default: int | None = None) -> int:
     value = _lookup(fields, key, default)
     if not _is_positive(value) or value != int(value):
         raise wrong_value(key, value, "a positive integer")
+    if value > LARGEST_COUNT:
+        raise wrong_value(key, value, f"{LARGEST_COUNT} or less")
     return int(value)
 
 
@@ -78,7 +89,7 @@ def section(fields: Json, key: str) -> Json:
 
 
 def wrong_value(key: str, value: object, wanted: str) -> SpecjaxError:
-    return SpecjaxError(f"{key} is {json.dumps(value)}; set it to {wanted}.")
+    return SpecjaxError(f"{key} is {quoted(value)}; set it to {wanted}.")
 
 
 def _lookup(fields: Json, key: str, default: object) -> Any:
@@ -89,4 +100,4 @@ def _lookup(fields: Json, key: str, default: object) -> Any:
 
 
 def _is_positive(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= sys.float_info.max

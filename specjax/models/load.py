@@ -8,7 +8,7 @@ from pathlib import Path
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.memory import require_memory
 from specjax.models.checkpoint import Checkpoint, open_checkpoint, tensor_shapes
 from specjax.models.config import ModelConfig
@@ -21,7 +21,7 @@ from specjax_kernels import PAGE_SIZE, Backend, select_backend
 def load_model(
     source: str | Path,
     *,
-    dtype: DTypeLike = "bfloat16",
+    dtype: DTypeLike = "auto",
     backend: str = "auto",
     tensor_parallel: int = 1,
     int8: bool = False,
@@ -30,22 +30,59 @@ def load_model(
 
     Args:
         source: A Llama, Qwen2, Qwen3 or InternLM2 checkpoint in safetensors.
-        dtype: How weights and KV are stored, "bfloat16" or "float32".
+        dtype: How weights and KV are stored: "bfloat16", "float16" or "float32". "auto" takes the
+            smallest that loses none of the checkpoint's bits.
         backend: The kernels to run on. "auto" takes the best ones for the platform.
         tensor_parallel: How many devices to split it over. A target and its drafter must agree.
         int8: Rounds the matrices to 8 bits. That is lossless for a draft model, and lossy for a target.
     """
+    check_dtype(dtype)
     checkpoint = open_checkpoint(source)
-    return read_model(
-        checkpoint, parse_dtype(dtype), parse_backend(backend, [checkpoint.config]), tensor_parallel, int8
+    kernels = parse_backend(backend, [checkpoint.config])
+    # A model that cannot fit is refused before its weights are downloaded.
+    least = jnp.bfloat16 if is_auto(dtype) else parse_dtype(dtype)
+    _require_room(
+        checkpoint.name, Split(checkpoint.config, make_mesh(tensor_parallel)), jnp.int8 if int8 else least
     )
+    return read_model(checkpoint, resolve_dtype(dtype, checkpoint, kernels), kernels, tensor_parallel, int8)
+
+
+def is_auto(dtype: DTypeLike) -> bool:
+    return isinstance(dtype, str) and dtype == "auto"
+
+
+def check_dtype(dtype: DTypeLike) -> None:
+    if not is_auto(dtype):
+        parse_dtype(dtype)
 
 
 def parse_dtype(dtype: DTypeLike) -> jnp.dtype:
-    for known in (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)):
-        if dtype in (known.name, known.type, getattr(jnp, known.name)):
-            return known
-    raise SpecjaxError(f"dtype {dtype!r} is not supported; use bfloat16 or float32")
+    """An explicit one."""
+    if isinstance(dtype, str | type | jnp.dtype):
+        for known in map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)):
+            if dtype in (known.name, known.type, getattr(jnp, known.name)):
+                return known
+    raise SpecjaxError(f"dtype {quoted(dtype)} is not supported; use auto, bfloat16, float16 or float32")
+
+
+def resolve_dtype(dtype: DTypeLike, checkpoint: Checkpoint, backend: Backend | None = None) -> jnp.dtype:
+    """The named dtype, or for "auto" the smallest that the backend has and that holds every matrix exactly.
+
+    "auto" downloads the weights, since config.json often misstates their dtype. Norms and biases have no
+    say, being kept in float32.
+    """
+    stored = checkpoint.open_weights().matrix_dtypes if is_auto(dtype) else {parse_dtype(dtype)}
+    chosen = stored.pop() if len(stored) == 1 else jnp.dtype(jnp.float32)
+    if chosen != jnp.float16:
+        return chosen
+    backend = backend or parse_backend("auto", [checkpoint.config])
+    if backend.supports(chosen):
+        return chosen
+    if not is_auto(dtype):
+        raise SpecjaxError(
+            f"the {backend.name} backend has no float16 here; use dtype auto, float32 or bfloat16"
+        )
+    return jnp.dtype(jnp.float32)
 
 
 def parse_backend(name: str, configs: Iterable[ModelConfig] = (), page_size: int = PAGE_SIZE) -> Backend:
@@ -72,8 +109,14 @@ def weight_bytes(split: Split, dtype: DTypeLike) -> int:
 def read_model(
     checkpoint: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int, int8: bool = False
 ) -> Model:
-    split = Split(checkpoint.config, make_mesh(devices))
-    require_memory(
-        weight_bytes(split, jnp.int8 if int8 else dtype), devices, f"the weights of {checkpoint.name}"
-    )
-    return build_model(checkpoint.open_weights().read, split, dtype, backend, int8)
+    weights = checkpoint.open_weights()
+    split = Split(weights.config, make_mesh(devices))
+    _require_room(checkpoint.name, split, jnp.int8 if int8 else dtype)
+    return build_model(weights.read, split, resolve_dtype(dtype, checkpoint, backend), backend, int8)
+
+
+def _require_room(name: str, split: Split, dtype: DTypeLike) -> None:
+    remedy = "use a smaller model or more devices"
+    if jnp.dtype(dtype) == jnp.float32:
+        remedy = f"halve them with --dtype bfloat16, which rounds them, or {remedy}"
+    require_memory(weight_bytes(split, dtype), split.devices, f"the weights of {name}", remedy)

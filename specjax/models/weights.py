@@ -1,7 +1,9 @@
 """The tensors of a checkpoint: which ones a config implies, and reading them from safetensors files."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ import numpy as np
 from jaxtyping import Int
 from safetensors import SafetensorError, safe_open
 
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.models.config import ModelConfig
 from specjax.models.json_files import refuse_lfs_pointer
 from specjax.models.layouts import fused_rows, stored_name
@@ -21,6 +23,9 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 _DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 _ALL = slice(None)
+_VALUES_IN_A_BLOCK = 1 << 22
+# PyTorch puts these in the names of a module that it has compiled, distributed or checkpointed.
+_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -72,45 +77,52 @@ class Header(NamedTuple):
 class Weights:
     """Safetensors files that hold exactly the tensors of a config. Safe to read from several threads.
 
-    Callers use the names of `tensor_shapes`. Errors use the checkpoint's own.
+    Callers use the names of `tensor_shapes`. Errors use the checkpoint's own. If a config ties the head,
+    but one that differs from the embedding is stored, that one was trained, and `config` is untied.
     """
 
     def __init__(self, paths: Sequence[Path], config: ModelConfig) -> None:
-        self._config = config
-        self._head, self._embedding = stored_name(config, HEAD), stored_name(config, EMBEDDING)
+        head, embedding = stored_name(config, HEAD), stored_name(config, EMBEDDING)
         self._headers = read_headers(paths)
-        if config.tied_head and self._head in self._headers:
+        if config.tied_head and head in self._headers:
             # Some tools save a tied matrix under both names, and some under the head's alone.
-            self._headers.setdefault(self._embedding, self._headers[self._head])
-            self._check_head_is_tied()
-            del self._headers[self._head]
-        check_headers(self._headers, _stored_shapes(config), paths[0].parent, self._head)
+            self._headers.setdefault(embedding, self._headers[head])
+            if _same_values(self._headers[head], self._headers[embedding]):
+                del self._headers[head]
+            else:
+                config = replace(config, tied_head=False)
+        self.config = config
+        check_headers(self._headers, _stored_shapes(config), paths[0].parent, head)
+
+    @property
+    def matrix_dtypes(self) -> set[np.dtype]:
+        return {_DTYPES[header.dtype] for header in self._headers.values() if len(header.shape) > 1}
 
     def dtype(self, name: str) -> np.dtype:
-        return _DTYPES[self._headers[stored_name(self._config, name)].dtype]
+        return _DTYPES[self._headers[stored_name(self.config, name)].dtype]
 
     def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> np.ndarray:
         """A copy of a tensor, or of a block of it, in the stored dtype. Slices clamp as NumPy's do."""
-        header, own_rows = self._headers[stored_name(self._config, name)], fused_rows(self._config, name)
+        header, own_rows = self._headers[stored_name(self.config, name)], fused_rows(self.config, name)
         if own_rows is None:
             return read_block(header, rows, columns)
         return np.concatenate([read_block(header, run, columns) for run in _runs(own_rows[rows])])
 
     def read_rows(self, name: str, rows: Int[np.ndarray, " rows"]) -> np.ndarray:
         """Of the embedding, or of the head, tied or not."""
-        return self.read(EMBEDDING if self._config.tied_head else name, slice(rows.max() + 1))[rows]
+        return self.read(EMBEDDING if self.config.tied_head else name, slice(rows.max() + 1))[rows]
 
-    def _check_head_is_tied(self) -> None:
-        head, embedding = self._headers[self._head], self._headers[self._embedding]
-        if head.dtype not in _DTYPES or embedding.dtype not in _DTYPES:
-            return  # Not readable; a quantized embedding is refused with the other headers.
-        # A separately trained head differs everywhere, so a few rows tell.
-        sample = slice(64)
-        if not np.array_equal(self.read(HEAD, sample), self.read(EMBEDDING, sample)):
-            raise SpecjaxError(
-                f"{head.name} in {head.path} differs from the embedding that config.json ties it to; "
-                "set tie_word_embeddings to false."
-            )
+
+def _same_values(first: Header, second: Header) -> bool:
+    if first == second:
+        return True
+    if first.shape != second.shape or not {first.dtype, second.dtype} <= _DTYPES.keys():
+        return False
+    for ours, theirs in zip(read_in_blocks(first), read_in_blocks(second), strict=True):
+        same_bits = ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes()
+        if not (same_bits or np.array_equal(ours.astype(np.float32), theirs.astype(np.float32))):
+            return False
+    return True
 
 
 def check_headers(
@@ -125,14 +137,16 @@ def check_headers(
             )
         if name in expected and header.shape != expected[name]:
             raise SpecjaxError(
-                f"{name} in {header.path} has shape {header.shape}, not {expected[name]}; {remedy}."
+                f"{name} in {header.path} has shape {quoted(header.shape)}, not {expected[name]}; {remedy}."
             )
-    missing = expected.keys() - headers.keys()
+    missing, unused = expected.keys() - headers.keys(), headers.keys() - expected.keys()
     if missing == {head}:
         remedy = "set tie_word_embeddings in config.json if the head is the embedding"
+    elif missing and (renamed := {name for name in unused if name.endswith(min(missing))}):
+        remedy = f"they hold {_summarize(renamed)}, so save them without that prefix"
     if missing:
         raise SpecjaxError(f"The weights in {folder} lack {_summarize(missing)}; {remedy}.")
-    if unused := headers.keys() - expected.keys():
+    if unused:
         raise SpecjaxError(
             f"The weights in {folder} hold {_summarize(unused)}, which the model would not use; {remedy}."
         )
@@ -153,16 +167,26 @@ def read_block(header: Header, rows: slice = _ALL, columns: slice = _ALL) -> np.
         return file.get_slice(header.name)[tuple(slice(a.start, a.stop, a.step) for a in block)]
 
 
+def read_in_blocks(header: Header) -> Iterator[np.ndarray]:
+    """A whole tensor, a few megabytes of rows at a time."""
+    rows, *rest = header.shape or (1,)
+    step = max(1, _VALUES_IN_A_BLOCK // max(1, math.prod(rest)))
+    return (read_block(header, slice(start, start + step)) for start in range(0, rows, step))
+
+
 def read_headers(paths: Sequence[Path]) -> dict[str, Header]:
     headers: dict[str, Header] = {}
     for path in paths:
         with _open(path) as file:
-            for name in file.offset_keys():
+            for stored in file.offset_keys():
+                name = ".".join(part for part in stored.split(".") if part not in _WRAPPERS)
                 if name in headers:
-                    raise SpecjaxError(f"{name} is in {headers[name].path} and in {path}; download them again.")
+                    raise SpecjaxError(
+                        f"{quoted(name)} is in {headers[name].path} and in {path}; download them again."
+                    )
                 if not name.endswith("rotary_emb.inv_freq"):  # Older checkpoints store this derived table.
-                    tensor = file.get_slice(name)
-                    headers[name] = Header(path, name, tensor.get_dtype(), tuple(tensor.get_shape()))
+                    tensor = file.get_slice(stored)
+                    headers[name] = Header(path, stored, tensor.get_dtype(), tuple(tensor.get_shape()))
     return headers
 
 
@@ -177,11 +201,12 @@ def _open(path: Path) -> Iterator[Any]:
     except SafetensorError as error:
         # In the hub's cache the file is a link, and deleting only the link would bring the same bytes back.
         raise SpecjaxError(
-            f"{path.name} is truncated or corrupt ({error}); delete {path.resolve()} and download it again."
+            f"{path.name} is truncated or corrupt ({error!s:.100}); "
+            f"delete {path.resolve()} and download it again."
         ) from error
     with file:
         yield file
 
 
 def _summarize(names: Collection[str]) -> str:
-    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    return min(names)[:100] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

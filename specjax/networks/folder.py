@@ -10,9 +10,10 @@ from jax.typing import DTypeLike
 
 from specjax.errors import SpecjaxError
 from specjax.models.checkpoint import Checkpoint, open_checkpoint, weight_files
+from specjax.models.digest import digest
 from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import Json, read_json, section
-from specjax.models.load import parse_backend, parse_dtype, read_model
+from specjax.models.load import check_dtype, parse_backend, read_model, resolve_dtype
 from specjax.models.split import make_mesh
 from specjax.networks.configs import BlockConfig, MemoryConfig
 from specjax.networks.layout import OURS, parse_drafter
@@ -32,9 +33,13 @@ class DrafterFolder:
 
     def refusal(self, model: Checkpoint, reason: str) -> SpecjaxError:
         return SpecjaxError(
-            f"{self.files.name} was trained on {self.trained_on}, and does not fit {model.name}: {reason}; "
-            "use that model, or run `specjax train` for this one"
+            f"{self.files.name} was trained on {self.trained_on:.200}, and does not fit {model.name}: "
+            f"{reason}; use that model, or run `specjax train` for this one"
         )
+
+    def digest(self) -> str:
+        """Changes with its weights or its config."""
+        return digest(self.files, ["config.json"], weight_files(self.files))
 
     @functools.cached_property
     def weight_count(self) -> int:
@@ -73,7 +78,7 @@ def load_drafter(
     source: str | Path,
     model: str | Path,
     *,
-    dtype: DTypeLike = "bfloat16",
+    dtype: DTypeLike = "auto",
     backend: str = "auto",
     tensor_parallel: int = 1,
 ) -> Any:
@@ -83,8 +88,12 @@ def load_drafter(
         source: A folder from `specjax train`, or an H-Spec or DFlash drafter in the `speculators` layout.
         model: The one that it was trained on: the target, or for a memory adaptor the draft model, which
             is then loaded with it. Any other is refused.
+        dtype: As for `load_model`. "auto" takes what it gives for `model`, whose KV the drafter shares.
     """
+    check_dtype(dtype)
     folder, checkpoint = open_drafter(source), open_checkpoint(model)
-    options = parse_dtype(dtype), parse_backend(backend, [checkpoint.config]), tensor_parallel
+    folder.check_shape(checkpoint)
+    kernels = parse_backend(backend, [checkpoint.config])
+    options = resolve_dtype(dtype, checkpoint, kernels), kernels, tensor_parallel
     network = folder.read(checkpoint, *options)
     return (read_model(checkpoint, *options), network) if folder.config.method == "memory" else network

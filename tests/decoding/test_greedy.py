@@ -58,7 +58,8 @@ def test_each_row_of_a_ragged_batch_is_the_argmax_of_one_dense_pass(tiny, method
 @pytest.mark.thorough
 def test_in_bfloat16_xla_only_ever_swaps_nearly_tied_tokens(tiny, tiny_folder):
     """Its matmuls round differently at each width, so `plain` and `draft` may each take either of two."""
-    model, prompts = specjax.load_model(tiny_folder(), backend="reference"), [[i, 3] for i in range(32)]
+    model = specjax.load_model(tiny_folder(), dtype="bfloat16", backend="reference")
+    prompts = [[i, 3] for i in range(32)]
     texts = script_for(prompts, outputs(run("draft", Params(model, model), prompts, 62)))
     logits = np.asarray(all_logits(tiny(), texts))[:, 1:-1]
     gaps = logits.max(-1) - np.take_along_axis(logits, texts[:, 2:, None], -1)[..., 0]

@@ -24,7 +24,8 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs th
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_logits_are_the_same_bits_at_any_width_and_batch(tiny_folder, family):
     folder = tiny_folder(family=family, hidden_size=960, head_dim=64, max_position_embeddings=2048)
-    model, ids = specjax.load_model(folder), np.random.default_rng(0).integers(0, 64, (3, 600))
+    model = specjax.load_model(folder, dtype="bfloat16")
+    ids = np.random.default_rng(0).integers(0, 64, (3, 600))
     one_by_one = all_logits(model, ids[:1], chunk=1)
     for batch, chunk in [(1, 5), (3, 4), (3, 200)]:
         np.testing.assert_array_equal(all_logits(model, ids[:batch], chunk=chunk)[:1], one_by_one)

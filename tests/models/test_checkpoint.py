@@ -101,12 +101,6 @@ def test_a_tied_matrix_may_be_stored_as_the_head(tmp_path, keep_embedding):
     np.testing.assert_array_equal(open_weights(tmp_path).read(EMBEDDING), embedding)
 
 
-def test_a_head_of_its_own_is_not_dropped_because_the_config_says_tied(tmp_path):
-    change_tensors(write_checkpoint(tmp_path, tie_word_embeddings=True), {HEAD: np.ones((64, 64), "float32")})
-    with pytest.raises(SpecjaxError, match="set tie_word_embeddings to false"):
-        open_weights(tmp_path)
-
-
 @pytest.mark.parametrize("kept_bytes", [0, 4, 100, -1])
 def test_a_truncated_file_is_named(folder, kept_bytes):
     path = folder / "model.safetensors"

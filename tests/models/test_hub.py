@@ -242,7 +242,12 @@ def test_only_the_indexed_shards_are_downloaded(hub):
         (hub.folder / unwanted).write_text("unwanted")
     open_checkpoint(REPO).open_weights()
     shards = {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}
-    assert set(hub.downloads) == {"config.json", "model.safetensors.index.json", *shards}
+    assert set(hub.downloads) == {
+        "config.json",
+        "tokenizer_config.json",
+        "model.safetensors.index.json",
+        *shards,
+    }
 
 
 @pytest.mark.parametrize("wanted", ["tokenizer.json", "tokenizer.model"])
@@ -285,7 +290,7 @@ def test_a_repository_of_pickles_is_refused_without_downloading_them(hub):
     (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
     with pytest.raises(SpecjaxError, match="not pickle"):
         open_checkpoint(REPO).open_weights()
-    assert set(hub.downloads) == {"config.json"}
+    assert set(hub.downloads) == {"config.json", "tokenizer_config.json"}
 
 
 def test_a_repository_without_a_config_is_refused(hub):

@@ -30,7 +30,7 @@ def test_a_tied_head_is_stored_once(tiny):
     assert sum(leaf.nbytes for leaf in untied) - sum(leaf.nbytes for leaf in tied) == 64 * 64 * 4
 
 
-@pytest.mark.parametrize(("option", "value"), [("dtype", "float16"), ("backend", "metal")])
+@pytest.mark.parametrize(("option", "value"), [("dtype", "float64"), ("backend", "metal")])
 def test_an_unknown_option_is_refused_by_name(tiny_folder, option, value):
     with pytest.raises(specjax.SpecjaxError, match=value):
         specjax.load_model(tiny_folder(), **{option: value})
