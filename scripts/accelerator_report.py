@@ -150,7 +150,6 @@ def midway(plan: Plan, params: specjax.Params, case: Case) -> specjax.State:
         tokens=jnp.broadcast_to(jnp.arange(capacity.context)[None] % 7, state.tokens.shape),
         lengths=state.lengths + context + 1,
         limits=state.limits + capacity.context,
-        horizons=state.horizons + capacity.context,
         cached=state.cached + context,
         sampling=for_rows(Sampling(repetition_penalty=case.repetition_penalty), capacity.batch),
         placement=jax.tree.map(lambda *each: jnp.concatenate(each), *rows),

@@ -95,7 +95,6 @@ def cloned(one: State, params: Params, batch: int, racers: int) -> tuple[list[St
         tokens=tokens.at[:, one.cached[0]].set(np.resize(words, batch)),
         **{name: rows(getattr(one, name)) for name in ("lengths", "prompt_lengths", "cached")},
         limits=rows(one.cached + ANSWER),
-        horizons=rows(one.cached + ANSWER),
         sampling=jax.tree.map(rows, one.sampling),
         kv=None,
     )

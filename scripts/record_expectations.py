@@ -1,7 +1,7 @@
 """Record what Transformers computes in float32, so that the tests can check specjax without PyTorch.
 
     pip install -e '.[record]'
-    python scripts/record_expectations.py [tiny] [smollm2] [text]
+    python scripts/record_expectations.py [tiny] [dynamic_rope] [smollm2] [text]
 
 Each part rewrites its files in tests/expected/. Nothing here imports specjax.
 """
@@ -107,11 +107,7 @@ def record_tiny() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model = load_model(write_checkpoint(folder, **arguments))
             logits[name] = logits_of(model, prompt).numpy()
-            output = (
-                greedy_at_full_length(model, prompt, TINY_NEW_TOKENS)
-                if name.startswith("dynamic")
-                else greedy(model, prompt, TINY_NEW_TOKENS, penalty)
-            )
+            output = greedy(model, prompt, TINY_NEW_TOKENS, penalty)
             cases[name] = {
                 "checkpoint": arguments,
                 "prompt_ids": prompt,
@@ -120,6 +116,18 @@ def record_tiny() -> None:
             }
     save("tiny", cases)
     np.savez_compressed(EXPECTED / "tiny_logits.npz", **logits)
+
+
+def record_dynamic_rope() -> None:
+    """Texts that start past the original length of 32, cross it, end at it and stay within it."""
+    write_checkpoint = runpy.run_path(str(TESTS / "tiny.py"))["write_checkpoint"]
+    text, cases = np.random.RandomState(0).randint(64, size=TINY_PROMPT_LENGTH).tolist(), {}
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(folder, **TINY_CHECKPOINTS["dynamic-rope_parameters"])
+        for name, length in {"past": 40, "across": 24, "up-to": 12, "within": 3}.items():
+            model = load_model(folder)  # A model keeps the base of the longest text that it has seen.
+            cases[name] = {"prompt_ids": text[:length], **greedy(model, text[:length], TINY_NEW_TOKENS)}
+    save("dynamic_rope", cases)
 
 
 def record_smollm2() -> None:
@@ -179,20 +187,9 @@ def greedy(model: Any, prompt: list[int], new_tokens: int, penalty: float = 1.0)
         output_scores=True,
         return_dict_in_generate=True,
     )
-    return continuation(output.sequences[0, len(prompt) :].tolist(), torch.cat(output.scores))
-
-
-def greedy_at_full_length(model: Any, prompt: list[int], new_tokens: int) -> dict[str, Any]:
-    """Every pass is padded to the final length, so that dynamic RoPE keeps one base, as it does in specjax."""
-    ids = prompt + [0] * new_tokens
-    for position in range(len(prompt), len(ids)):
-        ids[position] = int(logits_of(model, ids)[position - 1].argmax())
-    return continuation(ids[len(prompt) :], logits_of(model, ids)[len(prompt) - 1 : -1])
-
-
-def continuation(ids: list[int], scores: torch.Tensor) -> dict[str, Any]:
-    best, second = scores.topk(2).values.T
-    return {"greedy_ids": ids, "smallest_lead": round(float((best - second).min()), 5)}
+    best, second = torch.cat(output.scores).topk(2).values.T
+    lead = round(float((best - second).min()), 5)
+    return {"greedy_ids": output.sequences[0, len(prompt) :].tolist(), "smallest_lead": lead}
 
 
 def save(name: str, cases: dict[str, Any]) -> None:
@@ -205,7 +202,12 @@ def save(name: str, cases: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    recorders = {"tiny": record_tiny, "smollm2": record_smollm2, "text": record_text}
+    recorders = {
+        "tiny": record_tiny,
+        "dynamic_rope": record_dynamic_rope,
+        "smollm2": record_smollm2,
+        "text": record_text,
+    }
     parser = argparse.ArgumentParser(description="Record Transformers' outputs in tests/expected/.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(recorders)} (default: all)")
     parts = parser.parse_args().parts or list(recorders)

@@ -87,8 +87,8 @@ def prefill(
     state = empty_state(decoder, params, capacity)
     rows = jnp.arange(batch)
     tokens = jnp.pad(prompts, ((0, 0), (0, context - width)))
-    horizons = jnp.minimum(lengths + max_tokens, context)
-    state = admit(state, rows, tokens, lengths, horizons, for_rows(sampling, batch), placement)
+    limits = jnp.minimum(lengths + max_tokens, context)
+    state = admit(state, rows, tokens, lengths, limits, for_rows(sampling, batch), placement)
     return lax.while_loop(
         lambda state: (state.cached < state.prompt_lengths).any(),
         lambda state: prefill_chunk(decoder, params, state, rows, chunk)[0],

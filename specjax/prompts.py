@@ -26,7 +26,6 @@ def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
         lengths=zeros,
         prompt_lengths=zeros,
         limits=zeros,
-        horizons=zeros,
         cached=zeros,
         failed=zeros > 0,
         sampling=for_rows(Sampling(), capacity.batch),
@@ -44,7 +43,7 @@ def admit(
     rows: Int[Array, " rows"],
     tokens: Int[Array, "rows context"],
     lengths: Int[Array, " rows"],
-    horizons: Int[Array, " rows"],
+    limits: Int[Array, " rows"],
     sampling: RowSampling,
     placement: Placement,
 ) -> State:
@@ -54,8 +53,7 @@ def admit(
         tokens=state.tokens.at[rows].set(tokens),
         lengths=state.lengths.at[rows].set(lengths),
         prompt_lengths=state.prompt_lengths.at[rows].set(lengths),
-        limits=state.limits.at[rows].set(horizons.clip(max=tokens.shape[1])),
-        horizons=state.horizons.at[rows].set(horizons),
+        limits=state.limits.at[rows].set(limits.clip(max=tokens.shape[1])),
         cached=state.cached.at[rows].set(placement.reused),
         failed=state.failed.at[rows].set(False),
         sampling=jax.tree.map(lambda old, new: old.at[rows].set(new), state.sampling, sampling),
@@ -70,7 +68,7 @@ def prefill_chunk(
     starts = state.cached[rows]
     remaining = state.prompt_lengths[rows] - starts
     counts = remaining.clip(0, width)
-    block = Block(read_tokens(state.tokens[rows], starts, width), starts, counts, state.horizons[rows])
+    block = Block(read_tokens(state.tokens[rows], starts, width), starts, counts, state.prompt_lengths[rows])
     placement = jax.tree.map(lambda whole: whole[rows], state.placement)
     extended, _ = decoder.store.extend(params.target, state.kv, placement, block, decoder.reading(params))
     kv, hidden, queries, features = extended

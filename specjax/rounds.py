@@ -100,7 +100,7 @@ def run_target(
     starts = state.cached + jnp.where(drafting, proposal.counts, 0)
     tokens = read_tokens(state.tokens, starts, proposal.tokens.shape[1] + 1)
     block = Block(
-        tokens, starts, jnp.where(due, proposal.counts + 1, drafting.astype(jnp.int32)), state.horizons
+        tokens, starts, jnp.where(due, proposal.counts + 1, drafting.astype(jnp.int32)), state.prompt_lengths
     )
     view, scoring = decoder.verifier.view(params, state, proposal)
     reading = decoder.reading(params)._replace(view=view)

@@ -44,7 +44,6 @@ class State:
     lengths: Int[Array, " batch"]  # committed tokens, prompt included
     prompt_lengths: Int[Array, " batch"]
     limits: Int[Array, " batch"]  # the length at which a row ends; end-of-sequence lowers it
-    horizons: Int[Array, " batch"]  # the limit as asked for, which no KV budget has cut; it sets dynamic RoPE
     cached: Int[Array, " batch"]  # tokens in `kv`: while decoding, all but the newest
     failed: Bool[Array, " batch"]  # rows that ended because the target's logits gave no distribution
     sampling: RowSampling

@@ -39,7 +39,7 @@ def block_of(state: State, proposal: Proposal) -> tuple[Block, Rows]:
     tokens = jnp.concatenate([read_tokens(state.tokens, state.cached, 1), proposal.tokens], axis=1)
     counts = proposal.counts + 1
     rows = Rows(state.placement.table, state.cached + counts, state.cached, counts)
-    return Block(tokens, state.cached, counts, state.horizons), rows
+    return Block(tokens, state.cached, counts, state.prompt_lengths), rows
 
 
 @jax.jit(donate_argnames="state")

@@ -21,7 +21,7 @@ class Packing:
         self._offsets = (places - firsts[self._rows]).clip(max=width - 1)
         self._slots = (firsts[:, None] + jnp.arange(width)[None]).clip(max=room - 1)
         starts, live = block.starts[self._rows] + self._offsets, (places < ends[-1]).astype(jnp.int32)
-        self.block = Block(self.pack(block.tokens), starts, live, block.horizons[self._rows])
+        self.block = Block(self.pack(block.tokens), starts, live, block.prompt_lengths[self._rows])
 
     def pack(self, x: Shaped[Array, "batch width *rest"]) -> Shaped[Array, "room 1 *rest"]:
         return x if self._slots is None else x[self._rows, self._offsets][:, None]

@@ -60,7 +60,7 @@ def answer(
         lambda state: state.active.any(), lambda state: step(decoder, params, state)[0], state
     )
     text = read_tokens(state.tokens, length - 1, tokens + 1)
-    return state, Block(text, length - 1, jnp.full(1, tokens + 1), state.horizons)
+    return state, Block(text, length - 1, jnp.full(1, tokens + 1), length)
 
 
 @jax.jit(donate_argnames="pools")

@@ -38,7 +38,7 @@ def one_row_a_token(table: Int[Array, "1 table_width"], block: Block) -> tuple[A
     count = block.tokens.shape[1] - 1
     starts, ones = block.starts + 1 + jnp.arange(count), jnp.ones(count, jnp.int32)
     return table.repeat(count, axis=0), Block(
-        block.tokens[0, 1:, None], starts, ones, block.horizons.repeat(count)
+        block.tokens[0, 1:, None], starts, ones, block.prompt_lengths.repeat(count)
     )
 
 

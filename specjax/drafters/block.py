@@ -57,7 +57,9 @@ class OnePassDrafter(Drafter):
         config = self.network(params).config
         # Where no row sees a later one, the rest of the block need not run.
         width = drafts + 1 if all(sight.is_causal for sight in config.sights) else config.block_size
-        anchors = Block(read_tokens(state.tokens, state.cached, 1), state.cached, live * width, state.horizons)
+        anchors = Block(
+            read_tokens(state.tokens, state.cached, 1), state.cached, live * width, state.prompt_lengths
+        )
 
         def on_device(
             target: Model, network: "BlockNetwork", anchors: Block, pools: Any, *context: Any
@@ -72,7 +74,7 @@ class OnePassDrafter(Drafter):
                 return Partial(*map(split.all_heads, own))
 
             angles, on = (
-                network.angles(anchors.starts, width, anchors.horizons),
+                network.angles(anchors.starts, width, anchors.prompt_lengths),
                 Pass(target.backend, anchors.counts > 0),
             )
             return network(on, embed(target, anchors.tokens)[:, 0], seeds, angles, attend)[:, :drafts]
@@ -167,13 +169,13 @@ class BlockDrafter(OnePassDrafter):
                 Pass(backend, kept.live),
                 Rows(table, kept.starts + kept.counts, kept.starts, kept.counts),
             )
-            angles = network.angles(kept.starts, kept.tokens.shape[1], kept.horizons)
+            angles = network.angles(kept.starts, kept.tokens.shape[1], kept.prompt_lengths)
             layers = zip(pools, network.context(on, network.fuse(on, features), angles), strict=True)
             return tuple(
                 write(pool, split.own_kv_heads(k), split.own_kv_heads(v), rows) for pool, (k, v) in layers
             )
 
-        kept = Block(span.tokens, span.starts, span.counts, state.horizons[span.rows])
+        kept = Block(span.tokens, span.starts, span.counts, state.prompt_lengths[span.rows])
         run = split.per_device(on_device, (SHARED, OWN, SHARED, SHARED, SHARED), OWN)
         assert span.features is not None
         table = state.placement.drafter_table[span.rows]

@@ -128,7 +128,7 @@ class ModelDrafter(Drafter):
             state.prompt_lengths[rows] < self.model(params).config.context_length, span.counts, 0
         )
         kv, _, _ = self.extend(
-            params, state, rows, Block(span.tokens, span.starts, counts, state.horizons[rows])
+            params, state, rows, Block(span.tokens, span.starts, counts, state.prompt_lengths[rows])
         )
         return replace(state, drafter=DraftCache(kv, cached.at[rows].set(span.starts + span.counts)))
 
@@ -172,7 +172,9 @@ class ModelDrafter(Drafter):
             passes, state = carry
             row, cached = behind(state).argmax()[None], state.drafter.cached
             starts, counts = cached[row], (state.cached - cached)[row].clip(max=width)
-            block = Block(read_tokens(state.tokens[row], starts, width), starts, counts, state.horizons[row])
+            block = Block(
+                read_tokens(state.tokens[row], starts, width), starts, counts, state.prompt_lengths[row]
+            )
             kv, _, _ = self.extend(params, state, row, block)
             return passes + 1, replace(state, drafter=DraftCache(kv, cached.at[row].add(counts)))
 
@@ -218,7 +220,9 @@ class ModelDrafter(Drafter):
             state, drafts, saved = so_far
             cache, ends = state.drafter, state.lengths + drafts.counts
             counts = jnp.where(unfinished(so_far), (ends - cache.cached).clip(max=width), 0)
-            unseen = Block(read_tokens(state.tokens, cache.cached, width), cache.cached, counts, state.horizons)
+            unseen = Block(
+                read_tokens(state.tokens, cache.cached, width), cache.cached, counts, state.prompt_lengths
+            )
             kv, hidden, queries = self.extend(params, state, rows, unseen, tuple(saved))
             state = replace(state, drafter=DraftCache(kv, cache.cached + counts))
             drafting = (counts > 0) & (state.drafter.cached == ends)

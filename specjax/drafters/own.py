@@ -65,7 +65,9 @@ def draft_once(
 ) -> tuple[State, Drafts, Queries]:
     """One pass of the target over each `drafting` row's newest token."""
     target, starts = params.target, state.cached + drafts.counts
-    block = Block(read_tokens(state.tokens, starts, 1), starts, drafting.astype(jnp.int32), state.horizons)
+    block = Block(
+        read_tokens(state.tokens, starts, 1), starts, drafting.astype(jnp.int32), state.prompt_lengths
+    )
     kv, hidden, queries, _ = paged.extend(target, state.kv, state.placement.table, block, reading)
     logits, keys = unembed(target, hidden, drafting[:, None]), draft_keys(state, state.lengths, drafts.counts)
     drafts = drafts.charged(reading.bytes(target, block))

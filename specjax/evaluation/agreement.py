@@ -18,25 +18,27 @@ def first_difference(plain: Sequence[int], other: Sequence[int]) -> int | None:
     return next((at for at, pair in enumerate(zip(plain, other, strict=False)) if pair[0] != pair[1]), None)
 
 
-def logit_gap(target: Model, before: Sequence[int], horizon: int, plain: int, other: int) -> float:
+def logit_gap(target: Model, before: Sequence[int], prompt_length: int, plain: int, other: int) -> float:
     """By how much the target prefers `plain`'s token, in a dense pass over all that came before."""
     tokens = np.zeros((1, 1 << len(before).bit_length()), np.int32)  # Few sizes, so few programs.
     tokens[0, : len(before)] = before
     logits = np.asarray(
-        next_logits(target, tokens, np.array([len(before)], np.int32), np.array([horizon], np.int32))
+        next_logits(target, tokens, np.array([len(before)], np.int32), np.array([prompt_length], np.int32))
     )
     return float(logits[plain] - logits[other])
 
 
 @jax.jit
 def next_logits(
-    model: Model, tokens: Int[Array, "1 context"], length: Int[Array, "1"], horizon: Int[Array, "1"]
+    model: Model, tokens: Int[Array, "1 context"], length: Int[Array, "1"], prompt_length: Int[Array, "1"]
 ) -> Float[Array, " vocabulary"]:
     width, table = min(model.backend.prefill_chunk, tokens.size), jnp.arange(-(-tokens.size // PAGE_SIZE))[None]
 
     def read(index: Array, carry: tuple[paged.Pools, Array]) -> tuple[paged.Pools, Array]:
         starts = index[None] * width
-        block = Block(read_tokens(tokens, starts, width), starts, (length - starts).clip(max=width), horizon)
+        block = Block(
+            read_tokens(tokens, starts, width), starts, (length - starts).clip(max=width), prompt_length
+        )
         pools, hidden, *_ = paged.extend(model, carry[0], table, block)
         return pools, hidden[:, block.counts - 1]
 

@@ -126,8 +126,7 @@ class Field:
         assert isinstance(engine, Entrant)
         with contextlib.suppress(*FAILURES):  # A streamed context may not fit the device at once.
             prompt = engine.tokenize(request)
-            horizon = min(len(prompt) + request.max_tokens, engine.target.config.context_length)
-            gap = logit_gap(engine.target, prompt + plain[:at], horizon, plain[at], own[at])
+            gap = logit_gap(engine.target, prompt + plain[:at], len(prompt), plain[at], own[at])
         tokens = {"plain": self.decode([plain[at]]), "token": self.decode([own[at]])}
         return {"agrees": False, "difference": {"position": at, **tokens, "logit_gap": gap}}
 

@@ -59,20 +59,20 @@ class YarnScaling:
 
 @dataclass(frozen=True)
 class DynamicScaling:
-    """Dynamic NTK: raises the base for a request that may pass the original context, by how far it may.
+    """Dynamic NTK: raises the base once the text is longer than the original context, by how much it is.
 
-    The base follows the request's horizon, not its current length. Otherwise a token's keys would depend on how
-    many drafts were verified with it, and speculation would change the output.
+    As in Transformers' `generate`, a prompt's tokens take the prompt's length, and a later token the length
+    that it brings the text to. So a token's keys do not depend on how many others share its pass.
     """
 
     factor: float
     original_length: int
 
-    def for_horizons(
-        self, frequencies: Float32[np.ndarray, " pairs"], horizons: Int[Array, " batch"]
-    ) -> Float32[Array, "batch 1 pairs"]:
-        excess = (horizons - self.original_length).astype(jnp.float32)[:, None, None]
-        stretch = 1 + jnp.maximum(excess, 0) * (self.factor / self.original_length)
+    def at_lengths(
+        self, frequencies: Float32[np.ndarray, " pairs"], lengths: Int[Array, "batch width"]
+    ) -> Float32[Array, "batch width pairs"]:
+        excess = (lengths - self.original_length).astype(jnp.float32)[:, :, None]
+        stretch = 1 + product(jnp.maximum(excess, 0), jnp.float32(self.factor / self.original_length))
         # A base of theta * stretch ** (dim / (dim - 2)) keeps the first pair and slows the last by `stretch`.
         powers = np.linspace(0, -1, len(frequencies), dtype=np.float32)[None, None, :]
         return frequencies[None, None, :] * jnp.where(excess > 0, stretch**powers, 1.0)
@@ -102,19 +102,19 @@ class Rope:
 
 
 def rotation(
-    rope: Rope, head_dim: int, positions: Int[Array, "batch width"], horizons: Int[Array, " batch"]
+    rope: Rope, head_dim: int, positions: Int[Array, "batch width"], prompt_lengths: Int[Array, " batch"]
 ) -> tuple[Float32[Array, "batch width pairs"], Float32[Array, "batch width pairs"]]:
     """The cosines and sines for `rotate`, computed once and shared by all layers.
 
-    `horizons` is the length that each row's request may reach. Only dynamic scaling reads it.
+    Only dynamic scaling reads `prompt_lengths`.
     """
     frequencies = rope.frequencies(head_dim)
-    by_row = (
-        rope.scaling.for_horizons(frequencies, horizons)
+    by_token = (
+        rope.scaling.at_lengths(frequencies, jnp.maximum(positions + 1, prompt_lengths[:, None]))
         if isinstance(rope.scaling, DynamicScaling)
         else frequencies[None, None, :]
     )
-    angles = positions.astype(jnp.float32)[:, :, None] * by_row
+    angles = positions.astype(jnp.float32)[:, :, None] * by_token
     return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)
 
 

@@ -28,7 +28,7 @@ class Block(NamedTuple):
     tokens: Int[Array, "batch width"]
     starts: Int[Array, " batch"]
     counts: Int[Array, " batch"]
-    horizons: Int[Array, " batch"]  # the length that the row's request asks to reach
+    prompt_lengths: Int[Array, " batch"]  # of the rows' requests, for dynamic RoPE
 
     @property
     def live(self) -> Live:
@@ -156,7 +156,7 @@ def forward(
     config, split, backend = model.config, model.split, model.backend
     positions, live = block.starts[:, None] + jnp.arange(block.tokens.shape[1])[None], block.live
     angles = computed_once(
-        lambda: rotation(config.rope, config.head_dim, positions, block.horizons), live.any()
+        lambda: rotation(config.rope, config.head_dim, positions, block.prompt_lengths), live.any()
     )
     xs = [embed(model, block.tokens)]
     for index, layer in enumerate(model.layers):

@@ -120,9 +120,11 @@ class BlockNetwork(nnx.Module):
         attending = (layer.self_attn for layer in self.layers if layer.kind == "attention")
         return [attention.keys_and_values(on, fused, angles) for attention in attending]
 
-    def angles(self, starts: Int[Array, " blocks"], width: int, horizons: Int[Array, " blocks"]) -> Angles:
+    def angles(
+        self, starts: Int[Array, " blocks"], width: int, prompt_lengths: Int[Array, " blocks"]
+    ) -> Angles:
         layers = self.config.layers
-        return rotation(layers.rope, layers.head_dim, starts[:, None] + jnp.arange(width)[None], horizons)
+        return rotation(layers.rope, layers.head_dim, starts[:, None] + jnp.arange(width)[None], prompt_lengths)
 
     def __call__(
         self,

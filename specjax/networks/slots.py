@@ -74,7 +74,7 @@ class Adaptor(nnx.Module):
         # A slot takes the position of the token after it.
         positions = places.positions + places.is_slot.astype(jnp.int32) + skipped
         angles = computed_once(
-            lambda: rotation(config.rope, config.head_dim, positions, block.horizons), live.any()
+            lambda: rotation(config.rope, config.head_dim, positions, block.prompt_lengths), live.any()
         )
         slots = jnp.broadcast_to(self.slot_embedding.get_value(), (*live[:, width:].shape, config.hidden_size))
         x = jnp.concatenate([embed(model, block.tokens), slots], axis=1)

@@ -1,15 +1,13 @@
-"""Whole generations past the original length, where each request has a RoPE base of its own."""
+"""Whole generations with dynamic RoPE, whose base rises once the text passes the original length."""
 
-import numpy as np
 import pytest
 
-from specjax import Params
-from tests.expected import TINY
-from tests.helpers import REPETITIVE, all_logits, outputs, run
+from specjax import Engine, Params
+from tests.expected import DYNAMIC_ROPE, TINY
+from tests.helpers import ids, outputs, run, tokens
 
 CASE = TINY["dynamic-rope_parameters"]
-# With 20 new tokens, the limits are 60, 44, the original length of 32, and 23.
-PROMPTS = [CASE.prompt_ids, REPETITIVE * 2, REPETITIVE, [9, 3, 5]]
+PROMPTS, EXPECTED = ([case[key] for case in DYNAMIC_ROPE.values()] for key in ("prompt_ids", "greedy_ids"))
 
 
 @pytest.fixture(scope="module")
@@ -17,26 +15,27 @@ def params(tiny):
     return Params(*(tiny(family="internlm2", **CASE.checkpoint, num_hidden_layers=n) for n in (2, 1)))
 
 
-@pytest.fixture(scope="module")
-def plain(params):
-    return outputs(run("plain", params, PROMPTS, 20))
+@pytest.mark.parametrize("max_tokens", [20, 200])
+def test_the_output_equals_transformers_however_much_room_is_asked_for(params, max_tokens):
+    assert [row[:20] for row in outputs(run("plain", params, PROMPTS, max_tokens))] == EXPECTED
 
 
-def test_the_longest_row_equals_transformers_at_the_base_of_its_limit(plain):
-    assert plain[0] == CASE.greedy_ids
-
-
-def test_shorter_rows_keep_their_own_base(tiny, params, plain):
-    def best(model, row):
-        logits = all_logits(model, np.array([PROMPTS[row] + plain[row]]))
-        return logits[0, -21:-1].argmax(-1).tolist()
-
-    unscaled = tiny(rope_theta=params.target.config.rope.theta)
-    assert best(params.target, 1) == plain[1] != best(unscaled, 1)
-    assert best(unscaled, 2) == plain[2]
-
-
-def test_speculation_does_not_change_the_output(params, plain):
+def test_speculation_does_not_change_the_output(params):
     result = run("draft", params, PROMPTS, 20)
-    assert outputs(result) == plain
+    assert outputs(result) == EXPECTED
     assert 0 < result.accepted[:2].sum() < result.drafted[:2].sum()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("method", ["ngram", "window"])
+def test_an_engine_gives_the_same_at_any_chunk_and_limit(tiny_folder, method):
+    engine = Engine(
+        tiny_folder(**CASE.checkpoint),
+        method=method,
+        dtype="float32",
+        batch_size=2,
+        prefill_chunk=7,
+        prefix_cache=False,
+    )
+    answers = tokens(engine.generate([ids(prompt) for prompt in PROMPTS], max_tokens=10**6))
+    assert [answer[:20] for answer in answers] == EXPECTED

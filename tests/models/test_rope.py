@@ -63,31 +63,33 @@ def test_yarn_lengthens_vectors_by_its_attention_factor():
     np.testing.assert_allclose(np.linalg.norm(rotated(YARN, np.ones(16), [0, 999]), axis=-1), 5, rtol=1e-6)
 
 
-def test_dynamic_scaling_gives_each_row_the_base_of_its_limit():
-    limits, positions = np.array([2049, 5000, 16384]), np.tile([1, 100, 2000], (3, 1))
-    bases = 10000.0 * (2.5 * limits / 2048 - 1.5) ** (128 / 126)
-    angles = positions[:, :, None] * bases[:, None, None] ** (-np.arange(0, 128, 2) / 128)
-    cos, sin = jitted_rotation(DYNAMIC, 128, positions, limits)
+def test_dynamic_scaling_takes_the_prompts_length_and_then_each_tokens_own():
+    prompts, positions = np.array([9, 5000, 16384]), np.tile([1, 2048, 6000], (3, 1))
+    lengths = np.array([[2048, 2049, 6001], [5000, 5000, 6001], [16384] * 3])
+    bases = 10000.0 * (2.5 * lengths / 2048 - 1.5) ** (128 / 126)
+    angles = positions[:, :, None] * bases[:, :, None] ** (-np.arange(0, 128, 2) / 128)
+    cos, sin = jitted_rotation(DYNAMIC, 128, positions, prompts)
     errors = np.abs(np.asarray(cos) + 1j * np.asarray(sin) - np.exp(1j * angles))
     assert (errors < 1e-6 * angles + 1e-7).all()
 
 
 def test_dynamic_scaling_changes_no_bit_up_to_the_original_length():
-    limits, positions = np.array([0, 1, 2048, 2049]), np.tile(np.arange(2048), (4, 1))
-    ours, plain = (np.array(jitted_rotation(rope, 128, positions, limits)) for rope in (DYNAMIC, PLAIN))
+    prompts, positions = np.array([0, 1, 2048, 2049]), np.tile(np.arange(2048), (4, 1))
+    ours, plain = (np.array(jitted_rotation(rope, 128, positions, prompts)) for rope in (DYNAMIC, PLAIN))
     assert (ours == plain).all(axis=(0, 2, 3)).tolist() == [True, True, True, False]
 
 
+@pytest.mark.rounding
 def test_a_dynamic_rotation_has_the_same_bits_in_any_batch_and_width():
-    limits, positions = np.arange(15001, 16384, 200), np.tile(np.arange(14000, 14009), (7, 1))
-    together = np.array(jitted_rotation(DYNAMIC, 128, positions, limits))
+    prompts, positions = np.arange(13401, 14784, 200), np.tile(np.arange(14000, 14009), (7, 1))
+    together = np.array(jitted_rotation(DYNAMIC, 128, positions, prompts))
     for row in range(7):
-        alone = jitted_rotation(DYNAMIC, 128, positions[[row], -1:], limits[[row]])
+        alone = jitted_rotation(DYNAMIC, 128, positions[[row], -1:], prompts[[row]])
         np.testing.assert_array_equal(alone, together[:, [row], -1:])
 
 
 @pytest.mark.parametrize("rope", [PLAIN, LINEAR, LLAMA3, YARN])
-def test_other_scalings_do_not_read_the_limits(rope):
+def test_other_scalings_do_not_read_the_prompts_length(rope):
     positions = np.array([[5, 4000]])
     np.testing.assert_array_equal(
         rotation(rope, 8, positions, None), rotation(rope, 8, positions, np.array([8192]))

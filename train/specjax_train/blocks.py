@@ -49,7 +49,7 @@ def teach(network: BlockNetwork, target: Model, batch: Batch) -> Lesson:
     assert features is not None
     on = Pass(Differentiable(), block.live)
     if config.kv_layers is None:
-        angles = network.angles(block.starts, length, block.horizons)
+        angles = network.angles(block.starts, length, block.prompt_lengths)
         own = network.context(on, network.fuse(on, features), angles)
         context = [jnp.concatenate(pair, axis=-1).swapaxes(1, 2).astype(target.dtype) for pair in own]
     else:
