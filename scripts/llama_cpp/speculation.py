@@ -33,7 +33,7 @@ def spec_bench(peer: Peer, questions: Path, per_group: int, output: int = 128) -
     plain, auto = ready(target, method="plain"), ready(target, draft_model=SMALL)
 
     def theirs(kind: str, flags: str, prompt: str, output: int) -> float:
-        text = target.tokenizer._chat_template.render([{"role": "user", "content": prompt}])
+        text = target.tokenizer.chat_template.render([{"role": "user", "content": prompt}])
         return peer.speculate(LARGE, peer.quantized(SMALL, kind), flags, text, output)
 
     def best(candidates: Sequence[tuple[str, str]]) -> tuple[str, str]:

@@ -66,7 +66,7 @@ class ChatTemplate:
         return before if after.startswith(" ") or is_blank(last["content"]) else before.rstrip()
 
     def _run(self, messages: Sequence[Message], *, add_generation_prompt: bool = False) -> str:
-        template = self._compiled
+        template = self.compiled
         try:
             if any("tool_calls" in message for message in messages) and self._tool_calls == "ignored":
                 messages = [with_calls_in_content(message) for message in messages]
@@ -85,7 +85,7 @@ class ChatTemplate:
     @cached_property
     def _tool_calls(self) -> Literal["objects", "text", "ignored"]:
         """What the template does with a past call and its arguments, found by giving it one."""
-        template, name = self._compiled, "probed_function"
+        template, name = self.compiled, "probed_function"
 
         def shows(arguments: object) -> bool | None:
             # Mistral's templates demand an id of nine characters.
@@ -104,7 +104,7 @@ class ChatTemplate:
         return "objects" if shown else "ignored"
 
     @cached_property
-    def _compiled(self) -> jinja2.Template:
+    def compiled(self) -> jinja2.Template:
         """Compiled on first use, so that a missing or broken template does not get in a raw prompt's way."""
         if not self.source:
             raise SpecjaxError(f"{self.model_name} has no chat template; pass the prompt as it is with --raw.")

@@ -27,7 +27,7 @@ class Tokenizer:
     def __init__(self, name: str, backend: tokenizers.Tokenizer, chat_template: ChatTemplate) -> None:
         self.name = name
         self._backend = backend
-        self._chat_template = chat_template
+        self.chat_template = chat_template
         self._spelling = Spelling(backend)
         # A tokenizer saved from training may also add EOS, after which the model would begin a new text.
         probe = backend.encode("a")
@@ -43,8 +43,8 @@ class Tokenizer:
 
         Only the template makes control tokens. Where a message spells one, that stays text.
         """
-        chat = self._chat_template.prepare(messages)
-        return self._chat_ids(chat, "generation_prompt", self._chat_template.render(chat))
+        chat = self.chat_template.prepare(messages)
+        return self._chat_ids(chat, "generation_prompt", self.chat_template.render(chat))
 
     def encode_within(
         self, prompt: str | Messages, limit: int, ending: Ending = "generation_prompt"
@@ -54,8 +54,8 @@ class Tokenizer:
             return None if overflow(self._backend, prompt, limit) else self.encode(prompt)
         if isinstance(prompt, list | tuple) and len(prompt) > max(limit, _FEW_MESSAGES):
             return None
-        chat = self._chat_template.prepare(prompt)
-        text = self._chat_template.render(chat, ending)
+        chat = self.chat_template.prepare(prompt)
+        text = self.chat_template.render(chat, ending)
         return None if overflow(self._backend, text, limit) else self._chat_ids(chat, ending, text)
 
     def encode_answered(self, messages: Messages, limit: int) -> tuple[list[int], int] | None:
@@ -65,8 +65,8 @@ class Tokenizer:
         """
         if (prompt := self.encode_within(messages[:-1], limit)) is None:
             return None
-        chat = self._chat_template.prepare(messages)
-        text = self._chat_template.render(chat, "closed")
+        chat = self.chat_template.prepare(messages)
+        text = self.chat_template.render(chat, "closed")
         ids = self._chat_ids(chat, "closed", text, end=overflow(self._backend, text, limit))
         start = _shared_length(ids, prompt)
         if start < len(prompt) - 1:  # Some templates render the earlier turns differently once one follows.
@@ -86,7 +86,7 @@ class Tokenizer:
 
     @cached_property
     def _control(self) -> ControlTokens:
-        template = self._chat_template
+        template = self.chat_template
         return ControlTokens(
             self._backend, " ".join([template.source or "", *template.special_tokens.values()])
         )
@@ -94,7 +94,7 @@ class Tokenizer:
     def _chat_ids(self, chat: list[Message], ending: Ending, text: str, end: int | None = None) -> list[int]:
         """`text` is the rendered chat. It has the template's BOS, so none is added."""
         return self._control.encode(
-            chat, text[:end], lambda each: self._chat_template.render(each, ending)[:end]
+            chat, text[:end], lambda each: self.chat_template.render(each, ending)[:end]
         )
 
 
