@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
-
 from specjax.attention.sparse import SparseVerifier
 from specjax.calibration.results import Calibration, Retrieval
 from specjax.costs import Costs
@@ -61,9 +59,6 @@ class Preset:
             raise SpecjaxError(
                 f"method {self.name!r} reads the whole cache in place on the device; set offload=never"
             )
-        # Only the CPU has an int8 kernel of ours, and float32 is asked for to rule out rounding.
-        if self.is_automatic and jax.default_backend() == "cpu" and settings.dtype == "bfloat16":
-            settings = replace(settings, int8=settings.int8 or "drafter")
         return settings if "page_size" in given else replace(settings, page_size=decoder.page_size)
 
 

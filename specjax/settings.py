@@ -25,7 +25,7 @@ class Settings:
     synchronized: bool = False
     self_draft: str = choice("auto", "auto", "always", "never")
     calibration: str | None = None
-    dtype: str = "bfloat16"
+    dtype: str = choice("auto", "auto", "bfloat16", "float16", "float32")
     int8: str | None = choice(None, "none", "drafter", "all")
     backend: str = choice("auto", "auto", *BACKENDS)
     tensor_parallel: int = option(1, 1)

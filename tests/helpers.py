@@ -1,8 +1,10 @@
 import random
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 import specjax
 from specjax.calibration.results import Calibration, Retrieval
@@ -22,6 +24,7 @@ TRAINED = {
     "dflash": specjax.BlockDrafter(),
     "memory": specjax.MemoryDrafter(),
 }
+SMALL_PAGES = {"dtype": "float32", "page_size": 4, "prefill_chunk": 8}
 REPETITIVE = [1, 2, 3, 4, 5, 1, 2, 3, 4, 5, 1, 2]
 
 generate = jax.jit(specjax.generate, static_argnames="max_tokens")
@@ -133,6 +136,15 @@ def sparse_settings(folder):
         Calibration(costs=specjax.Costs(), retrieval=heads, refresh_layer=0).to_json()
     )
     return {"calibration": folder / "heads.json", "kv_budget": 24, "draft_length": 2, "batch_size": 2}
+
+
+def damaged_checkpoint(source, folder, name, where, value=np.nan):
+    """A copy of `source`, with `value` in a part of one tensor."""
+    file = shutil.copytree(source, folder / "damaged") / "model.safetensors"
+    tensors = load_file(file)
+    tensors[name][where] = value
+    save_file(tensors, file)
+    return file.parent
 
 
 def all_free(engine):

@@ -1,5 +1,6 @@
 """`specjax generate`."""
 
+import contextlib
 import functools
 import sys
 import time
@@ -16,7 +17,7 @@ from specjax.cli.rows import Row, context_for, read_requests, tokenized
 from specjax.engine import Engine, Request
 from specjax.engine.engine import streams_history
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError
+from specjax.errors import NonFiniteLogits, SpecjaxError
 from specjax.files import read_text
 from specjax.progress import stderr_console
 
@@ -35,7 +36,9 @@ def generate(
     drafter: shared.DrafterFlag = None,
     draft_length: shared.DraftLengthFlag = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens to generate (default 256).")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 (default) is greedy.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="0 is greedy. Default: 0, or 1 with a filter.")
+    ] = None,
     top_k: Annotated[int | None, typer.Option(help="Keep the K likeliest tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Keep the likeliest tokens up to this mass.")] = None,
     min_p: Annotated[float | None, typer.Option(help="Drop tokens under this share of the top one.")] = None,
@@ -47,7 +50,7 @@ def generate(
     kv_budget: shared.KvBudgetFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
 ) -> None:
-    """Generate text for a prompt, or for each row of a JSONL file."""
+    """Generate text for a prompt, or for each row of a data file."""
     flags = {key: value for key, value in locals().items() if key in shared.KEYS and value is not False}
     options = shared.gather(config, assignments, flags)
     shared.check_method(options, kv_budget)
@@ -58,27 +61,31 @@ def generate(
     small = target if options.draft_model == options.model else options.draft_model
     make_engine = functools.partial(Engine, target, draft_model=small, drafter=options.drafter, **settings)
     engine = make_engine()
+    if input_file is None and isinstance(request := rows[0].request, Request):
+        engine.tokenize(request)  # A lone bad prompt is an error of the command, and spares the download.
     if streams_history(engine) and "max_context" not in settings:  # It decides how the KV budget is split.
         engine = make_engine(max_context=context_for(rows, target))
     rows = [tokenized(row, engine) for row in rows]
     if input_file is None and isinstance(rows[0].request, SpecjaxError):
         raise rows[0].request
-    run(engine, rows, as_json)
-    if any(isinstance(row.request, SpecjaxError) for row in rows):
+    if run(engine, rows, as_json, is_batch=input_file is not None) < len(rows):
         raise typer.Exit(1)
 
 
-def collect_rows(prompt: str | None, input_file: Path | None, defaults: dict[str, Any]) -> list[Row]:
+def collect_rows(prompt: str | None, input_file: str | None, defaults: dict[str, Any]) -> list[Row]:
     if input_file is not None and prompt is None:
         return read_requests(input_file, defaults)
     if input_file is not None or prompt is None:
         raise SpecjaxError("give exactly one of a prompt, - for standard input, and --input FILE")
     if prompt == "-":
-        prompt = read_text(Path("-")).removesuffix("\n")
+        prompt = read_text(Path("-"))
+        if not defaults.get("raw"):  # In a chat, the newline that ends a file is no part of the message.
+            prompt = prompt.removesuffix("\n")
     return [Row("0", "the prompt", Request(prompt, **defaults))]
 
 
-def run(engine: Engine, rows: Sequence[Row], as_json: bool) -> None:
+def run(engine: Engine, rows: Sequence[Row], as_json: bool, is_batch: bool) -> int:
+    """It returns how many rows were answered."""
     good = {index: row.request for index, row in enumerate(rows) if isinstance(row.request, Request)}
     indices, console, completions = list(good), stderr_console(), []
     if good:
@@ -91,10 +98,13 @@ def run(engine: Engine, rows: Sequence[Row], as_json: bool) -> None:
     start = time.perf_counter()
     with Progress(*columns, console=console, disable=hidden, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("Generating", total=len(good))
-        for update in engine.stream(good.values()):
-            output.add(indices[update.index], update.text, update.completion)
-            if update.completion:
-                completions.append(update.completion)
-                bar.advance(task)
+        with contextlib.suppress(*[NonFiniteLogits] * is_batch):  # Each such row has been reported.
+            for update in engine.stream(good.values()):
+                if is_batch or not update.error:
+                    output.add(indices[update.index], update.text, update.completion or update.error)
+                if update.completion:
+                    completions.append(update.completion)
+                    bar.advance(task)
     if completions:
         console.print(summary(completions, time.perf_counter() - start))
+    return len(completions)

@@ -15,7 +15,7 @@ import typer
 import yaml
 
 from specjax.engine.request import PROMPT_FIELDS, Request
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.fields import check_keys, scalar_types
 from specjax.files import parse, read_text
 from specjax.hosts import join_hosts
@@ -24,6 +24,7 @@ from specjax.presets import PRESETS, choose_preset
 from specjax.settings import Settings
 
 CONFIG_VERSION = 1
+LONGEST_CONFIG = 1 << 21  # characters
 DEFAULT_BATCH = 8
 REQUEST_KEYS = {name: kind for name, kind in scalar_types(Request).items() if name not in PROMPT_FIELDS}
 SETTING_KEYS = scalar_types(Settings)
@@ -51,9 +52,14 @@ MethodsFlag = Annotated[
 ]
 DraftLengthFlag = Annotated[int | None, typer.Option(metavar="K", help="Fixes the drafts a round.")]
 KvBudgetFlag = Annotated[int | None, typer.Option(metavar="TOKENS", help="Tokens that a sparse method reads.")]
-DtypeFlag = Annotated[str | None, typer.Option(help="bfloat16 (default) or float32.")]
+DtypeFlag = Annotated[
+    str | None, typer.Option(help="auto (default: the checkpoint's), bfloat16, float16 or float32.")
+]
 TensorParallelFlag = Annotated[int | None, typer.Option(metavar="N", help="Devices to split the models over.")]
-InputFlag = Annotated[Path | None, typer.Option("--input", metavar="FILE", help="JSONL, one request a line.")]
+InputFlag = Annotated[
+    str | None,
+    typer.Option("--input", metavar="PATH", help="Rows of prompts: a file, a folder, hf://datasets/..., or -."),
+]
 ConfigFlag = Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="Settings and defaults.")]
 SetFlag = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any config key.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object a row.")]
@@ -78,7 +84,7 @@ def assigned(assignments: Sequence[str], keys: Keys) -> dict[str, Any]:
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:
-            raise SpecjaxError(f"expected KEY=VALUE, not {assignment!r}")
+            raise SpecjaxError(f"expected KEY=VALUE, not {quoted(assignment)}")
         values |= typed({key.strip(): parse_assigned(text)}, keys)
     return values
 
@@ -141,23 +147,41 @@ class TextLoader(yaml.BaseLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
         if len(mapping) < len(node.value):
-            raise yaml.YAMLError(f"{statistics.mode(key.value for key, _ in node.value)!r} is given twice")
+            raise yaml.YAMLError(
+                f"{quoted(statistics.mode(key.value for key, _ in node.value))} is given twice"
+            )
         return mapping
 
 
 def read_config(path: Path, keys: Keys) -> dict[str, Any]:
+    if len(text := read_text(path)) > LONGEST_CONFIG:
+        raise SpecjaxError(f"{path} has over {LONGEST_CONFIG:,} characters, so it is no config; check the path")
     try:
-        values = yaml.load(read_text(path), TextLoader) or {}
+        values = yaml.load(text, TextLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
         raise SpecjaxError(f"{path} is not valid YAML: {error}; correct it") from error
     try:
         if not isinstance(values, dict):
             raise SpecjaxError("expected lines of `key: value`")
-        if (version := values.pop("version", str(CONFIG_VERSION))) != str(CONFIG_VERSION):
-            raise SpecjaxError(f"this specjax reads config version {CONFIG_VERSION}, not {version}; upgrade it")
+        for key, value in values.items():
+            require_flat(key, value)
+        if (
+            convert("version", version := values.pop("version", None) or str(CONFIG_VERSION), float)
+            != CONFIG_VERSION
+        ):
+            raise SpecjaxError(
+                f"this specjax reads config version {CONFIG_VERSION}, not {quoted(version)}; upgrade it"
+            )
         return typed(values, keys)
     except SpecjaxError as error:
         raise SpecjaxError(f"{path}: {error}") from error
+
+
+def require_flat(key: str, value: Any) -> None:
+    """YAML's aliases can nest a few hundred bytes into gigabytes, which nothing may then spell out."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if any(isinstance(each, list | dict) for each in items):
+        raise SpecjaxError(f"{quoted(key)} holds a list or a mapping inside another, which no key takes")
 
 
 def parse_assigned(text: str) -> Any:
@@ -184,6 +208,6 @@ def convert(key: str, value: Any, kind: type | None) -> Any:
     if key.endswith("_bytes") and (size := SIZE.fullmatch(value)):
         return int(Decimal(size[1]) * (1024 if size[3] else 1000) ** " kMGT".index(size[2] or " "))
     try:
-        return value if kind is None else kind(value)
+        return value if kind is None else kind(value.removesuffix(".0") if kind is int else value)
     except ValueError:
         return value

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,11 +12,18 @@ from typing import Any
 from specjax.cli.rows import Row
 from specjax.engine import Completion
 from specjax.engine.results import accepted_length
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, one_line, printable
+
+# Legal in JSON, but a terminal obeys the first of them, and many readers end a line at others.
+UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
 def write(text: str) -> None:
-    """Always UTF-8, whatever the locale. A lone surrogate in an id comes out as its JSON escape."""
+    """Always UTF-8, whatever the locale. A lone surrogate in an id comes out as its JSON escape.
+
+    A terminal is shown control characters as text, and a pipe gets them unchanged.
+    """
+    text = printable(text) if sys.stdout.isatty() else text
     try:
         sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
         sys.stdout.buffer.flush()
@@ -26,9 +34,7 @@ def write(text: str) -> None:
 
 def write_json(record: dict[str, Any]) -> None:
     line = json.dumps(record, ensure_ascii=False)
-    for separator in "\x85\u2028\u2029":  # Legal in JSON, but many readers end a line there.
-        line = line.replace(separator, f"\\u{ord(separator):04x}")
-    write(line + "\n")
+    write(UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
 
 
 def to_record(completion: Completion) -> dict[str, Any]:
@@ -48,37 +54,38 @@ class OrderedOutput:
     def __init__(self, rows: Sequence[Row], as_json: bool) -> None:
         self._rows, self._as_json = rows, as_json
         self._text: dict[int, str] = {}
-        self._completions: dict[int, Completion] = {}
+        self._ends: dict[int, Completion | SpecjaxError] = {
+            index: row.request for index, row in enumerate(rows) if isinstance(row.request, SpecjaxError)
+        }
         self._next = 0
         self._drain()
 
-    def add(self, index: int, text: str, completion: Completion | None) -> None:
+    def add(self, index: int, text: str, end: Completion | SpecjaxError | None) -> None:
         if not self._as_json:
             self._text[index] = self._text.get(index, "") + text
-        if completion:
-            self._completions[index] = completion
+        if end:
+            self._ends[index] = end
         self._drain()
 
     def _drain(self) -> None:
         while self._next < len(self._rows):
             row = self._rows[self._next]
             write(self._text.pop(self._next, ""))
-            if isinstance(row.request, SpecjaxError):
-                self._report(row, f"{row.place}: {row.request}")
-            elif completion := self._completions.pop(self._next, None):
-                if self._as_json:
-                    write_json({"id": row.id, **to_record(completion)})
-                else:
-                    write("\n")
-            else:
+            if (end := self._ends.pop(self._next, None)) is None:
                 return
+            if not (self._as_json or isinstance(row.request, SpecjaxError)):
+                write("\n")
+            if isinstance(end, SpecjaxError):
+                self._report(row, f"{row.place}: {end}")
+            elif self._as_json:
+                write_json({"id": row.id, **to_record(end)})
             self._next += 1
 
     def _report(self, row: Row, error: str) -> None:
         if self._as_json:
             write_json({"id": row.id, "error": error})
         else:
-            print(f"specjax: {error}", file=sys.stderr)
+            print(f"specjax: {one_line(error)}", file=sys.stderr)
 
 
 def summary(completions: Sequence[Completion], seconds: float) -> str:

@@ -1,37 +1,45 @@
 """Text in, text out."""
 
+import functools
+import os
 import queue
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, overload
+from typing import Any, overload
 
 from specjax.calibration.results import Calibration, read_calibration
 from specjax.engine.job import Deliver, Job
-from specjax.engine.plan import make_plan
+from specjax.engine.plan import Plan, plan_here, too_long
+from specjax.engine.prompts import (
+    Prompt,
+    as_request,
+    as_requests,
+    for_each_prompt,
+    is_one_prompt,
+    naming_prompt,
+)
 from specjax.engine.request import Request, encode
 from specjax.engine.results import Completion, Stats, Update
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
-from specjax.engine.sizing import measure_budget
 from specjax.engine.source import Source, as_source, load_sources, make_calibrator
-from specjax.errors import SpecjaxError, TooLong
+from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
 from specjax.networks.folder import open_drafter
-from specjax.presets import choose_preset
+from specjax.presets import UNMEASURED, choose_preset
+from specjax.progress import stderr_console
 from specjax.settings import Settings
 from specjax.state import Params
 from specjax.text.stream import TextStream
 from specjax.text.tokenizer import check_same_tokens
 
-Prompt: TypeAlias = str | Request
-
 
 class Engine:
     """Generates for any number of requests, `batch_size` at a time. Threads may share one engine.
 
-    Construction reads only configs and tokenizers. Weights load at `warm_up`, or with the first request.
+    Construction reads only configs and tokenizers and does not start JAX, so a process may still fork.
+    Weights load at `warm_up`, or with the first request.
 
     Args:
         model: The target's hub id or folder.
@@ -48,6 +56,12 @@ class Engine:
         drafter: str | Path | None = None,
         **settings: Any,
     ) -> None:
+        for argument, name in {"model": model, "draft_model": draft_model, "drafter": drafter}.items():
+            if not isinstance(name, str | os.PathLike | Source) and (name is not None or argument == "model"):
+                raise SpecjaxError(
+                    f"{argument} must be a folder or a hub id, not a {type(name).__name__}; "
+                    "`specjax.generate` takes loaded models and drafters"
+                )
         check_keys(settings, scalar_types(Settings), "setting")
         if isinstance(settings.get("calibration"), Path):
             settings["calibration"] = str(settings["calibration"])
@@ -74,10 +88,9 @@ class Engine:
         if (self._settings.max_context or 0) > context:
             raise SpecjaxError(f"max_context is past the model's context; set it to {context} or less")
 
-        context = self._settings.max_context or context
-        budget = measure_budget(self._settings, self._sources, context, self._drafter)
-        self._plan = make_plan(self._preset, self._settings, budget, context)
-        self._plan.decoder.watched_layers(self._target.config)  # It refuses a layer that is not there.
+        self._context = self._settings.max_context or context  # Memory may hold less.
+        # It refuses a layer that is not there.
+        self._preset.build(self._settings, UNMEASURED).watched_layers(self._target.config)
         self._scheduler: Scheduler | None = None
         self._unreported_compile_seconds = 0.0
         self._starting = threading.Lock()
@@ -88,19 +101,9 @@ class Engine:
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that the model would be given. Raises `SpecjaxError` if the request cannot run."""
-        context, vocabulary = self._plan.capacity.context, self._target.config.vocab_size
         request = as_request(prompt)
-        ids = encode(request, self._target.tokenizer, vocabulary, context)
-        if ids is None or len(ids) >= context:
-            count, remedy = f"over {2 * context}" if ids is None else len(ids), "shorten it"
-            if context < self._target.config.context_length:
-                remedy += ", or raise max_context or the KV budget if memory allows"
-                resident = self._plan.settings.offload == "never"
-                remedy += ", or set offload=auto" if resident else ", or lower offload_tail or prefill_chunk"
-            raise TooLong(
-                f"the prompt has {count} tokens, but the context holds {context}, answer included; {remedy}"
-            )
-        self._plan.require_host_memory(min(len(ids) + request.max_tokens, context))
+        ids = self._encode(request)
+        self._plan.require_room(len(ids), request.max_tokens)
         return ids
 
     @overload
@@ -108,30 +111,56 @@ class Engine:
     @overload
     def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]: ...
     def generate(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> Completion | list[Completion]:
-        """One prompt's completion, or a list in order for many. `options` set `Request` fields."""
+        """One prompt's completion, or a list in order for many. `options` set `Request` fields.
+
+        A prompt is text, a `Request`, or a chat: one message, or a list of them.
+        """
         done = {
             update.index: update.completion for update in self.stream(prompts, **options) if update.completion
         }
-        return done[0] if isinstance(prompts, Prompt) else [done[index] for index in range(len(done))]
+        return done[0] if is_one_prompt(prompts) else [done[index] for index in range(len(done))]
 
     def stream(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> Iterator[Update]:
-        """Yields text as it is made. Every request is checked first. Closing the iterator cancels the rest."""
-        if not isinstance(prompts, Iterable) or isinstance(prompts, str):
-            prompts = [prompts]
-        requests = [as_request(prompt, **options) for prompt in prompts]
-        return self._run([(request, self.tokenize(request)) for request in requests]) if requests else iter(())
+        """Yields text as it is made. Every request is checked first. Closing the iterator cancels the rest.
+
+        A request that fails gets an update with the `error`, which is raised once the others have ended.
+        """
+        if not (requests := as_requests(prompts, **options)):
+            return iter(())
+        tokenized = for_each_prompt(lambda request: (request, self._encode(request)), requests)
+        plan = self._plan
+        for_each_prompt(lambda each: plan.require_room(len(each[1]), each[0].max_tokens), tokenized)
+        return self._run(tokenized)
+
+    def _encode(self, request: Request) -> list[int]:
+        """What can be checked without the plan, for which the weights may have to be downloaded."""
+        context, config = self._context, self._target.config
+        ids = encode(request, self._target.tokenizer, config.vocab_size, context)
+        if ids is None or len(ids) >= context:
+            count = f"at least {context}" if ids is None else len(ids)
+            raise too_long(count, context, "raise max_context" * (context < config.context_length))
+        return ids
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return plan_here(self._preset, self._settings, self._sources, self._drafter, self._context)
 
     def _start(self) -> Scheduler:
         with self._starting:
             if self._scheduler is None:
-                params = load_sources(self._sources, self._settings, self._drafter)
+                if (context := self._plan.capacity.context) < self._context:
+                    stderr_console().print(
+                        f"specjax: the KV budget limits a request to {context:,} tokens of {self._context:,}, "
+                        f"answer included; {self._plan.remedy_for_context}"
+                    )
+                params = load_sources(self._sources, self._plan.settings, self._drafter)
                 plan = self._plan.calibrated(self._calibration(params))
                 chunk = self._settings.prefill_chunk or params.target.backend.prefill_chunk
                 chunk = min(chunk, plan.capacity.widest)
                 runner = Runner(plan.decoder, params, plan.capacity, min(chunk, plan.capacity.context))
                 prefixes = plan.prefixes([source.config for source in self._sources])
-                self._scheduler = Scheduler(runner, plan.allocator(), plan.controller(), prefixes)
                 self._unreported_compile_seconds = runner.compile_seconds
+                self._scheduler = Scheduler(runner, plan.allocator(), plan.controller(), prefixes)
             return self._scheduler
 
     def _calibration(self, params: Params) -> Calibration:
@@ -173,14 +202,18 @@ class Engine:
         self._unreported_compile_seconds = 0.0
         try:
             scheduler.waiting.extend(jobs)
-            unfinished = len(jobs)
+            unfinished, errors = len(jobs), list[SpecjaxError]()
             while unfinished:
                 if (update := scheduler.next_update(outbox)) is None:
                     raise RuntimeError(
                         "the batch was interrupted while another caller drove it; send the request again"
                     )
-                unfinished -= update.completion is not None
+                unfinished -= bool(update.completion or update.error)
+                if update.error:
+                    errors.append(naming_prompt(update.error, update.index, len(jobs)))
                 yield update
+            if errors:  # Only now, so that the others are not lost.
+                raise errors[0]
         finally:
             for job in jobs:
                 job.abort()
@@ -188,10 +221,3 @@ class Engine:
 
 def streams_history(engine: Engine) -> bool:
     return not engine._plan.decoder.store.is_resident
-
-
-def as_request(prompt: Prompt, **options: Any) -> Request:
-    check_keys(options, scalar_types(Request), "option")
-    if isinstance(prompt, dict):
-        raise SpecjaxError("a prompt is text or a Request; pass a chat as Request(messages=[...])")
-    return replace(prompt, **options) if isinstance(prompt, Request) else Request(prompt, **options)

@@ -10,6 +10,8 @@ import numpy as np
 from specjax.engine.account import Account
 from specjax.engine.request import Request
 from specjax.engine.results import Completion, Logprob, Stats, Update
+from specjax.errors import NonFiniteLogits
+from specjax.generation import NOT_FINITE
 from specjax.sampling import RowSampling, Sampling, for_rows
 from specjax.state import Info
 from specjax.text.stream import TextStream
@@ -66,6 +68,11 @@ class Job:
         if not self.finished:
             self.finished = True
             self._deliver(None)
+
+    def fail(self) -> None:
+        """The target's logits were not finite, so the device has ended the row."""
+        self._deliver(Update(index=self.index, text="", error=NonFiniteLogits(NOT_FINITE)))
+        self.finished = True
 
     def skip_prefill(self, count: int) -> None:
         self.prefilled, self.stats = count, replace(self.stats, cached_tokens=count)
@@ -125,8 +132,15 @@ class Job:
         completion = None
         if self._stopped or len(self.prompt) + len(self.output) >= self.limit:
             text += self._text.flush()
+            is_cut = not self._stopped and len(self.output) < self.request.max_tokens
+            notes = [
+                self.stats.note,
+                f"the answer was cut where the context of {self.limit} tokens ends" * is_cut,
+            ]
             self.stats = replace(
-                self.stats, choice=self._account.explain(self.stats) if self._account else None
+                self.stats,
+                choice=self._account.explain(self.stats) if self._account else None,
+                note="; ".join(filter(None, notes)) or None,
             )
             completion = Completion(
                 text=self._text.text,

@@ -12,12 +12,14 @@ from specjax.decoder import Decoder
 from specjax.engine.account import Account
 from specjax.engine.control import STEADY_WIDTH, Controller
 from specjax.engine.prefixes import Prefixes
-from specjax.engine.sizing import Budget, plan_memory
-from specjax.errors import SpecjaxError
+from specjax.engine.sizing import Budget, measure_budget, plan_memory
+from specjax.engine.source import Source, common_backend, with_dtype
+from specjax.errors import SpecjaxError, TooLong
 from specjax.kv.allocator import Allocator
 from specjax.kv.placement import Capacity, Claim
 from specjax.memory import link_speed
 from specjax.models.config import ModelConfig
+from specjax.networks.folder import DrafterFolder
 from specjax.presets import UNMEASURED, Preset
 from specjax.settings import Settings
 
@@ -71,6 +73,16 @@ class Plan:
     def _claims(self) -> Callable[[int], list[Claim]]:
         return self.allocator().claims
 
+    @property
+    def remedy_for_context(self) -> str:
+        """For a context that the KV budget has shortened."""
+        streaming = (
+            "set offload=auto" if self.decoder.store.is_resident else "lower offload_tail or prefill_chunk"
+        )
+        return "raise the KV budget if memory allows" + f", or {streaming}" * (
+            not self.decoder.needs_resident_kv
+        )
+
     def advice(self, limit: int) -> str | None:
         """For a request that has to stream only because the budget was split for longer ones."""
         capacity, budget = self.capacity, self.budget
@@ -79,8 +91,11 @@ class Plan:
             return f"the KV budget is split for {capacity.context} tokens; lower max_context to stay resident"
         return None
 
-    def require_host_memory(self, limit: int) -> None:
+    def require_room(self, prompt_tokens: int, max_tokens: int) -> None:
         """Refuses a request that could not run even alone."""
+        if prompt_tokens >= self.capacity.context:
+            raise too_long(prompt_tokens, self.capacity.context, self.remedy_for_context)
+        limit = min(prompt_tokens + max_tokens, self.capacity.context)
         needed = min(claim.host_chunks for claim in self._claims(limit) if claim.pages <= self.capacity.pages)
         if needed > self.capacity.host_chunks:
             size = needed * self.decoder.store.chunk * self.budget.target_token  # type: ignore[attr-defined]
@@ -89,6 +104,26 @@ class Plan:
                 f"not enough host memory for the history of {limit} tokens, answer included: {size:,} bytes "
                 f"needed, {self.budget.host:,} allowed; {remedy}"
             )
+
+
+def too_long(count: int | str, context: int, remedy: str) -> TooLong:
+    remedies = f"shorten it, or {remedy}" if remedy else "shorten it"
+    return TooLong(
+        f"the prompt has {count} tokens, but the context holds {context}, answer included; {remedies}"
+    )
+
+
+def plan_here(
+    preset: Preset, settings: Settings, sources: Sequence[Source], trained: DrafterFolder | None, context: int
+) -> Plan:
+    """For this machine's devices and these checkpoints."""
+    # Only the CPU has an int8 kernel of ours, and float32 is asked for to rule out rounding.
+    if preset.is_automatic and jax.default_backend() == "cpu" and settings.dtype != "float32":
+        settings = replace(settings, int8=settings.int8 or "drafter")
+    if settings.dtype == "auto":  # What cannot fit even in 16 bits is refused before it is downloaded.
+        measure_budget(replace(settings, dtype="bfloat16"), sources, context, trained)
+    settings = with_dtype(settings, sources[0], common_backend(sources, settings, trained))
+    return make_plan(preset, settings, measure_budget(settings, sources, context, trained), context)
 
 
 def make_plan(preset: Preset, settings: Settings, budget: Budget, context: int) -> Plan:

@@ -25,7 +25,7 @@ class Stats:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     choice: str | None = None  # what `auto` drafted with, and why
-    note: str | None = None  # why the method could not work in full, if so
+    note: str | None = None  # why the method could not work in full, or that the context cut the answer
 
     @property
     def mean_accepted_length(self) -> float:

@@ -49,7 +49,7 @@ def unstacked(stacked: Info) -> list[Info]:
     """A burst's rounds, on the host."""
     leaves, structure = jax.tree.flatten(jax.device_get(stacked))
     infos = (jax.tree.unflatten(structure, one) for one in zip(*leaves, strict=True))
-    return [info for info in infos if info.emitted.any()]
+    return [info for info in infos if info.emitted.any() or info.failed.any()]
 
 
 def cached(decoder: Decoder, params: Params, state: State) -> Int[Array, "batch 2"]:

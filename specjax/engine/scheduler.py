@@ -9,6 +9,7 @@ import time
 from collections import deque
 
 import jax
+import numpy as np
 
 from specjax.engine.control import Controller
 from specjax.engine.job import Job
@@ -108,8 +109,9 @@ class Scheduler:
         if self._prefixes and (keys := self._prefixes.offered(self.running[row])):
             self.allocator.publish(row, keys, self.runner.cached(row))
 
-    def _release(self, row: int) -> None:
-        self._publish(row)
+    def _release(self, row: int, is_sound: bool = True) -> None:
+        if is_sound:  # A failed row's pages may hold NaN.
+            self._publish(row)
         self.runner.admit(row, Admission())
         self.allocator.release(row)
         del self.running[row]
@@ -118,8 +120,10 @@ class Scheduler:
         job, start = self.running[row], time.perf_counter()
         count, info = min(self.runner.chunk, len(job.prompt) - job.prefilled), self.runner.prefill(row)
         job.add_prefill(count, time.perf_counter() - start, info, row)
+        if failed := np.asarray(info.failed)[row]:
+            job.fail()
         if job.finished:
-            self._release(row)
+            self._release(row, is_sound=not failed)
         elif job.output:
             self._publish(row)
         return count
@@ -142,5 +146,7 @@ class Scheduler:
             for row, job in list(self.running.items()):
                 if info.emitted[row]:
                     job.add_round(info, row)
+                if (failed := np.asarray(info.failed)[row]) and not job.finished:
+                    job.fail()
                 if job.finished:
-                    self._release(row)
+                    self._release(row, is_sound=not failed)

@@ -79,7 +79,9 @@ def measure_budget(
         fitting = int(KV_SHARE * (free_bytes(devices) - weights) / tokens)
         device = in_whole_pages(steady(max(SMALLEST_POOL, fitting)))
     device = min(device, settings.batch_size * in_whole_pages(context))
-    remedy = "use a smaller model, bfloat16, more devices, or a lower kv_tokens or device_kv_bytes"
+    remedy = "use a smaller model, more devices, or a lower kv_tokens or device_kv_bytes"
+    if dtype == jnp.float32:
+        remedy = f"halve both with --dtype bfloat16, which rounds them, or {remedy}"
     require_memory(weights + device, devices, f"the weights and {device // tokens} tokens of KV", remedy)
 
     free = agree(host_room()) // min(devices, jax.local_device_count())

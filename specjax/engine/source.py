@@ -1,13 +1,14 @@
 """A model as its user named it: config and tokenizer at once, weights on demand."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from specjax.calibration.cache import Calibrator
 from specjax.engine.compilation import enable_compilation_cache
 from specjax.models.checkpoint import open_checkpoint
-from specjax.models.load import parse_backend, parse_dtype, read_model
+from specjax.models.load import parse_backend, parse_dtype, read_model, resolve_dtype
 from specjax.models.transformer import Model
 from specjax.networks.folder import DrafterFolder
 from specjax.settings import Settings
@@ -33,9 +34,9 @@ class Source:
         return any(key[:3] == (settings.dtype, settings.tensor_parallel, int8) for key in self._models)
 
     def load(self, settings: Settings, backend: Backend, int8: bool = False) -> Model:
-        dtype, devices, *_ = key = settings.dtype, settings.tensor_parallel, int8, backend
-        if key not in self._models:
-            self._models[key] = read_model(self.checkpoint, parse_dtype(dtype), backend, devices, int8)
+        dtype, devices = resolve_dtype(settings.dtype, self.checkpoint, backend), settings.tensor_parallel
+        if (key := (dtype.name, devices, int8, backend)) not in self._models:
+            self._models[key] = read_model(self.checkpoint, dtype, backend, devices, int8)
         return self._models[key]
 
 
@@ -43,13 +44,23 @@ def as_source(model: str | Path | Source) -> Source:
     return model if isinstance(model, Source) else Source(model)
 
 
+def common_backend(sources: Sequence[Source], settings: Settings, trained: DrafterFolder | None) -> Backend:
+    configs = [*(source.config for source in sources), *(trained.config.attending if trained else ())]
+    return parse_backend(settings.backend, configs, settings.page_size)
+
+
+def with_dtype(settings: Settings, target: Source, backend: Backend) -> Settings:
+    """The target's checkpoint decides for every model, since rounding a drafter cannot change the output."""
+    return replace(settings, dtype=resolve_dtype(settings.dtype, target.checkpoint, backend).name)
+
+
 def load_sources(sources: Sequence[Source], settings: Settings, trained: DrafterFolder | None = None) -> Params:
     """The target, and any draft model. A trained drafter belongs to the last of them."""
     for source in sources:
         source.check_weights()  # All of them, before the slow steps.
     enable_compilation_cache()
-    configs = [*(source.config for source in sources), *(trained.config.attending if trained else ())]
-    backend = parse_backend(settings.backend, configs, settings.page_size)
+    backend = common_backend(sources, settings, trained)
+    settings = with_dtype(settings, sources[0], backend)
     models = (
         source.load(settings, backend, int8) for source, int8 in zip(sources, settings.rounded, strict=False)
     )

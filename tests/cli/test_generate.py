@@ -5,13 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from specjax import memory
 from specjax.cli.options import gather
 from specjax.cli.rows import read_requests
 from specjax.presets import choose_preset
 from specjax.settings import Settings
 from specjax_train.recipes import RECIPES
+from tests.helpers import damaged_checkpoint
 from tests.tiny import write_checkpoint
 
 ROWS = '{"prompt": "one\u2028"}\n{"id": "b", "prompt": "two", "max_tokens": 3}\n'
@@ -27,6 +30,14 @@ def generate(cli, tiny_folder):
 def assert_refused(outcome, cause):
     assert (outcome.status, outcome.out, outcome.err.count("\n")) == (2, "", 1)
     assert cause in outcome.err
+
+
+def nested_aliases(key):
+    """A few hundred bytes of YAML that spell out as a million items."""
+    yield f"{key}:"
+    yield "- &level0 [x, x, x, x, x, x, x, x, x, x]"
+    for level in range(5):
+        yield f"- &level{level + 1} [{', '.join([f'*level{level}'] * 10)}]"
 
 
 def test_text_goes_to_stdout_and_one_summary_line_to_stderr(generate, tiny_folder, monkeypatch):
@@ -46,7 +57,7 @@ def test_json_has_the_documented_fields(generate):
         "acceptance_histogram kv_bytes_read host_bytes_read compile_seconds prefill_seconds decode_seconds"
     )
     assert (row["id"], row["stats"]["prompt_tokens"], row["stats"]["rounds"]) == ("0", 5, 7)
-    assert row["stats"]["kv_bytes_read"] == sum(range(6, 13)) * 256
+    assert row["stats"]["kv_bytes_read"] == sum(range(6, 13)) * 512
 
 
 def test_bad_rows_spoil_only_themselves_and_order_is_kept(generate, tmp_path):
@@ -141,7 +152,7 @@ def test_the_budget_is_split_for_the_rows_at_hand(generate, tiny_folder):
     """Split for the model's whole context, it would leave the target too little for this prompt."""
     model = tiny_folder(max_position_embeddings=2048)
     models = ["--model", model, "--draft-model", model, "--method", "specstream"]
-    (row,) = generate("x" * 600, *models, "--set", "device_kv_bytes=0.6MB", "--json").rows
+    (row,) = generate("x" * 600, *models, "--set", "device_kv_bytes=1.2MB", "--json").rows
     assert (row["stats"]["host_bytes_read"], "note" in row["stats"]) == (0, False)
 
 
@@ -150,6 +161,20 @@ def test_the_budget_is_split_for_the_rows_at_hand(generate, tiny_folder):
 )
 def test_sizes_may_have_units(text, size):
     assert gather(None, [f"host_kv_bytes={text}"], {"model": "m"}).settings == {"host_kv_bytes": size}
+
+
+@pytest.mark.parametrize("stored", ["float16", "float32"])
+def test_by_default_no_bit_of_the_checkpoint_is_lost(generate, tiny_folder, tmp_path, stored):
+    head = np.zeros((64, 64))
+    head[:4, 0] = 1, 1.002, -1, -1.002  # In bfloat16 each pair is a tie, which its first token wins.
+    model = damaged_checkpoint(tiny_folder(dtype=stored), tmp_path, "lm_head.weight", ..., head)
+    (row,) = generate("hello", "--model", model, "--json").rows
+    assert set(row["token_ids"]) <= {1, 3}
+
+
+def test_a_float32_model_that_would_fit_in_bfloat16_is_told_so(generate, monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda devices: 300_000)
+    assert_refused(generate("hello"), "--dtype bfloat16")
 
 
 def test_a_pool_too_large_for_memory_is_refused(generate, tiny_folder):
@@ -165,14 +190,32 @@ def test_a_pool_too_large_for_memory_is_refused(generate, tiny_folder):
         ("a: [", "not valid YAML"),
         ("version: 2", "version 1"),
         ("- a", "key"),
+        (f"version: {'[' * 1000}", "not valid YAML"),
+        ("\n".join(nested_aliases("version")), "inside another"),
+        ("\n".join(nested_aliases("stop")), "inside another"),
+        (f"version: {'9' * 10**4}x", "version 1"),
+        ("#" * 2**22, "no config"),
         ("seed: 1\nseed: 2", "'seed' is given twice"),
     ],
+    ids=lambda value: value[:20],
 )
 def test_a_bad_config_names_the_file(generate, tmp_path, text, cause):
     (tmp_path / "config.yaml").write_text(text)
     outcome = generate("hi", "--config", tmp_path / "config.yaml")
     assert_refused(outcome, cause)
     assert "config.yaml" in outcome.err
+    assert len(outcome.err) < 1100
+
+
+def test_whole_numbers_may_be_written_with_a_point(tmp_path):
+    (tmp_path / "config.yaml").write_text("version: 1.0\nmodel: a\nmax_tokens: 8.0")
+    assert gather(tmp_path / "config.yaml", [], {}).defaults == {"max_tokens": 8}
+
+
+def test_a_raw_prompt_from_standard_input_keeps_its_last_newline(generate, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"def f():\n")))
+    (piped,), (typed,) = generate("-", "--raw", "--json").rows, generate("def f():\n", "--raw", "--json").rows
+    assert (piped["stats"]["prompt_tokens"], piped["token_ids"]) == (9, typed["token_ids"])
 
 
 def test_stop_strings_stay_text(tmp_path):

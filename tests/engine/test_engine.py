@@ -11,11 +11,10 @@ import pytest
 import specjax
 from specjax import Engine, Request, SpecjaxError
 from specjax.engine import sizing
-from tests.helpers import REPETITIVE, all_free, ids, outputs, run, tokens, traffic
+from tests.helpers import REPETITIVE, SMALL_PAGES, all_free, ids, outputs, run, tokens, traffic
 from tests.tiny import CHARACTERS, write_checkpoint
 
 PROMPT = [9, 3]
-SMALL_PAGES = {"dtype": "float32", "page_size": 4, "prefill_chunk": 8}
 
 
 @pytest.fixture(scope="module")
@@ -218,23 +217,29 @@ def test_an_interrupt_ends_the_running_requests_but_not_the_engine(plain, pair, 
 
 def test_a_huge_prompt_is_refused_from_its_opening(plain):
     for request in ("word " * 10**6, Request("word " * 10**6, raw=True)):
-        with pytest.raises(SpecjaxError, match="has over 128 tokens"):
+        with pytest.raises(SpecjaxError, match="has at least 64 tokens"):
             plain.tokenize(request)
 
 
-def test_a_chat_with_no_text_or_outside_a_request_is_refused(plain):
+def test_a_chat_with_no_text_is_refused(plain):
     with pytest.raises(SpecjaxError, match="empty"):
         plain.tokenize(Request(messages=[{"role": "user", "content": " "}]))
-    with pytest.raises(SpecjaxError, match="messages="):
-        plain.generate([{"role": "user", "content": "hi"}])
 
 
 def test_the_pool_shrinks_to_the_memory_at_hand(tiny_folder, monkeypatch):
-    monkeypatch.setattr(sizing, "free_bytes", lambda devices: 2_000_000)
+    monkeypatch.setattr(sizing, "free_bytes", lambda devices: 4_000_000)
     engine = Engine(tiny_folder(max_position_embeddings=2**17), method="plain", batch_size=8)
     assert engine._plan.capacity.context == 5120
-    with pytest.raises(SpecjaxError, match="raise max_context or the KV budget"):
+    with pytest.raises(SpecjaxError, match=r"holds 5120.*raise the KV budget"):
         engine.tokenize(ids([1] * 6000))
+
+
+def test_a_context_that_memory_shortens_is_stated_once_and_by_the_answers_it_cuts(tiny_folder, capsys):
+    engine = Engine(tiny_folder(), method="plain", batch_size=1, kv_tokens=16, **SMALL_PAGES)
+    cut, whole = (engine.generate(ids(PROMPT, max_tokens=count)) for count in (15, 14))
+    assert capsys.readouterr().err.count("limits a request to 16 tokens of 64") == 1
+    assert (cut.token_ids, whole.stats.note) == (whole.token_ids, None)
+    assert "cut where the context of 16 tokens ends" in cut.stats.note
 
 
 def test_a_drafter_with_swapped_tokens_is_refused(tiny_folder, tmp_path):

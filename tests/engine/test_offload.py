@@ -157,9 +157,9 @@ def test_what_is_not_refused_is_admitted_alone_within_the_budget(device, host, d
     limit = min(limits[0], capacity.context)
     if allocator.take(0, limit, limits[1:]) is None:
         with pytest.raises(SpecjaxError, match="host memory"):
-            plan.require_host_memory(limit)
+            plan.require_room(0, limit)
     else:
-        plan.require_host_memory(limit)
+        plan.require_room(0, limit)
 
 
 @pytest.mark.parametrize(
@@ -173,4 +173,4 @@ def test_what_is_not_refused_is_admitted_alone_within_the_budget(device, host, d
 )
 def test_a_bad_setting_names_its_cause(tiny_folder, settings, message):
     with pytest.raises(SpecjaxError, match=message):
-        Engine(tiny_folder(), **settings)
+        Engine(tiny_folder(), **settings).warm_up()
