@@ -120,8 +120,11 @@ def plan_here(
     # Only the CPU has an int8 kernel of ours, and float32 is asked for to rule out rounding.
     if preset.is_automatic and jax.default_backend() == "cpu" and settings.dtype != "float32":
         settings = replace(settings, int8=settings.int8 or "drafter")
-    if settings.dtype == "auto":  # What cannot fit even in 16 bits is refused before it is downloaded.
-        measure_budget(replace(settings, dtype="bfloat16"), sources, context, trained)
+    # What cannot fit at best is refused before it is downloaded. Only the weights tell their true size.
+    at_best = replace(settings, dtype="bfloat16") if settings.dtype == "auto" else settings
+    measure_budget(at_best, sources, context, trained)
+    for source in sources:
+        source.check_weights()
     settings = with_dtype(settings, sources[0], common_backend(sources, settings, trained))
     return make_plan(preset, settings, measure_budget(settings, sources, context, trained), context)
 
