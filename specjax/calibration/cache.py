@@ -13,19 +13,21 @@ import jax
 from specjax.calibration.heads import find_retrieval
 from specjax.calibration.needles import needles
 from specjax.calibration.refresh import find_refresh_layer
-from specjax.calibration.results import Calibration, read_calibration
+from specjax.calibration.results import Calibration
 from specjax.calibration.timing import measure_costs
 from specjax.calibration.traces import traces
 from specjax.errors import SpecjaxError
-from specjax.files import write_text
 from specjax.hosts import first_hosts
 from specjax.state import Params
 from specjax.text.tokenizer import Tokenizer
+from specjax_kernels.cache import Cache
 from specjax_kernels.host import cache_folder, thread_count
 
 SHIPPED = Path(__file__).with_name("shipped")
 NEEDLES, NEEDLE_TOKENS = 8, 2048
 LEAST_CONTEXT = 32
+MOST_BYTES = 64 << 20
+ENTRY = r"(costs|refresh_layer|retrieval)(-[0-9a-f]{12}){1,2}\.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,18 +51,28 @@ class Calibrator:
 
     def _find(self, part: str) -> Any:
         """Hosts must compile the same program, so all take the first one's result."""
-        cached, found = cache_folder() / "calibration" / f"{part}-{self._key(part)}.json", ""
-        for path in () if self.afresh else (cached, SHIPPED / cached.name):
-            with contextlib.suppress(SpecjaxError):  # Missing, damaged, or from a later release.
-                if not found and getattr(stored := read_calibration(path), part) is not None:
-                    found = stored.to_json()
+        cache, name = Cache(cache_folder() / "calibration", ENTRY, MOST_BYTES), f"{part}-{self._key(part)}.json"
+        found = ""
+        if not self.afresh:
+            shipped = (SHIPPED / name).read_bytes() if (SHIPPED / name).exists() else b""
+            found = self._if_usable(cache.read(name), part) or self._if_usable(shipped, part)
         if not (found := first_hosts(found)):
             measured = self._models(part) | {part: self._measure(part)}
             found = first_hosts(Calibration(**measured).to_json())
             with contextlib.suppress(OSError):  # A read-only home only makes start-up slower.
-                cached.parent.mkdir(parents=True, exist_ok=True)
-                write_text(cached, found)
+                cache.write(name, found.encode())
         return getattr(Calibration.from_json(found), part)
+
+    def _if_usable(self, stored: bytes, part: str) -> str:
+        """Its JSON, or nothing if it is missing, damaged, or from a later release."""
+        try:
+            found = Calibration.from_json(stored.decode(errors="replace"))
+            models = (self.params.target, self.params.drafter)[: len(self._models(part))]
+            found.check_fits([model.config for model in models], part)
+        except SpecjaxError:
+            return ""
+        is_for_these = all(getattr(found, role) == each for role, each in self._models(part).items())
+        return found.to_json() if is_for_these and getattr(found, part) is not None else ""
 
     def _key(self, part: str) -> str:
         if part != "costs":

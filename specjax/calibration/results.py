@@ -2,18 +2,22 @@
 
 import dataclasses
 import json
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from specjax.attention.scores import HeadIds, as_head_ids, check_heads
 from specjax.costs import Costs
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.fields import check_fields, check_keys, option
-from specjax.files import read_text
+from specjax.files import read_text, write_text
 from specjax.models.config import ModelConfig
 
 VERSION = 1
+# How every measured calibration begins, even one that was then cut short or indented.
+_OPENING = re.compile(rb'\s*\{\s*"version":\s*1,\s*"target":\s*"[0-9a-f]{12}"')
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,7 +73,7 @@ class Calibration:
         if not isinstance(values, dict) or "version" not in values:
             raise SpecjaxError("not a calibration, since it has no version")
         if (version := values.pop("version")) != VERSION:
-            raise SpecjaxError(f"this specjax reads calibration version {VERSION}, not {version!r:.20}")
+            raise SpecjaxError(f"this specjax reads calibration version {VERSION}, not {quoted(version)}")
         for name, kind in (("costs", Costs), ("retrieval", Retrieval)):
             if values.get(name) is not None:
                 values[name] = build(kind, values[name], name)
@@ -92,4 +96,24 @@ def read_calibration(path: Path) -> Calibration:
     try:
         return Calibration.from_json(text)
     except SpecjaxError as error:
-        raise SpecjaxError(f"{path}: {error}; write it again with `specjax calibrate --out`") from error
+        raise SpecjaxError(f"{path}: {error}; make another with `specjax calibrate --out`") from error
+
+
+def check_destination(path: Path) -> None:
+    """Refuses a path that cannot be written, or that holds anything but an earlier calibration."""
+    folder = path.resolve().parent
+    if (path.exists() and not path.is_file()) or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise SpecjaxError(f"cannot write {path}; give --out a file in a writable folder that exists")
+    if path.exists():
+        with path.open("rb") as file:
+            opening = file.read(256)
+        if opening and not _OPENING.match(opening):
+            raise SpecjaxError(f"{path} exists, and `specjax calibrate` did not write it; choose another --out")
+
+
+def write_calibration(path: Path, calibration: Calibration) -> None:
+    check_destination(path)
+    try:
+        write_text(path, calibration.to_json())
+    except OSError as error:
+        raise SpecjaxError(f"cannot write {path} ({error.strerror}); fix that, and calibrate again") from error

@@ -9,14 +9,13 @@ import typer
 
 from specjax.attention.scores import HeadIds
 from specjax.calibration.answers import MOST_PROMPTS
-from specjax.calibration.results import Calibration
+from specjax.calibration.results import Calibration, check_destination, write_calibration
 from specjax.cli import options as shared
 from specjax.cli.output import write
 from specjax.cli.rows import Row, read_requests
 from specjax.engine.request import encode
 from specjax.engine.source import Source, load_sources, make_calibrator
 from specjax.errors import SpecjaxError
-from specjax.files import write_text
 from specjax.settings import Settings
 from specjax.text.tokenizer import check_same_tokens
 
@@ -44,8 +43,8 @@ def calibrate(
     settings = Settings(**options.settings)
     if input_file and costs_only:
         raise SpecjaxError("costs do not depend on prompts; leave out --input or --costs-only")
-    if out and ((out.exists() and not out.is_file()) or not out.parent.is_dir()):
-        raise SpecjaxError(f"cannot write {out}; give --out a file in a folder that exists")
+    if out:
+        check_destination(out)
     rows = read_requests(input_file, options.defaults)[:MOST_PROMPTS] if input_file else []
 
     shared.join(options)
@@ -59,7 +58,7 @@ def calibrate(
     result = calibrator.complete(Calibration(), parts[:1] if costs_only else parts)
     write(result.to_json() if as_json else describe(result))
     if out and jax.process_index() == 0:
-        write_text(out, result.to_json())
+        write_calibration(out, result)
 
 
 def prompt_ids(row: Row, source: Source) -> list[int]:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import numpy as np
@@ -48,9 +49,44 @@ def test_a_first_run_calibrates_and_a_damaged_cache_heals(cli, pair, stored):
     assert "(dustin, lossy," in first.err and first.rows[0]["stats"]["lossless"] is False
     (path,) = stored.iterdir()
     whole = path.read_text()
-    path.write_text(whole[:30])
-    assert run().rows[0]["token_ids"] == first.rows[0]["token_ids"]
-    assert path.read_text() == whole
+    found = json.loads(whole)
+    no_such_head = found | {"retrieval": found["retrieval"] | {"target_heads": [[7, 0]]}}
+    for damaged in (whole[:30], json.dumps(no_such_head)):
+        path.write_text(damaged)
+        assert run().rows[0]["token_ids"] == first.rows[0]["token_ids"]
+        assert path.read_text() == whole
+
+
+@pytest.fixture
+def calibrate(cli, tiny_folder, stored, monkeypatch):
+    """The command, with nothing to time."""
+    monkeypatch.setattr(cache, "measure_costs", lambda model: Costs())
+    return lambda *arguments: cli("calibrate", "--model", tiny_folder(), "--costs-only", *arguments)
+
+
+def test_the_cache_drops_its_oldest_calibrations_and_no_other_file(calibrate, stored):
+    stored.mkdir()
+    old, notes = stored / f"refresh_layer-{'0' * 12}.json", stored / "mine.json"
+    for path in (old, notes):
+        path.touch()
+        os.truncate(path, 64 << 20)
+    assert calibrate().status == 0
+    assert (old.exists(), notes.exists(), len(list(stored.glob("costs-*")))) == (False, True, 1)
+
+
+@pytest.mark.parametrize("content", ["my notes", '{"version": 1}', '{"version": 1, "target": "es2020"}'])
+def test_out_never_overwrites_another_programs_file(calibrate, stored, tmp_path, content):
+    (tmp_path / "theirs.json").write_text(content)
+    outcome = calibrate("--out", tmp_path / "theirs.json")
+    assert outcome.status == 2 and "did not write it" in outcome.err
+    assert (tmp_path / "theirs.json").read_text() == content and not stored.exists()
+
+
+def test_out_replaces_an_empty_file_and_an_earlier_calibration_even_if_cut(calibrate, tmp_path):
+    path, whole = tmp_path / "out.json", calibrate("--json").out
+    for earlier in ("", whole[:50], json.dumps(json.loads(whole), indent=2)):
+        path.write_text(earlier)
+        assert (calibrate("--out", path).status, path.read_text()) == (0, whole)
 
 
 @pytest.mark.thorough

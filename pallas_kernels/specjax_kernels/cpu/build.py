@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import shlex
@@ -15,10 +14,14 @@ import filelock
 import jax
 import jaxlib
 
+from specjax_kernels.cache import Cache, checksum
 from specjax_kernels.host import cache_folder, thread_count
 
 SOURCES = Path(__file__).parent
 HANDLERS = [f"specjax_{name}" for name in ("allocate", "matmul", "swiglu", "attention", "scores", "top")]
+MOST_BYTES = 64 << 20
+# A key for what it was built from, then its checksum, which specjax 0.1.0 left out.
+LIBRARY = r"kernels(-[0-9a-f]{16}){1,2}\.so"
 
 
 class BuildError(RuntimeError):
@@ -60,31 +63,42 @@ def processor_features() -> str:
     return next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
 
 
-def library_name() -> str:
+def library_key() -> str:
     sources = sorted(path for path in SOURCES.iterdir() if path.suffix in (".h", ".cc"))
     parts = [jaxlib.__version__, platform.machine(), *platform.libc_ver(), processor_features()]
     parts += [*compiler_flags(), *(path.read_text() for path in sources)]
-    return f"kernels-{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}.so"
+    return f"kernels-{checksum(repr(parts).encode())}"
 
 
-def build(folder: Path) -> Path:
-    """Returns the library, compiling it unless some process already has."""
-    library = folder / library_name()
-    if library.exists():
-        return library
-    compiler = find_compiler()
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(library.with_suffix(".lock")), tempfile.TemporaryDirectory(dir=folder) as scratch:
-        if library.exists():
-            return library
-        built = Path(scratch) / library.name
+def find_intact(cache: Cache, key: str) -> Path | None:
+    """Loading a damaged library would kill the process."""
+    paths = cache.folder.glob(f"{key}-*.so")
+    return next((path for path in paths if path.stem == f"{key}-{checksum(cache.read(path.name))}"), None)
+
+
+def compile_library(compiler: list[str]) -> bytes:
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch) / "kernels.so"
         arguments = [*compiler_flags(), "-I", jax.ffi.include_dir(), SOURCES / "handlers.cc", "-o", built]
         result = subprocess.run([*compiler, *map(str, arguments)], capture_output=True, text=True, check=False)
         if result.returncode:
             cause = next((line for line in result.stderr.splitlines() if "error" in line), "no message")
             raise BuildError(f"{compiler[0]} failed ({cause.strip()}); set CXX to a C++17 compiler")
-        built.replace(library)
-    return library
+        return built.read_bytes()
+
+
+def build(folder: Path) -> Path:
+    """Returns the library, compiling it unless some process already has."""
+    cache, key = Cache(folder, LIBRARY, MOST_BYTES), library_key()
+    if library := find_intact(cache, key):
+        return library
+    compiler = find_compiler()
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / ".specjax.lock"):
+        if library := find_intact(cache, key):
+            return library
+        code = compile_library(compiler)
+        return cache.write(f"{key}-{checksum(code)}.so", code)
 
 
 @functools.cache
