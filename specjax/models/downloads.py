@@ -4,6 +4,7 @@ Files are asked for by name, since a mirror may serve them and no listing.
 """
 
 import contextlib
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,9 @@ from huggingface_hub import errors
 from huggingface_hub.file_download import repo_folder_name
 
 from specjax.errors import SpecjaxError
+from specjax.models.damage import is_beginning, looks_damaged
+
+SECONDS_IF_CACHED = 3.0
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,24 @@ class Repository:
         ):
             path = hub.hf_hub_download(self.name, file, repo_type=self.kind, revision=revision)
         return Path(path).parents[file.count("/")].name
+
+    def complete(self, file: str, commit: str) -> None:
+        """Downloads a cached file again if it was cut short. One that somebody has edited stays as it is."""
+        path = self.snapshot(commit) / file
+        # Without the hub, or room to write, the file's reader is left to say what is wrong with it.
+        with contextlib.suppress(OSError, SpecjaxError):
+            if not (path.is_file() and looks_damaged(path)):
+                return
+            with self._explaining(file):
+                url = hub.hf_hub_url(self.name, file, repo_type=self.kind, revision=commit)
+                if (hub.get_hf_file_metadata(url, timeout=SECONDS_IF_CACHED).size or 0) <= path.stat().st_size:
+                    return
+                with tempfile.TemporaryDirectory(dir=self._cache) as scratch:
+                    whole = hub.hf_hub_download(
+                        self.name, file, repo_type=self.kind, revision=commit, cache_dir=scratch
+                    )
+                    if is_beginning(path, Path(whole)):
+                        Path(whole).resolve().replace(path.resolve())
 
     def not_served(self) -> SpecjaxError:
         return SpecjaxError(

@@ -10,11 +10,10 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from specjax.errors import SpecjaxError, quoted
-from specjax.models.downloads import Repository
+from specjax.models.downloads import SECONDS_IF_CACHED, Repository
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _LONGEST_PATH = 1024
-_SECONDS_IF_CACHED = 3.0
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,12 @@ class ModelFiles:
         return os.path.isfile(self.folder / file)  # noqa: PTH113 (Path raises on too long a name)
 
     def fetch(self, files: Sequence[str], *, progress: bool = False) -> None:
-        """Downloads those of `files` that the model has and the folder lacks."""
-        if self.repository is None or not (wanted := self.to_fetch(files)):
+        """Downloads those of `files` that the model has and the folder lacks, wholly or in part."""
+        if self.repository is None:
+            return
+        for file in filter(self.has, files):
+            self.repository.complete(file, self.folder.name)
+        if not (wanted := self.to_fetch(files)):
             return
         if progress and not hub.utils.are_progress_bars_disabled():
             print(f"Downloading {self.name}", file=sys.stderr)
@@ -105,6 +108,7 @@ def fetch_data_file(name: str) -> Path:
             f"The hub has no {quoted(file)} of the data set {repository.name} (HTTP 404); "
             "check the name, or pass a local file."
         )
+    repository.complete(file, commit)
     return repository.snapshot(commit) / file
 
 
@@ -119,6 +123,7 @@ def _find_on_hub(
         preferred = next((required[:at] for at, file in enumerate(required) if files.has(file)), required)
         return files.to_fetch([*optional, *preferred])
 
+    files.fetch([*filter(files.has, [*required, *optional])])  # These may have been cut short.
     if not (wanted := outstanding()):
         return files
     # Another program's cache may not record which files a model lacks, and must still work offline.
@@ -130,7 +135,7 @@ def _find_on_hub(
     try:
         # A 404 says that a file is absent only if the hub serves this commit's other files.
         known = repository.cached_file(commit) or required[0]
-        if repository.commit_of(known, commit, _SECONDS_IF_CACHED if may_be_whole else None) is None:
+        if repository.commit_of(known, commit, SECONDS_IF_CACHED if may_be_whole else None) is None:
             raise repository.not_served()
     except SpecjaxError:
         if may_be_whole:

@@ -275,6 +275,42 @@ def test_an_interrupted_download_does_not_lose_end_of_sequence_ids(hub):
     assert open_checkpoint(REPO).config.eos_ids == (5,)
 
 
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "tokenizer.json", "chat_template.jinja"])
+def test_a_cached_file_that_was_cut_short_is_downloaded_again(hub, cache, file):
+    (hub.folder / "chat_template.jinja").write_text(
+        "{{ messages[0].content }}, and so on, and so on, and so on"
+    )
+    load_everything()
+    whole = (hub.folder / file).read_bytes()
+    (cached := cache / "snapshots" / COMMIT / file).write_bytes(whole[: len(whole) // 2])
+    load_everything()
+    assert cached.read_bytes() == whole
+
+
+def test_a_cached_data_file_that_was_cut_short_is_downloaded_again(hub):
+    (hub.folder / "rows.txt").write_text("one\ntwo\n")
+    fetch_data_file(f"{REPO}/rows.txt").write_text("one\n")
+    assert fetch_data_file(f"{REPO}/rows.txt").read_text() == "one\ntwo\n"
+
+
+def test_an_edit_to_a_cached_file_is_kept(hub):
+    path = open_checkpoint(REPO).folder / "config.json"
+    edited = json.dumps(json.loads(path.read_text()) | {"eos_token_id": 5})
+    path.write_text(edited)
+    assert open_checkpoint(REPO).config.eos_ids == (5,)
+    path.write_text(mistyped := edited.replace(",", "", 1))
+    with pytest.raises(SpecjaxError, match="not valid JSON"):
+        open_checkpoint(REPO)
+    assert path.read_text() == mistyped
+
+
+def test_weights_that_were_cut_short_are_named_with_the_hub_out_of_reach(hub, cache, monkeypatch):
+    load_everything()
+    (cache / "snapshots" / COMMIT / "model.safetensors").write_bytes(b"")
+    with dead_network("refuses", monkeypatch), pytest.raises(SpecjaxError, match="is truncated"):
+        specjax.load_model(REPO)
+
+
 @pytest.mark.parametrize("has_json", [True, False])
 def test_a_cache_without_a_file_listing_works_offline(hub, cache, monkeypatch, has_json):
     if not has_json:
