@@ -41,6 +41,12 @@ def test_absent_keys_take_the_defaults_of_the_family(family, expected):
     assert (config.norm_eps, config.rope, config.tied_head) == (1e-6, Rope(theta=10000.0), False)
 
 
+def test_qwen2_5_1m_is_an_ordinary_qwen2_within_its_trained_length():
+    chunks = {"chunk_size": 262144, "local_size": 8192, ORIGINAL: 262144}
+    model = parse("qwen2", max_position_embeddings=1010000, dual_chunk_attention_config=chunks)
+    assert model == parse("qwen2", max_position_embeddings=262144)
+
+
 def test_the_config_of_internlm2_5_chat_is_read():
     config = {
         **INTERNLM2_KEYS,
