@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 
 from specjax import load_tokenizer
 from specjax.evaluation import columns
-from specjax.evaluation.heats import Record
 from specjax.evaluation.plots import STYLE, to_svg
+from specjax.evaluation.records import Record
 from specjax.files import read_text, write_text
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -6,9 +6,19 @@ set -euo pipefail
 [ $# -ge 2 ] || { sed -n '2,4s/^# //p' "$0" >&2; exit 2; }
 data=$1 out=$2
 shift 2
-[ $# -gt 0 ] || set -- specstream hspec dustin dustin-quality sparsespec-l aspire memory
+[ $# -gt 0 ] || set -- specstream hspec dustin dustin-quality sparsespec-l aspire aspire-long memory
 IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES:-$(nvidia-smi --query-gpu=index --format=csv,noheader | paste -sd,)}"
 host=$((${SLURM_ARRAY_TASK_ID:-0} - ${SLURM_ARRAY_TASK_MIN:-0})) hosts=${SLURM_ARRAY_TASK_COUNT:-1} status=0
+
+# The shell starts background jobs with SIGINT ignored, so Ctrl-C would not reach the shards.
+stop() {
+  jobs -p | xargs -r kill 2>/dev/null || true
+  wait
+  exit "$1"
+}
+trap 'stop 129' HUP
+trap 'stop 130' INT
+trap 'stop 143' TERM
 
 for name in "$@"; do
   config=configs/eval/$name.yaml

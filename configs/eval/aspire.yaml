@@ -1,4 +1,4 @@
-# ASPIRE (arXiv:2609.17943) and its ablations, at batches that fill one 94 GB device.
+# ASPIRE (arXiv:2609.17943) and its ablations, at 17K tokens and the largest batch that fits one 94 GB device.
 version: 1
 model: Qwen/Qwen3-8B
 methods:
@@ -8,8 +8,7 @@ methods:
   - aspire draft_length=6
   - aspire refresh=false
 data: [longbench_v2/data.json]
-batch_sizes: [8, 20]
-contexts: [17408, 35840]
+batch_sizes: [14]
+contexts: [17408]
 max_tokens: 1024
-limit: 40
-waves: 2
+limit: 42

@@ -1,4 +1,4 @@
-# Dustin's loss of quality (arXiv:2606.24957), on LongBench.
+# Dustin's loss of quality (arXiv:2606.24957), on LongBench, with four H200s.
 version: 1
 model: Qwen/Qwen2.5-72B-Instruct
 draft_model: Qwen/Qwen2.5-0.5B-Instruct

@@ -1,4 +1,4 @@
-# SparseSpec-L (arXiv:2607.27735): its controller beside fixed lengths, at about 60K tokens.
+# SparseSpec-L (arXiv:2607.27735): its controller beside fixed lengths, at about 60K tokens, on one 80 GB device.
 version: 1
 model: meta-llama/Llama-3.1-8B-Instruct
 methods:

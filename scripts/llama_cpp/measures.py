@@ -17,7 +17,7 @@ import numpy as np
 import specjax
 from scripts.llama_cpp.peer import Peer
 from specjax.engine.source import Source
-from specjax.evaluation.trials import Entrant
+from specjax.evaluation.trials import TimedEngine
 from specjax.kv.paged import bytes_per_token
 from specjax.models.load import weight_bytes
 from specjax.models.split import Split
@@ -59,8 +59,8 @@ def filler(prompt: int, output: int) -> list[specjax.Request]:
     return [specjax.Request(prompt_token_ids=ids, max_tokens=output + 1, ignore_eos=True)]
 
 
-def ready(model: str | Source, **settings: object) -> Entrant:
-    engine = Entrant(model, **settings)  # type: ignore[arg-type]
+def ready(model: str | Source, **settings: object) -> TimedEngine:
+    engine = TimedEngine(model, **settings)  # type: ignore[arg-type]
     engine.get_ready()
     return engine
 

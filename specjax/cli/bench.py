@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from specjax.cli import options as shared
-from specjax.cli.comparison import open_methods, show
+from specjax.cli.comparison import open_dataset, open_methods, show
 from specjax.errors import SpecjaxError
-from specjax.evaluation.datasets import Dataset
 from specjax.evaluation.grid import Grid
 from specjax.evaluation.problems import Reader
 from specjax.evaluation.summary import summarize
@@ -50,12 +49,11 @@ def bench(
         raise SpecjaxError("--kv-budget is for sparse methods; name one with --method, or leave it out")
 
     reader = Reader({"max_tokens": 64} | options.defaults, templates={})
-    data = Dataset.open(str(input_file or PROMPTS), Path(), reader, target, limit=None)
+    data = open_dataset(str(input_file or PROMPTS), Path(), reader, target, limit=None)
     if input_file is None:
-        copies = math.ceil(batch / data.count)  # Enough to fill the batch.
-        data = replace(data, name="built-in prompts", files=[PROMPTS] * copies, count=data.count * copies)
-    grid = Grid(target, methods, [data], [batch], (), math.ceil(data.count / batch), repeats)
-    summary = summarize(counted(grid.run(lambda *_: True), repeats, "Timing"))
+        data = replace(data, name="built-in prompts")
+    grid = Grid(target, methods, [data], [batch], (), math.ceil(data.count / batch), repeats, is_steady=False)
+    summary = summarize(counted(grid.run(lambda _: True), repeats, "Timing"))
     show(summary, as_json)
     if any("error" in row for row in summary):
         raise typer.Exit(1)

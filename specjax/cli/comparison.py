@@ -1,20 +1,25 @@
-"""What `eval` and `bench` share: their methods, and their table."""
+"""What `eval` and `bench` share: their methods, their data, and their table."""
 
 import functools
 import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from specjax.cli import options as shared
 from specjax.cli.output import write_json
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, printable, quoted
 from specjax.evaluation import columns
-from specjax.evaluation.heats import BASELINE, Record
+from specjax.evaluation.comparison import BASELINE
+from specjax.evaluation.datasets import Dataset
 from specjax.evaluation.methods import Variant
+from specjax.evaluation.problems import Reader
+from specjax.evaluation.records import Record
 from specjax.presets import PRESETS
+from specjax.progress import stderr_console
 from specjax.text.tokenizer import check_same_tokens
 
 VARIANT_KEYS = {"draft_model": str, "drafter": str} | {
@@ -38,12 +43,19 @@ def open_methods(options: shared.Options, named: Iterable[str]) -> tuple[Source,
         try:
             name, *assignments = shlex.split(label)
         except ValueError as error:
-            raise SpecjaxError(f"a method is NAME, or 'NAME KEY=VALUE ...', not {label!r}") from error
+            raise SpecjaxError(f"a method is NAME, or 'NAME KEY=VALUE ...', not {quoted(label)}") from error
         methods[label] = Variant.of(name, common, shared.assigned(assignments, VARIANT_KEYS), source)
     target = source(options.model)
     for small in {each.draft_model for each in methods.values() if each.draft_model}:
         check_same_tokens(target.tokenizer, small.tokenizer)
     return target, methods
+
+
+def open_dataset(name: str, folder: Path, reader: Reader, target: Source, limit: int | None) -> Dataset:
+    dataset = Dataset.open(name, folder, reader, target, limit)
+    for note in dataset.notes:
+        stderr_console().print(f"specjax: {note}")
+    return dataset
 
 
 def show(summary: Sequence[Record], as_json: bool) -> None:
@@ -54,11 +66,13 @@ def show(summary: Sequence[Record], as_json: bool) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.width = console.width if console.is_terminal else 200
     for title, rows in columns.sections(summary):
-        table, shown = Table("method", box=None), [each for each in columns.filled(rows) if each.is_brief]
+        table = Table(Column("method", overflow="fold"), box=None)  # Variants may differ only at their ends.
+        shown = [each for each in columns.filled(rows) if each.is_brief]
         for column in shown:
             table.add_column(column.heading, justify="right")
         for row in rows:
-            table.add_row(columns.label(row), *(column.of(row) for column in shown))
-        console.print(title, table, sep="\n")
-        for row in (row for row in rows if "error" in row):
-            console.print(f"{row['method']} failed: {row['error']}")
+            table.add_row(printable(columns.label(row)), *(column.of(row) for column in shown))
+        console.print(printable(title), table, sep="\n")
+        failures = (f"{row['method']} failed: {row['error']}" for row in rows if "error" in row)
+        for line in (*failures, *columns.caveats(rows)):
+            console.print(printable(line))

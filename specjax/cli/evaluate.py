@@ -1,28 +1,26 @@
 """`specjax eval`."""
 
 import dataclasses
-import importlib.metadata
-import importlib.util
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import jax
 import typer
 
 from specjax.cli import options as shared
-from specjax.cli.comparison import open_methods, show
-from specjax.errors import SpecjaxError, require_extra
-from specjax.evaluation.datasets import Dataset
-from specjax.evaluation.grid import Grid, Key
-from specjax.evaluation.journal import Journal
+from specjax.cli.comparison import open_dataset, open_methods, show
+from specjax.errors import SpecjaxError, quoted, require_extra
+from specjax.evaluation import migration
+from specjax.evaluation.grid import Grid
+from specjax.evaluation.identity import digests
+from specjax.evaluation.journal import REPORT, SUMMARY, Journal
 from specjax.evaluation.problems import Reader
+from specjax.evaluation.records import VERSION, Key, Record
 from specjax.evaluation.summary import summarize
 from specjax.fields import check_fields, option, scalar_types
-from specjax.files import write_text
-from specjax.models.json_files import read_json
+from specjax.models.json_files import Json, read_json
 from specjax.progress import counted, stderr_console
 
 
@@ -45,13 +43,19 @@ class Experiment:
         for name, most in {"data": 0, "methods": 0, "batch_sizes": 4096, "contexts": 2**24}.items():
             given = getattr(self, name)
             items: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-            if most and not all(str(each).isdecimal() and 1 <= int(each) <= most for each in items):
-                raise SpecjaxError(f"{name} must be whole numbers from 1 to {most}, not {given!r:.60}")
+            if most and not all(is_count(each, most) for each in items):
+                raise SpecjaxError(f"{name} must be whole numbers from 1 to {most}, not {quoted(given)}")
             if not (most or all(isinstance(each, str) and each.strip() for each in items)):
-                raise SpecjaxError(f"{name} must be a list of texts, not {given!r:.60}")
+                raise SpecjaxError(f"{name} must be a list of texts, not {quoted(given)}")
             object.__setattr__(self, name, list(dict.fromkeys(map(int, items) if most else items)))
         if not self.data:
             raise SpecjaxError("no data was given; name a file, or `needle`, with --data")
+
+
+def is_count(given: Any, most: int) -> bool:
+    """Only a scalar is spelled out, since YAML's aliases can make a short list vast."""
+    is_digits = isinstance(given, int | str) and re.fullmatch(r"\d{1,9}", str(given))
+    return bool(is_digits) and 1 <= int(given) <= most
 
 
 KEYS = {**shared.KEYS, **scalar_types(Experiment)}
@@ -96,32 +100,36 @@ def evaluate(
         raise SpecjaxError("an evaluation runs on one host; use --shard to share it among several")
     index, count = parse_shard(shard)
     experiment = Experiment(**{key: values[key] for key in scalar_types(Experiment) if key in values})
-    grid, journal = make_grid(shared.sort_values(values), experiment), Journal(out)
+    journal = Journal(out)
+    values = migration.defaults_of(journal.description()) | values
+    grid = make_grid(shared.sort_values(values), experiment)
+    keys = [batch.key for batch in grid.batches()]  # This makes every prompt, before anything is written.
 
-    identity = {key: value for key, value in values.items() if key in shared.KEYS} | dataclasses.asdict(
-        experiment
+    run = {key: value for key, value in values.items() if key in shared.KEYS} | dataclasses.asdict(experiment)
+    run |= {"data_dir": None, **digests(grid)}
+    description = journal.claim(
+        {"version": VERSION, "run": run}, lambda old: migration.upgrade_description(old, run, grid.datasets)
     )
-    identity |= {"data_dir": None, "rows": [each.digest for each in grid.datasets]}
-    with journal.writer(identity, describe_machine(), f"-{index}-of-{count}" * (count > 1)) as append:
+    with journal.writer(f"-{index}-of-{count}" * (count > 1)) as append:
+        upgrade = migration.Upgrade.of(description, journal.records(), grid)
         done = {
             Key.of(record)
-            for record in journal.records()
+            for record in upgrade.records(journal.records())
             if not (retry and any("error" in trial for trial in record["trials"]))
         }
-
-        def wanted(number: int, key: Key) -> bool:
-            return number % count == index and key not in done
-
-        total = sum(wanted(number, heat.key) for number, heat in enumerate(grid.heats()))
-        for record in counted(grid.run(wanted), total, "Heats"):
+        wanted = set(keys[index::count]) - done
+        for record in counted(grid.run(wanted.__contains__), len(wanted), "Batches"):
             append(record)
-    if publish(journal, as_json):
+    summary = publish(journal, description["run"], grid, upgrade)
+    show(summary, as_json)
+    stderr_console().print(f"specjax: wrote {out / REPORT}")
+    if any("error" in row for row in summary):
         raise typer.Exit(1)
 
 
 def parse_shard(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)) or int(match[1]) >= int(match[2]):
-        raise SpecjaxError(f"--shard takes I/N with I from 0 to N - 1, such as 0/4, not {text!r}")
+        raise SpecjaxError(f"--shard takes I/N with I from 0 to N - 1, such as 0/4, not {quoted(text)}")
     return int(match[1]), int(match[2])
 
 
@@ -134,26 +142,22 @@ def make_grid(options: shared.Options, experiment: Experiment) -> Grid:
     if not all(isinstance(each, str) and "{context}" in each for each in templates.values()):
         raise SpecjaxError(f"{experiment.templates} must give each task a text with {{context}} in it")
     reader = Reader(options.defaults, templates)
-    datasets = [Dataset.open(name, folder, reader, target, experiment.limit) for name in experiment.data]
+    datasets = [open_dataset(name, folder, reader, target, experiment.limit) for name in experiment.data]
     batch_sizes = experiment.batch_sizes or [options.settings.get("batch_size", 1)]
+    waves, repeats = experiment.waves, experiment.repeats
     return Grid(
-        target, methods, datasets, batch_sizes, experiment.contexts, experiment.waves, experiment.repeats
+        target, methods, datasets, batch_sizes, experiment.contexts, waves, repeats, is_steady=waves > 1
     )
 
 
-def describe_machine() -> dict[str, str]:
-    versions = {name: f"{name} {importlib.metadata.version(name)}" for name in ("specjax", "jax")}
-    return {"devices": f"{jax.local_device_count()} x {jax.devices()[0].device_kind}", **versions}
-
-
-def publish(journal: Journal, as_json: bool) -> bool:
-    """From all shards so far. It says whether any cell failed."""
+def publish(journal: Journal, run: Json, grid: Grid, upgrade: migration.Upgrade) -> list[Record]:
+    """Writes the summary, the report and the plots, from all shards so far."""
     from specjax.evaluation.report import render
 
-    with journal.publishing():
-        summary = summarize(journal.records())
-        write_text(journal.folder / "summary.jsonl", "".join(json.dumps(row) + "\n" for row in summary))
-        write_text(journal.folder / "report.html", render(journal.description(), summary, journal.records()))
-    show(summary, as_json)
-    stderr_console().print(f"specjax: wrote {journal.folder / 'report.html'}")
-    return any("error" in row for row in summary)
+    notes = [note for each in grid.datasets for note in each.notes]
+    with journal.exclusive():
+        summary = summarize(upgrade.records(journal.records()))
+        journal.write(SUMMARY, "".join(json.dumps(row) + "\n" for row in summary))
+        for name, text in render(run, notes, summary, upgrade.records(journal.records())).items():
+            journal.write(name, text)
+    return summary

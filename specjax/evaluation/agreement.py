@@ -1,6 +1,8 @@
 """Where an output leaves `plain`'s, and how far from a tie the target was there."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,13 @@ from specjax_kernels import PAGE_SIZE
 
 
 def first_difference(plain: Sequence[int], other: Sequence[int]) -> int | None:
-    return next((at for at, pair in enumerate(zip(plain, other, strict=False)) if pair[0] != pair[1]), None)
+    """An output that was cut differs where it ends."""
+    return next((at for at, pair in enumerate(itertools.zip_longest(plain, other)) if pair[0] != pair[1]), None)
+
+
+def cut_at(position: int) -> dict[str, Any]:
+    """The difference between two outputs that are the same until one of them ends."""
+    return {"position": position, "plain": "", "token": "", "logit_gap": None, "cut": True}
 
 
 def logit_gap(target: Model, before: Sequence[int], prompt_length: int, plain: int, other: int) -> float:

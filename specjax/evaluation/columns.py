@@ -2,9 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from specjax.evaluation.heats import Record
+from specjax.evaluation.longbench import EVEN_GROUP
+from specjax.evaluation.records import OLD_TIMING, Record
+
+Section: TypeAlias = tuple[str, int | None, int]  # the data, the context that was asked for, and the batch size
 
 
 def size(count: float) -> str:
@@ -31,6 +34,7 @@ class Column(NamedTuple):
 
 COLUMNS = (
     Column("requests", "requests", str),
+    Column("mean_rows_decoding", "rows decoding", "{:.1f}".format, True),
     Column("total_tokens_per_second", "total tok/s", "{:.1f}".format, True),
     Column("ttft_seconds", "TTFT", duration, True),
     Column("tpot_seconds", "time a token", duration, True),
@@ -38,6 +42,7 @@ COLUMNS = (
     Column("host_bytes_held", "on the host", lambda count: size(count) if count else ""),
     Column("kv_bytes_per_token", "KV read a token", size),
     Column("compile_seconds", "compile", lambda seconds: duration(seconds) if seconds else ""),
+    Column("cut_answers", "cut", lambda count: str(count) if count else "", True),
     Column("score", "score", "{:.2f}".format, True),
     Column("agreement", "same as plain", "{:.0%}".format, True),
     Column("largest_logit_gap", "logit gap", "{:.3g}".format),
@@ -55,10 +60,45 @@ def label(row: Record) -> str:
     return row["method"] + ("" if row.get("lossless", True) else " (lossy)")
 
 
-def place(row: Record) -> str:
-    context = f", {row['context']:,} tokens" if row["context"] else ""
-    return f"{row['data']}{context}, batch {row['batch_size']}"
+def section_of(row: Record) -> Section:
+    return row["data"], row["asked_context"], row["batch_size"]
+
+
+def title(rows: Sequence[Record]) -> str:
+    """With the lengths that its prompts really had."""
+    (data, asked, batch), lengths = section_of(rows[0]), ""
+    if asked:
+        ends = [end for row in rows for end in row.get("prompt_tokens_range", ())] or [asked]
+        lengths = ", " + f"{min(ends):,} to " * (min(ends) < max(ends)) + f"{max(ends):,} tokens"
+    return f"{data}{lengths}, batch {batch}"
 
 
 def sections(summary: Sequence[Record]) -> Iterator[tuple[str, list[Record]]]:
-    return ((title, list(rows)) for title, rows in itertools.groupby(summary, place))
+    for _, group in itertools.groupby(summary, section_of):
+        rows = list(group)
+        yield title(rows), rows
+
+
+def prompt_caveat(rows: Sequence[Record]) -> Iterator[str]:
+    if any(row.get("own_prompts") for row in rows):
+        yield (
+            "These scores differ from published ones, since the prompts are not LongBench's own; "
+            "set `templates` to use those."
+        )
+
+
+def caveats(rows: Sequence[Record]) -> Iterator[str]:
+    """What a reader must know before comparing a section's figures with others."""
+    yield from prompt_caveat(rows)
+    with_even = (row for row in rows if EVEN_GROUP in row.get("groups", ()))
+    if any(row["groups"][EVEN_GROUP]["requests"] < row["requests"] for row in with_even):
+        yield "The score leaves out LongBench-E, which has groups of its own."
+    if copies := max(row.get("copies", 0) for row in rows):
+        yield f"Rows that had no request and ran a copy of another, which is timed but not scored: {copies}."
+    if split := next((row for row in rows if row.get("other_timings")), None):
+        yield (
+            f"Times are of {split['timed_requests']} of the {split['requests']} requests; "
+            "the others ran on another machine or version, and are kept apart."
+        )
+    if any(row.get("timing") == OLD_TIMING for row in rows):
+        yield "These times are from an older specjax, which may have decoded fewer rows at once than the batch."

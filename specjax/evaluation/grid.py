@@ -1,4 +1,4 @@
-"""Every data set, at every context and batch size, cut into heats."""
+"""Every data set, at every context and batch size, cut into batches of requests."""
 
 import dataclasses
 import itertools
@@ -7,25 +7,17 @@ from typing import NamedTuple
 
 from specjax.engine.sizing import rounded_context
 from specjax.engine.source import Source
+from specjax.evaluation.comparison import Comparison, batched
 from specjax.evaluation.datasets import Dataset
-from specjax.evaluation.heats import VERSION, Field, Record
+from specjax.evaluation.machine import describe_machine
 from specjax.evaluation.methods import Variant
 from specjax.evaluation.problems import Problem
+from specjax.evaluation.records import PREFILL_FIRST, STEADY_LOAD, VERSION, Key, Record
 
 
-class Key(NamedTuple):
-    data: str
-    context: int | None
-    batch_size: int
-    repeat: int
-    heat: int
+class EvalBatch(NamedTuple):
+    """The requests that every method runs in turn, and that are stored together."""
 
-    @classmethod
-    def of(cls, record: Record) -> "Key":
-        return cls(*(record[name] for name in cls._fields))
-
-
-class Heat(NamedTuple):
     key: Key
     max_context: int
     problems: Sequence[Problem]
@@ -38,10 +30,15 @@ class Grid:
     datasets: Sequence[Dataset]
     batch_sizes: Sequence[int]
     contexts: Sequence[int]
-    waves: int  # requests for each row in a heat
+    waves: int  # requests for each row in an `EvalBatch`
     repeats: int
+    is_steady: bool  # each finished request is replaced at once; otherwise all rows start together
 
-    def heats(self) -> Iterator[Heat]:
+    @property
+    def timing(self) -> str:
+        return STEADY_LOAD if self.is_steady else PREFILL_FIRST
+
+    def batches(self) -> Iterator[EvalBatch]:
         """In an order that compiles each engine once."""
         whole, long = self.target.config.context_length, [each for each in self.datasets if each.is_long]
         short = [each for each in self.datasets if not each.is_long]
@@ -49,17 +46,14 @@ class Grid:
             room = rounded_context((context or 0) + max((each.longest for each in datasets), default=2), whole)
             for batch, data, repeat in itertools.product(self.batch_sizes, datasets, range(self.repeats)):
                 for index, some in enumerate(batched(data.problems(context), batch * self.waves)):
-                    yield Heat(Key(data.name, context, batch, repeat, index), room, some)
+                    yield EvalBatch(Key(data.name, context, batch, repeat, index), room, some)
 
-    def run(self, wanted: Callable[[int, Key], bool]) -> Iterator[Record]:
-        """The record of each heat that is `wanted`, by its number and its key."""
-        heats = (heat for number, heat in enumerate(self.heats()) if wanted(number, heat.key))
-        for shape, alike in itertools.groupby(heats, lambda heat: (heat.key.batch_size, heat.max_context)):
+    def run(self, wanted: Callable[[Key], bool]) -> Iterator[Record]:
+        """The record of each batch that is `wanted`."""
+        batches = (batch for batch in self.batches() if wanted(batch.key))
+        setup = {"machine": describe_machine(), "timing": self.timing}
+        for shape, alike in itertools.groupby(batches, lambda batch: (batch.key.batch_size, batch.max_context)):
             makers = {name: each.maker(self.target, *shape) for name, each in self.methods.items()}
-            field = Field(makers, self.target.tokenizer.decode)
+            comparison = Comparison(makers, self.target.tokenizer, shape[0], self.is_steady)
             for key, _, problems in alike:
-                yield {"version": VERSION, **key._asdict(), "trials": field.heat(problems)}
-
-
-def batched(problems: Iterator[Problem], size: int) -> Iterator[list[Problem]]:
-    return iter(lambda: list(itertools.islice(problems, size)), [])
+                yield {"version": VERSION, **key._asdict(), **setup, "trials": comparison.run(problems)}

@@ -7,7 +7,7 @@ from typing import Any
 
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
-from specjax.evaluation.trials import Entrant
+from specjax.evaluation.trials import TimedEngine
 from specjax.models.split import make_mesh
 from specjax.networks.folder import open_drafter
 from specjax.presets import PRESETS, choose_preset
@@ -42,8 +42,8 @@ class Variant:
             raise SpecjaxError(f"method {name!r} does not use kv_budget; leave it out")
         return cls(source(small) if preset.uses_draft_model else None, drafter, settings)
 
-    def maker(self, target: Source, batch_size: int, max_context: int) -> Callable[[], Entrant]:
+    def maker(self, target: Source, batch_size: int, max_context: int) -> Callable[[], TimedEngine]:
         settings = {"max_context": max_context, **self.settings, "batch_size": batch_size}
         return functools.partial(
-            Entrant, target, draft_model=self.draft_model, drafter=self.drafter, **settings
+            TimedEngine, target, draft_model=self.draft_model, drafter=self.drafter, **settings
         )

@@ -1,103 +1,89 @@
-"""Each task's metric, as its authors define it. A scorer gives 0 to 1 for an output and one reference."""
+"""Scores for users' own rows and for GSM8K. A scorer gives 0 to 1 for an output and one reference."""
 
-import collections
 import re
-import string
 import unicodedata
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from decimal import Decimal
 from typing import TypeAlias
 
 Scorer: TypeAlias = Callable[[str, str], float]
 
-NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")
-NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+NUMBER = re.compile(
+    r"""(
+    (?:(?<![\da-z)])-\$?)?  # A dash after a word or a number is no sign.
+    (?<![\da-z])
+    (?:
+        \d+(?:(?:[/:]\d+)+|(?:\.\d+){2,})  # A fraction, a time or a version is not its parts.
+        | (?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:e[-+]?\d{1,3}(?!\d))?
+        | (?<![\w.])\.\d+
+    ))""",
+    re.VERBOSE | re.IGNORECASE,
+)
+TEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,) ?(?=\d{3})")
+# Thai, Lao, Myanmar, Khmer, kana and Han put no spaces between words, and Korean none before a particle.
+UNSPACED = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]"
+)
+
+# What GSM8K's own scorer reads, unless it numbers a Markdown heading such as `#### 1. Add them`.
+OFFICIAL_ANSWER = re.compile(r"#### (?!\d+[.):] +\S)(-?[0-9.,]*[0-9][0-9.,]*)")
+DECORATED_ANSWER = re.compile(r"####[ *$\\]*(-?\d[\d,.]*)[ *$]*$", re.MULTILINE)
 
 
-def overlap(output: Sequence[str], reference: Sequence[str]) -> float:
-    """F1 over multisets."""
-    shared = (collections.Counter(output) & collections.Counter(reference)).total()
-    return 2 * shared / (len(output) + len(reference)) if shared else 0.0
+def plain_numbers(text: str) -> str:
+    return TEX_THOUSANDS.sub(",", text).replace("\N{MINUS SIGN}", "-")
 
 
-def word_f1(output: str, reference: str) -> float:
-    def words(text: str) -> list[str]:
-        return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(NO_PUNCTUATION)).split()
-
-    return overlap(words(output), words(reference))
-
-
-def chinese_words(text: str) -> list[str]:
-    with warnings.catch_warnings(action="ignore"):
-        import jieba
-
-    jieba.setLogLevel("ERROR")
-    return list(jieba.cut(text))
+def value_of(number: str) -> Decimal | str:
+    """A fraction, a time or a version stays text."""
+    is_compound = re.search(r"[/:]|\..*\.", number)
+    return number if is_compound else Decimal(number.replace(",", "").replace("$", ""))
 
 
-def chinese_f1(output: str, reference: str) -> float:
-    def bare(word: str) -> str:
-        letters = word.lower().translate(NO_PUNCTUATION)
-        return "".join(each for each in letters if not (each.isspace() or unicodedata.category(each)[0] == "P"))
+def words_of(text: str) -> list[str]:
+    """A symbol is a word of its own, so that `C` is no answer to `C++`. Other punctuation only parts words."""
 
-    return overlap(*(list(filter(None, map(bare, chinese_words(text)))) for text in (output, reference)))
+    def spaced(letter: str) -> str:
+        kind = unicodedata.category(letter)[0]
+        if kind == "S" or letter == "#" or (kind != "P" and UNSPACED.match(letter)):
+            return f" {letter} "
+        return " " if kind == "P" else letter
 
-
-def rouge_l(output: str, reference: str) -> float:
-    from rouge import Rouge
-
-    try:
-        return Rouge(metrics=["rouge-l"]).get_scores([output], [reference], avg=True)["rouge-l"]["f"]
-    except (ValueError, RecursionError):  # LongBench also gives 0 where the package fails, as on no words.
-        return 0.0
+    return "".join(map(spaced, text)).split()
 
 
-def chinese_rouge_l(output: str, reference: str) -> float:
-    return rouge_l(*(" ".join(chinese_words(text)) for text in (output, reference)))
+def terms_of(text: str) -> list[Decimal | str]:
+    """Its words and numbers, in order."""
+    parts = NUMBER.split(plain_numbers(unicodedata.normalize("NFC", text.casefold())))
+    return [term for at, part in enumerate(parts) for term in ([value_of(part)] if at % 2 else words_of(part))]
 
 
-def classification(classes: Sequence[str], output: str, reference: str) -> float:
-    named = [each for each in classes if each in output and (each == reference or each not in reference)]
-    return 1 / len(named) if reference in named else 0.0
+def whole_words(output: str, reference: str) -> float:
+    """Whether the output holds the reference's words in a row, with numbers compared by value."""
+    said, wanted = terms_of(output), terms_of(reference)
+    if not wanted:  # It is all punctuation.
+        return float(reference.strip() in output)
+    return float(any(said[at : at + len(wanted)] == wanted for at in range(len(said))))
 
 
-def number_share(output: str, reference: str) -> float:
-    """The share of the output's runs of digits that are the reference's number."""
-    runs, wanted = re.findall(r"\d+", output), re.findall(r"\d+", reference)[:1]
-    return sum(run in wanted for run in runs) / len(runs) if runs else 0.0
+def gsm8k(output: str, reference: str) -> float:
+    """The official rule compares what follows the first `#### ` as text.
+
+    Models are not asked for that mark, so without it the last number is compared by value.
+    """
+    output, wanted = plain_numbers(output), marked_number(reference) or ""
+    if official := OFFICIAL_ANSWER.search(output):
+        return float(official[1].replace(",", "") == wanted)
+    numbers = NUMBER.findall(marked_number(output) or output)
+    return float(bool(numbers) and [value_of(numbers[-1])] == terms_of(wanted))
 
 
-def code_similarity(output: str, reference: str) -> float:
-    with warnings.catch_warnings(action="ignore"):  # It asks for Levenshtein, which would change the scores.
-        from fuzzywuzzy import fuzz
-
-    lines = (line for line in output.lstrip("\n").split("\n") if not re.search("`|#|//", line))
-    return fuzz.ratio(next(lines, ""), reference) / 100
+def marked_number(text: str) -> str | None:
+    marked = OFFICIAL_ANSWER.search(text) or DECORATED_ANSWER.search(text)
+    return marked[1].replace(",", "") if marked else None
 
 
-def first_line(scorer: Scorer) -> Scorer:
-    return lambda output, reference: scorer(output.lstrip("\n").partition("\n")[0], reference)
-
-
-def choice_letter(output: str, reference: str) -> float:
-    plain = output.replace("*", "")
-    found = re.search(r"The correct answer is \(([A-D])\)", plain) or re.search(
-        r"The correct answer is ([A-D])", plain
-    )
-    return float(found is not None and found[1] == reference)
-
-
-def final_number(output: str, reference: str) -> float:
-    """The number after `####`, or else the last one, since models are not asked for that mark."""
-
-    def answer(text: str) -> Decimal | None:
-        _, mark, after = text.rpartition("####")
-        numbers = NUMBER.findall(after)
-        return Decimal(numbers[0 if mark else -1].replace(",", "")) if numbers else None
-
-    return float(answer(output) is not None and answer(output) == answer(reference))
-
-
-def contains(output: str, reference: str) -> float:
-    return float(reference.lower() in output.lower())
+def own_row(output: str, reference: str) -> float:
+    """A reference that ends as GSM8K's do is scored as they are, whatever the row calls its prompt."""
+    last_line = reference.rstrip().rpartition("\n")[2]
+    return gsm8k(output, last_line) if marked_number(last_line) else whole_words(output, reference)

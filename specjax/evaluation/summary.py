@@ -1,116 +1,94 @@
-"""Adds up the heats into one row for each cell: a method, on a data set, at a context and a batch size."""
+"""Adds up the trials into one row for each cell: a method, on a data set, at a context and a batch size."""
 
 import collections
 import dataclasses
-import itertools
 import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from specjax.engine.results import accepted_length
-from specjax.evaluation.heats import VERSION, Record
+from specjax.evaluation.records import OLD_TIMING, VERSION, Record
+from specjax.evaluation.sums import Sums
 
-CELL = "data", "context", "batch_size", "method"
-COUNTERS = "prompt_tokens", "rounds", "drafted", "accepted", "kv_bytes_read", "host_bytes_read"
-CLOCKS = "prefill_seconds", "decode_seconds", "ttft_seconds"
+
+def sums_by_group() -> collections.defaultdict[str, Sums]:
+    return collections.defaultdict(Sums)
 
 
 @dataclasses.dataclass
-class Sums:
-    """Over requests."""
+class Trials:
+    whole: Sums = dataclasses.field(default_factory=Sums)
+    groups: collections.defaultdict[str, Sums] = dataclasses.field(default_factory=sums_by_group)
+    trials: list[Record] = dataclasses.field(default_factory=list)  # without their requests
 
-    totals: collections.defaultdict[str, float] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(float)
-    )
-    histogram: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+    def add(self, trial: Record) -> None:
+        self.trials.append({key: value for key, value in trial.items() if key != "requests"})
+        for request in trial["requests"]:
+            for sums in (self.whole, *(self.groups[name] for name in request["groups"])):
+                sums.add(request)
 
-    def add(self, request: Record) -> None:
-        decoded = request["rounds"] + request["accepted"]
-        amounts = {key: request[key] for key in COUNTERS + CLOCKS} | {"requests": 1, "decoded": decoded}
-        if decoded:
-            amounts |= {"timed": 1, "tpot": request["decode_seconds"] / decoded}
-        if request["score"] is not None:
-            amounts |= {"scored": 1, "score": 100 * request["score"]}
-        if "agrees" in request:
-            amounts |= {"compared": 1, "agreed": request["agrees"]}
-        for key, amount in amounts.items():
-            self.totals[key] += amount
-        self.histogram.update(dict(enumerate(request["acceptance_histogram"])))
+    def each(self, key: str) -> list[Any]:
+        return [trial[key] for trial in self.trials if key in trial]
 
-    def ratio(self, above: str, below: str) -> float | None:
-        return self.totals[above] / self.totals[below] if self.totals[below] else None
-
-    def figures(self) -> Record:
-        totals = self.totals
-        reaching = itertools.accumulate(
-            self.histogram[count] for count in range(len(self.histogram) - 1, 0, -1)
-        )
+    def times(self) -> Record:
+        speedups, rounds = self.each("speedup"), sum(self.each("rounds"))
         return {
-            "requests": int(totals["requests"]),
-            "prefill_tokens_per_second": self.ratio("prompt_tokens", "prefill_seconds"),
-            "decode_tokens_per_second": self.ratio("decoded", "decode_seconds"),
-            "ttft_seconds": self.ratio("ttft_seconds", "requests"),
-            "tpot_seconds": self.ratio("tpot", "timed"),
-            "mean_accepted_length": accepted_length(int(totals["accepted"]), int(totals["rounds"])),
-            "acceptance_by_position": [rounds / totals["rounds"] for rounds in reaching][::-1],
-            "kv_bytes_per_token": self.ratio("kv_bytes_read", "decoded"),
-            "host_bytes_per_token": self.ratio("host_bytes_read", "decoded"),
-            "score": self.ratio("score", "scored"),
-            "agreement": self.ratio("agreed", "compared"),
+            "speedup": statistics.median(speedups) if speedups else None,
+            "speedup_range": [min(speedups), max(speedups)] if speedups else None,
+            "total_speedup": statistics.median(self.each("total_speedup")) if speedups else None,
+            "total_tokens_per_second": sum(self.each("tokens")) / sum(self.each("seconds")),
+            "mean_rows_decoding": sum(self.each("rows_decoded")) / rounds if rounds else None,
+            **self.whole.times(),
+            "compile_seconds": sum(self.each("compile_seconds")),
         }
 
 
 @dataclasses.dataclass
 class Cell:
-    whole: Sums = dataclasses.field(default_factory=Sums)
-    groups: collections.defaultdict[str, Sums] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(Sums)
-    )
-    trials: list[Record] = dataclasses.field(default_factory=list)  # without their requests
-    errors: list[str] = dataclasses.field(default_factory=list)
-    largest_gap: float | None = None
+    """Counts and scores are over all trials. Times are kept apart by machine and by how they were taken."""
 
-    def add(self, trial: Record) -> None:
+    every: Trials = dataclasses.field(default_factory=Trials)
+    alike: dict[tuple[str, str], Trials] = dataclasses.field(default_factory=dict)
+    errors: list[str] = dataclasses.field(default_factory=list)
+
+    def add(self, trial: Record, machine: str, timing: str) -> None:
         if "error" in trial:
             self.errors.append(trial["error"])
             return
-        self.trials.append({key: value for key, value in trial.items() if key != "requests"})
-        for request in trial["requests"]:
-            for sums in (self.whole, *(self.groups[name] for name in request["groups"])):
-                sums.add(request)
-            if (gap := request.get("difference", {}).get("logit_gap")) is not None:
-                self.largest_gap = max(abs(gap), self.largest_gap or 0.0)
+        self.every.add(trial)
+        self.alike.setdefault((machine, timing), Trials()).add(trial)
 
     def figures(self) -> Record:
+        every = self.every
         failed = {"failed_heats": len(self.errors), "error": self.errors[0]} if self.errors else {}
-        if not self.trials:
+        if not self.alike:
             return failed
-
-        def each(key: str) -> list[Any]:
-            return [trial[key] for trial in self.trials if key in trial]
-
-        tokens, speedups = self.whole.totals["decoded"] + self.whole.totals["requests"], each("speedup")
+        setups = sorted(self.alike, key=lambda key: (key[1] == OLD_TIMING, -len(self.alike[key].trials), key))
+        main, *others = ({"machine": key[0], "timing": key[1], **self.alike[key].times()} for key in setups)
+        timed = self.alike[setups[0]].groups
         return {
-            "lossless": all(each("lossless")),
-            "speedup": statistics.median(speedups) if speedups else None,
-            "speedup_range": [min(speedups), max(speedups)] if speedups else None,
-            "total_speedup": statistics.median(each("total_speedup")) if speedups else None,
-            "total_tokens_per_second": tokens / sum(each("seconds")),
-            **self.whole.figures(),
-            "largest_logit_gap": self.largest_gap,
-            "kv_bytes_held": max(each("kv_bytes_held")),
-            "host_bytes_held": max(each("host_bytes_held")),
-            "compile_seconds": sum(each("compile_seconds")),
-            "groups": {name: sums.figures() for name, sums in self.groups.items()},
+            "lossless": all(every.each("lossless")),
+            **main,
+            **every.whole.counts(),
+            "copies": sum(every.each("copies")),
+            "kv_bytes_held": max(every.each("kv_bytes_held")),
+            "host_bytes_held": max(every.each("host_bytes_held")),
+            "groups": {name: sums.counts() | timed[name].times() for name, sums in every.groups.items()},
+            "other_timings": others,
             **failed,
         }
 
 
 def summarize(records: Iterable[Record]) -> list[Record]:
     """By data set, context and batch size, and then with the methods in their own order."""
-    cells: collections.defaultdict[tuple[Any, ...], Cell] = collections.defaultdict(Cell)
+    sections: dict[tuple[str, int | None, int], dict[str, Cell]] = collections.defaultdict(dict)
     for record in records:
+        cells = sections[record["data"], record["context"], record["batch_size"]]
         for trial in record["trials"]:
-            cells[tuple((record | trial)[key] for key in CELL)].add(trial)
-    keys = sorted(cells, key=lambda key: (key[0], key[1] or 0, key[2]))
-    return [{"version": VERSION, **dict(zip(CELL, key, strict=True)), **cells[key].figures()} for key in keys]
+            cells.setdefault(trial["method"], Cell()).add(trial, record["machine"], record["timing"])
+    summary = []
+    for data, asked, batch in sorted(sections, key=lambda key: (key[0], key[1] or 0, key[2])):
+        rows = [{"method": name} | cell.figures() for name, cell in sections[data, asked, batch].items()]
+        longest = max((row["prompt_tokens_range"][1] for row in rows if "requests" in row), default=asked)
+        place = {"data": data, "context": asked and longest, "asked_context": asked, "batch_size": batch}
+        summary += [{"version": VERSION} | place | row for row in rows]
+    return summary

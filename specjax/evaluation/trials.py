@@ -1,6 +1,7 @@
 """Times one engine on some requests."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from specjax.engine import Completion, Engine, Request, Stats
 from specjax.engine.results import accepted_length
 from specjax.engine.source import Source
+from specjax.errors import SpecjaxError
 from specjax.models.transformer import Model
 
 
@@ -20,12 +22,19 @@ class Answer(NamedTuple):
 class Trial:
     answers: list[Answer]
     seconds: float
+    rounds: int  # of the whole batch
+    rows_decoded: int  # summed over those rounds
     kv_bytes_held: int  # the most that was reserved at once, on all devices
     host_bytes_held: int
 
     def then(self, later: "Trial") -> "Trial":
         held = max(self.kv_bytes_held, later.kv_bytes_held), max(self.host_bytes_held, later.host_bytes_held)
-        return Trial(self.answers + later.answers, self.seconds + later.seconds, *held)
+        decoding = self.rounds + later.rounds, self.rows_decoded + later.rows_decoded
+        return Trial(self.answers + later.answers, self.seconds + later.seconds, *decoding, *held)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(each.completion.token_ids) for each in self.answers)
 
     def total(self, counter: str) -> float:
         return sum(getattr(each.completion.stats, counter) for each in self.answers)
@@ -42,14 +51,14 @@ class Trial:
 
     @property
     def total_tokens_per_second(self) -> float:
-        return sum(len(each.completion.token_ids) for each in self.answers) / self.seconds
+        return self.tokens / self.seconds
 
     @property
     def mean_accepted_length(self) -> float:
         return accepted_length(int(self.total("accepted")), int(self.total("rounds")))
 
 
-class Entrant(Engine):
+class TimedEngine(Engine):
     """An engine that holds its KV only while it is timed, so that any number can take turns on one device."""
 
     def __init__(self, model: str | Source, *, prefix_cache: bool = False, **settings: Any) -> None:
@@ -66,29 +75,51 @@ class Entrant(Engine):
     def target(self) -> Model:
         return self._start().runner.params.target
 
-    def trial(self, requests: Iterable[Request]) -> Trial:
-        """As many clients as there are rows each send a request when their last one ends."""
+    def require_room(self, requests: Sequence[Request]) -> None:
+        """Refuses requests that would queue for KV, or end early for lack of it, since fewer rows would run."""
+        plan, wanted = self._plan, self._settings.max_context or self._target.config.context_length
+        limits = [min(len(self.tokenize(each)) + each.max_tokens, wanted) for each in requests]
+        limits, allocator = sorted(limits)[-plan.capacity.batch :], plan.allocator()
+        for row, limit in enumerate(limits):
+            if limit > plan.capacity.context or allocator.take(row, limit, limits[row + 1 :]) is None:
+                raise SpecjaxError(
+                    f"a batch of {len(limits)} at up to {limits[-1]:,} tokens does not fit: the KV budget "
+                    f"holds {row} of its requests; lower the batch size or the context, or raise kv_tokens"
+                )
+
+    def trial(self, requests: Iterable[Request], steady: bool = False) -> Trial:
+        """Reads a batch of prompts, and only then decodes.
+
+        Under `steady` load, as many clients as there are rows each send a request when their last one ends.
+        """
         scheduler, done = self._start(), dict[int, tuple[Completion, float]]()
+        scheduler.prefill_first, before = not steady, (scheduler.rounds, scheduler.rows_decoded)
         updates, held = self.stream(list(requests)), (0, 0)
         scheduler.runner.wait_for_state()
         start = time.perf_counter()
         arrivals: list[float] = [start] * scheduler.runner.capacity.batch
         try:
             for update in updates:
+                if update.error:
+                    raise SpecjaxError(str(update.error))
                 held = max(held, self._plan.bytes_in(scheduler.allocator.taken))
                 if update.completion:
                     arrivals.append(time.perf_counter())
                     done[update.index] = update.completion, arrivals[-1]
         finally:
             scheduler.set_aside()
-        return Trial(answers_in_order(done, arrivals), arrivals[-1] - start, *held)
+        decoding = scheduler.rounds - before[0], scheduler.rows_decoded - before[1]
+        return Trial(answers_in_order(done, arrivals, steady), arrivals[-1] - start, *decoding, *held)
 
 
-def answers_in_order(done: dict[int, tuple[Completion, float]], arrivals: Sequence[float]) -> list[Answer]:
-    return [
-        Answer(
-            completion,
-            max(completion.stats.prefill_seconds, ended - completion.stats.decode_seconds - arrivals[index]),
-        )
-        for index, (completion, ended) in sorted(done.items())
-    ]
+def answers_in_order(
+    done: dict[int, tuple[Completion, float]], arrivals: Sequence[float], steady: bool
+) -> list[Answer]:
+    """`done` holds each request's completion and the time of its end."""
+    completions, ends = zip(*(done[index] for index in sorted(done)), strict=True)
+    prefills = [each.stats.prefill_seconds for each in completions]
+    if not steady:  # All arrive at once, and their prompts are read in turn.
+        return list(map(Answer, completions, itertools.accumulate(prefills)))
+    times = zip(completions, ends, arrivals, strict=False)
+    waits = (end - each.stats.decode_seconds - arrival for each, end, arrival in times)
+    return list(map(Answer, completions, map(max, prefills, waits)))

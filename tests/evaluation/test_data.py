@@ -2,6 +2,7 @@ import gzip
 import json
 import tracemalloc
 import zipfile
+from dataclasses import replace
 
 import pyarrow
 import pyarrow.parquet
@@ -20,12 +21,16 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 def load(tiny_folder, tmp_path):
     target = Source(tiny_folder(max_position_embeddings=512))
 
-    def call(content=None, name="data.jsonl", limit=None):
+    def call(content=None, name="data.jsonl", limit=None, templates=None):
         if content is not None:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Dataset.open(name, tmp_path, Reader({"max_tokens": 4}, {}), target, limit)
+        return Dataset.open(name, tmp_path, Reader({"max_tokens": 4}, templates or {}), target, limit)
 
     return call
+
+
+def problems(data):
+    return [replace(each, place="") for each in data.problems(None)]
 
 
 @pytest.mark.parametrize("piece", [7, files.PIECE])
@@ -43,8 +48,8 @@ def load(tiny_folder, tmp_path):
 def test_files_as_people_save_them_give_the_same_problems(load, saved, piece, monkeypatch):
     clean = load(LINES, "clean.jsonl")
     monkeypatch.setattr(files, "PIECE", piece)
-    assert list(load(saved).problems(None)) == list(clean.problems(None))
-    assert load(saved).digest == clean.digest
+    assert problems(load(saved)) == problems(clean)
+    assert load(saved).digest() == clean.digest()
 
 
 def test_parquet_a_zip_member_and_a_folder_give_the_same_problems(load, tmp_path):
@@ -54,7 +59,7 @@ def test_parquet_a_zip_member_and_a_folder_give_the_same_problems(load, tmp_path
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
         archive.writestr("data/a.jsonl", LINES)
     names = "set", "set/test.parquet", "data.zip/data/a.jsonl", "data.zip/data"
-    assert {load(name=name).digest for name in names} == {load(LINES).digest}
+    assert {load(name=name).digest() for name in names} == {load(LINES).digest()}
 
 
 @pytest.mark.parametrize(
@@ -105,8 +110,24 @@ def test_long_prompts_lose_their_middle_and_books_give_passages(load):
     assert texts == [["aaaaacccccc"], ["abcd", "efgh", "ijkl"]]
 
 
-def test_a_needle_holds_its_answer_and_fits_the_context(load):
-    data = load(name="needle", limit=3)
-    for problem in data.problems(450):
+@pytest.mark.parametrize("context", [130, 200, 450])
+def test_a_needle_is_whole_and_fits_the_context(load, context):
+    data = load(name="needle", limit=8)
+    for problem in data.problems(context):
         ids = problem.request.prompt_token_ids
-        assert len(ids) <= 450 and problem.score(data.target.tokenizer.decode(ids)) == 1
+        assert len(ids) <= context and ids[0] == data.target.tokenizer.encode("<s>")[0]
+        assert problem.grading.references[0] in data.target.tokenizer.decode(ids)
+
+
+def test_a_long_prompt_may_have_a_system_message(load):
+    row = {"dataset": "qasper", "system": "be brief", "context": "b" * 9000, "input": "q", "answers": ["x"]}
+    data = load(json.dumps(row))
+    (ids,) = (each.request.prompt_token_ids for each in data.problems(40))
+    assert len(ids) == 40 and data.target.tokenizer.decode(ids).startswith("s:be brief")
+
+
+def test_a_rows_own_braces_stay_text_in_a_given_template(load):
+    row = {"dataset": "lcc", "context": "f({input})", "input": "{context}", "answers": ["x"]}
+    (problem,) = load(json.dumps(row), templates={"lcc": "<{context}|{input}>"}).problems(None)
+    request = problem.request
+    assert (request.prompt, request.raw, request.max_tokens) == ("<f({input})|{context}>", True, 4)

@@ -11,11 +11,12 @@ import pytest
 from specjax import SpecjaxError
 from specjax.cli.evaluate import KEYS, Experiment
 from specjax.cli.options import gather_values
-from specjax.evaluation import heats, methods
-from specjax.evaluation.summary import Sums
+from specjax.evaluation import comparison, methods, turns
+from specjax.evaluation.sums import Sums
 from specjax.fields import scalar_types
 from specjax.models import shards
 from specjax.presets import PRESETS
+from tests.evaluation.scripted import results
 from tests.helpers import all_logits
 
 MARKUP = "<script>alert(1)</script> $x$ &amp;"
@@ -35,24 +36,19 @@ def engines():
 @pytest.fixture
 def evaluate(cli, tiny_folder, tmp_path, engines, monkeypatch):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
-    make = methods.Entrant
+    make = methods.TimedEngine
 
     def once(target, draft_model, **settings):
         if (key := repr(settings)) not in engines:
             engines[key] = make(target, draft_model=draft_model, **settings)
         return engines[key]
 
-    monkeypatch.setattr(methods, "Entrant", once)
+    monkeypatch.setattr(methods, "TimedEngine", once)
     common = ["--model", tiny_folder(**MODEL), "--draft-model", tiny_folder(**MODEL), "--dtype", "float32"]
     common += ["--data-dir", tmp_path, "--data", "rows.jsonl", "--batch-size", 2, "--max-tokens", 21]
     return lambda *more, out="out": cli(
         "eval", *common, "--method", TWIN, "--out", tmp_path / out, "--json", *more
     )
-
-
-def results(folder):
-    lines = (line for path in sorted(folder.glob("results*")) for line in path.read_text().splitlines())
-    return [json.loads(line) for line in lines if line.endswith("}")]
 
 
 def test_it_reports_each_cell_and_goes_on_past_a_failed_one(evaluate, tiny, tmp_path, engines, monkeypatch):
@@ -93,15 +89,15 @@ def test_users_text_stays_text_in_a_report_that_needs_nothing_else(evaluate, tmp
 
 
 def test_a_stopped_run_resumes_and_shards_add_up(evaluate, tmp_path, monkeypatch):
-    heat, ran = heats.Field.heat, []
+    run, ran = comparison.Comparison.run, []
 
-    def stopping(field, problems):
+    def stopping(self, problems):
         ran.append([each.id for each in problems])
         if len(ran) == 2:
             raise SpecjaxError("killed")
-        return heat(field, problems)
+        return run(self, problems)
 
-    monkeypatch.setattr(heats.Field, "heat", stopping)
+    monkeypatch.setattr(comparison.Comparison, "run", stopping)
     assert evaluate().status == 2
     with (tmp_path / "out" / "results.jsonl").open("a") as file:
         file.write('{"time": 1, "data": "rows')
@@ -114,12 +110,12 @@ def test_a_stopped_run_resumes_and_shards_add_up(evaluate, tmp_path, monkeypatch
 
     assert "has limit None, not 2" in evaluate("--limit", 2).err
     (tmp_path / "rows.jsonl").write_text(json.dumps(ROWS[0]))
-    assert "has rows" in evaluate().err
+    assert "has other rows" in evaluate().err
 
 
-def test_a_failed_heat_runs_again_only_if_asked(evaluate, monkeypatch):
+def test_a_failed_batch_runs_again_only_if_asked(evaluate, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(heats, "follow", mock.Mock(side_effect=MemoryError))
+        patch.setattr(turns.Turn, "after", mock.Mock(side_effect=MemoryError))
         assert evaluate().rows[0]["error"] == "out of memory"
     assert evaluate().status == 1
     retried = evaluate("--retry")
@@ -154,8 +150,8 @@ def test_the_metrics_of_three_rounds_that_accept_four_none_and_two():
         dict.fromkeys(["prompt_tokens", "kv_bytes_read", "host_bytes_read", "prefill_seconds"], 18),
     )
     request |= {"rounds": 3, "drafted": 12, "accepted": 6, "acceptance_histogram": [1, 0, 1, 0, 1]}
-    sums.add(request | {"decode_seconds": 0.9, "ttft_seconds": 2.0, "score": 0.5})
-    figures = sums.figures()
+    sums.add(request | {"decode_seconds": 0.9, "ttft_seconds": 2.0, "score": 0.5, "finish_reason": "stop"})
+    figures = sums.counts() | sums.times()
     assert figures["acceptance_by_position"] == pytest.approx([2 / 3, 2 / 3, 1 / 3, 1 / 3])
     keys = "mean_accepted_length", "tpot_seconds", "kv_bytes_per_token", "score"
     assert [figures[key] for key in keys] == pytest.approx([3, 0.1, 2, 50])

@@ -1,0 +1,29 @@
+"""Digests of what a run reads, so that it is resumed only on the same files."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from specjax.evaluation.grid import Grid
+from specjax.files import read_text
+from specjax.models.json_files import Json
+from specjax.networks.folder import open_drafter
+
+
+def digests(grid: Grid) -> Json:
+    """A calibration counts with the models, since it decides what a sparse method reads."""
+    variants = grid.methods.values()
+    sources = dict.fromkeys([grid.target, *(each.draft_model for each in variants if each.draft_model)])
+    drafters = dict.fromkeys(each.drafter for each in variants if each.drafter)
+    calibrations = dict.fromkeys(filter(None, (each.settings.get("calibration") for each in variants)))
+    return {
+        "rows": [each.digest() for each in grid.datasets],
+        "prompts": digest(json.dumps(grid.datasets[0].reader.templates, sort_keys=True)),
+        "models": {source.checkpoint.name: source.checkpoint.digest() for source in sources}
+        | {name: open_drafter(name).digest() for name in drafters}
+        | {name: digest(read_text(Path(name).expanduser())) for name in calibrations},
+    }
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

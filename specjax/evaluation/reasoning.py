@@ -1,0 +1,31 @@
+"""Takes a model's reasoning out of its output, so that only its answer is scored."""
+
+import re
+from collections.abc import Sequence
+
+from specjax.text.tokenizer import Tokenizer
+
+OPEN, CLOSE = "<think>", "</think>"
+REASONING = re.compile(rf"{OPEN}.*?(?:{CLOSE}|\Z)", re.DOTALL)
+BLANK_LINES = re.compile(r"\A\s*\n")  # A line of code keeps its indent.
+PROMPT_END = 16  # tokens, enough to spell a tag and the line breaks after it
+
+
+def answer_in(text: str, tokenizer: Tokenizer, prompt: Sequence[int], output: Sequence[int] = ()) -> str:
+    """An output that was cut inside its reasoning has no answer. `output` is the ids of `text`."""
+    text = with_tags(text, output, tokenizer)
+    ending = b"".join(map(tokenizer.token_bytes, prompt[-PROMPT_END:])).rstrip()
+    if ending.endswith(OPEN.encode()) or CLOSE in text.partition(OPEN)[0]:  # The chat template opened it.
+        text = OPEN + text
+    answer, count = REASONING.subn("", text)
+    return BLANK_LINES.sub("", answer) if count else text
+
+
+def with_tags(text: str, ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    """Puts back the tags that are special tokens, which decoding leaves out."""
+    for at, token in reversed(list(enumerate(ids))):
+        name = tokenizer.token_bytes(token).decode(errors="replace")
+        if name in (OPEN, CLOSE) and not tokenizer.decode([token]):
+            before = len(tokenizer.decode(ids[:at]))
+            text = text[:before] + name + text[before:]
+    return text
