@@ -1,5 +1,5 @@
 # H-Spec's released recipe (arXiv:2609.24197). Its data is 100,000 conversations, 60:40 from Magpie and UltraChat.
-# It is sized for devices of 80 GB. The length, the batch and the mask token are our choices.
+# It is sized for devices of 80 GB. The length, the batch, the mask token and AdamW are our choices.
 version: 1
 model: Qwen/Qwen3-8B
 

@@ -15,10 +15,11 @@ import specjax
 from scripts.sparse.bench import CONTEXT, LONGEST, SUMMARY, Bench, padded, source
 from scripts.sparse.race import TURN, Run, outputs
 from specjax import Decoder, Engine, FixedLength, Params, Request, State
+from specjax.data import open_data
 from specjax.engine.plan import make_plan
 from specjax.engine.results import accepted_length
 from specjax.engine.sizing import token_budget
-from specjax.files import read_rows, read_text
+from specjax.files import read_text
 from specjax.generation import equal_shares
 from specjax.models.split import Split
 from specjax.networks.folder import open_drafter
@@ -52,8 +53,9 @@ def blocks(arguments: argparse.Namespace) -> None:
     for folder in arguments.drafters:
         choices |= {f"{folder.name}, {k}": {"drafter": folder, "draft_length": k} for k in arguments.drafts}
     engines = {name: Engine(target, max_context=1024, **choice) for name, choice in choices.items()}
-    questions = [row["question"] for _, row in read_rows(arguments.gsm8k)][:count]
-    chats = [row["turns"][0] for _, row in read_rows(arguments.spec_bench) if row["question_id"] in MT_BENCH]
+    questions = [row["question"] for _, row in open_data(str(arguments.gsm8k)).records()][:count]
+    spec_bench = open_data(str(arguments.spec_bench)).records()
+    chats = [row["turns"][0] for _, row in spec_bench if row["question_id"] in MT_BENCH]
 
     print("| Prompts | Method | Accepted length | Tokens/s | Speed-up | Plain's tokens |")
     for title, prompts in (("GSM8K", questions), ("MT-Bench", chats[:: max(1, len(chats) // count)])):

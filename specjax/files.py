@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -20,6 +21,7 @@ Readable: TypeAlias = Path | zipfile.Path
 
 MAX_BYTES = 1 << 30
 PIECE = 1 << 16  # characters
+PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")  # what `replacing` leaves if its process is killed
 
 
 def name_of(path: Readable) -> str:

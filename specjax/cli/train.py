@@ -14,7 +14,8 @@ def train(
     context: typer.Context,
     method: Annotated[str, typer.Argument(metavar="hspec|dflash|memory", help="What to train.")],
     data: Annotated[
-        list[Path], typer.Option(metavar="FILE...", help="Prompts or conversations as JSONL, or plain .txt.")
+        list[str],
+        typer.Option(metavar="PATH...", help="Prompts, chats or text: files, folders or hf://datasets/..."),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The drafter's folder. A run there resumes.")],
     config: Annotated[Path | None, typer.Option(metavar="FILE.yaml", help="The recipe.")] = None,
@@ -33,4 +34,4 @@ def train(
     from specjax_train.run import run
 
     # An option takes one value, so the files after the first arrive as extra arguments.
-    run(method, recipe, [*data, *map(Path, context.args)], out)
+    run(method, recipe, [*data, *context.args], out)

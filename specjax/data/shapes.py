@@ -101,7 +101,9 @@ def prompt_of(fields: Fields, templates: Mapping[str, str]) -> dict[str, Any]:
     task = str(fields.get("dataset")).removesuffix("_e") if "context" in fields else None
     if "choice_A" in fields:
         return multiple_choice(fields, templates)
-    if task in longbench.TASKS or (task and "dataset" in fields and not any(map(fields.has, PROMPTS))):
+    # A mixture of data sets may name a task too, beside a question of its own.
+    is_task = task in longbench.TASKS and "input" in fields
+    if task and "dataset" in fields and (is_task or not any(map(fields.has, PROMPTS))):
         return longbench_task(task, fields, templates)
     for key in ("messages", "conversations", "prompt"):
         if fields.has(key) and isinstance(fields[key], list):

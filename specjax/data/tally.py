@@ -4,6 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
+MOST_LINES = 20  # A reason may quote its row, and so be one of thousands.
+
 
 @dataclasses.dataclass
 class Tally:
@@ -26,12 +28,14 @@ class Tally:
 
     def lines(self) -> Iterator[str]:
         yield f"kept {self.kept} of {self.kept + self.skipped.total()} rows"
-        for reason, count in self.skipped.most_common():
+        for reason, count in (commonest := self.skipped.most_common(MOST_LINES)):
             yield f"skipped {count}: {reason}{self._first(reason)}"
+        if others := self.skipped.total() - sum(count for _, count in commonest):
+            yield f"skipped {others}: other reasons"
         yield from self.notes()
 
     def notes(self) -> Iterator[str]:
-        for what, count in self.noted.most_common():
+        for what, count in self.noted.most_common(MOST_LINES):
             yield f"{what}: {count}{self._first(what)}"
 
     def _first(self, key: str) -> str:

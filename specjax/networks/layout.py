@@ -125,6 +125,8 @@ def describe_drafter(config: BlockConfig | MemoryConfig, name: str, fingerprint:
         "block_pattern": list(config.pattern),
         "latent_fusion_layer_ids": list(config.fusion_layers),
         "attn_kv_layer_ids": list(config.kv_layers or ()),
+        # For H-Spec, `speculators` takes these as the layers whose KV it fetches, not as the fused ones.
+        "aux_hidden_state_layer_ids": sorted(set(config.kv_layers or ())),
         "mamba_num_heads": mamba.heads,
         "mamba_head_dim": mamba.head_dim,
         "mamba_d_state": mamba.state,

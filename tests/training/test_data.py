@@ -1,15 +1,15 @@
-import json
+import re
+import shutil
 
 import numpy as np
 import pytest
 
-import specjax
 from scripts.shapes import MODELS
 from specjax import SpecjaxError
 from specjax_train.batches import Layout, training_batch
-from specjax_train.examples import Example, hold_out, read_examples
+from specjax_train.examples import Example
 from specjax_train.methods import TASKS
-from specjax_train.recipes import RECIPES, Recipe
+from specjax_train.recipes import RECIPES
 from specjax_train.responses import read_responses
 
 
@@ -19,18 +19,12 @@ def chat(*turns):
 
 
 @pytest.fixture
-def read(tiny_folder, tmp_path):
-    """Each example as its prompt and its answer, and the tally."""
-    tokenizer = specjax.load_tokenizer(tiny_folder())
+def read(prepare, spell):
+    """Each example as its prompt and its answer, and what was printed."""
 
-    def call(rows, name="data.jsonl", **recipe):
-        text = "".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows)
-        (tmp_path / name).write_text(text)
-        examples, tally = read_examples(
-            [tmp_path / name], tokenizer, Recipe(model="", **{"length": 64} | recipe)
-        )
-        halves = (np.split(each.tokens, [each.start]) for each in examples)
-        return sorted(tuple(tokenizer.decode(half.tolist()) for half in each) for each in halves), tally
+    def call(*arguments, **recipe):
+        given, printed = prepare(*arguments, **recipe)
+        return spell(given[0]) if given else [], printed
 
     return call
 
@@ -51,11 +45,53 @@ def read(tiny_folder, tmp_path):
         {"prompt": chat("s:be", "u:hi"), "completion": chat("a:yes")},
         {"messages": [], "prompt": "", "question": "hi", "system": "be", "answer": "yes"},
         {"system": "be", "conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yes"}]},
+        {"system": "be", "prompt": "hi", "prompt_id": "0f", "messages": chat("u:hi", "a:yes")},
+        {"system": "be", "instruction": "hi", "input": "", "output": "yes", "text": "### instruction: hi"},
+        {"system": "be", "turns": ["hi"], "answer": "yes"},
+        {"system": "be", "question": "hi", "answers": {"text": ["yes", "aye"], "answer_start": [0, 4]}},
+        {"system": "be", "prompt": "hi", "response": "yes", "temperature": "hot", "max_token": 3, "by": "me"},
     ],
 )
 def test_every_format_gives_the_same_example(read, row):
-    assert read([row], responses="keep")[0] == [("s:beu:hia:", "yes")]
-    assert read([row])[0] == [("s:beu:hia:", "")]
+    assert read([row], responses="keep")[0] == [("<s>s:be</s><s>u:hi</s><s>a:", "yes</s>")]
+    assert read([row])[0] == [("<s>s:be</s><s>u:hi</s><s>a:", "")]
+
+
+@pytest.mark.parametrize(("answer", "text"), [(4, "4"), (18.0, "18"), (0, "0"), (-0.25, "-0.25")])
+def test_a_numeric_answer_is_kept(read, answer, text):
+    assert read([{"question": "q", "answer": answer}], responses="keep")[0][0][1] == f"{text}</s>"
+
+
+def test_a_raw_prompt_and_its_answer_get_no_template(read):
+    rows = [{"prompt": "ab", "raw": True, "response": "cd"}, {"prompt_token_ids": [4, 5], "response": "gh"}]
+    examples, printed = read([*rows, {"prompt_token_ids": [64]}], responses="keep")
+    assert examples == [("ab", "cd"), ("ef", "gh")] and "skipped 1: the prompt holds 64" in printed
+
+
+class TestATemplateThatShowsReasoning:
+    @pytest.fixture
+    def model(self, tiny_folder, tmp_path):
+        folder = shutil.copytree(tiny_folder(), tmp_path / "model")
+        (folder / "chat_template.jinja").write_text(
+            "{% for m in messages %}<s>{{ m.role[0] }}:"
+            "{% if loop.last and m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}"
+            "{% for call in m.tool_calls %}[{{ call.function.name }}]{% endfor %}</s>{% endfor %}"
+            "{% if add_generation_prompt %}<s>a:{% endif %}"
+        )
+        return folder
+
+    def test_a_kept_answer_has_its_reasoning_and_its_tool_calls(self, read):
+        calls = [{"type": "function", "function": {"name": "add", "arguments": "{}"}}]
+        messages = [
+            {"role": "user", "content": "q"},
+            {"role": "assistant", "content": None, "reasoning_content": "hm", "tool_calls": calls},
+            {"role": "tool", "content": "3"},
+            {"role": "assistant", "content": "three", "reasoning_content": "so"},
+        ]
+        assert read([{"messages": messages}], responses="keep")[0] == [
+            ("<s>u:q</s><s>a:", "(hm)[add]</s>"),
+            ("<s>u:q</s><s>a:[add]</s><s>t:3</s><s>a:", "(so)three</s>"),
+        ]
 
 
 def test_no_row_or_turn_vanishes_without_a_reason(read):
@@ -73,19 +109,34 @@ def test_no_row_or_turn_vanishes_without_a_reason(read):
         {"text": " "},
         "[1]",
         "{broken",
+        {"turns": ["8", "9"]},
     ]
-    examples, tally = read(rows, responses="keep")
-    assert [answer for _, answer in examples] == ["four", "one", "two", "three", "x" * 56]
-    assert (tally.kept, tally.skipped.total()) == (3, 10)
-    assert tally.skipped["nothing to answer"] == 1
-    assert tally.skipped["a turn with an unknown role, or with no text"] == 2
-    assert list(tally.noted.values()) == [1, 1]
-    assert tally.first_places["a prompt that leaves no room within length"].endswith("data.jsonl, line 8")
+    examples, printed = read(rows, responses="keep")
+    answers = [answer.removesuffix("</s>") for _, answer in examples]
+    assert sorted(answers) == ["", "four", "one", "three", "two", "x" * 56]
+    for line in (
+        "kept 4 of 14 rows",
+        "skipped 1: nothing to answer",
+        "skipped 1: an empty answer",
+        "skipped 1: a turn with an unknown role",
+        "skipped 1: not valid JSON",
+        "answers cut at length: 1",
+        "answers that the data lacks, which the model writes: 1",
+        "for a prompt that leaves no room within length: 1",
+        "for following an answer that the data lacks: 1",
+    ):
+        assert line in printed
+    assert sum(map(int, re.findall(r"skipped (\d+)", printed))) == 10
 
 
 def test_a_reason_is_given_with_its_first_place(read):
-    _, tally = read([{"prompt": "hi"}, *[{"prompt": "y" * 70}] * 20])
-    assert [place[-8:] for place in tally.first_places.values()] == [", line 2"]
+    _, printed = read([{"prompt": "hi"}, *[{"prompt": "y" * 70}] * 20])
+    assert re.search(r"skipped 20: a prompt that leaves no room .*data.jsonl, line 2\)", printed)
+
+
+def test_a_great_many_reasons_take_few_lines(read):
+    _, printed = read([{"prompt_token_ids": [number]} for number in range(200)])
+    assert "kept 64 of 200" in printed and "skipped 116: other reasons" in printed
 
 
 def test_memory_leaves_out_pieces_that_need_no_slot():
@@ -95,8 +146,8 @@ def test_memory_leaves_out_pieces_that_need_no_slot():
 
 
 def test_a_file_with_nothing_to_learn_from_is_an_error(read):
-    with pytest.raises(SpecjaxError, match=r"nothing to train on.*skipped 1: nothing to answer"):
-        read([{"messages": chat("a:hello")}])
+    _, printed = read([{"messages": chat("a:hello")}])
+    assert re.search(r"nothing to train on.*skipped 1: nothing to answer", printed)
 
 
 def test_plain_text_is_cut_into_pieces_that_lose_nothing(read):
@@ -105,15 +156,45 @@ def test_plain_text_is_cut_into_pieces_that_lose_nothing(read):
 
 
 def test_max_rows_draws_from_the_whole_file(read):
-    examples, tally = read([{"prompt": f"{number:03}"} for number in range(200)], max_rows=20)
-    assert (len(examples), tally.skipped["past max_rows"]) == (20, 180)
-    assert examples[-1][0] > "u:100"
+    examples, printed = read([{"prompt": f"{number:03}"} for number in range(200)], max_rows=20)
+    assert len(examples) == 20 and "skipped 180: past max_rows" in printed
+    assert examples[-1][0] > "<s>u:100"
 
 
-def test_a_conversation_is_held_out_whole():
-    examples = [Example(np.arange(4), 1, index // 3) for index in range(60)]
-    training, held = hold_out(examples, Recipe(model="", held_out=2))
-    assert len(held) == 6 and {each.group for each in training}.isdisjoint(each.group for each in held)
+@pytest.fixture
+def split(prepare, spell):
+    def call(rows, **recipe):
+        (_, _, training, held_out), _ = prepare(rows, stop_at="Loop", responses="keep", **recipe)
+        return spell(training), spell(held_out)
+
+    return call
+
+
+def test_a_conversation_is_held_out_whole(split):
+    rows = [{"messages": chat(f"u:{index}", "a:one", "u:more", "a:two")} for index in range(20)]
+    training, held = split(rows, held_out=2)
+    openings = [{prompt.partition("</s>")[0] for prompt, _ in each} for each in (training, held)]
+    assert (len(training), len(held), *map(len, openings)) == (36, 4, 18, 2)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda index: {"prompt": f"{index % 10}", "response": f"no. {index}"},
+        lambda index: {"messages": chat("u:hi", "a:hello", f"u:{index}", "a:yes")},
+        lambda index: {"messages": chat(*[f"u:{index // 2}", "a:so"] * (1 + index % 2))},
+    ],
+    ids=["repeated", "one greeting", "one continues another"],
+)
+def test_no_held_out_prompt_is_trained_on(split, row):
+    training, held = split(list(map(row, range(40))))
+    assert held and dict(training).keys().isdisjoint(dict(held))
+    assert len(training) + len(held) == len(split(list(map(row, range(40))), held_out=0)[0])
+
+
+def test_no_held_out_text_is_trained_on(split):
+    training, held = split([{"text": f"page {index % 10}"} for index in range(40)])
+    assert (len(training), len(held)) == (32, 8) and set(training).isdisjoint(held)
 
 
 def test_an_epoch_sees_each_sequence_once_and_anchors_only_answers():

@@ -1,15 +1,19 @@
 """`specjax train` on tiny models, and then what it wrote."""
 
 import json
+import os
 import resource
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import yaml
 from safetensors.numpy import load_file
 
 import specjax
@@ -19,14 +23,16 @@ from specjax.cli import main
 from specjax.cli.options import gather_values
 from specjax.fields import scalar_types
 from specjax.networks.layers import variables
-from specjax_train import blocks, loop, responses
+from specjax_train import blocks, loop, responses, store
 from specjax_train.methods import TASKS
 from specjax_train.recipes import RECIPES
 from specjax_train.store import Store
+from tests.data.saving import write
 from tests.decoding.test_sampling import EIGHT, PROMPT, SETTINGS, goodness_of_fit
 from tests.helpers import TRAINED, tokens
 
-PROMPTS = [f"{index} {word}" for index, word in enumerate(["apple", "brook", "cedar", "dune"] * 2)]
+CONFIGS = Path(__file__).parents[2] / "configs"
+PROMPTS = [f"{index} {word}" for index, word in enumerate(["apple", "brook", "cedar"] * 3)]
 TIED = {"tie_word_embeddings": True}
 COMMON = {
     "length": 40,
@@ -51,7 +57,8 @@ OWN = {
     "dflash": BLOCK | {"depth": 1, "steps": 250},
     "memory": {"sinks": 2, "window": 4, "ratio": 2},
 }
-SHORT = {"steps": 20, "evaluate_every": 7, "batch_size": 3, "micro_batch": 3}  # Step 7 is in mid-epoch.
+# Step 7 is in mid-epoch.
+SHORT = {"steps": 20, "evaluate_every": 7, "batch_size": 3, "micro_batch": 3, "held_out": 1}
 KILLED_AFTER_STEP_9 = """
 import os, signal, sys
 from specjax.cli import main
@@ -99,6 +106,10 @@ def log(folder):
     return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
 
 
+def config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
 def column(folder, key):
     return [row[key] for row in log(folder) if key in row]
 
@@ -115,7 +126,7 @@ def same_run(one, other):
 def test_an_overfitted_drafter_is_served_at_nearly_full_acceptance(command, tiny_folder, tmp_path, method):
     """The target's head is tied, and H-Spec's own is smaller."""
     out, model = finish(command(method, tmp_path)), tiny_folder(**TIED)
-    assert column(out, "held_out_loss")[-1] < 0.5 * column(out, "held_out_loss")[0]
+    assert column(out, "loss")[-1] < 0.5 * column(out, "loss")[0]
     assert (out / "progress.png").read_bytes().startswith(b"\x89PNG")
     settings = {"draft_model": model, "dtype": "float32", "batch_size": 4, "draft_length": 3}
     served, plain = (
@@ -138,10 +149,10 @@ def test_trained_or_not_a_drafter_keeps_the_distribution(command, tiny, tiny_fol
     )
     untrained, export = tmp_path / "untrained", Store.export
 
-    def keep_the_first(store, *arguments):
-        export(store, *arguments)
+    def keep_the_first(self, *arguments):
+        export(self, *arguments)
         if not untrained.exists():
-            shutil.copytree(store.folder, untrained)
+            shutil.copytree(self.folder, untrained)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Store, "export", keep_the_first)
@@ -180,13 +191,13 @@ def test_the_folder_holds_the_best_network_exactly(command, tiny_folder, tmp_pat
             }
         )
         sums = evaluate(trainer, weights, fixed, batch)
-        return sums._replace(loss=sums.loss * (9 if len(networks) > 9 else 1))  # Three batches an evaluation.
+        return sums._replace(loss=sums.loss * 0 + [4, 3, 2, 9][len(networks) - 1])
 
     monkeypatch.setattr(loop, "evaluate", worse_at_the_end)
     out = finish(command("hspec", tmp_path, **SHORT))
     loaded = specjax.load_drafter(out, tiny_folder(**TIED), dtype="float32", backend="reference")
-    np.testing.assert_equal({name: np.array(each.get_value()) for name, each in variables(loaded)}, networks[8])
-    assert (networks[8]["fc.weight"] != networks[-1]["fc.weight"]).any()
+    np.testing.assert_equal({name: np.array(each.get_value()) for name, each in variables(loaded)}, networks[2])
+    assert (networks[2]["fc.weight"] != networks[-1]["fc.weight"]).any()
     assert (networks[0]["lm_head.weight"] == networks[-1]["lm_head.weight"]).all()
     stored = load_file(out / "model.safetensors")
     assert (np.flatnonzero(stored["t2d"]) == np.arange(62) + stored["d2t"]).all()
@@ -221,7 +232,9 @@ def test_a_nan_stops_the_run_and_leaves_the_last_checkpoint(command, straight, t
     assert same_run(finish(arguments), straight)
 
 
-@pytest.mark.parametrize(("writer", "what"), [("export", "the drafter"), ("save", "a checkpoint")])
+@pytest.mark.parametrize(
+    ("writer", "what"), [("export", "model.safetensors"), ("save", "training/checkpoints/14")]
+)
 def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(
     command, straight, tmp_path, cli, writer, what
 ):
@@ -231,20 +244,87 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(
         resource.getrlimit(resource.RLIMIT_FSIZE),
     )
 
-    def with_no_room_after_step_7(store, *others):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]) if store.last_step() else limits)
+    def with_no_room_after_step_7(self, *others):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]) if self.last_step() else limits)
         try:
-            write(store, *others)
+            write(self, *others)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Store, writer, with_no_room_after_step_7)
+        patch.setattr(store.Best, "replaces", lambda *_: True)
         outcome = cli(*arguments)
     assert outcome.status == 2 and "Traceback" not in outcome.err
-    assert f"cannot write {what}" in outcome.err and "step 7 is intact" in outcome.err
+    assert f"cannot write {tmp_path / what} " in outcome.err and "step 7 is intact" in outcome.err
+    assert "repeat the command to resume" in outcome.err
     assert load_file(tmp_path / "model.safetensors")
     assert same_run(finish(arguments), straight)
+
+
+@pytest.mark.parametrize(("room", "file"), [(100, "training/run.json"), (4096, "model.safetensors")])
+def test_a_disk_that_is_full_from_the_start_is_named_too(command, straight, tmp_path, cli, room, file):
+    arguments, limits = command("hspec", tmp_path, **SHORT), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        outcome = cli(*arguments)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"cannot write {tmp_path / file} " in outcome.err and "repeat the command to resume" in outcome.err
+    assert same_run(finish(arguments), straight)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json"])
+def test_a_drafter_that_was_cut_short_is_exported_again(command, straight, tmp_path, tiny_folder, cli, file):
+    out = shutil.copytree(straight, tmp_path / "out")
+    os.truncate(out / file, (out / file).stat().st_size - 9)
+    assert "kept step 20" in cli(*command("hspec", out, **SHORT)).err
+    assert specjax.load_drafter(out, tiny_folder(**TIED)) is not None
+    assert log(out) == log(straight)
+    assert config(out)["specjax"]["held_out_loss"] == column(out, "held_out_loss")[-1]
+
+
+def test_resuming_keeps_each_files_mode_and_the_users_own_files(command, straight, tmp_path):
+    out = shutil.copytree(straight, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoints"))
+    private = [out / name for name in ("log.jsonl", "progress.png", "training/run.json")]
+    for path in private:
+        path.chmod(0o600)
+    mine = [write(out / name, "mine") for name in ("training/checkpoints/7-copy/a", ".notes.partial")]
+    finish(command("hspec", out, **SHORT))
+    assert {stat.S_IMODE(path.stat().st_mode) for path in private} == {0o600}
+    assert all(path.exists() for path in mine)
+
+
+def test_with_nothing_held_out_there_is_no_held_out_figure(command, straight, tmp_path, cli):
+    arguments = command("hspec", tmp_path, **SHORT | {"max_rows": 4})
+    assert "kept step 20" in cli(*arguments).err
+    assert len(column(tmp_path, "loss")) == len(log(tmp_path)) == 20
+    assert "held_out_loss" not in config(tmp_path)["specjax"]
+
+
+def test_an_exported_hspec_names_the_layers_whose_kv_speculators_fetches(straight):
+    assert config(straight)["aux_hidden_state_layer_ids"] == config(straight)["attn_kv_layer_ids"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "used"), [("float32", "null", "bfloat16"), ("bfloat16", "float32", "float32")]
+)
+def test_the_recipe_decides_the_precision_and_not_the_checkpoint(
+    command, tmp_path, cli, monkeypatch, stored, asked, used
+):
+    seen = []
+
+    def write_answers(source, dtype, **_):
+        seen.append(dtype)
+        return SimpleNamespace(stream=lambda requests: (answered(index) for index, _ in enumerate(requests)))
+
+    def answered(index):
+        return SimpleNamespace(index=index, completion=SimpleNamespace(token_ids=[1, 2, 3]))
+
+    monkeypatch.setattr(responses, "Engine", write_answers)
+    monkeypatch.setattr(loop.Loop, "run", lambda self, model, copied: seen.append(str(model.dtype)))
+    cli(*command("hspec", tmp_path, {"dtype": stored}, dtype=asked, responses_file="null"))
+    assert seen == [used, used]
 
 
 def test_starting_again_without_checkpoints_keeps_the_trained_drafter(
@@ -284,7 +364,7 @@ def test_responses_are_the_targets_own_and_are_written_once(command, straight, t
     monkeypatch.setattr(responses, "write", stopping_early)
     arguments = command("hspec", tmp_path, **SHORT, responses_file="null")
     assert [cli(*arguments).status for _ in range(2)] == [2, 0]
-    assert asked == [8, 3] and same_run(tmp_path, straight)
+    assert asked == [9, 4] and same_run(tmp_path, straight)
 
 
 @pytest.mark.parametrize(
@@ -306,15 +386,42 @@ def test_a_bad_or_changed_recipe_is_refused_and_loses_nothing(command, straight,
     assert (outcome.status, log(straight)) == (2, before) and cause in outcome.err
 
 
-def test_a_folder_that_holds_something_else_is_left_alone(command, tmp_path, cli):
-    (tmp_path / "config.json").write_text("mine")
-    assert "is in use" in cli(*command("hspec", tmp_path)).err
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {"config.json": "mine"},
+        {"training/checkpoints/old/weights": "mine"},
+        {"training/checkpoints/500/weights": "mine"},
+        {"training/run.json": '{"version": 1, "run": {"name": "mine"}}', "model.safetensors": "mine"},
+        {"training/lock": "mine"},
+        {"training": "mine"},
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_a_folder_that_holds_something_else_is_left_alone(command, tmp_path, cli, theirs):
+    assert "is in use" in cli(*command("hspec", write(tmp_path, theirs), **SHORT)).err
+    files = (path for path in tmp_path.rglob("*") if path.is_file())
+    assert {str(path.relative_to(tmp_path)): path.read_text() for path in files} == theirs
+
+
+def test_the_papers_comparison_has_one_recipe_and_one_length():
+    hspec, dflash = (
+        vars(
+            RECIPES[name](
+                **gather_values(CONFIGS / f"{name}-qwen3-8b.yaml", [], {}, scalar_types(RECIPES[name]))
+            )
+        )
+        for name in ("hspec", "dflash")
+    )
+    # The window is part of H-Spec's network.
+    assert {key for key in hspec.keys() & dflash.keys() if hspec[key] != dflash[key]} == {"window"}
+    methods = yaml.safe_load((CONFIGS / "eval/hspec.yaml").read_text())["methods"]
+    assert [f"draft_length={hspec['block_size'] - 1}" in each for each in methods] == [True, True]
 
 
 @pytest.mark.parametrize("method", RECIPES)
 def test_shipped_recipes_fit_their_models(method):
-    paths = list((Path(__file__).parents[2] / "configs").glob(f"{method}-*.yaml"))
+    paths = list(CONFIGS.glob(f"{method}-*.yaml"))
     assert len(paths) == 3
     for path in paths:
         recipe = RECIPES[method](**gather_values(path, [], {}, scalar_types(RECIPES[method])))

@@ -2,18 +2,18 @@
 
 import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
+from specjax.data import BadRow, Data, Row, RowError, Tally
+from specjax.data.rows import reason_of
+from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.text.tokenizer import Tokenizer
 from specjax_train.recipes import Recipe
-from specjax_train.rows import Row, Tally, Turn, UnusableError, read_file
-
-LEAST_ANSWER = 2  # tokens: an anchor, and one to predict
+from specjax_train.turns import LEAST_ANSWER, Turn, encode_turn, turns_of
 
 
 class Example(NamedTuple):
@@ -25,75 +25,70 @@ class Example(NamedTuple):
     def is_unanswered(self) -> bool:
         return self.start == len(self.tokens)
 
+    @property
+    def prompt(self) -> bytes:
+        """A piece of text has only its first token before the answer, so all of it counts."""
+        return (self.tokens[: self.start] if self.start > 1 else self.tokens).tobytes()
 
-def read_examples(paths: Sequence[Path], tokenizer: Tokenizer, recipe: Recipe) -> tuple[list[Example], Tally]:
+
+def read_examples(data: Sequence[Data], source: Source, recipe: Recipe) -> tuple[list[Example], Tally]:
     """In a seeded order. Those that the target is to answer hold only their prompts."""
-    tally, examples = Tally(), list[Example]()
-    rows = [row for path in paths for row in read_file(path, tally)]
+    tally, examples, rows = Tally(), list[Example](), list[Row]()
+    for each in data:
+        each.count_left_out(tally)
+        for row in each.rows():
+            if isinstance(row, BadRow):
+                tally.skip(row.error.reason, row.place)
+            else:
+                rows.append(row)
     refused = {}
     for index in np.random.default_rng(recipe.seed).permutation(len(rows)):
-        place, row = rows[index]
         if tally.kept == recipe.max_rows:
             tally.skip("past max_rows")
             continue
         try:
-            examples += examples_of(row, len(examples), tokenizer, recipe, tally)
+            examples += examples_of(rows[index], len(examples), source, recipe, tally)
             tally.kept += 1
-        except UnusableError as reason:
-            refused[index] = str(reason), place
+        except SpecjaxError as error:
+            refused[index] = reason_of(error), rows[index].place
     for index in sorted(refused):
         tally.skip(*refused[index])
     if not examples:
-        raise SpecjaxError(
-            f"there is nothing to train on in {', '.join(map(str, paths))}: {'; '.join(tally.lines())}"
-        )
+        names = ", ".join(each.name for each in data)
+        raise SpecjaxError(f"there is nothing to train on in {names}: {'; '.join(tally.lines())}")
     return examples, tally
 
 
-def examples_of(row: Row, group: int, tokenizer: Tokenizer, recipe: Recipe, tally: Tally) -> list[Example]:
-    if isinstance(row, str):
-        return pieces_of(row, group, tokenizer, recipe.length)
-    examples, reasons = [], []
-    for turn in row:
+def examples_of(row: Row, group: int, source: Source, recipe: Recipe, tally: Tally) -> list[Example]:
+    if row.text is not None:
+        return pieces_of(row.text, group, source.tokenizer, recipe.length)
+    examples, errors, keeps = [], [], recipe.responses == "keep"
+    for request, reply in turns_of(row):
         try:
-            tokens, start = encode_turn(turn, tokenizer, recipe)
-        except UnusableError as reason:
-            reasons.append(str(reason))
+            tokens, start = encode_turn(Turn(request, reply if keeps else None), source, recipe.length)
+        except SpecjaxError as error:
+            errors.append(error)
             continue
         if len(tokens) > recipe.length:
-            tally.noted["answers cut at length"] += 1
+            tally.note("answers cut at length")
+        if keeps and reply is None:
+            tally.note("answers that the data lacks, which the model writes")
         examples.append(Example(np.array(tokens[: recipe.length], np.int32), start, group))
     if not examples:
-        raise UnusableError(reasons[0])
+        raise errors[0]
+    reasons = [*map(reason_of, errors), *["following an answer that the data lacks"] * len(row.later_turns)]
     tally.noted.update(f"turns left out of kept rows, for {reason}" for reason in reasons)
     return examples
 
 
-def encode_turn(turn: Turn, tokenizer: Tokenizer, recipe: Recipe) -> tuple[list[int], int]:
-    keeps = recipe.responses == "keep" and turn.answer is not None
-    try:
-        prompt = tokenizer.encode_within(turn.before, recipe.length)
-        answer = tokenizer.encode(turn.answer or "", special_tokens=False) if keeps else []
-    except SpecjaxError as error:
-        raise UnusableError(str(error)) from error
-    if prompt is None or len(prompt) > recipe.length - LEAST_ANSWER:
-        raise UnusableError("a prompt that leaves no room within length")
-    if keeps and len(answer) < LEAST_ANSWER:
-        raise UnusableError(f"an answer of under {LEAST_ANSWER} tokens")
-    return prompt + answer, len(prompt)
-
-
 def pieces_of(text: str, group: int, tokenizer: Tokenizer, length: int) -> list[Example]:
     """Each piece starts as the text does, with any BOS."""
-    try:
-        tokens = tokenizer.encode(text, special_tokens=False)
-    except SpecjaxError as error:
-        raise UnusableError(str(error)) from error
+    tokens = tokenizer.encode(text, special_tokens=False)
     opening = tokenizer.encode("")[:1]
     step = length - len(opening)
     pieces = [opening + tokens[first : first + step] for first in range(0, len(tokens), step)]
     if len(pieces[0] if pieces else ()) <= LEAST_ANSWER:
-        raise UnusableError(f"a text of under {LEAST_ANSWER + 1} tokens")
+        raise RowError(f"a text of under {LEAST_ANSWER + 1} tokens")
     return [
         Example(np.array(piece, np.int32), 1, group + index)
         for index, piece in enumerate(pieces)
@@ -101,13 +96,27 @@ def pieces_of(text: str, group: int, tokenizer: Tokenizer, length: int) -> list[
     ]
 
 
-def hold_out(examples: Sequence[Example], recipe: Recipe) -> tuple[list[Example], list[Example]]:
-    """Those to train on, and the others: of `held_out` groups, and at most a fifth of them."""
+def held_groups(examples: Sequence[Example], recipe: Recipe) -> set[int]:
+    """`held_out` of the groups, and at most a fifth of them."""
     groups = np.random.default_rng(recipe.seed).permutation(sorted({each.group for each in examples}))
-    held = set(groups[: min(recipe.held_out, len(groups) // 5)].tolist())
-    return [each for each in examples if each.group not in held], [
-        each for each in examples if each.group in held
-    ]
+    return set(groups[: min(recipe.held_out, len(groups) // 5)].tolist())
+
+
+def hold_out(examples: Sequence[Example], recipe: Recipe) -> tuple[list[Example], list[Example]]:
+    """Those to train on, and the others. No prompt is in both.
+
+    Rows that end in the same prompt are one group. An opening that other rows share, such as a greeting, is
+    trained on.
+    """
+    lasts = {each.group: each for each in examples}
+    firsts: dict[bytes, int] = {}
+    merged = {group: firsts.setdefault(last.prompt, group) for group, last in lasts.items()}
+    examples = [each._replace(group=merged[each.group]) for each in examples]
+    groups = held_groups(examples, recipe)
+    prompts = {each.prompt for each in examples if each.group in groups}
+    prompts.difference_update(each.prompt for each in examples if each.group not in groups)
+    training = [each for each in examples if each.prompt not in prompts]
+    return training, [each for each in examples if each.prompt in prompts]
 
 
 def digest(examples: Sequence[Example]) -> str:

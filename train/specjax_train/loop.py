@@ -27,7 +27,7 @@ class Loop:
     trainer: Trainer
     store: Store
     training: Sequence[Example]
-    held_out: Sequence[Example]
+    held_out: Sequence[Example]  # With none, the latest network counts as the best.
     export: Callable[[Any, Best], None]  # is given each network that is the best so far
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
@@ -42,8 +42,12 @@ class Loop:
                 lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=everywhere), learning
             )
             learning = self.store.restore(learning)
-        if done == 0 or self.store.best() == Best():
+        if done == 0:
             self._evaluate(done, learning, fixed)
+        elif self.store.best() is None:
+            say("the drafter is missing or damaged, so it is exported again from the checkpoint")
+            losses = {row["step"]: row["held_out_loss"] for row in self.rows if "held_out_loss" in row}
+            self._export(learning, fixed, Best(done, losses.get(done)))
 
         with Bar("Training", trainer.steps, done) as bar:
             for step in range(done + 1, trainer.steps + 1):
@@ -68,18 +72,27 @@ class Loop:
         return learning
 
     def _evaluate(self, step: int, learning: Learning, fixed: Fixed) -> None:
+        loss, length = self._measure(step, learning, fixed) if self.held_out else (None, None)
+        new, best = Best(step, loss), self.store.best()
+        if is_best := best is None or new.replaces(best):
+            self._export(learning, fixed, new)
+        with self.store.writing(self.store.plot):
+            plot(self.rows, self.store.plot)
+        if self.held_out:
+            say(f"step {step}: held-out loss {loss:.4f}, accepted length {length:.2f}{' (best)' * is_best}")
+        elif step:
+            say(f"step {step}: training loss {self.rows[-1]['loss']:.4f}")
+
+    def _measure(self, step: int, learning: Learning, fixed: Fixed) -> tuple[float, float]:
         batches = held_out_batches(self.held_out, self.trainer.layout, self.trainer.recipe.seed)
         each = (evaluate(self.trainer, learning.weights, fixed, batch) for batch in batches)
         sums = jax.device_get(functools.reduce(Sums.plus, each))
         loss, length = float(sums.loss / sums.rows), float(1 + sums.accepted / sums.rounds)
         self._record(step, held_out_loss=loss, held_out_accepted_length=length)
-        best = self.store.best()
-        # An untrained drafter may be left from another recipe.
-        if is_best := loss < best.held_out_loss or step == best.step == 0:
-            self.export(nnx.merge(fixed.graph, learning.weights, fixed.rest), Best(step, loss))
-        with self.store.writing("the plot"):
-            plot(self.rows, self.store.plot)
-        say(f"step {step}: held-out loss {loss:.4f}, accepted length {length:.2f}{' (best)' * is_best}")
+        return loss, length
+
+    def _export(self, learning: Learning, fixed: Fixed, best: Best) -> None:
+        self.export(nnx.merge(fixed.graph, learning.weights, fixed.rest), best)
 
     def _record(self, step: int, **figures: Any) -> None:
         """It stops the run before anything that is not finite can be saved."""

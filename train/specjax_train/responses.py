@@ -12,9 +12,10 @@ from specjax.engine import Engine, Request
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.files import parse, write_text
-from specjax_train.examples import LEAST_ANSWER, Example
+from specjax_train.examples import Example
 from specjax_train.progress import Bar, say
 from specjax_train.recipes import Recipe
+from specjax_train.turns import LEAST_ANSWER
 
 HEADER = {"format": "specjax responses", "version": 1}
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax.data import Data, open_data
 from specjax.engine.compilation import enable_compilation_cache
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
@@ -19,30 +20,30 @@ from specjax.models.split import Split
 from specjax.networks.layout import describe_drafter, parse_drafter
 from specjax.networks.tensors import count_weights, to_tensors
 from specjax.settings import Settings
-from specjax_train.examples import digest, hold_out, read_examples
+from specjax_train import version1
+from specjax_train.examples import Example, digest, hold_out, read_examples
 from specjax_train.loop import Loop
 from specjax_train.methods import TASKS
 from specjax_train.progress import say
 from specjax_train.recipes import FREE_KEYS, Recipe
 from specjax_train.responses import answer
 from specjax_train.steps import AXIS, Trainer
-from specjax_train.store import Best, Store
+from specjax_train.store import Store
 
 BYTES_A_WEIGHT = 16  # itself, its gradient and Adam's two moments
 
 
-def run(method: str, recipe: Recipe, data: Sequence[Path], out: Path) -> None:
+def run(method: str, recipe: Recipe, names: Sequence[str], out: Path) -> None:
     reuse_freed_memory()
-    source, store, mesh = Source(recipe.model), Store(out), make_mesh(recipe)
+    store = Store(out)
+    version, source, mesh = store.version(), Source(recipe.model), make_mesh(recipe)
     if recipe.length > source.config.context_length:
         raise SpecjaxError(
             f"length is past the model's context; set it to {source.config.context_length} or less"
         )
     task: Any = TASKS[method].of(recipe, source.config)
     backend = task.backend(parse_backend(recipe.backend, [source.config]))
-    examples, tally = read_examples(data, source.tokenizer, recipe)
-    for line in tally.lines():
-        say(line)
+    examples = examples_for(version, list(map(open_data, names)), source, recipe)
     needed = weight_bytes(Split(source.config), parse_dtype(recipe.dtype)) + BYTES_A_WEIGHT * count_weights(
         task.config
     )
@@ -56,38 +57,49 @@ def run(method: str, recipe: Recipe, data: Sequence[Path], out: Path) -> None:
     # Trained as it will be read, so that nothing which config.json cannot say is relied on.
     task = dataclasses.replace(task, config=parse_drafter(description))
     settled = {key: value for key, value in dataclasses.asdict(recipe).items() if key not in FREE_KEYS}
-    with store.claimed({"method": method, "the model": fingerprint, **settled, "the data": digest(examples)}):
+    identity = {"method": method, "the model": fingerprint, **settled, "the data": digest(examples)}
+    with store.claimed(identity):
         enable_compilation_cache()
         responses = Path(recipe.responses_file).expanduser() if recipe.responses_file else store.responses
-        try:
+        with store.writing(responses):
             examples = answer(examples, source, recipe, responses)
-        except OSError as error:
-            raise SpecjaxError(
-                f"cannot write {responses} ({error.strerror}); mend that, and repeat the command to resume"
-            ) from error
         store.settle({"the answers": digest(examples)})
-        training, held_out = (task.sequences(each, recipe.length) for each in hold_out(examples, recipe))
+        split = (version1.hold_out if version == 1 else hold_out)(examples, recipe)
+        training, held_out = (task.sequences(each, recipe.length) for each in split)
         if not training:
             raise SpecjaxError("all of the text fits the sinks and the window, so no slot is needed; give more")
         steps = recipe.steps or math.ceil(recipe.epochs * len(training) / recipe.batch_size)
         tokens = sum(len(each.tokens) for each in training)
         say(f"{steps} steps on {len(training)} sequences of {tokens:,} tokens; {len(held_out)} held out")
-        if not held_out:
-            say("with none held out, the held-out figures are of training sequences")
+        if not held_out and version == 1:
+            say("with none held out, this run's held-out figures are of training sequences")
+            held_out = training[: Recipe.held_out]
+        elif not held_out:
+            say("with none held out there are no held-out figures, and the last step is kept")
 
         loop = Loop(
             Trainer(task, recipe, steps, mesh),
             store,
             training,
-            held_out or training[: Recipe.held_out],
+            held_out,
             export=lambda network, best: store.export(description, to_tensors(network, weights), best),
         )
-        if store.last_step() < steps or store.best() == Best():
+        if store.last_step() < steps or store.best() is None:
             copied = task.copied(weights, training)
             loop.run(source.load(Settings(dtype=recipe.dtype), backend), copied)
-        if (step := store.best().step) == 0:
+        if (step := store.kept_step()) == 0:
             say("training never lowered the held-out loss, so the drafter is untrained; give more data")
         say(f"done: kept step {step}; use it with --drafter {out}")
+
+
+def examples_for(version: int, data: Sequence[Data], source: Source, recipe: Recipe) -> list[Example]:
+    if version == 1:
+        say("this run is of version 1, so its rows are read and held out as they were when it began")
+        return version1.read_examples(data, source.tokenizer, recipe)
+    examples, tally = read_examples(data, source, recipe)
+    for line in tally.lines():
+        say(line)
+    return examples
 
 
 def make_mesh(recipe: Recipe) -> jax.sharding.Mesh:
