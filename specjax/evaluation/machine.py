@@ -14,7 +14,7 @@ def describe_machine() -> str:
     """Times are added up only where this is the same."""
     kind = jax.devices()[0].device_kind
     devices = processor() if kind == "cpu" else f"{jax.local_device_count()} x {kind}"
-    return ", ".join([devices, *(f"{name} {importlib.metadata.version(name)}" for name in ("specjax", "jax"))])
+    return ", ".join([devices, f"specjax {importlib.metadata.version('specjax')}", f"jax {jax.__version__}"])
 
 
 def processor() -> str:
