@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.sampling import RowSampling, Scores, Use, draw, probabilities, round_keys, top_token, well_defined
 from specjax.state import Proposal
 
+SUM_TOLERANCE = 1e-3  # for the rounding of a float32 sum over a large vocabulary
+
 
 class Verdict(NamedTuple):
     kept: Int[Array, " batch"]  # drafts
@@ -68,11 +70,8 @@ def verify_block(
 
     A draft that fails alone is still kept if the target likes those after it well enough.
     """
-    offered, is_draft = proposal.offered, jax.nn.one_hot(proposal.tokens, p.shape[-1], dtype=jnp.bool_)
-    q = is_draft.astype(jnp.float32)
-    if proposal.probs is not None:
-        q = jnp.where(jnp.reshape(proposal.drawn, (-1, 1, 1)), proposal.probs, q)
-    p_draft, q_draft = (jnp.where(is_draft, each, 0.0).sum(-1) for each in (p[:, :-1], q))
+    offered, (q, q_draft) = proposal.offered, draft_distributions(proposal, p.shape[-1])
+    p_draft = chances(p, proposal.tokens)
 
     # A prefix survives with chance w = min(1, its parent's w times p / q).
     gains = jnp.where(offered, jnp.log(p_draft) - jnp.log(q_draft.clip(1e-30)), -jnp.inf)
@@ -85,6 +84,26 @@ def verify_block(
     passed = (survival == 1) | (uniforms * (mass + 1 - survival) < mass)
     kept = jnp.where(passed, jnp.arange(p.shape[1])[None], 0).max(1)
     return kept, residuals[jnp.arange(len(p)), kept]
+
+
+def draft_distributions(proposal: Proposal, vocabulary: int) -> tuple[Scores, Float[Array, "batch drafts"]]:
+    """What each draft was drawn from, and the chance that it had.
+
+    Where `probs` are no distribution that could have given the draft, it counts as chosen without randomness,
+    which is exact however it was chosen. Each position is judged alone: a later one follows from its draw.
+    """
+    certain, probs = jax.nn.one_hot(proposal.tokens, vocabulary, dtype=jnp.float32), proposal.probs
+    if probs is None:
+        return certain, jnp.ones(proposal.tokens.shape, jnp.float32)
+    total, own = jnp.where(probs >= 0, probs, jnp.inf).sum(-1), chances(probs, proposal.tokens)
+    drawn = jnp.reshape(proposal.drawn, (-1, 1)) & (abs(total - 1) < SUM_TOLERANCE) & (own > 0)
+    return jnp.where(drawn[..., None], probs, certain), jnp.where(drawn, own, 1.0)
+
+
+def chances(probs: Scores, tokens: Int[Array, "batch drafts"]) -> Float[Array, "batch drafts"]:
+    """Of each token at its own position. An id outside the vocabulary has none."""
+    rows, positions = jnp.indices(tokens.shape)
+    return jnp.where(tokens < 0, 0.0, probs.at[rows, positions, tokens].get(mode="fill", fill_value=0))
 
 
 def agreeing_draws(

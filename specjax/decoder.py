@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.attention.queries import Queries
 from specjax.attention.views import View
 from specjax.costs import Work
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.kv.paged import Reading
 from specjax.kv.placement import Capacity, Compression
 from specjax.kv.store import ResidentKV
@@ -117,16 +117,21 @@ class Decoder:
     verifier: Verifier = Verifier()
 
     def __post_init__(self) -> None:
+        for each in (self.drafter, self.schedule, self.store, self.verifier):
+            if isinstance(each, type):
+                raise SpecjaxError(f"a decoder takes instances, such as {each.__name__}(), not their classes")
         if not isinstance(self.drafter, Drafter | None):
             raise SpecjaxError(
                 f"a decoder takes a Drafter, not a {type(self.drafter).__name__}; weights go in Params"
             )
         if not hasattr(self.schedule, "plan"):
-            raise SpecjaxError(f"a schedule such as FixedLength(4) was expected, not {self.schedule!r}")
+            raise SpecjaxError(f"a schedule such as FixedLength(4) was expected, not {quoted(self.schedule)}")
         if not isinstance(self.store, ResidentKV):
-            raise SpecjaxError(f"a store such as StreamedKV() was expected, not {self.store!r}")
+            raise SpecjaxError(f"a store such as StreamedKV() was expected, not {quoted(self.store)}")
         if not isinstance(self.verifier, Verifier):
-            raise SpecjaxError(f"a verifier such as SparseVerifier(...) was expected, not {self.verifier!r}")
+            raise SpecjaxError(
+                f"a verifier such as SparseVerifier(...) was expected, not {quoted(self.verifier)}"
+            )
         if self.drafter is not None and bool(self.drafter.sources) != getattr(self.schedule, "chooses", False):
             raise SpecjaxError("several drafters and a schedule that chooses among them work only together")
         if self.needs_resident_kv and not self.store.is_resident:

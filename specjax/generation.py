@@ -8,13 +8,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
+from specjax.arguments import check_max_tokens, check_method, checked_prompts, checked_sampling
+from specjax.arrays import is_known
 from specjax.decoder import Decoder
-from specjax.errors import SpecjaxError
+from specjax.errors import NonFiniteLogits, SpecjaxError
 from specjax.kv.allocator import Allocator
 from specjax.kv.placement import Capacity, Placement
 from specjax.prompts import admit, empty_state, prefill_chunk
 from specjax.rounds import step
-from specjax.sampling import Sampling, for_rows
+from specjax.sampling import Sampling
 from specjax.state import Params, State, read_tokens
 from specjax.structs import pytree
 
@@ -65,21 +67,15 @@ def prefill(
     max_tokens: int,
 ) -> State:
     """Runs the prompts and samples each row's first token. The arguments are those of `generate`."""
-    if not (isinstance(decoder, Decoder) and isinstance(params, Params)):
-        raise SpecjaxError("the first two arguments must be a Decoder and a Params, such as Params(model)")
-    prompts = jnp.asarray(prompts, jnp.int32)
-    backend, context_length = params.target.backend, params.target.config.context_length
-    if prompts.ndim != 2 or prompts.size == 0:
-        raise SpecjaxError(f"prompts must have shape [batch, width], neither 0, not {list(prompts.shape)}")
+    check_method(decoder, params)
+    check_max_tokens(max_tokens)
+    backend, config = params.target.backend, params.target.config
+    prompts, lengths = checked_prompts(prompts, lengths, config)
     batch, width = prompts.shape
-    if width > context_length or (lengths is None and width == context_length):
-        raise SpecjaxError(f"prompts of {width} tokens leave no room in a context of {context_length}")
-    if isinstance(max_tokens, jax.core.Tracer) or max_tokens < 1:
-        raise SpecjaxError('max_tokens must be a positive int; under jit, use static_argnames="max_tokens"')
-    lengths = jnp.full(batch, width if lengths is None else lengths, jnp.int32).clip(0, width)
+    settings = checked_sampling(sampling, batch, config)
 
-    context, chunk = min(width + max_tokens, context_length), min(width, backend.prefill_chunk)
-    if reason := backend.unsupported(params.target.config.head_dim, decoder.page_size):
+    context, chunk = min(width + int(max_tokens), config.context_length), min(width, backend.prefill_chunk)
+    if reason := backend.unsupported(config.head_dim, decoder.page_size):
         raise SpecjaxError(f"the {backend.name} kernels cannot read this store: {reason}; use a larger chunk")
     capacity, placement = equal_shares(
         decoder, params, batch, context, widest=max(chunk, decoder.max_drafts + 1)
@@ -87,8 +83,8 @@ def prefill(
     state = empty_state(decoder, params, capacity)
     rows = jnp.arange(batch)
     tokens = jnp.pad(prompts, ((0, 0), (0, context - width)))
-    limits = jnp.minimum(lengths + max_tokens, context)
-    state = admit(state, rows, tokens, lengths, limits, for_rows(sampling, batch), placement)
+    limits = lengths + min(int(max_tokens), context)
+    state = admit(state, rows, tokens, lengths, limits, settings, placement)
     return lax.while_loop(
         lambda state: (state.cached < state.prompt_lengths).any(),
         lambda state: prefill_chunk(decoder, params, state, rows, chunk)[0],
@@ -129,8 +125,8 @@ def generate(
     state, rounds, drafted, accepted = lax.while_loop(
         lambda carry: carry[0].active.any(), one_round, (state, zeros, zeros, zeros)
     )
-    if not isinstance(state.failed, jax.core.Tracer) and state.failed.any():
-        raise SpecjaxError(f"in row {state.failed.argmax()}, {NOT_FINITE}")
+    if is_known(state.failed) and state.failed.any():
+        raise NonFiniteLogits(f"in row {state.failed.argmax()}, {NOT_FINITE}")
     counts = state.lengths - state.prompt_lengths
     tokens = read_tokens(state.tokens, state.prompt_lengths, max_tokens)
     tokens = jnp.where(jnp.arange(max_tokens)[None] < counts[:, None], tokens, -1)

@@ -11,8 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from specjax.acceptance import accept, leading_run
+from specjax.arguments import check_round
 from specjax.attention.packing import Packing
 from specjax.decoder import Decoder
+from specjax.drafter_checks import checked_observe, checked_proposal, checked_propose
 from specjax.logprobs import score
 from specjax.models.transformer import Block, unembed
 from specjax.penalties import penalize
@@ -22,6 +24,7 @@ from specjax.state import Info, Params, Proposal, Span, State, no_drafts, read_t
 
 def step(decoder: Decoder, params: Params, state: State) -> tuple[State, Info]:
     """Adds tokens to every active row, or in a mix to some. Donate `state` under `jit`, or its KV is copied."""
+    check_round(decoder, params, state)
     state, wanted = plan(decoder, params, state)
 
     def one_round(width: int, state: State) -> tuple[State, Info]:
@@ -34,6 +37,7 @@ def step(decoder: Decoder, params: Params, state: State) -> tuple[State, Info]:
 
 def draft(decoder: Decoder, params: Params, state: State) -> tuple[State, Proposal]:
     """Asks the drafter for as many tokens as the schedule wants and each row has room for."""
+    check_round(decoder, params, state)
     return propose(decoder, params, *plan(decoder, params, state), decoder.max_drafts)
 
 
@@ -52,11 +56,13 @@ def propose(
 ) -> tuple[State, Proposal]:
     if decoder.drafter is None or width == 0:
         return state, no_drafts(len(wanted))
-    return decoder.drafter.propose(params, state, wanted, width)
+    return checked_propose(decoder.drafter, params, state, wanted, width)
 
 
 def verify(decoder: Decoder, params: Params, state: State, proposal: Proposal) -> tuple[State, Info]:
     """Runs the target once over the drafts, and commits those that it accepts and one token more."""
+    check_round(decoder, params, state)
+    proposal = checked_proposal("proposal", proposal, params, len(state.tokens))
     (batch, drafts), mix = proposal.tokens.shape, proposal.mix
     due = state.active if mix is None else mix.verifying
     proposal = replace(proposal, counts=jnp.minimum(proposal.counts.clip(0, drafts), state.room_for_drafts))
@@ -161,5 +167,5 @@ def commit(
 
 def observe(decoder: Decoder, params: Params, state: State, span: Span) -> State:
     for observer in decoder.observers:
-        state = observer.observe(params, state, span)
+        state = checked_observe(observer, params, state, span)
     return state

@@ -3,24 +3,43 @@
 import dataclasses
 import enum
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key
 
+from specjax.arrays import Domain, as_array, check_values, checked_rows, describe
 from specjax.errors import SpecjaxError
-from specjax.structs import pytree
+from specjax.seeds import row_seeds
+from specjax.structs import checked_pytree, pytree
 
 Scores: TypeAlias = Float[Array, "batch width vocabulary"]
 
 MOST_BIASES = 300
-SEED_STRIDE = 0x9E3779B9  # Large and odd, so that the seeds 0, 1, 2... do not share their rows' streams.
+
+FINITE = Domain("finite numbers")
+SHARES = Domain("numbers from 0 to 1", holds=lambda x: (x >= 0) & (x <= 1))
+FLAGS = Domain("true or false", (jnp.bool_, jnp.integer))
+BIASES = Domain("numbers under infinity", holds=lambda x: x < np.inf)  # Minus infinity bans a token.
+DOMAINS = {
+    "temperature": Domain("numbers from 0 up", holds=lambda x: x >= 0),
+    "top_k": Domain("whole numbers of 32 bits", (jnp.integer,), lambda x: x == x.astype(np.int32)),
+    "top_p": SHARES,
+    "min_p": SHARES,
+    "repetition_penalty": Domain("finite numbers above 0", holds=lambda x: (x > 0) & (x < np.inf)),
+    "presence_penalty": FINITE,
+    "frequency_penalty": FINITE,
+    "ignore_eos": FLAGS,
+    "coupled": FLAGS,
+}
 
 
-@pytree
+@checked_pytree
 class Sampling:
     """Sampling settings, each one value or an array of one a row. Changing a value never recompiles.
 
@@ -36,9 +55,23 @@ class Sampling:
     presence_penalty: ArrayLike = 0.0  # This and the next count only the output.
     frequency_penalty: ArrayLike = 0.0
     logit_bias: Mapping[int, ArrayLike] | None = None  # by token id; other ids recompile
-    seed: ArrayLike = 0  # A single seed is the first row's, and gives each other row a seed of its own.
+    seed: ArrayLike = 0  # An integer or a key. A single one is the first row's, and seeds the others.
     ignore_eos: ArrayLike = False
     coupled: ArrayLike = False  # A seed then gives plain decoding's tokens, whatever is drafted.
+
+    def __post_init__(self) -> None:
+        """Values are checked now, since `jit` will hide them. Dtypes and shapes wait for `for_rows`."""
+        bias = {} if self.logit_bias is None else self.logit_bias
+        if not isinstance(bias, Mapping):
+            raise SpecjaxError(f"logit_bias must map token ids to numbers, not {describe(bias)}")
+        if len(bias) > MOST_BIASES:
+            raise SpecjaxError(f"logit_bias may hold {MOST_BIASES} tokens, not {len(bias)}")
+        for token, value in bias.items():
+            if not (isinstance(token, numbers.Integral) and 0 <= int(token) < 2**31):
+                raise SpecjaxError(f"logit_bias takes token ids as its keys, not {describe(token)}")
+            check_values("logit_bias", as_array(value), BIASES)
+        for name, domain in DOMAINS.items():
+            check_values(name, as_array(getattr(self, name)), domain)
 
 
 @pytree
@@ -71,27 +104,27 @@ def for_rows(sampling: Sampling, batch: int, xp: Any = jnp) -> RowSampling:
     def spread(value: ArrayLike, dtype: type) -> Array:
         return xp.broadcast_to(xp.asarray(value, dtype), (batch,))
 
+    def setting(name: str, dtype: type) -> Array:
+        return spread(checked_rows(name, getattr(sampling, name), DOMAINS[name], batch), dtype)
+
     def padded(values: list[Any], dtype: type) -> Array:
         columns = [spread(value, dtype)[:, None] for value in values]
         return xp.concatenate([*columns, xp.zeros((batch, MOST_BIASES - len(values)), dtype)], axis=1)
 
-    if len(bias := sampling.logit_bias or {}) > MOST_BIASES:
-        raise SpecjaxError(f"logit_bias may hold {MOST_BIASES} tokens, not {len(bias)}")
-    seed = spread(sampling.seed % 2**32 if isinstance(sampling.seed, int) else sampling.seed, xp.uint32)
-    strides = xp.arange(batch, dtype=xp.uint32) * xp.uint32(SEED_STRIDE)
+    bias = sampling.logit_bias or {}
     return RowSampling(
-        temperature=spread(sampling.temperature, xp.float32),
-        top_k=spread(sampling.top_k, xp.int32),
-        top_p=spread(sampling.top_p, xp.float32),
-        min_p=spread(sampling.min_p, xp.float32),
-        repetition_penalty=spread(sampling.repetition_penalty, xp.float32),
-        presence_penalty=spread(sampling.presence_penalty, xp.float32),
-        frequency_penalty=spread(sampling.frequency_penalty, xp.float32),
+        temperature=setting("temperature", xp.float32),
+        top_k=setting("top_k", xp.int32),
+        top_p=setting("top_p", xp.float32),
+        min_p=setting("min_p", xp.float32),
+        repetition_penalty=setting("repetition_penalty", xp.float32),
+        presence_penalty=setting("presence_penalty", xp.float32),
+        frequency_penalty=setting("frequency_penalty", xp.float32),
         biased_tokens=padded(list(bias), xp.int32),
-        biases=padded(list(bias.values()), xp.float32),
-        seed=seed if xp.ndim(sampling.seed) else seed + strides,
-        ignore_eos=spread(sampling.ignore_eos, xp.bool_),
-        coupled=spread(sampling.coupled, xp.bool_),
+        biases=padded([checked_rows("logit_bias", each, BIASES, batch) for each in bias.values()], xp.float32),
+        seed=row_seeds(sampling.seed, batch, xp),
+        ignore_eos=setting("ignore_eos", xp.bool_),
+        coupled=setting("coupled", xp.bool_),
         logprobs=spread(-1, xp.int32),
     )
 

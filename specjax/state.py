@@ -113,6 +113,7 @@ class Proposal:
     """Each row's first `count` tokens are its drafts.
 
     `probs` are the distributions that the drafts were drawn from, or None if they were not drawn at random.
+    Where they are no distribution, such as NaN or log-probabilities, they are ignored.
     Whether a draft is counted must not depend on its own drawn value, or sampling is no longer exact.
     """
 

@@ -1,4 +1,4 @@
-"""Two kinds of frozen dataclass: pytrees of arrays, and parts that are static under `jit`."""
+"""Frozen dataclasses: pytrees of arrays, and parts that are static under `jit`."""
 
 import dataclasses
 from typing import Any, TypeVar, dataclass_transform
@@ -16,6 +16,24 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def checked_pytree(cls: type[T]) -> type[T]:
+    """A pytree whose `__post_init__` sees only what users construct. JAX rebuilds it around any leaves."""
+    frozen: Any = dataclasses.dataclass(frozen=True)(cls)
+    names = [field.name for field in dataclasses.fields(frozen)]
+
+    def flatten(instance: T) -> tuple[list[Any], None]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(instance, name)) for name in names], None
+
+    def unflatten(_: None, children: Any) -> T:
+        instance = object.__new__(frozen)
+        vars(instance).update(zip(names, children, strict=True))
+        return instance
+
+    jax.tree_util.register_pytree_with_keys(frozen, flatten, unflatten)
+    return frozen
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))

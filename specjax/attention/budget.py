@@ -53,4 +53,5 @@ def best_positions(
     size: int,
 ) -> Int[Array, "batch size"]:
     """`count` positions before each row's end, and then -1: the pinned ones and the best of the rest."""
+    scores = jnp.where(scores > 0, scores, 0.0)  # A draft's NaN would outrank the pinned ones.
     return backend.top_positions(jnp.where(pinned, jnp.inf, scores), ends, counts, size)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.attention.queries import LayerQueries, Queries
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.kv.paged import Pools, bytes_read
 from specjax.models.config import ModelConfig
 from specjax.models.split import BY_HEAD, OWN, SHARED
@@ -105,7 +105,7 @@ def as_head_ids(pairs: object) -> HeadIds:
     except ValueError:
         heads = np.array(None)
     if heads.shape != (0,) and (heads.shape[1:] != (2,) or heads.dtype.kind not in "iu" or (heads < 0).any()):
-        raise SpecjaxError(f"heads must be pairs of (layer, head), each from 0, not {pairs!r:.60}")
+        raise SpecjaxError(f"heads must be pairs of (layer, head), each from 0, not {quoted(pairs)}")
     return tuple((layer, head) for layer, head in heads.tolist())
 
 

@@ -1,5 +1,6 @@
 """Drafts that a model draws one at a time. They follow each row's committed tokens in the state."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -51,12 +52,16 @@ def draw_draft(
     scores = penalize(logits, state, ends)[:, 0]
     token, distribution = sample(scores, state.sampling, keys)
     belief = jax.nn.softmax(scores)
+    entropy = jax.scipy.special.entr(belief).sum(-1)
+    # A model whose logits are NaN knows nothing, and must not spoil a controller's running means.
+    lost = jnp.isnan(entropy)
+    entropy, top = jnp.where(lost, math.log(scores.shape[-1]), entropy), jnp.where(lost, 0.0, belief.max(-1))
     place = jnp.arange(len(ends)), jnp.where(drawing, drafts.counts, drafts.probs.shape[1])
     return replace(state, tokens=write_tokens(state.tokens, ends, token[:, None], made)), drafts._replace(
         counts=drafts.counts + made,
         probs=drafts.probs.at[place].set(distribution, mode="drop"),
-        entropies=drafts.entropies.at[place].set(jax.scipy.special.entr(belief).sum(-1), mode="drop"),
-        confidence=drafts.confidence * jnp.where(drawing, belief.max(-1), 1.0),
+        entropies=drafts.entropies.at[place].set(entropy, mode="drop"),
+        confidence=drafts.confidence * jnp.where(drawing, top, 1.0),
     )
 
 

@@ -1,5 +1,6 @@
 """Drafts with a smaller model that shares the target's tokenizer."""
 
+import numbers
 from collections.abc import Callable
 from dataclasses import KW_ONLY, replace
 from typing import Any, ClassVar, NamedTuple
@@ -13,7 +14,7 @@ from specjax.attention.scores import HeadIds, Reach, as_head_ids, check_heads, h
 from specjax.costs import Work
 from specjax.decoder import Drafter
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.kv import paged
 from specjax.kv.placement import Capacity
 from specjax.models.load import weight_bytes
@@ -71,8 +72,8 @@ class ModelDrafter(Drafter):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "heads", as_head_ids(self.heads))
-        if not 0 <= (self.min_confidence or 0) <= 1:
-            raise SpecjaxError(f"min_confidence must be from 0 to 1, not {self.min_confidence}")
+        if not (isinstance(bar := self.min_confidence or 0, numbers.Real) and 0 <= float(bar) <= 1):
+            raise SpecjaxError(f"min_confidence must be from 0 to 1, or None, not {quoted(bar)}")
 
     @property
     def can_pause(self) -> bool:  # type: ignore[override]

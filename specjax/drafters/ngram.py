@@ -7,6 +7,7 @@ from jaxtyping import Array, Int
 
 from specjax.decoder import Drafter
 from specjax.errors import SpecjaxError
+from specjax.fields import check_fields
 from specjax.state import Params, Proposal, State, read_tokens
 from specjax.structs import part
 
@@ -22,6 +23,7 @@ class NgramDrafter(Drafter):
     description: ClassVar[str] = "n-gram lookup"
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if not 1 <= self.min_match <= self.max_match <= MAX_MATCH:
             raise SpecjaxError(
                 f"n-gram matches need 1 <= minimum <= maximum <= {MAX_MATCH}, "

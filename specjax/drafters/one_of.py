@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.decoder import Drafter
+from specjax.drafter_checks import checked_observe, checked_propose
 from specjax.drafters.ngram import NgramDrafter
 from specjax.errors import SpecjaxError
 from specjax.kv.placement import Capacity, Compression
@@ -68,7 +69,7 @@ class OneOf(Drafter):
     def observe(self, params: Params, state: State, span: Span) -> State:
         for index, source in enumerate(self.sources):
             state, _ = in_slot(
-                state, index, lambda own, source=source: (source.observe(params, own, span), None)
+                state, index, lambda own, source=source: (checked_observe(source, params, own, span), None)
             )
         return state
 
@@ -90,8 +91,8 @@ class OneOf(Drafter):
             state, own = in_slot(
                 state,
                 index,
-                lambda own, drafter=drafter, rows=rows: drafter.propose(
-                    params, own, jnp.where(rows, wanted, 0), width
+                lambda own, drafter=drafter, rows=rows: checked_propose(
+                    drafter, params, own, jnp.where(rows, wanted, 0), width
                 ),
             )
             whole = merged(whole, own, rows)

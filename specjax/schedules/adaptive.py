@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.costs import Costs, Work
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, quoted
 from specjax.fields import check_fields, option
 from specjax.schedules.base import MAX_DRAFTS, LearningSchedule
 from specjax.state import Info, Params, Proposal, State
@@ -36,7 +36,7 @@ class AdaptiveLength(LearningSchedule):
     def __post_init__(self) -> None:
         check_fields(self)
         if not isinstance(self.costs, Costs):
-            raise SpecjaxError(f"costs must be a Costs, not {self.costs!r:.60}")
+            raise SpecjaxError(f"costs must be a Costs, not {quoted(self.costs)}")
 
     def prior(self, batch: int) -> Any:
         raise NotImplementedError

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.errors import SpecjaxError
+from specjax.fields import check_fields
 from specjax.schedules.base import MAX_DRAFTS
 from specjax.state import State
 from specjax.structs import part
@@ -16,6 +17,7 @@ class FixedLength:
     max_drafts: int = 4
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if not 0 <= self.max_drafts <= MAX_DRAFTS:
             raise SpecjaxError(f"the draft length must be from 0 to {MAX_DRAFTS}, not {self.max_drafts}")
 

@@ -191,7 +191,7 @@ def test_ngram_lookup(tiny, text, expected):
 def test_bad_arguments_are_named(tiny):
     params, prompt = Params(tiny()), np.ones((1, 4), np.int32)
     for message, call in {
-        "no room": lambda: specjax.generate(Decoder(), params, np.ones((1, 65)), max_tokens=1),
+        "no room": lambda: specjax.generate(Decoder(), params, np.ones((1, 65), np.int32), max_tokens=1),
         "shape": lambda: specjax.generate(Decoder(), params, prompt[0], max_tokens=1),
         "static_argnames": lambda: jax.jit(specjax.generate)(Decoder(), params, prompt, max_tokens=1),
         "needs a draft model": lambda: specjax.generate(DECODERS["draft"], params, prompt, max_tokens=1),

@@ -121,11 +121,11 @@ def test_sparse_drafts_and_their_controllers_keep_the_distribution(unlike, metho
 
 @part
 class Understating(specjax.ModelDrafter):
-    """Makes the acceptance ratio a quarter too large."""
+    """Reports a flatter distribution than it drew from, so its likely drafts are accepted too often."""
 
     def propose(self, *arguments):
         state, proposal = super().propose(*arguments)
-        return state, dataclasses.replace(proposal, probs=proposal.probs / 1.25)
+        return state, dataclasses.replace(proposal, probs=0.8 * proposal.probs + 0.2 / VOCABULARY)
 
 
 def test_a_wrong_acceptance_ratio_fails_that_test(unlike):
