@@ -33,8 +33,8 @@ class Prefixes:
 
     def _keys(self, job: Job, tokens: Sequence[int]) -> list[bytes]:
         dynamic = (rope.scaling for rope in self.ropes if isinstance(rope.scaling, DynamicScaling))
-        stretched = any(job.horizon > scaling.original_length for scaling in dynamic)
-        length = job.horizon if stretched else 0  # It then sets the angles.
+        stretched = any(len(job.prompt) > scaling.original_length for scaling in dynamic)
+        length = len(job.prompt) if stretched else 0  # It then sets the angles.
         digest = hashlib.sha256(json.dumps([job.request.cache_salt, length]).encode())
         size, keys = self.capacity.page_size, []
         for page in np.array(tokens[: len(tokens) // size * size], np.int32).reshape(-1, size):

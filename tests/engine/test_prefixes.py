@@ -106,13 +106,16 @@ def test_autos_draft_model_reads_only_what_its_pages_lack(tiny_folder):
 
 def test_dynamic_rope_shares_only_between_requests_with_the_same_angles(tiny_folder):
     folder = tiny_folder(max_position_embeddings=32, rope_scaling={"rope_type": "dynamic", "factor": 4.0})
-    requests = [ids(BOOK[:17], max_tokens=count) for count in (5, 9, 40, 60, 60)]
+    requests = [
+        ids(BOOK[:length], max_tokens=count)
+        for length, count in [(17, 5), (32, 60), (33, 5), (41, 5), (41, 60)]
+    ]
     warm, cold = (
         Engine(folder, method="plain", prefix_cache=each, **SETTINGS).generate(requests)
         for each in (True, False)
     )
     assert tokens(warm) == tokens(cold)
-    assert [each.stats.cached_tokens for each in warm + cold] == [0, 16, 0, 0, 16] + [0] * 5
+    assert [each.stats.cached_tokens for each in warm + cold] == [0, 16, 0, 0, 40] + [0] * 5
 
 
 @hypothesis.given(st.lists(st.text("ab", min_size=1, max_size=5) | st.integers(0, 9), max_size=40))
