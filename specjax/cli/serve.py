@@ -1,29 +1,16 @@
 """`specjax serve`."""
 
-import dataclasses
+import os
 from typing import Annotated
 
 import typer
 
 from specjax.cli import options as shared
 from specjax.errors import SpecjaxError, require_extra
-from specjax.fields import check_fields, option, scalar_types
+from specjax.fields import scalar_types
+from specjax.serving.endpoint import Endpoint
 
-
-@dataclasses.dataclass(frozen=True)
-class Endpoint:
-    host: str = "127.0.0.1"
-    port: int = option(8000, 0, 65535)
-    served_model_name: str | None = None
-    max_queue: int = option(256, 0, 2**16)
-    max_body_bytes: int = option(2**25, 1)
-
-    def __post_init__(self) -> None:
-        check_fields(self)
-        if not self.host:
-            raise SpecjaxError("host is empty; give 0.0.0.0 to listen on every address")
-
-
+KEY_VARIABLE = "SPECJAX_API_KEY"
 KEYS = {**shared.KEYS, **scalar_types(Endpoint)}
 
 
@@ -32,7 +19,8 @@ def serve(
     host: Annotated[str | None, typer.Option(help="The address to listen on (default 127.0.0.1).")] = None,
     port: Annotated[int | None, typer.Option(help="Default 8000; 0 takes a free one.")] = None,
     api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", envvar="SPECJAX_API_KEY", help="What clients must send.")
+        list[str] | None,
+        typer.Option(metavar="KEY", help=f"May repeat. Prefer {KEY_VARIABLE}, since `ps` shows this."),
     ] = None,
     served_model_name: Annotated[
         str | None, typer.Option(metavar="NAME", help="What clients call it (default: as in --model).")
@@ -50,7 +38,7 @@ def serve(
 ) -> None:
     """Serve a model over the OpenAI protocol."""
     flags = {key: value for key, value in locals().items() if key in KEYS}
-    require_extra("serve", "fastapi", "prometheus_client", "uvicorn")
+    require_extra("serve", "fastapi", "prometheus_client", "pydantic_core", "uvicorn")
     from specjax.serving.server import run
     from specjax.serving.service import Service
 
@@ -62,8 +50,7 @@ def serve(
         raise SpecjaxError("a server runs on one host; leave out coordinator, num_processes and process_id")
     if "logprobs" in options.defaults:
         raise SpecjaxError("logprobs is for each call to ask for; leave it out of the server's settings")
-    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
-        raise SpecjaxError("the API key must be ASCII text with no spaces; change it, or leave it out")
+    keys = api_keys(api_key)
     service = Service(
         options.model,
         name=endpoint.served_model_name or options.model,
@@ -72,4 +59,15 @@ def serve(
         drafter=options.drafter,
         **{"batch_size": shared.DEFAULT_BATCH} | options.settings,
     )
-    run(service, endpoint.host, endpoint.port, options.defaults, api_key, endpoint.max_body_bytes)
+    run(service, endpoint, options.defaults, keys)
+
+
+def api_keys(flags: list[str] | None) -> list[str]:
+    """An empty variable is a secret that failed to load, which must not leave the server open."""
+    variable = os.environ.get(KEY_VARIABLE)
+    if not flags and variable is not None and not variable.strip():
+        raise SpecjaxError(f"{KEY_VARIABLE} is set but empty; give it a key, or unset it to ask for none")
+    keys = flags or (variable or "").split()
+    if not all(key.isascii() and key.split() == [key] for key in keys):
+        raise SpecjaxError("an API key must be ASCII text with no spaces; change it, or leave it out")
+    return keys

@@ -1,59 +1,71 @@
 """The routes."""
 
 import asyncio
-import hmac
 import json
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
 
 import fastapi
 import prometheus_client
 from fastapi.responses import Response, StreamingResponse
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specjax.engine import Request
-from specjax.errors import SpecjaxError
-from specjax.serving.protocol import Call, Refusal, bad_request, read_call
-from specjax.serving.replies import Json, Reply
+from specjax.errors import SpecjaxError, quoted
+from specjax.serving.access import Access
+from specjax.serving.body import parse_body, read_body
+from specjax.serving.logprobs import Json
+from specjax.serving.protocol import Call, bad_request, read_call
+from specjax.serving.refusal import Refusal
+from specjax.serving.replies import Reply
 from specjax.serving.service import Order, Service
 
-BODY_SECONDS = 60
+LARGE_BODY = 2**20  # bytes
+Prepared: TypeAlias = tuple[Call, list[tuple[Request, list[int]]]]
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-def make_app(
-    service: Service, defaults: Mapping[str, Any], api_key: str | None, max_body_bytes: int
-) -> fastapi.FastAPI:
+def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> ASGIApp:
     """`defaults` are request options, for calls that leave them out."""
     watchers = set[asyncio.Task[None]]()  # The loop itself holds tasks only weakly.
+    # Large bodies take turns, so that their memory does not add up and small ones never wait for a thread.
+    one_at_a_time = ThreadPoolExecutor(1, "specjax-large-bodies")
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "specjax"}
     card["max_model_len"] = service.context
 
     async def authorize(http: fastapi.Request) -> None:
-        scheme, _, given = http.headers.get("authorization", "").partition(" ")
-        is_bearer = scheme.lower() == "bearer"
-        if api_key and not (is_bearer and hmac.compare_digest(given.encode(), api_key.encode())):
-            raise Refusal(401, "send the server's key as `Authorization: Bearer KEY`", code="invalid_api_key")
+        http.state.key_index = access.key_index(http.headers)
 
     def check_model(name: str | None) -> None:
         if name not in (None, "", service.name):
             raise Refusal(404, f"this server has only the model {service.name!r}", "model", "model_not_found")
 
-    def prepare(data: bytes, is_chat: bool) -> tuple[Call, list[tuple[Request, list[int]]]]:
-        call = read_call(data, is_chat, defaults, service.context)
+    def prepare(data: bytearray, is_chat: bool, key_index: int | None) -> Prepared:
+        call = read_call(
+            parse_body(data, is_chat, service.context), is_chat, defaults, service.context, key_index
+        )
         check_model(call.envelope.model)
         service.require_room(len(call.prompts) * call.envelope.n)  # Before the work of tokenizing.
-        try:
-            tokenized = [(prompt, service.tokenize(prompt)) for prompt in call.prompts]
-        except SpecjaxError as error:
-            raise bad_request(error, "messages" if is_chat else "prompt") from error
-        return call, [(choice, ids) for prompt, ids in tokenized for choice in call.choices(prompt)]
+        requests = []
+        for index, prompt in enumerate(call.prompts):
+            try:
+                ids = service.tokenize(prompt)
+            except SpecjaxError as error:
+                param = "messages" if is_chat else "prompt"
+                raise bad_request(error, param, index if len(call.prompts) > 1 else None) from error
+            requests += [(choice, ids) for choice in call.choices(prompt)]
+        return call, requests
 
     async def answer(http: fastapi.Request, is_chat: bool) -> Response:
-        data, arrival = await read_body(http, max_body_bytes), time.perf_counter()
-        call, requests = await asyncio.to_thread(prepare, data, is_chat)
+        data, arrival = await read_body(http, access.endpoint.max_body_bytes), time.perf_counter()
+        call, requests = await asyncio.get_running_loop().run_in_executor(
+            one_at_a_time if len(data) > LARGE_BODY else None, prepare, data, is_chat, http.state.key_index
+        )
         order = service.submit(requests, arrival)
         watchers.add(watcher := asyncio.create_task(cancel_on_disconnect(http, order)))
         watcher.add_done_callback(watchers.discard)
@@ -96,26 +108,22 @@ def make_app(
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     app.include_router(v1)
-    return app
+    origins = access.endpoint.allowed_origins
+    return guarded(CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"]), access)
 
 
-async def read_body(http: fastapi.Request, limit: int) -> bytes:
-    """It is refused as soon as it is announced or seen to be too long."""
-    too_large = Refusal(413, f"the body is over {limit:,} bytes; shorten it, or raise max_body_bytes")
-    if int(http.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):  # Or a stalled client would hold up a drain for ever.
-            async for part in http.stream():
-                body += part
-                if len(body) > limit:
-                    raise too_large
-    except TimeoutError as error:
-        raise Refusal(408, f"the body did not arrive within {BODY_SECONDS} seconds") from error
-    except ClientDisconnect as error:
-        raise Refusal(400, "the body was cut short") from error
-    return bytes(body)
+def guarded(app: ASGIApp, access: Access) -> ASGIApp:
+    """Around every route, and a browser's preflight too."""
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            access.check_browser(Headers(scope=scope))
+        except Refusal as refusal:
+            await as_json(refusal.body, refusal.status)(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return guard
 
 
 async def cancel_on_disconnect(http: fastapi.Request, order: Order) -> None:
@@ -139,12 +147,14 @@ async def events(order: Order, reply: Reply) -> AsyncIterator[str]:
 async def refuse(http: fastapi.Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         hint = "" if http.url.path.startswith("/v1/") else "; the OpenAI routes are under /v1"
-        refusal = Refusal(error.status_code, f"{error.detail}: {http.method} {http.url.path}{hint}")
+        route = quoted(f"{http.method} {http.url.path}")
+        refusal = Refusal(error.status_code, f"{error.detail}: {route}{hint}")
         return as_json(refusal.body, refusal.status, error.headers)
     assert isinstance(error, Refusal)
+    # Its frames hold the body, in a cycle that only the garbage collector would find.
+    error.__traceback__ = error.__cause__ = error.__context__ = None
     return as_json(error.body, error.status, HEADERS.get(error.status))
 
 
 def as_json(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, since an error may quote a lone surrogate."""
     return Response(json.dumps(body), status, headers, "application/json")

@@ -1,26 +1,30 @@
 """Reads a request of the OpenAI protocol. Nothing that would change an answer is ignored."""
 
 import dataclasses
+import hashlib
 import json
-import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from specjax.engine.request import PROMPT_FIELDS, Request, request_from
-from specjax.errors import SpecjaxError, TooLong
+from specjax.engine.request import MAX_SALT_LENGTH, PROMPT_FIELDS, Request, request_from
+from specjax.errors import SpecjaxError, TooLong, quoted
 from specjax.fields import check_fields, option, scalar_types
 from specjax.logprobs import MOST_LOGPROBS
 from specjax.sampling import SEED_STRIDE
+from specjax.serving.refusal import TOO_LONG, Refusal
 
 MOST_CHOICES = 128
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is the rest of the context
 OPTIONS = scalar_types(Request).keys() - {*PROMPT_FIELDS, "raw", "logprobs"}
-COMMON = {*OPTIONS, "model", "n", "stream", "stream_options", "logprobs"}
-CHAT, COMPLETION = {*COMMON, "messages", "top_logprobs", "max_completion_tokens"}, {*COMMON, "prompt"}
+CHAT_OPTIONS = {"continue_final_message", "add_generation_prompt"}
+# Calls share cached prefixes only if they agree on all of these. OpenAI has split `user` into the next two.
+SCOPE = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
+COMMON = {*(OPTIONS - CHAT_OPTIONS), *SCOPE, "model", "n", "stream", "stream_options", "logprobs"}
+CHAT = {*COMMON, *CHAT_OPTIONS, "messages", "top_logprobs", "max_completion_tokens"}
+COMPLETION = {*COMMON, "prompt"}
 STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
-# Labels for the caller's own records.
-IGNORED = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
+IGNORED = {"metadata"}  # for the caller's own records
 # Clients send these whether or not they use the feature, so a value that turns it off is accepted.
 TURNED_OFF: dict[str, list[Any]] = {
     "best_of": [1],
@@ -40,17 +44,6 @@ TURNED_OFF: dict[str, list[Any]] = {
     "skip_special_tokens": [True],
     "chat_template_kwargs": [{}],
 }
-
-
-class Refusal(Exception):
-    """An HTTP error, with the fields of OpenAI's."""
-
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        kind = "rate_limit_error" if status == 429 else kind
-        self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +74,10 @@ class Call:
         return [replace(prompt, seed=None if seed is None else seed + at * SEED_STRIDE) for at in range(count)]
 
 
-def read_call(data: bytes, is_chat: bool, defaults: Mapping[str, Any], context: int) -> Call:
-    body = read_parameters(data, CHAT if is_chat else COMPLETION)
+def read_call(
+    given: Mapping[str, Any], is_chat: bool, defaults: Mapping[str, Any], context: int, key_index: int | None
+) -> Call:
+    body = read_parameters(given, CHAT if is_chat else COMPLETION)
     try:
         envelope = Envelope(**{key: body[key] for key in scalar_types(Envelope) if key in body})
         options = {key: body[key] for key in OPTIONS if key in body}
@@ -90,7 +85,12 @@ def read_call(data: bytes, is_chat: bool, defaults: Mapping[str, Any], context: 
             body["logprobs"] = chat_logprobs(body, envelope)
         options["logprobs"] = body.get("logprobs")
         options["max_tokens"] = envelope.max_completion_tokens or options.get("max_tokens")
-        defaults = {"max_tokens": context if is_chat else COMPLETION_TOKENS, **defaults}
+        options["cache_salt"] = cache_scope(body, key_index)
+        defaults = {
+            "max_tokens": context if is_chat else COMPLETION_TOKENS,
+            "temperature": 1.0 if envelope.n > 1 else None,  # Greedy choices would all be the same.
+            **defaults,
+        }
         if (needed := "messages" if is_chat else "prompt") not in body:
             raise SpecjaxError(f"{needed} is required")
         if is_chat and not isinstance(body["messages"], list):
@@ -101,31 +101,36 @@ def read_call(data: bytes, is_chat: bool, defaults: Mapping[str, Any], context: 
         raise bad_request(error) from error
 
 
-def bad_request(error: SpecjaxError, param: str | None = None) -> Refusal:
-    """A message about a parameter other than `param` begins with its name."""
+def cache_scope(body: Mapping[str, Any], key_index: int | None) -> str:
+    """Otherwise a caller could test guesses at another's prompt, by the tokens found in the cache."""
+    labels = [body.get(name) for name in SCOPE]
+    for name, label in zip(SCOPE, labels, strict=True):
+        if not isinstance(label, str | int | None) or len(str(label)) > MAX_SALT_LENGTH:
+            raise SpecjaxError(f"{name} must be text of up to {MAX_SALT_LENGTH} characters")
+    return hashlib.sha256(json.dumps([key_index, *labels]).encode()).hexdigest()
+
+
+def bad_request(error: SpecjaxError, param: str | None = None, index: int | None = None) -> Refusal:
+    """A message about a parameter other than `param` begins with its name. `index` is a place in `param`."""
     first = str(error).split()[0].partition("[")[0]
-    param = first if first in {*CHAT, *COMPLETION, *STREAM_OPTIONS} else param
-    return Refusal(400, str(error), param, "context_length_exceeded" if isinstance(error, TooLong) else None)
+    if first in {*CHAT, *COMPLETION, *STREAM_OPTIONS}:
+        param, index = first, None
+    message = str(error) if index is None else f"{param}[{index}]: {error}"
+    return Refusal(400, message, param, TOO_LONG if isinstance(error, TooLong) else None)
 
 
-def read_parameters(data: bytes, supported: set[str]) -> dict[str, Any]:
+def read_parameters(given: Mapping[str, Any], supported: set[str]) -> dict[str, Any]:
     """With the stream's options among them. A null means that the parameter is not given."""
-    try:
-        body = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise Refusal(400, f"the body is not valid JSON: {error}") from error
-    if not isinstance(body, dict):
-        raise Refusal(400, "the body must be a JSON object")
-    body = {key: value for key, value in body.items() if value is not None and key not in IGNORED}
+    body = {key: value for key, value in given.items() if value is not None and key not in IGNORED}
     for key, value in body.items():
         if key not in supported and value not in TURNED_OFF.get(key, ()):
-            raise Refusal(400, f"the parameter {reprlib.repr(key)} is not supported; leave it out", key)
+            raise Refusal(400, f"the parameter {quoted(key)} is not supported; leave it out", key)
     if not isinstance(streaming := body.get("stream_options", {}), dict):
         raise Refusal(400, "stream_options must be an object", "stream_options")
     streaming = {key: value for key, value in streaming.items() if value is not None}
     for key, value in streaming.items():
         if key not in STREAM_OPTIONS and (key, value) != ("include_obfuscation", False):
-            raise Refusal(400, f"stream_options.{key[:40]} is not supported; leave it out", "stream_options")
+            raise Refusal(400, f"stream_options does not support {quoted(key)}; leave it out", "stream_options")
     return body | streaming
 
 

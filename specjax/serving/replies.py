@@ -4,15 +4,13 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import Any, TypeAlias
 
-from specjax.engine import Logprob, Update
+from specjax.engine import Update
 from specjax.engine.job import Job
 from specjax.engine.results import accepted_length
+from specjax.serving.logprobs import CompletionLogprobs, Json, chat_logprobs
 from specjax.serving.protocol import Call
 from specjax.text.tokenizer import Tokenizer
-
-Json: TypeAlias = dict[str, Any]
 
 
 class Reply:
@@ -20,7 +18,7 @@ class Reply:
 
     def __init__(self, call: Call, jobs: Sequence[Job], model: str, tokenizer: Tokenizer, drafts: int) -> None:
         self._call, self._jobs, self._tokenizer, self._drafts = call, jobs, tokenizer, drafts
-        self._offsets = [0] * len(jobs)  # characters of each choice's tokens so far
+        self._completion_logprobs = [CompletionLogprobs(tokenizer, job.prompt) for job in jobs]
         self._begun = set[int]()
         prefix = "chatcmpl" if call.is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
@@ -55,33 +53,14 @@ class Reply:
         content: Json = {"text": update.text}
         if self._call.is_chat:
             content = {chat_key: role | {"content": update.text}}
-        logprobs = None if update.logprobs is None else self._logprobs(update.index, update.logprobs)
+        logprobs = None if update.logprobs is None else self._logprobs(update)
         reason = update.completion.finish_reason if update.completion else None
         return {"index": update.index, **content, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, index: int, logprobs: Sequence[Logprob]) -> Json:
-        def entry(token_id: int, logprob: float) -> Json:
-            data = self._tokenizer.token_bytes(token_id)
-            return {"token": shown(data), "logprob": logprob, "bytes": list(data)}
-
-        entries: list[Json] = [
-            entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top.items()]}
-            for each in logprobs
-        ]
+    def _logprobs(self, update: Update) -> Json:
         if self._call.is_chat:
-            return {"content": entries}
-        offsets = []
-        for each in entries:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte >> 6 != 2 for byte in each["bytes"])  # characters' first bytes
-        return {
-            "tokens": [each["token"] for each in entries],
-            "token_logprobs": [each["logprob"] for each in entries],
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in (*each["top_logprobs"], each)} for each in entries
-            ],
-            "text_offset": offsets,
-        }
+            return chat_logprobs(self._tokenizer, update.logprobs or ())
+        return self._completion_logprobs[update.index].add(update)
 
     def _usage(self) -> Json:
         prompts = [job.stats for job in self._jobs[:: self._call.envelope.n]]
@@ -109,7 +88,8 @@ class Reply:
             "num_draft_tokens": drafted,
             "num_spec_tokens": self._drafts,
         }
-        own = {name: getattr(stats[0], name) for name in ("method", "lossless", "choice", "note")}
+        own = {name: getattr(stats[0], name) for name in ("method", "lossless", "choice")}
+        own["note"] = "; ".join(dict.fromkeys(each.note for each in stats if each.note)) or None
         return {"speculative_decoding": speculation | own}
 
 
@@ -122,11 +102,3 @@ def joined(updates: Sequence[Update]) -> Iterator[Update]:
         logprobs = None if own[0].logprobs is None else [one for each in own for one in each.logprobs or ()]
         text = "".join(each.text for each in own)
         yield Update(index=index, text=text, completion=own[-1].completion, logprobs=logprobs)
-
-
-def shown(token: bytes) -> str:
-    """A part of a character is spelled as OpenAI spells it."""
-    try:
-        return token.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)

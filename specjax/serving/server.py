@@ -1,10 +1,12 @@
 """The socket, the signals and the order of start-up."""
 
+import asyncio
 import ipaddress
 import os
 import socket
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -12,17 +14,22 @@ import uvicorn
 
 from specjax.errors import SpecjaxError
 from specjax.progress import stderr_console
+from specjax.serving.access import Access
 from specjax.serving.app import make_app
+from specjax.serving.endpoint import Endpoint
 from specjax.serving.service import Service
 
 BACKLOG = 2048  # connections
 KEEP_ALIVE = 75  # seconds; longer than clients keep theirs, so that none sends on a closing connection
+STALL_SECONDS = 5  # How long a server that is stopping waits for a client to read on.
 
 
 class DrainingServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    """After a signal it finishes the requests in hand, for at most `drain_seconds`."""
+
+    def __init__(self, config: uvicorn.Config, service: Service, drain_seconds: float) -> None:
         super().__init__(config)
-        self._service = service
+        self._service, self._drain_seconds = service, drain_seconds
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Uvicorn's own raises the signal again after the drain, which makes a clean end look like a kill."""
@@ -30,29 +37,54 @@ class DrainingServer(uvicorn.Server):
             os._exit(128 + sig)
         self.should_exit = True
         if count := self._service.in_hand:
-            print(f"specjax: finishing {count} requests; a second signal drops them", file=sys.stderr)
+            say(f"finishing {count} requests within {self._drain_seconds:g} s; a second signal drops them")
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dropping = asyncio.create_task(self._drop_laggards())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            dropping.cancel()
+
+    async def _drop_laggards(self) -> None:
+        """Uvicorn waits for every connection to close. Dropping one cancels its requests."""
+        deadline = time.monotonic() + self._drain_seconds
+        unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and when the client last took some
+        while True:
+            await asyncio.sleep(0.1)
+            now = time.monotonic()
+            for transport in [connection.transport for connection in self.server_state.connections]:
+                size = transport.get_write_buffer_size()
+                before, since = unsent.get(transport, (0, now))
+                since = since if 0 < before <= size else now
+                unsent[transport] = size, since
+                if now > deadline:
+                    say(f"dropped a client that was not done after drain_seconds={self._drain_seconds:g}")
+                    transport.abort()
+                elif now > since + STALL_SECONDS:
+                    say(f"dropped a client that had read nothing for {STALL_SECONDS} s")
+                    transport.abort()
 
 
-def run(
-    service: Service,
-    host: str,
-    port: int,
-    defaults: Mapping[str, Any],
-    api_key: str | None,
-    max_body_bytes: int,
-) -> None:
+def say(message: str) -> None:
+    print(f"specjax: {message}", file=sys.stderr)
+
+
+def run(service: Service, endpoint: Endpoint, defaults: Mapping[str, Any], keys: Sequence[str]) -> None:
     """Until SIGTERM or Ctrl-C, and then until the requests in hand have ended."""
-    with listen(host, port) as listener:  # First, since loading is slow and the port may be taken.
+    with listen(endpoint.host, endpoint.port) as listener:  # First: loading is slow, and the port may be taken.
         address, port, *_ = listener.getsockname()
-        if not (api_key or ipaddress.ip_address(address).is_loopback):
-            print("specjax: anyone who can reach this port can use it; see --api-key", file=sys.stderr)
+        access = Access(endpoint, ipaddress.ip_address(address).is_loopback, keys)
+        if not (keys or access.is_loopback):
+            say("anyone who can reach this port can use it; set SPECJAX_API_KEY")
         with stderr_console().status("Loading and compiling"):
             service.warm_up()
         with service:
-            app = make_app(service, defaults, api_key, max_body_bytes)
+            app = make_app(service, defaults, access)
             options: Any = {"log_level": "warning", "lifespan": "off", "timeout_keep_alive": KEEP_ALIVE}
-            server = DrainingServer(uvicorn.Config(app, backlog=BACKLOG, **options), service)
-            print(f"specjax: {service.description}", file=sys.stderr)
+            config = uvicorn.Config(app, backlog=BACKLOG, ws="none", **options)
+            server = DrainingServer(config, service, endpoint.drain_seconds)
+            say(service.description)
             shown = f"[{address}]" if listener.family == socket.AF_INET6 else address
             print(f"Serving {service.name} at http://{shown}:{port}/v1", file=sys.stderr, flush=True)
             server.run([listener])

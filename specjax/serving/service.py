@@ -1,6 +1,7 @@
 """An engine with a thread of its own to drive it, for callers on an event loop."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 from collections.abc import AsyncIterator, Sequence
@@ -10,8 +11,9 @@ import jax
 
 from specjax.engine import Engine, Request, Update
 from specjax.engine.job import Job
+from specjax.errors import NonFiniteLogits
 from specjax.serving.metrics import Meter, Metrics
-from specjax.serving.protocol import Refusal
+from specjax.serving.refusal import Refusal
 
 LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 
@@ -30,16 +32,22 @@ class Order:
             job.abort()
 
     async def news(self) -> AsyncIterator[tuple[list[Update], bool]]:
-        """All the updates at hand each time, and whether they are the last."""
+        """All the updates at hand each time, and whether they are the last. One choice's failure ends all."""
         unfinished = len(self.jobs)
         while unfinished:
             updates = [await self.updates.get()]
             updates += (self.updates.get_nowait() for _ in range(self.updates.qsize()))
-            if not all(updates):
+            good = [update for update in updates if update and not update.error]
+            unfinished -= sum(update.completion is not None for update in good)
+            if len(good) < len(updates):
                 self.cancel()
-                raise Refusal(500, "the request was lost; the server's log has the cause")
-            unfinished -= sum(bool(update and update.completion) for update in updates)
-            yield list(filter(None, updates)), not unfinished
+            if good:
+                yield good, not unfinished
+            for update in updates:
+                if update is None:
+                    raise Refusal(500, "the request was lost; the server's log has the cause")
+                if update.error:
+                    raise Refusal(500, str(update.error))
 
 
 class Service(Engine):
@@ -56,7 +64,8 @@ class Service(Engine):
 
     def __enter__(self) -> "Service":
         """Loads, compiles, and runs each program once."""
-        self.generate(Request(prompt_token_ids=[0], max_tokens=4, ignore_eos=True))
+        with contextlib.suppress(NonFiniteLogits):  # Other prompts may be fine.
+            self.generate(Request(prompt_token_ids=[0], max_tokens=4, ignore_eos=True))
         scheduler, metrics = self._start(), self.metrics
         metrics.running.set_function(lambda: len(scheduler.running))
         metrics.waiting.set_function(lambda: len(self._unfinished - set(scheduler.running.copy().values())))
@@ -110,9 +119,11 @@ class Service(Engine):
         def deliver(update: Update | None) -> None:
             if job not in self._unfinished:  # It was cancelled during this burst.
                 return
-            if update is not None:
+            reason: str | None = "abort"
+            if update is not None and update.error is None:
                 meter.advance(job.stats)
-            if reason := "abort" if update is None else update.completion and update.completion.finish_reason:
+                reason = update.completion.finish_reason if update.completion else None
+            if reason:
                 self._unfinished.discard(job)
                 meter.finish(job.stats, reason)
             if not loop.is_closed():

@@ -93,4 +93,5 @@ def with_calls_in_content(message: Message) -> Message:
 
 def _function(call: Mapping[str, Any]) -> Mapping[str, Any]:
     """Some data sets leave out OpenAI's wrapper."""
-    return function if isinstance(function := call.get("function"), Mapping) else call
+    function = call.get("function")
+    return function if isinstance(function, Mapping) else call

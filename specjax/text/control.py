@@ -97,7 +97,7 @@ class ControlTokens:
         return ids
 
     @cached_property
-    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int | None, int]]:
         """A tokenizer that knows the control tokens only by secret names, those names, and its added ids.
 
         Encoding the text between control tokens piece by piece would not do: SentencePiece's leading space,

@@ -24,6 +24,7 @@ class TextStream:
         self._at_start = not any(self._spelling.has_text(int(token_id)) for token_id in prompt_ids)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._shown: list[str] = []
+        self._decoded = 0  # characters
         self._held = ""  # Text that may yet turn out to begin a stop string.
         self._is_text: list[bool] = []  # For each held character, false if it is of a special token's name.
         self.stopped = False
@@ -42,7 +43,17 @@ class TextStream:
             return self._release(name, is_text=False) if name and any(name in s for s in self._stops) else ""
         data = self._spelling.spell(int(token_id), first=self._at_start)
         self._at_start = False
-        return self._release(self._utf8.decode(data))
+        self._decoded += len(new := self._utf8.decode(data))
+        return self._release(new)
+
+    def offset(self, token_id: int) -> int:
+        """The index of the character in which this token would start, if it came next."""
+        unfinished = self._utf8.getstate()[0]
+        if unfinished and self._spelling.has_text(token_id):
+            # Its first byte either goes on with that character, or leaves it as U+FFFD.
+            first = self._spelling.spell(token_id, first=False)[:1]
+            return self._decoded + len((unfinished + first).decode(errors="replace")) - 1
+        return self._decoded
 
     def flush(self) -> str:
         """End the stream, and return what was still held back."""

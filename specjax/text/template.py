@@ -90,7 +90,7 @@ class ChatTemplate:
         def shows(arguments: object) -> bool | None:
             # Mistral's templates demand an id of nine characters.
             call = {"id": "a" * 9, "type": "function", "function": {"name": name, "arguments": arguments}}
-            chat = [
+            chat: list[Message] = [
                 {"role": "user", "content": "a"},
                 {"role": "assistant", "content": "", "tool_calls": [call]},
             ]

@@ -62,3 +62,12 @@ def test_every_token_has_the_targets_own_logprob(tiny, twins, options):
     for entry, token, row in zip(done.logprobs, done.token_ids, expected, strict=True):
         assert (entry.token_id, list(entry.top)) == (token, np.argsort(-row)[:5].tolist())
         assert [entry.logprob, *entry.top.values()] == pytest.approx(row[[token, *entry.top]], abs=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"top_p": 0.9}, {"top_k": 20}, {"min_p": 0.01}])
+def test_a_filter_with_no_temperature_samples_at_1(twins, options):
+    def tokens(**more):
+        return twins.generate(ids(PROMPT, max_tokens=LENGTH, seed=0, **more)).token_ids
+
+    assert tokens(**options) == tokens(**options, temperature=1) != tokens()
+    assert tokens(**options, temperature=0) == tokens() == tokens(top_p=1, top_k=-1, min_p=0)

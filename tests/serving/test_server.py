@@ -105,7 +105,9 @@ def test_choices_differ_and_a_seed_repeats_them(server):
 
 def test_a_list_of_prompts_or_of_ids_gives_choices_in_order(server, solo):
     expected = [solo.generate(ids(each, max_tokens=16)).text for each in ([0, 1], [0, 1], [2], [2])]
-    assert [each.text for each in complete(server, prompt=[[0, 1], [2]], n=2).choices] == expected
+    assert [
+        each.text for each in complete(server, prompt=[[0, 1], [2]], n=2, temperature=0).choices
+    ] == expected
     assert text_of(complete(server, prompt=[2])) == expected[2]
     texts = [each.text for each in complete(server, prompt=["ab", "c"]).choices]
     assert texts == [solo.generate(each, raw=True, max_tokens=16).text for each in ("ab", "c")]
@@ -133,7 +135,7 @@ def test_a_stop_cuts_every_view_and_the_next_turn_is_as_if_cold(server, solo):
         [each.logprob for each in expected.logprobs], abs=1e-4
     )
     assert "".join(choice.logprobs.tokens) == choice.text + stop
-    assert choice.logprobs.text_offset == list(range(len(expected.token_ids)))
+    assert choice.logprobs.text_offset == [*range(len(choice.text) + 1), len(choice.text)]
     assert {len(each) for each in choice.logprobs.top_logprobs} == {2}
     turn = [*prompt, *expected.token_ids, 1, 2, 3]
     second = complete(server, prompt=turn)

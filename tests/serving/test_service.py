@@ -4,8 +4,8 @@ import jax
 import pytest
 
 from specjax import Request
-from specjax.serving.protocol import Refusal
-from specjax.serving.replies import shown
+from specjax.serving.logprobs import shown
+from specjax.serving.refusal import Refusal
 from specjax.serving.service import Service
 
 

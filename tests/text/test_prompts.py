@@ -293,3 +293,16 @@ def test_smollm2_continues_a_message_and_reads_a_spelled_token_as_text(smollm2):
         len(Engine(SMALL, method="plain").tokenize(Request(messages=chat, continue_final_message=True))) == 41
     )
     assert "cat <filename>" in smollm2.decode(smollm2.encode_chat([user("cat <filename>")]))
+
+
+@pytest.mark.parametrize("opening", ["", " " * 140_000], ids=["prose", "spaces first"])
+def test_a_prompt_past_the_context_is_refused_without_being_encoded_whole(tmp_path, opening):
+    """Had it been, the message would give the count."""
+    backend = byte_level()
+    backend.add_tokens([" " * 64])
+    folder = Model(tmp_path, backend=backend).folder
+    config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 2**17}
+    (folder / "config.json").write_text(json.dumps(config))
+    engine = Engine(folder, method="plain", max_context=2**13 if opening else None)
+    with pytest.raises(SpecjaxError, match="has at least"):
+        engine.tokenize(opening + "blue sky " * 200_000)

@@ -1,0 +1,65 @@
+"""A choice's log-probabilities, in the forms of the two routes."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from specjax.engine import Logprob, Update
+from specjax.text.stream import TextStream
+from specjax.text.tokenizer import Tokenizer
+
+Json: TypeAlias = dict[str, Any]
+
+
+def chat_logprobs(tokenizer: Tokenizer, logprobs: Sequence[Logprob]) -> Json:
+    def entry(token_id: int, logprob: float) -> Json:
+        data = tokenizer.token_bytes(token_id)
+        return {"token": shown(data), "logprob": logprob, "bytes": list(data)}
+
+    entries = [
+        entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top.items()]}
+        for each in logprobs
+    ]
+    return {"content": entries}
+
+
+class CompletionLogprobs:
+    """They say where in the text each token starts, so a token waits until the text has come that far."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer, self._uncut = tokenizer, TextStream(tokenizer, prompt_ids=prompt)
+        self._waiting: list[tuple[int, Logprob]] = []
+        self._sent = 0  # characters
+
+    def add(self, update: Update) -> Json:
+        for each in update.logprobs or ():
+            self._waiting.append((self._uncut.offset(each.token_id), each))
+            self._uncut.push(each.token_id)
+        self._sent += len(update.text)
+        count = sum(update.completion is not None or offset <= self._sent for offset, _ in self._waiting)
+        ready, self._waiting = self._waiting[:count], self._waiting[count:]
+        return {
+            "tokens": [self._shown(each.token_id) for _, each in ready],
+            "token_logprobs": [each.logprob for _, each in ready],
+            "top_logprobs": [self._alternatives(each) for _, each in ready],
+            "text_offset": [
+                min(offset, self._sent) for offset, _ in ready
+            ],  # A stop string is not in the text.
+        }
+
+    def _alternatives(self, logprob: Logprob) -> dict[str, float]:
+        """Of tokens that are spelled alike, the likeliest is kept."""
+        alternatives: dict[str, float] = {}
+        for token_id, value in (*logprob.top.items(), (logprob.token_id, logprob.logprob)):
+            alternatives.setdefault(self._shown(token_id), value)
+        return alternatives
+
+    def _shown(self, token_id: int) -> str:
+        return shown(self._tokenizer.token_bytes(token_id))
+
+
+def shown(token: bytes) -> str:
+    """A part of a character is spelled as OpenAI spells it."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
