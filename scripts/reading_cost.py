@@ -1,42 +1,68 @@
-"""The time and the memory that an evaluation takes to check and sample a data file, at two sizes."""
+"""The time and the memory that reading rows takes in each container, for a file and one ten times its size."""
 
 import argparse
+import multiprocessing
+import random
+import resource
+import sys
 import tempfile
 import time
-import tracemalloc
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from specjax.engine.source import Source
-from specjax.evaluation.datasets import Dataset
-from specjax.evaluation.problems import Reader
+from specjax.data import Row, open_data
+from tests.data.saving import CONTAINERS, save
 
-COPIES = 10, 100
+TURN = 350  # bytes, drawn at random and spelled in hexadecimal, so that no container can store rows only once
+
+
+def write_chats(folder: Path, container: str, count: int) -> str:
+    draw = random.Random(0)
+    turns = ([(role, draw.randbytes(TURN).hex()) for role in ("user", "assistant")] for _ in range(count))
+    chats = [{"messages": [{"role": role, "content": text} for role, text in each]} for each in turns]
+    return save(folder, container, chats)
+
+
+def read(name: str, count: int) -> tuple[float, float]:
+    """Seconds, and the process's peak resident memory in MB."""
+    start = time.perf_counter()
+    if sum(isinstance(row, Row) for row in open_data(name).rows()) != count:
+        raise ValueError(f"{name} did not give its {count} rows")
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A peak never falls, and a child starts with its parent's. So this process holds no rows."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def measure(container: str, count: int) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        return in_a_new_process(read, in_a_new_process(write_chats, Path(folder), container, count), count)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.reading_cost", description=__doc__)
-    parser.add_argument("file", type=Path, help="JSONL, whose rows are repeated")
-    rows = parser.parse_args().file.read_text().splitlines()
-    target = Source("HuggingFaceTB/SmolLM2-135M-Instruct")
-
-    def read(path: Path) -> float:
-        start = time.perf_counter()
-        list(Dataset.open(path.name, path.parent, Reader({}, {}), target, limit=16).problems(None))
-        return time.perf_counter() - start
-
-    with tempfile.TemporaryDirectory() as folder:
-        for suffix, (opening, between, ending) in {".jsonl": ("", "\n", "\n"), ".json": "[,]"}.items():
-            for copies in COPIES:
-                path = Path(folder) / f"{copies}{suffix}"
-                path.write_text(opening + between.join(rows * copies) + ending)
-                seconds = read(path)
-                tracemalloc.start()
-                read(path)
-                peak = tracemalloc.get_traced_memory()[1]
-                tracemalloc.stop()
-                print(
-                    f"{suffix} of {path.stat().st_size / 1e6:.1f} MB: {seconds:.2f} s, peak {peak / 1e6:.1f} MB"
-                )
+    parser.add_argument("containers", nargs="*", default=list(CONTAINERS), help=", ".join(CONTAINERS))
+    parser.add_argument("--rows", type=int, default=10_000, help="in the smaller file; each has 1.5 kB")
+    arguments = parser.parse_args()
+    counts = arguments.rows, 10 * arguments.rows
+    print(f"| Container | {counts[0]:,} rows | {counts[1]:,} rows | Ratio | Peak memory, MB |")
+    print("|---|---|---|---|---|")
+    for container in arguments.containers:
+        (short, low), (long, high) = (measure(container, count) for count in counts)
+        cells = (
+            f"`{container}`",
+            f"{short:.2f} s",
+            f"{long:.2f} s",
+            f"{long / short:.1f}",
+            f"{low:.0f} and {high:.0f}",
+        )
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

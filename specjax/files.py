@@ -114,9 +114,3 @@ def parse(text: str) -> Any:
     except (ValueError, RecursionError) as error:
         cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         return SpecjaxError(f"not valid JSON ({cause}); write one object a line")
-
-
-def read_rows(path: Readable, most: int = MAX_BYTES) -> Iterator[tuple[str, Any]]:
-    from specjax.data.json_values import json_values
-
-    return json_values(read_pieces(path, name_of(path), most), name_of(path))

@@ -7,6 +7,8 @@ from typing import Any
 
 from specjax import data
 from specjax.data.containers import File
+from specjax.data.rows import reason_of
+from specjax.data.tally import LATER_TURNS
 from specjax.engine import Engine, Request
 from specjax.engine.request import encode, with_ids
 from specjax.engine.sizing import rounded_context
@@ -25,11 +27,17 @@ class Row:
 def read_requests(name: str, defaults: Mapping[str, Any]) -> list[Row]:
     found = data.open_data(str(name))
     found = dataclasses.replace(found, files=[json_if_so(file) for file in found.files])
-    rows = [Row(row.id, row.place, to_request(row, defaults)) for row in found.rows()]
+    rows, tally = [], found.count_left_out(data.Tally())
+    for row in found.rows():
+        rows.append(Row(row.id, row.place, request := to_request(row, defaults)))
+        if isinstance(request, SpecjaxError):
+            tally.skip(reason_of(request), row.place)
+        elif isinstance(row, data.Row):
+            tally.noted.update([LATER_TURNS] * len(row.later_turns))
     if not rows:
         raise SpecjaxError(f"{found.name} has no rows; write one JSON object a line")
-    for line in found.count_left_out(data.Tally()).notes():
-        stderr_console().print(line)
+    for line in (*tally.skips(), *tally.notes()):
+        stderr_console().print(f"specjax: {line}")
     return rows
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from specjax.engine.request import PROMPT_FIELDS, Request, request_from
-from specjax.errors import SpecjaxError, TooLong
+from specjax.errors import SpecjaxError
 from specjax.fields import check_keys, scalar_types
 from specjax.text.chat import Messages
 
@@ -26,8 +26,6 @@ class RowError(SpecjaxError):
 
 def reason_of(error: SpecjaxError) -> str:
     """What a row that failed with this error is counted under."""
-    if isinstance(error, TooLong):
-        return "a prompt that does not fit the context"
     return error.reason if isinstance(error, RowError) else str(error).rstrip(".")
 
 

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
+LATER_TURNS = "turns left out of kept rows, for following an answer that the data lacks"
 MOST_LINES = 20  # A reason may quote its row, and so be one of thousands.
 
 
@@ -28,11 +29,14 @@ class Tally:
 
     def lines(self) -> Iterator[str]:
         yield f"kept {self.kept} of {self.kept + self.skipped.total()} rows"
+        yield from self.skips()
+        yield from self.notes()
+
+    def skips(self) -> Iterator[str]:
         for reason, count in (commonest := self.skipped.most_common(MOST_LINES)):
             yield f"skipped {count}: {reason}{self._first(reason)}"
         if others := self.skipped.total() - sum(count for _, count in commonest):
             yield f"skipped {others}: other reasons"
-        yield from self.notes()
 
     def notes(self) -> Iterator[str]:
         for what, count in self.noted.most_common(MOST_LINES):

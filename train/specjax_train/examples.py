@@ -9,6 +9,7 @@ from jaxtyping import Int
 
 from specjax.data import BadRow, Data, Row, RowError, Tally
 from specjax.data.rows import reason_of
+from specjax.data.tally import LATER_TURNS
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError
 from specjax.text.tokenizer import Tokenizer
@@ -76,8 +77,8 @@ def examples_of(row: Row, group: int, source: Source, recipe: Recipe, tally: Tal
         examples.append(Example(np.array(tokens[: recipe.length], np.int32), start, group))
     if not examples:
         raise errors[0]
-    reasons = [*map(reason_of, errors), *["following an answer that the data lacks"] * len(row.later_turns)]
-    tally.noted.update(f"turns left out of kept rows, for {reason}" for reason in reasons)
+    tally.noted.update(f"turns left out of kept rows, for {reason_of(error)}" for error in errors)
+    tally.noted.update([LATER_TURNS] * len(row.later_turns))
     return examples
 
 
