@@ -28,7 +28,7 @@ def calibrate(
         str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="Also find this pair's heads for dustin.")
     ] = None,
     input_file: Annotated[
-        Path | None, typer.Option("--input", metavar="FILE", help="JSONL prompts, in place of generated ones.")
+        str | None, typer.Option("--input", metavar="FILE", help="Rows of prompts, in place of generated ones.")
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result here.")] = None,
     costs_only: Annotated[bool, typer.Option("--costs-only", help="Only time the target.")] = False,
