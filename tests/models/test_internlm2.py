@@ -44,7 +44,7 @@ def test_a_block_reads_no_more_of_the_file_than_it_holds(tiny_folder, monkeypatc
     ours = open_weights(tiny_folder(family="internlm2", **THREE_GROUPS))
     llama, read_block, blocks = open_weights(tiny_folder(**THREE_GROUPS)), weights.read_block, []
     monkeypatch.setattr(weights, "read_block", lambda *args: blocks.append(read_block(*args)) or blocks[-1])
-    for name in tensor_shapes(llama._config):
+    for name in tensor_shapes(llama.config):
         expected = llama.read(name, *block)
         blocks.clear()
         np.testing.assert_array_equal(ours.read(name, *block), expected, strict=True)
@@ -58,7 +58,7 @@ def test_a_block_reads_no_more_of_the_file_than_it_holds(tiny_folder, monkeypatc
         ({}, {WQKV: np.ones((64, 64), np.float32)}, rf"{WQKV} .* not \(128, 64\)"),
         ({}, {"output.weight": None}, "lack output.weight; set tie_word_embeddings"),
         ({}, {"model.layers.0.attention.wqkv.bias": np.ones(128, np.float32)}, "wqkv.bias, which .* not use"),
-        ({"tie_word_embeddings": True}, {"output.weight": np.ones((64, 64), np.float32)}, "^output.weight in"),
+        ({"tie_word_embeddings": True}, {"output.weight": np.ones((32, 64), np.float32)}, "^output.weight in"),
     ],
 )
 def test_errors_use_the_checkpoints_own_names(tmp_path, config, changes, message):
