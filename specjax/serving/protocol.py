@@ -11,7 +11,7 @@ from specjax.engine.request import MAX_SALT_LENGTH, PROMPT_FIELDS, Request, requ
 from specjax.errors import SpecjaxError, TooLong, quoted
 from specjax.fields import check_fields, option, scalar_types
 from specjax.logprobs import MOST_LOGPROBS
-from specjax.sampling import SEED_STRIDE
+from specjax.seeds import STRIDE
 from specjax.serving.refusal import TOO_LONG, Refusal
 
 MOST_CHOICES = 128
@@ -71,7 +71,7 @@ class Call:
     def choices(self, prompt: Request) -> list[Request]:
         """Its `n` requests. The first keeps the seed."""
         seed, count = prompt.seed, self.envelope.n
-        return [replace(prompt, seed=None if seed is None else seed + at * SEED_STRIDE) for at in range(count)]
+        return [replace(prompt, seed=None if seed is None else seed + at * STRIDE) for at in range(count)]
 
 
 def read_call(
