@@ -180,8 +180,7 @@ class Engine:
         return calibrator.complete(self._given, parts)
 
     def _job(self, index: int, request: Request, prompt: list[int], deliver: Deliver) -> Job:
-        horizon = min(len(prompt) + request.max_tokens, self._target.config.context_length)
-        limit = min(horizon, self._plan.capacity.context)
+        limit = min(len(prompt) + request.max_tokens, self._plan.capacity.context)
         shortest = min(source.config.context_length for source in self._sources)
         past_drafter = f"no drafts past the draft model's context of {shortest}" if limit > shortest else None
         stats = Stats(
@@ -194,7 +193,7 @@ class Engine:
         )
         text = TextStream(self._target.tokenizer, request.stop, prompt)
         eos_ids, account = self._target.config.eos_ids, self._plan.account()
-        return Job(index, request, prompt, horizon, limit, eos_ids, text, stats, deliver, account)
+        return Job(index, request, prompt, limit, eos_ids, text, stats, deliver, account)
 
     def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
         scheduler, outbox = self._start(), queue.SimpleQueue[Update | None]()

@@ -28,7 +28,6 @@ class Job:
         index: int,
         request: Request,
         prompt: list[int],
-        horizon: int,
         limit: int,
         eos_ids: Collection[int],
         text: TextStream,
@@ -37,7 +36,7 @@ class Job:
         account: Account | None,
     ) -> None:
         self.index, self.request, self.prompt, self.limit, self.stats = index, request, prompt, limit, stats
-        self.horizon, self.prefilled = horizon, 0
+        self.prefilled = 0
         self.output: list[int] = []
         self.finished = False
         self._eos_ids = () if request.ignore_eos else eos_ids

@@ -80,7 +80,7 @@ class Admission(NamedTuple):
     """One row's request. The default idles the row."""
 
     prompt: Sequence[int] = ()
-    horizon: int = 0
+    limit: int = 0
     sampling: RowSampling = for_rows(Sampling(), 1, np)
     placement: Placement | None = None
 
@@ -89,8 +89,8 @@ def request_arrays(like: State, request: Admission = Admission()) -> tuple[Any, 
     """The arguments of `admit`, built on the host."""
     tokens = zeros(like.tokens, 1)
     tokens[0, : len(request.prompt)] = request.prompt
-    lengths, horizons = np.array([[len(request.prompt)], [request.horizon]], np.int32)
-    return tokens, lengths, horizons, request.sampling, request.placement or zeros(like.placement, 1)
+    lengths, limits = np.array([[len(request.prompt)], [request.limit]], np.int32)
+    return tokens, lengths, limits, request.sampling, request.placement or zeros(like.placement, 1)
 
 
 def zeros(like: Any, rows: int) -> Any:

@@ -102,7 +102,7 @@ class Scheduler:
         job.skip_prefill(int(placement.reused[0]))
         lengths_vary = self.controller.chooses_lengths or self.runner.decoder.controller is not None
         sampling = job.sampling(self._seeds.getrandbits(32), lengths_vary)
-        self.runner.admit(row, Admission(job.prompt, job.horizon, sampling, placement))
+        self.runner.admit(row, Admission(job.prompt, job.limit, sampling, placement))
         return True
 
     def _publish(self, row: int) -> None:
