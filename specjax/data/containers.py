@@ -1,21 +1,16 @@
 """Reads the records of a file, one at a time. A record is a row as it was stored, of any shape."""
 
-import collections
-import csv
 import dataclasses
 import math
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
-from specjax.data.json_values import MAX_ROW, json_values
-from specjax.data.rows import OPTIONS, RowError
-from specjax.engine.request import Request
-from specjax.errors import SpecjaxError, quoted
-from specjax.fields import scalar_types
-from specjax.files import MAX_BYTES, PIECE, Readable, open_bytes, parse, read_pieces, too_large
+from specjax.data.csv_rows import csv_rows
+from specjax.data.json_values import json_values
+from specjax.errors import SpecjaxError
+from specjax.files import MAX_BYTES, PIECE, Readable, open_bytes, read_pieces, too_large
 
 Records: TypeAlias = Iterator[tuple[str, Any]]  # Each has its place. One that cannot be read is a `RowError`.
 
@@ -30,10 +25,6 @@ KINDS = {
 KINDS |= dict.fromkeys((".txt", ".text", ".md"), "text")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
-# In CSV these columns hold JSON. Every other cell is text, even if it reads as a number.
-LISTS = ("messages", "conversations", "turns", "history", "prompt_token_ids", "answers", "all_classes", "stop")
-SCALARS = ("length", *(name for name in OPTIONS if scalar_types(Request)[name] in (bool, int, float)))
-PYTHON_LIST = re.compile(r"""[\[{]+['"]""")
 PANDAS_INDEX = ("", "Unnamed: 0", "__index_level_0__")
 
 
@@ -100,65 +91,7 @@ def no_nan(cell: Any) -> Any:
 
 
 def csv_records(file: File) -> Records:
-    first = next((line for line in lines_of(file) if line.strip()), "")
-    delimiter = max("\t,;" if ".tsv" in file.name.lower() else ",;\t", key=first.count)
-    csv.field_size_limit(MAX_ROW)
-    reader, header, line = csv.reader(lines_of(file), delimiter=delimiter, strict=True), None, 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                if header is None:
-                    header = checked_header(cells, file.name)
-                else:
-                    yield f"line {line}", csv_record(header, cells)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise SpecjaxError(f"{file.name}, line {line}: not valid CSV ({error}); check its quotes") from error
-
-
-def lines_of(file: File) -> Iterator[str]:
-    begun: list[str] = []
-    for piece in file.pieces():
-        begun.append(piece)
-        if len(begun) * PIECE > MAX_ROW:
-            raise SpecjaxError(f"{file.name} has a line over the limit of {MAX_ROW:,} characters; split it")
-        if piece.endswith("\n"):
-            yield "".join(begun)
-            begun.clear()
-    yield "".join(begun)
-
-
-def checked_header(cells: list[str], name: str) -> list[str]:
-    header = [cell.strip() for cell in cells]
-    column, count = collections.Counter(filter(None, header)).most_common(1)[0]
-    if count > 1:
-        raise SpecjaxError(f"{name} has {count} columns named {quoted(column)}; keep one")
-    return header
-
-
-def csv_record(header: list[str], cells: list[str]) -> dict[str, Any] | RowError:
-    unnamed = [
-        cell for index, cell in enumerate(cells) if index >= len(header) or (index and not header[index])
-    ]
-    if len(cells) < len(header) or any(unnamed):
-        return RowError(
-            "the cells do not match the header",
-            f"{len(cells)} for {len(header)} columns; quote any text with a separator or a line break",
-        )
-    pairs = zip(header, cells, strict=False)
-    record = {column: csv_value(column, cell) for column, cell in pairs if cell and column not in PANDAS_INDEX}
-    for column in LISTS:
-        if isinstance(cell := record.get(column), str) and PYTHON_LIST.match(cell):
-            return RowError(f"{column} is not valid JSON; write it with json.dumps, or save the table as JSONL")
-    return record
-
-
-def csv_value(column: str, cell: str) -> Any:
-    if column in SCALARS:  # Spreadsheets write TRUE, and pandas True.
-        return cell if isinstance(value := parse(cell.lower()), SpecjaxError) else value
-    if column in (*LISTS, "logit_bias") and isinstance(value := parse(cell), list | dict):
-        return value
-    return cell
+    return csv_rows(file.pieces(), file.name)
 
 
 READERS: dict[str, Callable[[File], Records]] = {

@@ -50,6 +50,7 @@ SAVED = {
     "nan.json": json.dumps([each | {"seed": float("nan")} for each in RECORDS]),
     "excel.csv": ("\r\n" + table(RECORDS, ";") + ";;\r\n").encode("utf-8-sig"),
     "pandas.csv": table([{"": str(index)} | each for index, each in enumerate(RECORDS)]),
+    "titles.csv": "sep=;\n" + table(RECORDS, ";").replace("id;question;answer", "ID;Question;ANSWER"),
     "[a]*::b?.jsonl": LINES,
 }
 
@@ -137,6 +138,23 @@ def test_csv_cells_stay_text_but_for_options_and_lists(tmp_path):
     assert (
         "do not match the header" in short.error.reason and "answers is not valid JSON" in python.error.reason
     )
+
+
+def test_csv_as_people_type_it(tmp_path):
+    def rows(text):
+        return list(open_data(str(write(tmp_path / "a.csv", text))).rows())
+
+    (row,) = rows('\nPrompt, Max Tokens, seed\n"a, b", 8, nan\n')
+    assert (row.prompt, row.fields, row.place[-6:]) == ("a, b", {"max_tokens": 8}, "line 3")
+    assert rows("answer, prompt\na, b")[0].prompt == "b"
+    assert [each.prompt for each in rows('prompt\nOne, two; three\n"a, b"\n')] == ["One, two; three", "a, b"]
+    decimal, thousand = rows("prompt;temperature;max_tokens\na;0,7;\nb;;1.000\n")
+    assert decimal.request({}).temperature == 0.7
+    with pytest.raises(SpecjaxError, match=r"max_tokens must be a whole number, not '1\.000'"):
+        thousand.request({})
+    header = "context,question,choice_A,choice_B,choice_C,choice_D\n"
+    assert "(D) f" in rows(header + "a,b,c,d,e,f")[0].prompt
+    assert rows("") == rows("\n\n") == []
 
 
 def test_a_folders_other_files_are_left_out_and_counted(tmp_path):
