@@ -37,7 +37,8 @@ def open_bytes(path: Readable, name: str) -> Iterator[Any]:
     """The file, or standard input for `-`, decompressed. A failure to read it becomes a `SpecjaxError`."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            yield xopen(file if hasattr(file, "peek") else io.BufferedReader(file), "rb", threads=0)
+            raw: Any = file
+            yield xopen(raw if hasattr(raw, "peek") else io.BufferedReader(raw), "rb", threads=0)
     except SpecjaxError:
         raise
     except Exception as error:  # Each decompressor has errors of its own.

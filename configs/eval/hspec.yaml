@@ -6,7 +6,7 @@ methods:
   - hspec drafter=runs/hspec draft_length=7
   - dflash drafter=runs/dflash draft_length=7
 data: [gsm8k/test.jsonl, spec_bench/question.jsonl]
-batch_sizes: [1, 8, 16, 32, 64, 128]
+batch_sizes: [1, 8, 16, 32, 64]  # 128 of Spec-Bench's longest prompts do not fit a device of 80 GB.
 max_tokens: 1024
 limit: 512
 waves: 4

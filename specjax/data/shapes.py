@@ -90,7 +90,10 @@ def parts_of(record: Any, templates: Mapping[str, str]) -> dict[str, Any]:
         if fields.has("system") and "prompt_token_ids" not in parts:
             chat = parts.pop("messages", None) or [message("user", parts.pop("prompt"))]
             parts["messages"] = [*messages_of([message("system", fields.pop("system"))]), *chat]
+        stored = fields.get("answers")
         parts |= references_of(fields, parts.get("reply"), ("output",) * (parts["shape"] == "alpaca"))
+        if parts["shape"] == "longbench" and is_texts(stored):  # The next line of code may be a blank one.
+            parts["answers"] = tuple(stored or ())
     known = (*IDS, "category", *OPTIONS, *LABELS.get(parts["shape"], ()))
     empty = [name for name in (*PROMPTS, *ANSWERS, "system", "history") if not fields.has(name)]
     unknown = tuple(name for name in fields if name not in known and name not in empty)

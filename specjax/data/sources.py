@@ -93,7 +93,8 @@ def copied(pipe: Any, name: str, most: int) -> IO[bytes]:
 
 def folder_data(folder: Readable, name: str, most: int) -> Data:
     """Its tables, or if it has none, its text files. Beside a table, a text file is a note."""
-    entries: dict[str, Any] = {each.name: each for each in sorted(folder.iterdir(), key=str)}
+    paths: list[Any] = list(folder.iterdir())
+    entries = {each.name: each for each in sorted(paths, key=str)}
     reasons = {entry: why_not_data(path) for entry, path in entries.items()}
     if any(not reason and kind_of(entry) != "text" for entry, reason in reasons.items()):
         reasons |= {

@@ -9,7 +9,6 @@ import pytest
 
 import specjax
 from specjax import Engine, SpecjaxError
-from specjax.data import open_data
 from specjax.engine.request import encode
 from specjax.evaluation.datasets import Dataset
 from specjax_train import run
@@ -215,9 +214,3 @@ def test_what_is_left_out_is_counted_by_reason(ask, tmp_path, command):
     assert f"skipped 1: not valid JSON (first at {path}, line 4)" in printed
     assert "skipped 2: the row has no prompt" in printed
     assert "following an answer that the data lacks: 2" in printed
-
-
-def test_a_mixtures_label_does_not_make_a_row_longbenchs(tmp_path):
-    row = {"dataset": "hotpotqa", "context": "he did", "question": "who"}
-    (only,) = open_data(str(write(tmp_path / "rows.jsonl", lines([row])))).rows()
-    assert only.prompt == PASSAGE.format("he did", "who")

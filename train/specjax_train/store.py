@@ -211,12 +211,12 @@ class Store:
             print(json.dumps(row), file=file)
 
     @contextlib.contextmanager
-    def writing(self, path: Path, *other_errors: type[Exception]) -> Iterator[None]:
+    def writing(self, path: Path, other_error: type[Exception] = OSError) -> Iterator[None]:
         try:
             yield
         except SpecjaxError:
             raise
-        except (OSError, *other_errors) as error:
+        except (OSError, other_error) as error:
             raise SpecjaxError(
                 f"cannot write {path} ({cause(error)}); {self.what_is_left()}. "
                 "Make room, and repeat the command to resume"
