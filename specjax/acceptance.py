@@ -82,7 +82,7 @@ def verify_block(
     residuals = jnp.maximum(survival[..., None] * p - q, 0.0)
     mass = residuals.sum(-1)
     passed = (survival == 1) | (uniforms * (mass + 1 - survival) < mass)
-    kept = jnp.where(passed, jnp.arange(p.shape[1])[None], 0).max(1)
+    kept = jnp.where(passed, jnp.arange(p.shape[1], dtype=jnp.int32)[None], 0).max(1)
     return kept, residuals[jnp.arange(len(p)), kept]
 
 

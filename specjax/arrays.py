@@ -49,7 +49,9 @@ def as_array(value: Any) -> Array | np.ndarray:
 
 def is_known(value: object) -> bool:
     """Whether this process can read it now."""
-    return not isinstance(value, jax.core.Tracer) and getattr(value, "is_fully_addressable", True)
+    if isinstance(value, jax.core.Tracer):
+        return False
+    return not isinstance(value, jax.Array) or value.is_fully_addressable or value.is_fully_replicated
 
 
 def check_values(name: str, array: Array | np.ndarray, domain: Domain) -> None:

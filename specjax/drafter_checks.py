@@ -74,7 +74,8 @@ def check_state(method: str, before: State, after: Any) -> None:
         raise SpecjaxError(
             f"{method} must return the State, as dataclasses.replace(state, drafter=...), not {describe(after)}"
         )
-    if jax.tree.structure(before) != jax.tree.structure(after):
+    structure: Any = jax.tree.structure(before)
+    if jax.tree.structure(after) != structure:
         raise SpecjaxError(f"{method} changed the structure of the state; state.drafter must keep init's")
     for (path, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True):
         was, now = jax.typeof(old), jax.typeof(new)

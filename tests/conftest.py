@@ -18,7 +18,8 @@ from tests.tiny_drafters import write_drafter
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_numpy_dtype_promotion", "strict")
+# In 64-bit mode an index is int64 until it is stored, which strict promotion would refuse.
+jax.config.update("jax_numpy_dtype_promotion", "standard" if jax.enable_x64.value else "strict")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -53,7 +53,7 @@ def with_finite_values(
     """
     largest = float(jnp.finfo(jnp.bfloat16 if dtype == jnp.uint16 else dtype).max)
     fits = (abs(keys) <= largest) & (abs(values) <= largest)
-    overflow = jnp.where(fits, 0.0, jnp.inf).astype(keys.dtype)  # A constant NaN would trip `jax_debug_nans`.
+    overflow = jnp.where(fits, jnp.zeros_like(keys), jnp.inf)  # A constant NaN would trip `jax_debug_nans`.
     return jnp.concatenate([keys - (overflow - overflow), jnp.where(fits, values, 0.0)], axis=-1)
 
 

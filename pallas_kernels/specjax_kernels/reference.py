@@ -99,8 +99,13 @@ class Backend:
         return jnp.dtype(jnp.uint16 if dtype == jnp.bfloat16 and jax.default_backend() == "cpu" else dtype)
 
     def allocate(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
-        """Pools whose contents are undefined."""
-        return tuple(lax.empty(shape, self.pool_dtype(dtype)) for _ in range(count))
+        """Pools whose contents are undefined. `jax_debug_nans` reads even unused slots, so it gets zeros."""
+        if jax.debug_nans.value:
+            return tuple(jnp.zeros(shape, self.pool_dtype(dtype)) for _ in range(count))
+        return self.uninitialized(count, shape, self.pool_dtype(dtype))
+
+    def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
+        return tuple(lax.empty(shape, dtype) for _ in range(count))
 
     def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
         """Attention as `Rows` describes it, with work bounded by the live lengths."""

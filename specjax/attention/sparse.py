@@ -63,7 +63,7 @@ class SparseVerifier(Budgeted, Verifier):
         reach = Reach(state.placement.table, cached, (state.active & (budget < cached)).astype(jnp.int32))
         history, bytes_read = head_scores(target, state.kv, state.verifier, reach, self.heads)
         size = self.largest_budget(history.shape[1]) + proposal.tokens.shape[1] + 1
-        split = jnp.where(proposal.counts > 0, self.split, 0.0)
+        split = jnp.where(proposal.counts > 0, jnp.float32(self.split), 0.0)
         chosen = choose_tokens(
             target.backend, history, proposal.importance, split, budget, cached, proposal.counts + 1, size
         )

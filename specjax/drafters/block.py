@@ -89,7 +89,8 @@ class OnePassDrafter(Drafter):
         most, own = min(width, network.config.drafts), network.config.vocabulary
         wanted = wanted.clip(max=most)
         logits = self.logits(params, state, (wanted > 0).astype(jnp.int32), most)
-        own_ids = jnp.full(target.config.vocab_size, own, jnp.int32).at[network.target_ids].set(jnp.arange(own))
+        own_ids = jnp.full(target.config.vocab_size, own, jnp.int32)
+        own_ids = own_ids.at[network.target_ids].set(jnp.arange(own, dtype=jnp.int32))
         biased = target.split.per_device(
             lambda network, live, *rows: network.biased(Pass(target.backend, live), *rows), SHARED, SHARED
         )

@@ -197,7 +197,7 @@ class ModelDrafter(Drafter):
 
     def catching_up_work(self, params: Params, backlog: Float[Array, " batch"]) -> Work:
         each = self.drafting_work(params, backlog.astype(jnp.int32))[0]
-        return Work(jnp.where(backlog >= self.pass_width, each.passes, 0.0), each.tokens * backlog)
+        return Work(jnp.where(backlog >= self.pass_width, jnp.float32(each.passes), 0.0), each.tokens * backlog)
 
     def draft_until(
         self,

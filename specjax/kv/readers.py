@@ -113,7 +113,7 @@ class Streamer(Reader):
     """Whole cohorts go first, then the chunks left over go singly. So no padding ever crosses the link."""
 
     def pipelines(self) -> list[Pipeline]:
-        size, total = min(COHORT, len(self.queries)), self.chunks.per_row.sum()
+        size, total = min(COHORT, len(self.queries)), self.chunks.per_row.sum(dtype=jnp.int32)
         shared = self.backend, self.history, self.chunks, self.queries
         cohorts, left = jnp.divmod(total, size)
         whole = Pipeline(*shared, jnp.int32(0), cohorts, size)

@@ -74,7 +74,7 @@ class AdaptiveLength(LearningSchedule):
         )
         tokens = 1 + jnp.cumsum(jnp.cumprod(self.chances(beliefs), axis=1), axis=1)
         works = decoder.drafter.drafting_work(params, state.lengths)
-        each, once = jax.tree.map(lambda amount: jnp.broadcast_to(amount, changed.shape)[:, None], works)
+        each, once = jax.tree.map(lambda amount: jnp.full(changed.shape, amount, jnp.float32)[:, None], works)
         drafts = jnp.arange(1.0, self.max_drafts + 1, dtype=jnp.float32)[None]
         work = (
             Work.of_pass(drafts + 1, state.lengths.astype(jnp.float32)[:, None]).plus(once).plus(each, drafts)

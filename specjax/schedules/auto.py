@@ -189,7 +189,8 @@ def best_plan(
     # Each source alone, and then each drafter with lookup beside it.
     alone = np.eye(count, dtype=bool)
     menus, caps = [*alone, *(alone[1:] | alone[0])], sorted({1, *pricer.widths[1:]})
-    plans = [jnp.array(np.array(each)) for each in zip(*itertools.product(menus, caps, BARS), strict=True)]
+    combinations = itertools.product(menus, caps, np.array(BARS, np.float32))
+    plans = [jnp.array(np.array(each)) for each in zip(*combinations, strict=True)]
     sources, counts, speedups = jax.vmap(speed)(*plans)
     best = speedups.argmax()
     counts = jnp.where(speedups[best] > LEAST_GAIN, counts[best], 0)

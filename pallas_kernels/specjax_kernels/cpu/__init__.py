@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Rows, Selection
 from specjax_kernels.partial import Partial
 from specjax_kernels.reference import Backend, Queries, Reduce
@@ -98,18 +99,21 @@ class CpuBackend(Backend):
         ones = jnp.ones((STREAMS, 1, -(-x.shape[-1] // STREAMS), self.strip), jnp.float32)
         return self.matmul(x, Strips(ones, 1, x.shape[-1]), jnp.ones(x.shape[:-1], jnp.bool_))
 
-    def allocate(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
-        pool = jax.ShapeDtypeStruct(shape, self.pool_dtype(dtype))
+    def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
+        pool = jax.ShapeDtypeStruct(shape, dtype)
         return tuple(jax.ffi.ffi_call("specjax_allocate", [pool] * count)())
 
+    @with_int32_indices
     def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
         return attention(q, pool, *rows)
 
+    @with_int32_indices
     def attend_selected(self, q: Queries, pool: Pool, rows: Rows, selected: Selection) -> Partial:
         if selected.shape[:2] not in ((len(q), 1), (len(q), pool.shape[1])):
             raise TypeError(f"a selection of {selected.shape} does not fit q {q.shape} and pool {pool.shape}")
         return attention(q, pool, *rows, selected)
 
+    @with_int32_indices
     def token_scores(
         self, q: Queries, pool: Pool, rows: Rows, logsumexp: Float[Array, "batch width heads"], reduce: Reduce
     ) -> Float[Array, "batch kv_heads context"]:
@@ -117,6 +121,7 @@ class CpuBackend(Backend):
         logsumexp = jnp.broadcast_to(logsumexp, q.shape[:-1])
         return jax.ffi.ffi_call("specjax_scores", result)(q, pool, *rows, logsumexp, largest=reduce is jnp.max)
 
+    @with_int32_indices
     def top_positions(
         self,
         scores: Float[Array, "*rows context"],

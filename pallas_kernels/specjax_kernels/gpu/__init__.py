@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax_kernels.gpu.kernels import Common, Plan, paged_kernel, scores_kernel, selected_kernel
+from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Rows, Selection, locate_selected, selected_ends
 from specjax_kernels.partial import Partial
 from specjax_kernels.reference import Backend, Queries, Reduce
@@ -48,11 +49,13 @@ class GpuBackend(Backend):
     def pool_dtype(self, dtype: jnp.dtype) -> jnp.dtype:
         return dtype
 
+    @with_int32_indices
     def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
         plan = self.plan(q, pool, keys=rows.table.shape[1] * pool.shape[2])
         given = self._common(plan, q, pool, rows, rows.lengths)
         return self._attend(paged_kernel, plan, given, [per_request(rows.table)], q)
 
+    @with_int32_indices
     def attend_selected(self, q: Queries, pool: Pool, rows: Rows, selected: Selection) -> Partial:
         plan = self.plan(q, pool, keys=selected.shape[2])
         slots, positions = locate_selected(pool, rows, pad_to(selected, 2, plan.block, -1))
@@ -60,6 +63,7 @@ class GpuBackend(Backend):
         inputs = [per_head(slots), per_head(positions), (ends, pl.BlockSpec())]
         return self._attend(selected_kernel, plan, self._common(plan, q, pool, rows, ends), inputs, q)
 
+    @with_int32_indices
     def token_scores(
         self, q: Queries, pool: Pool, rows: Rows, logsumexp: Float[Array, "batch width heads"], reduce: Reduce
     ) -> Float[Array, "batch kv_heads context"]:

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
+from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Rows, Selection, locate_selected, selected_ends
 from specjax_kernels.partial import Partial
 from specjax_kernels.reference import Backend, Queries, Reduce
@@ -46,11 +47,13 @@ class TpuBackend(Backend):
     def pool_dtype(self, dtype: jnp.dtype) -> jnp.dtype:
         return dtype
 
+    @with_int32_indices
     def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
         return self._attend(
             self.plan(q, pool), q, pool, Scalars(rows.table.ravel(), *rows[1:], rows.lengths), None
         )
 
+    @with_int32_indices
     def attend_selected(self, q: Queries, pool: Pool, rows: Rows, selected: Selection) -> Partial:
         """A DMA cannot address one bfloat16 token, so XLA gathers the tokens into pages for the kernel."""
         plan, (_, kv_heads, page_size, size) = self.plan(q, pool), pool.shape
@@ -60,6 +63,7 @@ class TpuBackend(Backend):
         scalars = Scalars(jnp.arange(len(gathered)), *rows[1:], selected_ends(positions))
         return self._attend(plan, q, gathered, scalars, positions.reshape(len(q), kv_heads, -1, plan.block))
 
+    @with_int32_indices
     def token_scores(
         self, q: Queries, pool: Pool, rows: Rows, logsumexp: Float[Array, "batch width heads"], reduce: Reduce
     ) -> Float[Array, "batch kv_heads context"]:
