@@ -24,6 +24,10 @@ def test_the_python_examples_run(tiny_folder):
     assert (
         names["repeated"].tokens.tolist() == names["sparse"].tokens.tolist() == names["result"].tokens.tolist()
     )
+    state, answer = names["state"], names["result"].tokens[0].tolist()
+    text = names["prompts"][0].tolist() + answer
+    assert state.tokens[0].tolist() == text
+    assert state.drafter[0].tolist() == [text[:-1].count(token) for token in range(64)]
 
 
 @pytest.mark.parametrize(
