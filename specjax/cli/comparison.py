@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Table
 
 from specjax.cli import options as shared
 from specjax.cli.output import write_json
@@ -66,10 +66,12 @@ def show(summary: Sequence[Record], as_json: bool) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     console.width = console.width if console.is_terminal else 200
     for title, rows in columns.sections(summary):
-        table = Table(Column("method", overflow="fold"), box=None)  # Variants may differ only at their ends.
+        table = Table(box=None, padding=(0, 0, 0, 1 + (console.width > 100)))
         shown = [each for each in columns.filled(rows) if each.is_brief]
+        table.add_column("method", overflow="fold")  # Variants may differ only at their ends.
         for column in shown:
-            table.add_column(column.heading, justify="right")
+            words = [*column.heading.split(), *map(column.of, rows)]
+            table.add_column(column.heading, justify="right", width=max(map(len, words)))
         for row in rows:
             table.add_row(printable(columns.label(row)), *(column.of(row) for column in shown))
         console.print(printable(title), table, sep="\n")

@@ -34,7 +34,7 @@ class Column(NamedTuple):
 
 COLUMNS = (
     Column("requests", "requests", str),
-    Column("mean_rows_decoding", "rows decoding", "{:.1f}".format, True),
+    Column("mean_rows_decoding", "mean rows", "{:.1f}".format, True),
     Column("total_tokens_per_second", "total tok/s", "{:.1f}".format, True),
     Column("ttft_seconds", "TTFT", duration, True),
     Column("tpot_seconds", "time a token", duration, True),

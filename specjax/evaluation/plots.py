@@ -25,7 +25,7 @@ MEASURES = {
     "speedup": "decode speed-up over plain",
     "mean_accepted_length": "accepted length",
     "score": "score",
-    "total_tokens_per_second": "tokens a second, prefill included",
+    "total_tokens_per_second": "tokens a second,\nprefill included",
 }
 # For each sweep: what its axis shows, that axis's name, and the key that tells its rows of panels apart.
 SWEEPS = {
