@@ -24,7 +24,7 @@ REQUEST_FIELDS = (
 )
 
 
-def defaults_of(description: Json | None) -> Json:
+def defaults_of(description: Json | None) -> dict[str, Any]:
     """The defaults that a stored run began with, which it keeps to its end."""
     return DEFAULTS if description and "about" in description else {}
 
