@@ -30,12 +30,12 @@ def evaluate(cli, tiny_folder, tmp_path):
 def test_every_round_decodes_the_whole_batch(evaluate, tmp_path, passages):
     (row,) = evaluate("--batch-size", 4, "--limit", passages, "--json").rows
     ((trial,),) = (record["trials"] for record in results(tmp_path / "out"))
-    assert (row["mean_rows_decoding"], trial["rounds"]) == (4, 3)
-    assert (row["requests"], row["copies"], row["cut_answers"]) == (passages, 4 - passages, passages)
     # No row's clock for decoding runs while another's prompt is read.
     prefill = sum(each["prefill_seconds"] for each in trial["requests"])
     assert prefill + max(each["decode_seconds"] for each in trial["requests"]) <= trial["seconds"]
     assert trial["requests"][-1]["ttft_seconds"] == pytest.approx(prefill)
+    assert (row["mean_rows_decoding"], trial["rounds"]) == (4, 3)
+    assert (row["requests"], row["copies"], row["cut_answers"]) == (passages, 4 - passages, passages)
 
 
 def test_waves_ask_for_steady_load(evaluate):
@@ -56,7 +56,7 @@ def test_a_batch_that_does_not_fit_is_reported(evaluate, kv_tokens):
 def test_a_cell_has_the_context_that_its_prompts_had(evaluate, tmp_path, book, real):
     title = evaluate("--batch-size", 4, book=book, context=256).out.splitlines()[0]
     (row,) = evaluate("--batch-size", 4, "--json", book=book, context=256).rows
-    assert (row["context"], row["asked_context"]) == (real, 256)
+    assert row["context"] == real and row["asked_context"] == 256
     assert title.endswith(f", {real} tokens, batch 4") and title in (tmp_path / "out/report.html").read_text()
 
 
@@ -69,7 +69,8 @@ def test_an_answer_that_is_cut_short_does_not_agree(cli, tiny_folder, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "hello", "answer": "a <b>", "max_tokens": 16}])
     method, out = "plain max_context=24", tmp_path / "out"
     outcome = cli("eval", "--model", tiny_folder(), "--data", data, "--method", method, "--out", out, "--json")
-    assert [(row["agreement"], row["cut_answers"]) for row in outcome.rows] == [(1, 1), (0, 1)]
+    assert [row["agreement"] for row in outcome.rows] == [1, 0]
+    assert [row["cut_answers"] for row in outcome.rows] == [1, 1]
     (request,) = requests(out, method)
     assert request["difference"]["position"] == 24 - request["prompt_tokens"]
     page = (out / "report.html").read_text()

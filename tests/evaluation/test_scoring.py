@@ -65,7 +65,7 @@ def test_longbench_scores_equal_its_own_scorers(evaluate, tmp_path):
     assert len(OFFICIAL["longbench"]) == 21
     for each in OFFICIAL["longbench"]:
         assert [scored[f"{each['task']} {at}"] for at in range(len(each["outputs"]))] == each["outputs"]
-        assert summary["groups"][each["task"]]["score"] == each["score"]
+    assert all(summary["groups"][each["task"]]["score"] == each["score"] for each in OFFICIAL["longbench"])
     for each in OFFICIAL["longbench_e"]:
         assert {size: summary["groups"][f"{each['task']} {size}"]["score"] for size in each["scores"]} == each[
             "scores"
