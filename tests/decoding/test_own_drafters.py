@@ -79,7 +79,9 @@ def test_a_draft_model_with_a_nan_embedding_only_costs_time(tiny, tiny_folder, t
 def test_its_nan_attention_leaves_a_sparse_verifier_the_recent_tokens(tiny, tiny_folder, tmp_path):
     verifier = specjax.SparseVerifier(24, heads=[(0, 0)], split=0.0)
     decoder = Decoder(specjax.ModelDrafter(heads=[(0, 1)]), specjax.FixedLength(1), verifier=verifier)
-    params = Params(tiny(), damaged(tiny_folder(), tmp_path, EMBEDDING, slice(None)))
+    params = Params(
+        tiny("reference"), damaged(tiny_folder(), tmp_path, EMBEDDING, slice(None), backend="reference")
+    )
     blind = replace(decoder, drafter=specjax.ModelDrafter())
     prompts = [list(range(10, 50))]
     assert outputs(run(decoder, params, prompts, 16)) == outputs(run(blind, params, prompts, 16))
