@@ -19,6 +19,8 @@ test: .venv/.dev
 
 thorough-test: .venv/.dev
 	$(TINY_TESTS) -m thorough
+	JAX_ENABLE_X64=1 JAX_DEBUG_NANS=1 $(TINY_TESTS) -m 'not thorough' -k 'not test_nan_' \
+		tests/decoding/test_greedy.py tests/decoding/test_arguments.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check
