@@ -253,7 +253,8 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Store, writer, with_no_room_after_step_7)
-        patch.setattr(store.Best, "replaces", lambda *_: True)
+        if writer == "export":  # Step 14 need not be the best so far.
+            patch.setattr(store.Best, "replaces", lambda *_: True)
         outcome = cli(*arguments)
     assert outcome.status == 2 and "Traceback" not in outcome.err
     assert f"cannot write {tmp_path / what} " in outcome.err and "step 7 is intact" in outcome.err

@@ -250,12 +250,18 @@ def cause(error: Exception) -> str:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Orbax logs tracebacks for errors that it then raises, and its other writes outlive their event loop."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "exception was never retrieved" not in record.getMessage()
+
     logger, hook = logging.getLogger("absl"), sys.unraisablehook
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     sys.unraisablehook = lambda lost: None if "Event loop is closed" in str(lost.exc_value) else hook(lost)
+    logging.getLogger("asyncio").addFilter(is_news)
     try:
         yield
-        sys.unraisablehook = hook  # After a failure it stays, since those writes end later.
+        sys.unraisablehook = hook  # After a failure these stay, since those writes end later.
+        logging.getLogger("asyncio").removeFilter(is_news)
     finally:
         logger.setLevel(level)
