@@ -132,7 +132,7 @@ class Repository:
         if isinstance(error, errors.RevisionNotFoundError):
             return self.not_served()
         if isinstance(error, errors.RepositoryNotFoundError):
-            what = "neither a folder nor a hub model" if self.kind == "model" else "not a hub data set"
+            what = "not a hub model" if self.kind == "model" else "not a hub data set"
             return SpecjaxError(
                 f"{self.name} is {what} that you can read (HTTP {error.response.status_code}); "
                 "check the spelling, or run `hf auth login` if it is private."

@@ -152,10 +152,14 @@ def _find_on_hub(
 
 def _first_download(repository: Repository, required: Sequence[str]) -> str:
     """Fixes the commit, as that of the first of these files that the main branch has."""
-    for file in dict.fromkeys([*required, "config.json"]):
-        if commit := repository.download(file, "main"):
-            return commit
+    no_folder = f"There is no folder {repository.name!r}."  # The name may have been meant as a path.
+    try:
+        for file in dict.fromkeys([*required, "config.json"]):
+            if commit := repository.download(file, "main"):
+                return commit
+    except SpecjaxError as error:
+        raise SpecjaxError(f"{no_folder} {error}") from error
     raise SpecjaxError(
-        f"{repository.name} is not a folder, and on the hub has no {' or '.join(required)} (HTTP 404); "
+        f"{no_folder} On the hub it has no {' or '.join(required)} (HTTP 404); "
         "check the spelling, and use a model saved in the Hugging Face format."
     )

@@ -336,7 +336,7 @@ def test_a_repository_without_a_config_is_refused(hub):
 
 
 def test_an_unknown_repository_suggests_the_spelling(hub):
-    with pytest.raises(SpecjaxError, match=r"nobody/nothing is neither .* check the spelling"):
+    with pytest.raises(SpecjaxError, match=r"no folder .* is not a hub model .* check the spelling"):
         open_checkpoint("nobody/nothing")
 
 
@@ -384,3 +384,10 @@ def test_a_data_sets_file_is_downloaded_once(hub, is_mirror):
         fetch_data_file("nobody/nothing/test.jsonl")
     with pytest.raises(SpecjaxError, match=r"has no 'train\.jsonl'"):
         fetch_data_file(f"{REPO}/train.jsonl")
+
+
+@pytest.mark.parametrize("status", [403, 404, 500])
+def test_a_failed_first_lookup_says_that_there_is_no_such_folder(hub, status):
+    hub.failures["config.json"] = status
+    with pytest.raises(SpecjaxError, match=f"There is no folder '{REPO}'.*HTTP {status}"):
+        open_checkpoint(REPO)
