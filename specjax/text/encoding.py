@@ -3,12 +3,17 @@
 It takes over 100 bytes of memory a character, so a long text is counted in chunks before it is encoded.
 """
 
+import re
+from collections.abc import Iterator
+
 import tokenizers
 
 from specjax.errors import SpecjaxError
 
 _SHORT = 2**12  # characters
 _CHUNK, _OVERLAP = 2**15, 2**8  # characters
+_PART = 2**19  # characters
+_WORD_END = re.compile(r"(?<=\w)\s")
 _CUT_ERROR, _END_ERROR = 4, 2**8  # tokens that a count may gain at each cut, and at its end
 
 
@@ -27,6 +32,19 @@ def encode_text(backend: tokenizers.Tokenizer, text: str) -> list[int]:
         return backend.encode(text, add_special_tokens=False).ids
     # Only the batch methods release the GIL, so that other threads go on.
     return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+def encode_parts(backend: tokenizers.Tokenizer, text: str) -> Iterator[int]:
+    """The ids of `text`, a part at a time. Parts end with a word if they can, since tokens do too."""
+    start = 0
+    while start < len(text):
+        cut = _WORD_END.search(text, start + _PART, start + _PART + _CHUNK)
+        end = cut.start() if cut else start + _PART + _CHUNK
+        # After the text before it, a part gets no space that a tokenizer puts at the start of a text.
+        before = text[max(start - _OVERLAP, 0) : start]
+        known, ids = encode_text(backend, before), encode_text(backend, before + text[start:end])
+        yield from ids[len(known) :] if ids[: len(known)] == known else encode_text(backend, text[start:end])
+        start = end
 
 
 def overflow(backend: tokenizers.Tokenizer, text: str, limit: int) -> int | None:

@@ -1,7 +1,7 @@
 """Text to token ids and back, from a model's tokenizer.json or SentencePiece tokenizer.model."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import Json, read_optional_json, read_text
 from specjax.text.chat import Message, Messages
 from specjax.text.control import ControlTokens
-from specjax.text.encoding import encode_text, overflow
+from specjax.text.encoding import encode_parts, encode_text, overflow
 from specjax.text.spelling import Spelling
 from specjax.text.template import CHAT_FILES, ChatTemplate, Ending, load_chat_template
 
@@ -37,6 +37,10 @@ class Tokenizer:
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         """The ids of a raw prompt, by default after the special tokens that open a text, such as BOS."""
         return (self._opening_ids if special_tokens else []) + encode_text(self._backend, text)
+
+    def encode_lazily(self, text: str) -> Iterator[int]:
+        """The ids of a text of any size, with no special tokens added, in bounded memory."""
+        return encode_parts(self._backend, text)
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """The ids of a conversation, up to where the assistant's answer begins.

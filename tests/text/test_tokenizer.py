@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from specjax.errors import SpecjaxError
 from specjax.models.hub import find_model
+from specjax.text import encoding
 from specjax.text.tokenizer import check_same_tokens, load_tokenizer
 from tests.expected import SMOLLM2_TEXT
 from tests.text.conftest import byte_level, save_and_load, sentencepiece
@@ -112,3 +113,9 @@ def test_every_smollm2_token_decodes_as_the_library_decodes_it(smollm2):
     path = find_model(smollm2.name, "tokenizer.json").folder / "tokenizer.json"
     ids = np.random.default_rng(0).permutation(49152).tolist()
     assert smollm2.decode(ids) == tokenizers.Tokenizer.from_file(str(path)).decode(ids)
+
+
+def test_a_long_text_encoded_in_parts_has_the_same_ids(tokenizer, monkeypatch):
+    monkeypatch.setattr(encoding, "_PART", 301)
+    text = "blue  green,\n\né blue 北京 " * 100
+    assert list(tokenizer.encode_lazily(text)) == tokenizer.encode(text, special_tokens=False)

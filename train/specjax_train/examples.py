@@ -62,7 +62,7 @@ def read_examples(data: Sequence[Data], source: Source, recipe: Recipe) -> tuple
 
 def examples_of(row: Row, group: int, source: Source, recipe: Recipe, tally: Tally) -> list[Example]:
     if row.text is not None:
-        return pieces_of(row.text, group, source.tokenizer, recipe.length)
+        return pieces_of(list(source.tokenizer.encode_lazily(row.text)), group, source.tokenizer, recipe.length)
     examples, errors, keeps = [], [], recipe.responses == "keep"
     for request, reply in turns_of(row):
         try:
@@ -82,9 +82,8 @@ def examples_of(row: Row, group: int, source: Source, recipe: Recipe, tally: Tal
     return examples
 
 
-def pieces_of(text: str, group: int, tokenizer: Tokenizer, length: int) -> list[Example]:
+def pieces_of(tokens: list[int], group: int, tokenizer: Tokenizer, length: int) -> list[Example]:
     """Each piece starts as the text does, with any BOS."""
-    tokens = tokenizer.encode(text, special_tokens=False)
     opening = tokenizer.encode("")[:1]
     step = length - len(opening)
     pieces = [opening + tokens[first : first + step] for first in range(0, len(tokens), step)]

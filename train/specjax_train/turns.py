@@ -55,7 +55,7 @@ def encode_turn(turn: Turn, source: Source, length: int) -> tuple[list[int], int
     if reply is None:
         return tokens, start
     if request.messages is None and (request.raw or request.prompt is None):
-        tokens += source.tokenizer.encode(text_of(reply), special_tokens=False)
+        tokens += itertools.islice(source.tokenizer.encode_lazily(text_of(reply)), length)
     else:  # The template also writes the answer's reasoning, its tool calls and its end.
         chat = [*(request.messages or [message("user", request.prompt)]), reply]
         tokens, start = source.tokenizer.encode_answered(chat, length) or ([], length)

@@ -30,7 +30,8 @@ def read_examples(data: Sequence[Data], tokenizer: Tokenizer, recipe: Recipe) ->
             break
         with contextlib.suppress(SpecjaxError):
             if isinstance(row := rows[index], str):
-                new = pieces_of(row, len(examples), tokenizer, recipe.length)
+                tokens = tokenizer.encode(row, special_tokens=False)
+                new = pieces_of(tokens, len(examples), tokenizer, recipe.length)
             else:
                 new = list(examples_of(row, len(examples), tokenizer, recipe))
             examples += new
