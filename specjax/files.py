@@ -51,15 +51,18 @@ def open_bytes(path: Readable, name: str) -> Iterator[Any]:
         raise SpecjaxError(f"{name} is a damaged archive ({error}); copy it again") from error
 
 
-def read_pieces(path: Readable, name: str, most: int = MAX_BYTES) -> Iterator[str]:
-    """The text a line at a time, or a long line in pieces, with line ends as `\\n`."""
+def read_pieces(
+    path: Readable, name: str, most: int = MAX_BYTES, *, exact: bool = False, longest: int | None = None
+) -> Iterator[str]:
+    """The text a line at a time, or a long line in pieces, with line ends as `\\n` unless `exact`."""
     with open_bytes(path, name) as file:
-        text, size, line = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4])), 0, 1
+        text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), newline="" if exact else None)
+        size, line = 0, 1
         try:
-            while piece := text.readline(PIECE):
+            while piece := text.readline(longest or PIECE):
                 if (size := size + len(piece)) > most:
                     raise too_large(name, most)
-                line += piece.endswith("\n")
+                line += piece.endswith(("\n", "\r"))
                 yield piece
         except UnicodeDecodeError as error:
             line += error.object.count(b"\n", 0, error.start)
@@ -68,8 +71,8 @@ def read_pieces(path: Readable, name: str, most: int = MAX_BYTES) -> Iterator[st
             text.detach()  # Standard input stays open.
 
 
-def read_text(path: Readable) -> str:
-    return "".join(read_pieces(path, name_of(path)))
+def read_text(path: Readable, *, exact: bool = False) -> str:
+    return "".join(read_pieces(path, name_of(path), exact=exact))
 
 
 @contextlib.contextmanager

@@ -78,7 +78,7 @@ def collect_rows(prompt: str | None, input_file: str | None, defaults: dict[str,
     if input_file is not None or prompt is None:
         raise SpecjaxError("give exactly one of a prompt, - for standard input, and --input FILE")
     if prompt == "-":
-        prompt = read_text(Path("-"))
+        prompt = read_text(Path("-"), exact=bool(defaults.get("raw")))
         if not defaults.get("raw"):  # In a chat, the newline that ends a file is no part of the message.
             prompt = prompt.removesuffix("\n")
     return [Row("0", "the prompt", Request(prompt, **defaults))]

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
 from specjax.data.csv_rows import csv_rows
-from specjax.data.json_values import json_values
+from specjax.data.json_values import MAX_ROW, json_values
 from specjax.errors import SpecjaxError
 from specjax.files import MAX_BYTES, PIECE, Readable, open_bytes, read_pieces, too_large
 
@@ -91,7 +91,7 @@ def no_nan(cell: Any) -> Any:
 
 
 def csv_records(file: File) -> Records:
-    return csv_rows(file.pieces(), file.name)
+    return csv_rows(read_pieces(file.path, file.name, file.most, exact=True, longest=MAX_ROW), file.name)
 
 
 READERS: dict[str, Callable[[File], Records]] = {

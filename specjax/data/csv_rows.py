@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from specjax.data.answers import answers_of
 from specjax.data.json_values import MAX_ROW
-from specjax.data.rows import OPTIONS, RowError
+from specjax.data.rows import OPTIONS, SYNONYMS, RowError
 from specjax.engine.request import Request
 from specjax.errors import SpecjaxError, quoted
 from specjax.fields import scalar_types
-from specjax.files import PIECE, parse
+from specjax.files import parse
 
 # These columns hold JSON. Every other cell is text, even if it reads as a number.
 LISTS = ("messages", "conversations", "turns", "history", "prompt_token_ids", "answers", "all_classes", "stop")
@@ -20,15 +21,18 @@ SCALARS = {"length": int} | {
     name: kind for name, kind in scalar_types(Request).items() if name in OPTIONS and kind in (bool, int, float)
 }
 PYTHON_LIST = re.compile(r"""[\[{]+['"]""")
+PYTHON_TEXTS = re.compile(r"\['.*'\]")
+ALWAYS_TEXT = ("prompt", "question", "instruction", "text")
+MISSING = ("NaN", "nan")  # as pandas and Python print an empty cell
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 PANDAS_INDEX = ("", "unnamed:_0", "__index_level_0__")
 NO_SEPARATOR = "\x1f"
 
 
-def csv_rows(pieces: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
+def csv_rows(lines: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
     """Each with its place. The header says what separates the cells."""
-    lines, line = lines_of(pieces, name), 1
-    while (first := next(lines, "")).isspace() or re.fullmatch(r"sep=.\n", first):  # Excel reads `sep=`.
+    lines, line = (whole(each, name) for each in lines), 1
+    while (first := next(lines, "")).isspace() or re.fullmatch(r"sep=.\r?\n?", first):  # Excel reads `sep=`.
         line += 1
     # A table of one column has no separator, so its text may hold any of them.
     separator = max(NO_SEPARATOR + ("\t,;" if ".tsv" in name.lower() else ",;\t"), key=first.count)
@@ -52,16 +56,10 @@ def csv_rows(pieces: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
         raise SpecjaxError(f"{name}, line {line}: not valid CSV ({error}); check its quotes") from error
 
 
-def lines_of(pieces: Iterator[str], name: str) -> Iterator[str]:
-    begun: list[str] = []
-    for piece in pieces:
-        begun.append(piece)
-        if len(begun) * PIECE > MAX_ROW:
-            raise SpecjaxError(f"{name} has a line over the limit of {MAX_ROW:,} characters; split it")
-        if piece.endswith("\n"):
-            yield "".join(begun)
-            begun.clear()
-    yield "".join(begun)
+def whole(line: str, name: str) -> str:
+    if len(line) >= MAX_ROW:
+        raise SpecjaxError(f"{name} has a line over the limit of {MAX_ROW:,} characters; split it")
+    return line
 
 
 def checked_header(cells: list[str], name: str) -> list[str]:
@@ -86,12 +84,23 @@ def record_of(header: list[str], cells: list[str]) -> dict[str, Any] | RowError:
     record = {column: value_of(column, cell) for column, cell in pairs if cell and column not in PANDAS_INDEX}
     for column in LISTS:
         if isinstance(cell := record.get(column), str) and PYTHON_LIST.match(cell):
-            return RowError(f"{column} is not valid JSON; write it with json.dumps, or save the table as JSONL")
+            return not_json(column)
+    if isinstance(answer := record.get("answer"), str) and PYTHON_TEXTS.fullmatch(answer):
+        return not_json("answer")
     return record
+
+
+def not_json(column: str) -> RowError:
+    return RowError(f"{column} is not valid JSON; write it with json.dumps, or save the table as JSONL")
 
 
 def value_of(column: str, cell: str) -> Any:
     """What does not read as its column's type stays text, which the option's own check refuses."""
+    if cell in MISSING and column not in ALWAYS_TEXT:
+        return None
+    column = SYNONYMS.get(column, column)
+    if column == "answer" and isinstance(value := parse(cell), list | dict) and answers_of(value) is not None:
+        return value
     if (kind := SCALARS.get(column)) is int and THOUSANDS.fullmatch(cell):  # 1.000 may be one, or a thousand.
         return cell
     if kind is not None:  # Spreadsheets write TRUE and 0,7, and pandas True and nan.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -14,6 +15,13 @@ Shape: TypeAlias = Literal["prompt", "chat", "turns", "alpaca", "question", "lon
 
 OPTIONS = tuple(name for name in scalar_types(Request) if name not in PROMPT_FIELDS)
 COMMON_FIELDS = ("id", "category", "system", "answer", "answers", *PROMPT_FIELDS, *OPTIONS)
+# What other APIs and data sets call the same fields.
+SYNONYMS = {
+    **dict.fromkeys(("max_completion_tokens", "max_new_tokens", "max_output_tokens"), "max_tokens"),
+    **dict.fromkeys(("system_prompt", "system_message", "system_instruction"), "system"),
+    **dict.fromkeys(("stop_sequences", "stop_strings"), "stop"),
+    "random_seed": "seed",
+}
 
 
 class RowError(SpecjaxError):
@@ -81,13 +89,26 @@ class Row:
                 raise RowError(f"{name} must be text, a number, or a list of those")
             if name in COMMON_FIELDS:
                 raise RowError(f"{name} has no meaning in this kind of row; remove it")
-            if meant := meant_by(name):
+            if name not in SYNONYMS and (meant := meant_by(name)):
                 check_keys([name], [meant], "field")
 
 
 def meant_by(name: str) -> str | None:
-    """Short names must match letter for letter, since `speed` is no misspelling of `seed`."""
-    known = {each.replace("_", ""): each for each in COMMON_FIELDS if each not in ("id", *PROMPT_FIELDS)}
-    letters = "".join(filter(str.isalnum, name[:64].lower()))
-    close = difflib.get_close_matches(letters, [each for each in known if len(each) > 5], n=1, cutoff=0.83)
-    return known.get(letters) or (known[close[0]] if close else None)
+    """The field that this is a typo of. One with a further word or number, such as `answer_b`, is another."""
+    words = re.findall(r"[^\W\d_]+|\d+", name[:64].lower())
+    known = {
+        each.replace("_", ""): each
+        for each in (*COMMON_FIELDS, *SYNONYMS)
+        if each not in ("id", *PROMPT_FIELDS)
+    }
+    if (letters := "".join(words)) in known:
+        return known[letters]
+    if "".join(words[1:]) in known or "".join(words[:-1]) in known:
+        return None
+    return next((field for spelling, field in known.items() if is_typo(letters, spelling)), None)
+
+
+def is_typo(given: str, meant: str) -> bool:
+    """One wrong letter, or two in a long name. A short name has none: `speed` is no typo of `seed`."""
+    shared = sum(block.size for block in difflib.SequenceMatcher(None, given, meant).get_matching_blocks())
+    return max(len(given), len(meant)) - shared <= (0 if len(meant) < 6 else 1 if len(meant) < 14 else 2)

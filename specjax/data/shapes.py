@@ -7,7 +7,8 @@ from typing import Any
 from specjax.data import longbench
 from specjax.data.answers import answers_of
 from specjax.data.chats import message, messages_of, split_reply, text_of
-from specjax.data.rows import OPTIONS, BadRow, Row, RowError
+from specjax.data.passages import is_copy, passages_of
+from specjax.data.rows import OPTIONS, SYNONYMS, BadRow, Row, RowError
 from specjax.errors import SpecjaxError, quoted
 from specjax.fields import check_keys
 
@@ -49,6 +50,15 @@ class Fields(dict[str, Any]):
             raise RowError(f"the row lacks {name}" if value is None else f"{name} must be text")
         return value
 
+    def joined(self, *names: str, beside: str = "") -> str:
+        """These fields as paragraphs, less any that the prompt `beside` them holds already."""
+        parts = (passages_of(self.pop(name, ""), name) for name in names)
+        return paragraphs(*(part for part in parts if not (beside and is_copy(part, beside))))
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
 
 def rows_of(records: Iterable[tuple[str, Any]], templates: Mapping[str, str]) -> Iterator[Row | BadRow]:
     for index, (place, record) in enumerate(each for nested in records for each in flattened(*nested)):
@@ -85,6 +95,11 @@ def parts_of(record: Any, templates: Mapping[str, str]) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise RowError('a row must be a JSON object, such as {"prompt": "Hello"}')
     fields = Fields({key: value for key, value in record.items() if value is not None})
+    for synonym, name in SYNONYMS.items():
+        if not fields.has(synonym):
+            fields.pop(synonym, None)
+        elif not fields.has(name) or fields[name] == fields[synonym]:
+            fields[name] = fields.pop(synonym)
     parts = prompt_of(fields, templates)
     if parts["shape"] != "text":
         if fields.has("system") and "prompt_token_ids" not in parts:
@@ -114,7 +129,7 @@ def prompt_of(fields: Fields, templates: Mapping[str, str]) -> dict[str, Any]:
     if fields.has("turns") and isinstance(fields["turns"], list):
         return turns(fields.pop("turns"))
     if fields.has("prompt"):
-        return {"shape": "prompt", "prompt": fields.text("prompt")}
+        return plain_prompt(fields)
     if fields.has("prompt_token_ids"):
         return {"shape": "prompt", "prompt_token_ids": fields.pop("prompt_token_ids")}
     if fields.has("question"):
@@ -167,16 +182,26 @@ def turns(given: list[Any]) -> dict[str, Any]:
     return {"shape": "turns", "prompt": texts[0], "later_turns": tuple(texts[1:])}
 
 
+def plain_prompt(fields: Fields) -> dict[str, Any]:
+    prompt = fields.text("prompt")
+    before = fields.joined("instruction", "context", "passage", beside=prompt)
+    return {
+        "shape": "prompt",
+        "prompt": paragraphs(before, prompt, fields.joined("question", "input", beside=prompt)),
+    }
+
+
 def question(fields: Fields) -> dict[str, Any]:
-    prompt = fields.text("question")
-    if isinstance(fields.get("context"), str) and (context := fields.pop("context")):
+    asked = fields.text("question")
+    prompt = paragraphs(asked, fields.joined("input", beside=asked))
+    if context := fields.joined("context", "passage"):
         prompt = longbench.fill(longbench.QUESTION, {"context": context, "input": prompt})
-    return {"shape": "question", "prompt": prompt}
+    return {"shape": "question", "prompt": paragraphs(fields.joined("instruction", beside=asked), prompt)}
 
 
 def alpaca(fields: Fields) -> dict[str, Any]:
     """Dolly calls the input `context`, and LLaMA-Factory adds earlier pairs of turns as `history`."""
-    prompt = "\n\n".join(filter(None, (fields.text(name, "") for name in ("instruction", "input", "context"))))
+    prompt = paragraphs(fields.text("instruction"), fields.joined("input", "context", "passage"))
     if not (history := fields.take("history")):
         return {"shape": "alpaca", "prompt": prompt}
     if not isinstance(history, list) or not all(is_texts(pair) and len(pair) == 2 for pair in history):

@@ -12,6 +12,7 @@ import jax
 from specjax.engine import Request
 from specjax.errors import SpecjaxError
 from specjax.evaluation.agreement import cut_at, first_difference, logit_gap
+from specjax.evaluation.datasets import naming
 from specjax.evaluation.problems import Problem
 from specjax.evaluation.reasoning import answer_in
 from specjax.evaluation.records import Record
@@ -91,6 +92,9 @@ class Comparison:
                     answered += zip(turns, trials[-1].answers, strict=False)
                 latest = answered[-len(wave) :]
                 wave = [turn.after(answer.completion.text) for turn, answer in latest if not turn.is_last]
+                for turn in wave:  # A long answer may have left it no room.
+                    with naming(f"{turn.problem.place}, turn {turn.number + 1}"):
+                        engine.tokenize(turn.request)
         except FAILURES as error:
             return cause(error)
         return Run(answered, functools.reduce(Trial.then, trials), compile_seconds)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -16,11 +17,13 @@ from specjax.engine.request import encode, with_ids
 from specjax.engine.source import Source
 from specjax.errors import SpecjaxError, quoted
 from specjax.evaluation.problems import Grading, Problem, Reader
+from specjax.evaluation.turns import Turn
 
 NEEDLE = "needle"
 NEEDLES, NEEDLE_ANSWER = 16, 32
 NEEDLE_SEED = 1  # Calibration's is 0.
 MOST_BYTES = 1 << 36  # in a file
+MOST_TOKENS = 1 << 26  # in a prompt that has been checked already
 MOST_CHARACTERS = 16  # in a token, on average over a long text
 TURN_MARKS = 32  # tokens that a chat template may add to a turn
 
@@ -106,25 +109,35 @@ class Dataset:
         if problem.is_long:
             if request.max_tokens >= context:
                 raise SpecjaxError(f"max_tokens leaves no room in the model's context of {context}; lower it")
-            self._encode_part(request, lambda text: text.strip()[:100])
+            if not self._encode_part(request, lambda text: text.strip()[:100], context):
+                raise SpecjaxError(f"system does not fit the model's context of {context} tokens; shorten it")
             return request.max_tokens
         if len(ids := self.encode(request, context)) >= context or not ids:
             raise SpecjaxError(f"the prompt does not fit the model's context of {context} tokens; shorten it")
+        turn = Turn(problem, 0, request)
+        while not turn.is_last:  # Answers may be of any length, so they are taken to be the shortest.
+            turn = turn.after(".")
+            if not 0 < len(self.encode(turn.request, context)) < context:
+                raise SpecjaxError(
+                    f"turn {turn.number + 1} does not fit the model's context of {context} tokens; shorten it"
+                )
         later = (
             len(self.target.tokenizer.encode(turn)) + TURN_MARKS + request.max_tokens
             for turn in problem.later_turns
         )
         return len(ids) + request.max_tokens + sum(later)
 
-    def encode(self, request: Request, most: int = 2**26) -> list[int]:
+    def encode(self, request: Request, most: int = MOST_TOKENS) -> list[int]:
         return encode(request, self.target.tokenizer, self.target.config.vocab_size, most) or []
 
-    def _encode_part(self, request: Request, part: Callable[[str], str]) -> list[int]:
+    def _encode_part(self, request: Request, part: Callable[[str], str], most: int = MOST_TOKENS) -> list[int]:
         """With only a part of its long text, the whole of which would be slow to tokenize."""
         if request.messages is None:
-            return self.encode(replace(request, prompt=part(request.prompt or "")))
+            return self.encode(replace(request, prompt=part(request.prompt or "")), most)
         *before, last = request.messages
-        return self.encode(replace(request, messages=[*before, {**last, "content": part(last["content"])}]))
+        return self.encode(
+            replace(request, messages=[*before, {**last, "content": part(last["content"])}]), most
+        )
 
     def _without_middle(self, problem: Problem, size: int) -> Problem:
         half = MOST_CHARACTERS * size // 2
@@ -139,7 +152,8 @@ class Dataset:
     def _passages(self, book: Problem, size: int) -> Iterator[Problem]:
         """One from its start, or as many in a row as it takes to reach the limit."""
         count = math.ceil((self.limit or 1) / self.count)
-        ids = self._encode_part(book.request, lambda text: text[: MOST_CHARACTERS * size * count])
+        tokenizer, text = self.target.tokenizer, (book.request.prompt or "")[: MOST_CHARACTERS * size * count]
+        ids = [*tokenizer.encode(""), *itertools.islice(tokenizer.encode_lazily(text), size * count)]
         for index in range(max(1, min(count, len(ids) // size))):
             passage = with_ids(book.request, ids[index * size : (index + 1) * size])
             yield replace(book, id=f"{book.id}:{index}", request=passage)

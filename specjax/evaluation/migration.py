@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from specjax.data import Row
+from specjax.data.rows import SYNONYMS
+from specjax.data.shapes import parts_of
 from specjax.engine.request import Request, request_from
 from specjax.evaluation.agreement import cut_at
 from specjax.evaluation.datasets import Dataset
@@ -49,10 +51,11 @@ class OldRow(NamedTuple):
 
 
 def old_rows(dataset: Dataset) -> Iterator[tuple[OldRow, Problem]]:
-    for (_, record), (row, problem) in zip(
+    for (_, record), (_, problem) in zip(
         dataset.data.records() if dataset.data else (), dataset.rows(), strict=False
     ):
-        given = {key: value for key, value in record.items() if value is not None}
+        given = {key: value for key, value in record.items() if value is not None and key not in SYNONYMS}
+        row = Row(**parts_of(given, dataset.reader.templates))
         yield old_row(given, row, dataset.reader.defaults), problem
 
 

@@ -9,6 +9,7 @@ from specjax.data import Row
 from specjax.engine import Request
 from specjax.errors import SpecjaxError
 from specjax.evaluation import longbench, longbench_metrics, scoring
+from specjax.evaluation.reasoning import without_reasoning
 
 MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 
@@ -77,7 +78,8 @@ class Reader:
 def own_grading(row: Row) -> Grading:
     category = str(row.fields.get("category", ""))
     category = "mt_bench" if row.shape == "turns" and category in MT_BENCH else category
-    return Grading(row.answers, groups=(category,) * bool(category))
+    references = tuple(filter(str.strip, map(without_reasoning, row.answers)))
+    return Grading(references, groups=(category,) * bool(category))
 
 
 def classifier(row: Row) -> scoring.Scorer:

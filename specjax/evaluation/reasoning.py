@@ -1,4 +1,4 @@
-"""Takes a model's reasoning out of its output, so that only its answer is scored."""
+"""Takes a model's reasoning out of an output or a reference, so that only answers are compared."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,11 @@ def answer_in(text: str, tokenizer: Tokenizer, prompt: Sequence[int], output: Se
     """An output that was cut inside its reasoning has no answer. `output` is the ids of `text`."""
     text = with_tags(text, output, tokenizer)
     ending = b"".join(map(tokenizer.token_bytes, prompt[-PROMPT_END:])).rstrip()
-    if ending.endswith(OPEN.encode()) or CLOSE in text.partition(OPEN)[0]:  # The chat template opened it.
+    return without_reasoning(OPEN * ending.endswith(OPEN.encode()) + text)
+
+
+def without_reasoning(text: str) -> str:
+    if CLOSE in text.partition(OPEN)[0]:  # The chat template opened it.
         text = OPEN + text
     answer, count = REASONING.subn("", text)
     return BLANK_LINES.sub("", answer) if count else text

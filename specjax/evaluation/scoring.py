@@ -10,23 +10,38 @@ Scorer: TypeAlias = Callable[[str, str], float]
 
 NUMBER = re.compile(
     r"""(
-    (?:(?<![\da-z)])-\$?)?  # A dash after a word or a number is no sign.
+    \\(?:frac|sqrt)(?:\[\d+\])?(?:\{(?:[^{}]|\{[^{}]*\})*\}){1,2} | √\d+ | \^-?\d+  # A formula is one term.
+    | (?:(?<![\da-z)])-\$?)?  # A dash after a word or a number is no sign.
     (?<![\da-z])
     (?:
-        \d+(?:(?:[/:]\d+)+|(?:\.\d+){2,})  # A fraction, a time or a version is not its parts.
-        | (?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:e[-+]?\d{1,3}(?!\d))?
+        \d+(?:(?:[/:]\d+)+|(?:\.\d+){2,})  # So is a fraction, a time, a version or a power.
+        | \d+(?:\.\d+)?\^(?:-?\d+|[a-z])
+        | [1-9]\d{0,2}(?:,\d{3})+(?!\d)(?:\.\d+)?
+        | (?<!\d,)\d+,\d+(?![\d)\]]|[,.]\d)  # A decimal comma, unlike those of 1,2,3 and (3,4).
+        | \d+(?:\.\d+)?(?:e[-+]?\d{1,3}(?!\d))?
         | (?<![\w.])\.\d+
     ))""",
     re.VERBOSE | re.IGNORECASE,
 )
+THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+# Other spellings of fractions, powers and the decimal comma.
+SPELLINGS = (
+    (r"\\[dt]frac", r"\\frac"),
+    (r"\\frac(?:\{(-?\d+)\}|(\d))(?:\{(\d+)\}|(\d))", r"\1\2/\3\4"),
+    (r"\^\{(-?\w+)\}", r"^\1"),
+    (r"(?<=\d)\*\*(?=\d)", "^"),
+    (r"(?<=\d)\{,\}(?=\d)", ","),
+)
+SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹]+")
 TEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,) ?(?=\d{3})")
 # Thai, Lao, Myanmar, Khmer, kana and Han put no spaces between words, and Korean none before a particle.
 UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff]"
 )
 
-# What GSM8K's own scorer reads, unless it numbers a Markdown heading such as `#### 1. Add them`.
-OFFICIAL_ANSWER = re.compile(r"#### (?!\d+[.):] +\S)(-?[0-9.,]*[0-9][0-9.,]*)")
+# A numbered Markdown heading: `#### 1. Add`, or a number and words with more lines below.
+HEADING = r"\d+[.):] +\S|\d(?=.*[^\W\d]).*\n\s*\S"
+OFFICIAL_ANSWER = re.compile(rf"#### (?!{HEADING})(-?[0-9.,]*[0-9][0-9.,]*)")  # what GSM8K's own scorer reads
 DECORATED_ANSWER = re.compile(r"####[ *$\\]*(-?\d[\d,.]*)[ *$]*$", re.MULTILINE)
 
 
@@ -34,10 +49,18 @@ def plain_numbers(text: str) -> str:
     return TEX_THOUSANDS.sub(",", text).replace("\N{MINUS SIGN}", "-")
 
 
+def plain_formulas(text: str) -> str:
+    for spelling, plain in SPELLINGS:
+        text = re.sub(spelling, plain, text)
+    return SUPERSCRIPT.sub(lambda power: "^" + unicodedata.normalize("NFKC", power[0]), text)
+
+
 def value_of(number: str) -> Decimal | str:
-    """A fraction, a time or a version stays text."""
-    is_compound = re.search(r"[/:]|\..*\.", number)
-    return number if is_compound else Decimal(number.replace(",", "").replace("$", ""))
+    """A fraction, a time, a version or a formula stays text."""
+    if re.search(r"[/:^√\\]|\..*\.", number):
+        return "".join(number.split())
+    number = number.replace("$", "")
+    return Decimal(number.replace(",", "" if THOUSANDS.fullmatch(number) else "."))
 
 
 def words_of(text: str) -> list[str]:
@@ -54,13 +77,19 @@ def words_of(text: str) -> list[str]:
 
 def terms_of(text: str) -> list[Decimal | str]:
     """Its words and numbers, in order."""
-    parts = NUMBER.split(plain_numbers(unicodedata.normalize("NFC", text.casefold())))
+    parts = NUMBER.split(plain_formulas(plain_numbers(unicodedata.normalize("NFC", text.casefold()))))
     return [term for at, part in enumerate(parts) for term in ([value_of(part)] if at % 2 else words_of(part))]
+
+
+def is_currency(term: Decimal | str) -> bool:
+    return isinstance(term, str) and unicodedata.category(term[0]) == "Sc"
 
 
 def whole_words(output: str, reference: str) -> float:
     """Whether the output holds the reference's words in a row, with numbers compared by value."""
     said, wanted = terms_of(output), terms_of(reference)
+    if not all(map(is_currency, wanted)):  # 18 answers $18.
+        said, wanted = ([term for term in terms if not is_currency(term)] for terms in (said, wanted))
     if not wanted:  # It is all punctuation.
         return float(reference.strip() in output)
     return float(any(said[at : at + len(wanted)] == wanted for at in range(len(said))))
@@ -74,7 +103,8 @@ def gsm8k(output: str, reference: str) -> float:
     output, wanted = plain_numbers(output), marked_number(reference) or ""
     if official := OFFICIAL_ANSWER.search(output):
         return float(official[1].replace(",", "") == wanted)
-    numbers = NUMBER.findall(marked_number(output) or output)
+    found = NUMBER.findall(marked_number(output) or plain_formulas(output))
+    numbers = [each for each in found if not each.startswith("^")]  # The 2 of m^2 belongs to the unit.
     return float(bool(numbers) and [value_of(numbers[-1])] == terms_of(wanted))
 
 

@@ -212,10 +212,31 @@ def test_whole_numbers_may_be_written_with_a_point(tmp_path):
     assert gather(tmp_path / "config.yaml", [], {}).defaults == {"max_tokens": 8}
 
 
-def test_a_raw_prompt_from_standard_input_keeps_its_last_newline(generate, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"def f():\n")))
-    (piped,), (typed,) = generate("-", "--raw", "--json").rows, generate("def f():\n", "--raw", "--json").rows
+@pytest.mark.parametrize("prompt", ["def f():\n", "def\rf()\r\n"])
+def test_a_raw_prompt_from_standard_input_keeps_its_line_ends(generate, monkeypatch, prompt):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(prompt.encode())))
+    (piped,), (typed,) = generate("-", "--raw", "--json").rows, generate(prompt, "--raw", "--json").rows
     assert (piped["stats"]["prompt_tokens"], piped["token_ids"]) == (9, typed["token_ids"])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("command", ["generate", "eval"])
+def test_a_huge_prompt_is_refused_within_3_gib(tiny_folder, tmp_path, command):
+    text = "so many words " * (29_000_000 // 14)
+    given, arguments = {
+        "generate": (text, ["-"]),
+        "eval": (json.dumps({"turns": ["Hi", text]}), ["--data", "-", "--out", tmp_path / "out"]),
+    }[command]
+    capped = ["sh", "-c", 'ulimit -v 3145728 && exec "$@"', "sh", sys.executable, "-m", "specjax"]
+    done = subprocess.run(
+        [*capped, command, "--model", tiny_folder(), "--method", "plain", *arguments],
+        input=given,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
+    assert "context" in done.stderr and len(done.stderr) < 300
 
 
 def test_stop_strings_stay_text(tmp_path):

@@ -67,6 +67,15 @@ def test_parquet_a_zip_member_and_a_folder_give_the_same_problems(load, tmp_path
     [
         (LINES + "{oops\n", "data.jsonl, line 41: not valid JSON"),
         ('\n{"turns": "one"}', "line 2: turns must be a list"),
+        pytest.param(
+            json.dumps({"turns": ["a", "x" * 300, "x" * 300]}), "line 1: turn 3 does not fit", id="turns"
+        ),
+        pytest.param(json.dumps({"turns": ["a", "x " * 10**5]}), "line 1: turn 2 does not fit", id="huge turn"),
+        pytest.param(
+            json.dumps({"dataset": "qasper", "context": "c", "answers": ["a"], "system": "x " * 10**5}),
+            "line 1: system does not fit",
+            id="huge system",
+        ),
         ('{"colour": 1}', "line 1: the row has no prompt"),
         ('{"dataset": "qaspar", "context": ""}', "did you mean 'qasper'"),
         (json.dumps({"prompt": "x" * 600}), "line 1: the prompt does not fit"),
