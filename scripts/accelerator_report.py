@@ -25,19 +25,19 @@ import numpy as np
 
 import specjax
 from scripts.shapes import cut, params_for, random_model, roomy_plan
+from specjax.auto.tuner import HOPEFUL_EVERY
 from specjax.cli.doctor import show
+from specjax.core.prefill import empty_state
+from specjax.core.state import Info
+from specjax.diagnostics import kernels
+from specjax.diagnostics.devices import diagnose
 from specjax.engine.plan import Plan
-from specjax.engine.price_filter import HOPEFUL_EVERY
+from specjax.engine.presets import PRESETS
 from specjax.engine.runner import MAX_BURST, trace_program, unstacked
 from specjax.engine.scheduler import BURST_SECONDS
-from specjax.evaluation import kernels
-from specjax.evaluation.diagnosis import diagnose
-from specjax.memory import link_speed
 from specjax.models.transformer import Model
-from specjax.presets import PRESETS
-from specjax.prompts import empty_state
-from specjax.sampling import Sampling, for_rows
-from specjax.state import Info
+from specjax.sampling.settings import Sampling, for_rows
+from specjax.utils.free_memory import link_speed
 from specjax_kernels import Backend, select_backend
 from specjax_kernels.pages import from_stored, to_stored
 
@@ -152,7 +152,7 @@ def midway(plan: Plan, params: specjax.Params, case: Case) -> specjax.State:
         limits=state.limits + capacity.context,
         cached=state.cached + context,
         sampling=for_rows(Sampling(repetition_penalty=case.repetition_penalty), capacity.batch),
-        placement=jax.tree.map(lambda *each: jnp.concatenate(each), *rows),
+        page_tables=jax.tree.map(lambda *each: jnp.concatenate(each), *rows),
         kv=jax.tree.map(fill, state.kv),
         drafter=jax.tree.map(fill, state.drafter),
     )
@@ -164,8 +164,8 @@ def time_bursts(plan: Plan, params: specjax.Params, program: Any, case: Case) ->
     elapsed = 0.0
     seen: list[Info] = []
     for index in range(case.bursts):
-        allowance, start = controller.plan({}), time.perf_counter()
-        state, stacked = program(params, state, np.int32(rounds), allowance)
+        draft_limits, start = controller.plan({}), time.perf_counter()
+        state, stacked = program(params, state, np.int32(rounds), draft_limits)
         infos, seconds = unstacked(stacked), time.perf_counter() - start
         controller.record(infos, seconds)
         if index >= case.bursts // 3:

@@ -20,14 +20,14 @@ import specjax
 from scripts.shapes import random_model
 from scripts.sparse.bench import SUMMARY, Bench, source
 from specjax import AutoLength, Decoder, FixedLength, ModelDrafter, NgramDrafter, OneOf, Params, State
+from specjax.core.generate import equal_shares
+from specjax.core.prefill import empty_state
 from specjax.drafters.model import DraftCache
-from specjax.engine.control import Controller
+from specjax.engine.control import Tuner
 from specjax.engine.runner import burst, unstacked
 from specjax.engine.scheduler import BURST_SECONDS
-from specjax.files import read_text
-from specjax.generation import equal_shares
-from specjax.prompts import empty_state
-from specjax.settings import Settings
+from specjax.engine.settings import Settings
+from specjax.utils.files import read_text
 
 OPENINGS = "The In This A It He She They We One At Here There After When As"
 ANSWER = 384  # tokens of room
@@ -52,7 +52,7 @@ class Racer:
         self.decoder, self.params, self.pools, batch = decoder, params, pools, len(state.tokens)
         schedule = decoder.controller and decoder.controller.init(decoder, batch)
         self.state, self.read = jax.tree.map(jnp.copy, (replace(state, schedule=schedule), state.cached))
-        self.controller, self.rounds = Controller(batch, decoder.max_drafts, None), 1
+        self.controller, self.rounds = Tuner(batch, decoder.max_drafts, None), 1
         self.made, self.seconds = 0, 0.0
 
     def run_to(self, tokens: int) -> None:
@@ -103,7 +103,7 @@ def cloned(one: State, params: Params, batch: int, racers: int) -> tuple[list[St
         places = np.arange(width)
         pages = np.where(places < full, places, places.clip(max=full + own - 1) + racer * own)
         table = jnp.array(pages[None] + each_row * np.arange(batch)[:, None], jnp.int32)
-        return replace(state, placement=replace(state.placement, table=table, drafter_table=table))
+        return replace(state, page_tables=replace(state.page_tables, table=table, drafter_table=table))
 
     return [placed(racer) for racer in range(racers)], pools
 

@@ -18,7 +18,7 @@ from specjax import load_tokenizer
 from specjax.evaluation import columns
 from specjax.evaluation.plots import STYLE, to_svg
 from specjax.evaluation.records import Record
-from specjax.files import read_text, write_text
+from specjax.utils.files import read_text, write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, PLOT = ROOT / "docs/choosing.md", ROOT / "docs/choosing.svg"

@@ -14,8 +14,8 @@ from scripts.compile_worker import FEW_LAYERS
 from scripts.imagined import Hardware, Program, imagine
 from scripts.shapes import abstract_model, cut
 from specjax.cli.options import gather_values
-from specjax.fields import scalar_types
-from specjax.models.split import Split
+from specjax.models.parallel import TensorParallel
+from specjax.utils.fields import scalar_types
 from specjax_train.methods import TASKS
 from specjax_train.recipes import RECIPES
 from specjax_train.steps import AXIS, BY_SEQUENCE, EVERYWHERE, Fixed, Trainer, train_step
@@ -32,7 +32,7 @@ def compile_step(method: str, hardware: Hardware, layers: int | None) -> Program
     config = cut(recipe.model.partition("/")[2].removesuffix("-Instruct"), layers)
     task = TASKS[method].of(recipe, config)
     trainer = Trainer(task, recipe, recipe.steps or 10**5, mesh)
-    model = abstract_model(Split(config), task.backend(hardware.backend), hardware.mesh)
+    model = abstract_model(TensorParallel(config), task.backend(hardware.backend), hardware.mesh)
     learning, graph, rest = jax.eval_shape(trainer.start, {})
 
     def laid_out(tree: Any, spec: jax.P) -> Any:

@@ -13,12 +13,12 @@ from scripts.compile_cases import BATCH, CASES, CONTEXT, Case
 from scripts.imagined import Hardware, Program, imagine
 from scripts.shapes import BFLOAT16, MODELS, abstract_model, cut, params_for, roomy_plan
 from specjax.attention.queries import LayerQueries
+from specjax.core.prefill import empty_state
+from specjax.engine.presets import PRESETS
 from specjax.engine.runner import trace_program
 from specjax.kv.paged import bytes_per_token
-from specjax.models.split import BY_HEAD, OWN, SHARED, Split
+from specjax.models.parallel import BY_HEAD, REPLICATED, SHARDED, TensorParallel
 from specjax.models.transformer import Model
-from specjax.presets import PRESETS
-from specjax.prompts import empty_state
 
 FEW_LAYERS = 2
 MOST_TEMPORARY = 0.1  # of the whole models' KV
@@ -50,7 +50,7 @@ class Checker:
                     lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=by_head), leaf
                 )
             kind = "pinned_host" if leaf.ndim == HISTORY else "device"
-            sharding = jax.NamedSharding(mesh, OWN if leaf.ndim >= POOL else SHARED, memory_kind=kind)
+            sharding = jax.NamedSharding(mesh, SHARDED if leaf.ndim >= POOL else REPLICATED, memory_kind=kind)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         state = jax.eval_shape(empty_state, plan.decoder, params, plan.capacity)
@@ -71,7 +71,9 @@ class Checker:
             return compiled
 
         names = (self.case.target, self.case.drafter)[: len(models)]
-        whole = [bytes_per_token(Split(MODELS[name], models[0].split.mesh), BFLOAT16) for name in names]
+        whole = [
+            bytes_per_token(TensorParallel(MODELS[name], models[0].parallel.mesh), BFLOAT16) for name in names
+        ]
         share, history = compiled.temporary / (BATCH * context * sum(whole)), 2 * sum(sizes[HISTORY])
         kernels, overlapped = hlo.count_kernels(compiled.text), hlo.count_overlapped_kernels(compiled.text)
         # Prefill never needs the output of the drafter's last layer.
@@ -120,8 +122,13 @@ def check_case(name: str, layers: int | None) -> bool:
     case = CASES[name]
     hardware = imagine(case.topology)
     mesh = hardware.mesh
-    splits = (Split(cut(each, layers), mesh if mesh.size > 1 else None) for each in (case.target, case.drafter))
-    checker = Checker(name, case, hardware, [abstract_model(split, hardware.backend, mesh) for split in splits])
+    splits = (
+        TensorParallel(cut(each, layers), mesh if mesh.size > 1 else None)
+        for each in (case.target, case.drafter)
+    )
+    checker = Checker(
+        name, case, hardware, [abstract_model(parallel, hardware.backend, mesh) for parallel in splits]
+    )
     for preset in PRESETS.values():
         if layers and preset.name not in (case.methods or PRESETS):
             continue

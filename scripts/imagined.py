@@ -16,7 +16,7 @@ from jax.experimental import topologies
 from jax.extend.backend import get_compile_options
 from jax.sharding import Mesh
 
-from specjax.models.split import AXIS
+from specjax.models.parallel import AXIS
 from specjax_kernels import Backend
 from specjax_kernels.gpu import GpuBackend
 from specjax_kernels.tpu import TpuBackend

@@ -11,18 +11,18 @@ import numpy as np
 
 from specjax.calibration.heads import DRAFT_LAYERS, HEADS
 from specjax.calibration.results import Calibration, Retrieval
-from specjax.costs import Costs
+from specjax.core.costs import Costs
+from specjax.core.state import Params
 from specjax.engine.plan import Plan, make_plan
+from specjax.engine.presets import PRESETS
 from specjax.engine.sizing import token_budget
 from specjax.models.checkpoint import tensor_shapes
 from specjax.models.config import ModelConfig
+from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
 from specjax.models.rope import Rope
 from specjax.models.shards import Read, build_model
-from specjax.models.split import OWN, SHARED, Split
 from specjax.models.transformer import Model
 from specjax.networks.configs import BlockConfig, MemoryConfig
-from specjax.presets import PRESETS
-from specjax.state import Params
 from specjax_kernels import Backend
 from specjax_train.recipes import RECIPES
 
@@ -73,7 +73,7 @@ def params_for(method: str, models: Sequence[Model]) -> Params:
     shapes = {name: each.get_value().shape for name, each in variables(like)}
     network = for_decoding(like, lambda name: np.full(shapes[name], 0.01, BFLOAT16), target.backend, BFLOAT16)
     if isinstance(target.norm, jax.ShapeDtypeStruct):
-        everywhere = cast(jax.NamedSharding, target.norm.sharding).update(spec=SHARED)
+        everywhere = cast(jax.NamedSharding, target.norm.sharding).update(spec=REPLICATED)
         network = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere), network
         )
@@ -84,7 +84,7 @@ def params_for(method: str, models: Sequence[Model]) -> Params:
 
 def roomy_plan(method: str, models: Sequence[Model], context: int, **settings: Any) -> Plan:
     """What an engine would compile if memory were no object."""
-    budget = token_budget([model.split for model in models], models[0].dtype, trained_config(method, models))
+    budget = token_budget([model.parallel for model in models], models[0].dtype, trained_config(method, models))
     budget = dataclasses.replace(budget, device=2**50, host=2**50)
     plan = make_plan(PRESETS[method], PRESETS[method].settings(**settings), budget, context)
     # As many heads as a calibration gives. Random weights have no better ones.
@@ -110,21 +110,21 @@ def random_model(config: ModelConfig, backend: Backend, int8: bool = False) -> M
 
     # Copying one layer on the device is far quicker than filling each on the host.
     one_layer = dataclasses.replace(config, num_layers=1)
-    model = build_model(reader(one_layer, fill), Split(one_layer), BFLOAT16, backend, int8)
+    model = build_model(reader(one_layer, fill), TensorParallel(one_layer), BFLOAT16, backend, int8)
     layers = tuple(jax.tree.map(jnp.copy, model.layers * config.num_layers))
-    return dataclasses.replace(model, layers=layers, split=Split(config))
+    return dataclasses.replace(model, layers=layers, parallel=TensorParallel(config))
 
 
-def abstract_model(split: Split, backend: Backend, whole: jax.sharding.Mesh) -> Model:
+def abstract_model(parallel: TensorParallel, backend: Backend, whole: jax.sharding.Mesh) -> Model:
     """Shapes laid out on `whole`, through the real loader. One layer is built and repeated."""
 
     def describe(own: np.ndarray) -> jax.ShapeDtypeStruct:
-        size = (len(own) * split.devices, *own.shape[1:])
-        return jax.ShapeDtypeStruct(size, own.dtype, sharding=jax.NamedSharding(whole, OWN))
+        size = (len(own) * parallel.devices, *own.shape[1:])
+        return jax.ShapeDtypeStruct(size, own.dtype, sharding=jax.NamedSharding(whole, SHARDED))
 
-    one_layer = Split(dataclasses.replace(split.config, num_layers=1), split.mesh)
+    one_layer = TensorParallel(dataclasses.replace(parallel.config, num_layers=1), parallel.mesh)
     read = reader(one_layer.config, lambda size: np.broadcast_to(np.zeros((), BFLOAT16), size))
     model = build_model(
         read, one_layer, BFLOAT16, backend, place=lambda _, make: jax.tree.map(describe, make(0))
     )
-    return dataclasses.replace(model, layers=model.layers * split.config.num_layers, split=split)
+    return dataclasses.replace(model, layers=model.layers * parallel.config.num_layers, parallel=parallel)

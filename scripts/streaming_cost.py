@@ -12,7 +12,7 @@ import numpy as np
 
 from specjax import Engine, Request
 from specjax.engine.source import Source
-from specjax.files import read_text
+from specjax.utils.files import read_text
 
 TARGET, SMALL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 CONTEXT, TURNS, TOKENS_A_TURN = 4096, 15, 32

@@ -15,20 +15,20 @@ import specjax
 from scripts.sparse.bench import CONTEXT, LONGEST, SUMMARY, Bench, padded, source
 from scripts.sparse.race import TURN, Run, outputs
 from specjax import Decoder, Engine, FixedLength, Params, Request, State
+from specjax.core.generate import equal_shares
+from specjax.core.prefill import empty_state
+from specjax.core.state import read_tokens
+from specjax.core.step import observe
 from specjax.data import open_data
 from specjax.engine.plan import make_plan
+from specjax.engine.presets import PRESETS
 from specjax.engine.results import accepted_length
+from specjax.engine.settings import Settings
 from specjax.engine.sizing import token_budget
-from specjax.files import read_text
-from specjax.generation import equal_shares
-from specjax.models.split import Split
+from specjax.models.parallel import TensorParallel
 from specjax.networks.folder import open_drafter
 from specjax.networks.layers import for_decoding
-from specjax.presets import PRESETS
-from specjax.prompts import empty_state
-from specjax.rounds import observe
-from specjax.settings import Settings
-from specjax.state import read_tokens
+from specjax.utils.files import read_text
 from specjax_train.memory import MemoryTask
 
 MT_BENCH = range(81, 161)
@@ -88,7 +88,7 @@ def blocks(arguments: argparse.Namespace) -> None:
             open_drafter(folder).config,
             engines[f"{folder.name}, {arguments.drafts[0]}"]._start().runner.params,
         )
-        budget = token_budget([Split(target.config)], params.target.dtype, config)
+        budget = token_budget([TensorParallel(target.config)], params.target.dtype, config)
         plan = make_plan(
             PRESETS[config.method],
             Settings(batch_size=256),
@@ -128,9 +128,9 @@ def memory_methods(pair: Params, folders: Sequence[Path]) -> dict[str, tuple[Dec
 def with_drafter(decoder: Decoder, params: Params, plain: State) -> State:
     """A copy of a prefilled state, whose prompt this decoder's drafter has read."""
     chunk = params.target.backend.prefill_chunk
-    capacity, placement = equal_shares(decoder, params, 1, plain.tokens.shape[1], chunk)
+    capacity, page_tables = equal_shares(decoder, params, 1, plain.tokens.shape[1], chunk)
     state = dataclasses.replace(
-        plain, drafter=empty_state(decoder, params, capacity).drafter, placement=placement
+        plain, drafter=empty_state(decoder, params, capacity).drafter, page_tables=page_tables
     )
 
     def read(index: jax.Array, state: State) -> State:

@@ -1,34 +1,34 @@
 """Speculative decoding for long-context LLMs, in JAX. Only the names in `__all__` are public."""
 
-from specjax.attention.sparse import SparseVerifier
-from specjax.costs import Costs, expected_speedup
-from specjax.decoder import Decoder, Drafter
+from specjax.auto.one_of import OneOf
+from specjax.auto.schedule import AutoLength
+from specjax.core.costs import Costs, expected_speedup
+from specjax.core.decoder import Decoder, Drafter
+from specjax.core.generate import Generation, generate, prefill
+from specjax.core.state import Info, Params, Proposal, Span, State
+from specjax.core.step import draft, step, verify
 from specjax.drafters import (
     BlockDrafter,
     HybridDrafter,
     MemoryDrafter,
     ModelDrafter,
     NgramDrafter,
-    OneOf,
     RunAhead,
     TopPageDrafter,
     TopTokenDrafter,
     WindowDrafter,
 )
 from specjax.engine import Completion, Engine, Logprob, Request, Stats, Update
-from specjax.errors import SpecjaxError
-from specjax.generation import Generation, generate, prefill
-from specjax.kv.placement import Capacity
 from specjax.kv.streamed import StreamedKV
+from specjax.kv.tables import Capacity
 from specjax.models.load import load_model
 from specjax.models.transformer import Model
 from specjax.networks.folder import load_drafter
-from specjax.rounds import draft, step, verify
-from specjax.sampling import Sampling
+from specjax.sampling.settings import Sampling
 from specjax.schedules import AcceptanceLength, EntropyLength, FixedLength
-from specjax.schedules.auto import AutoLength
-from specjax.state import Info, Params, Proposal, Span, State
 from specjax.text.tokenizer import Tokenizer, load_tokenizer
+from specjax.utils.errors import SpecjaxError
+from specjax.verifiers.sparse import SparseVerifier
 
 __all__ = [
     "AcceptanceLength",

@@ -8,10 +8,10 @@ from safetensors.numpy import load_file, save_file
 
 import specjax
 from specjax.calibration.results import Calibration, Retrieval
-from specjax.costs import Work
+from specjax.core.costs import Work
 from specjax.kv import paged
-from specjax.models.transformer import Block, unembed
-from specjax.structs import part
+from specjax.models.transformer import TokenBatch, unembed
+from specjax.utils.structs import part
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 DECODERS = {
@@ -94,7 +94,7 @@ def all_logits(model, ids, chunk=None):
 
     def one_chunk(pools, start):
         tokens = jax.lax.dynamic_slice_in_dim(ids, start, chunk, axis=1)
-        block = Block(tokens, *(jnp.full(batch, each) for each in (start, chunk, length)))
+        block = TokenBatch(tokens, *(jnp.full(batch, each) for each in (start, chunk, length)))
         pools, hidden, *_ = paged.extend(model, pools, table, block)
         return pools, unembed(model, hidden, jnp.ones((batch, chunk), bool))
 

@@ -6,8 +6,8 @@ import pytest
 import specjax
 from specjax.cli.evaluate import Experiment
 from specjax.cli.options import KEYS
-from specjax.fields import scalar_types
 from specjax.serving.endpoint import Endpoint
+from specjax.utils.fields import scalar_types
 from specjax_train.recipes import RECIPES
 from tests.helpers import MEDIUM, SMALL
 

@@ -9,12 +9,12 @@ import sys
 import jax
 import pytest
 
-from specjax.hosts import join_hosts
+from specjax.utils.hosts import join_hosts
 
 VISIBLE = "jax_cuda_visible_devices"
 JOIN = f"""
 import signal, jax
-from specjax.hosts import join_hosts
+from specjax.utils.hosts import join_hosts
 
 join_hosts("auto", None, None)
 print(jax.config.read("{VISIBLE}"), flush=True)

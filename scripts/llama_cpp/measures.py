@@ -20,7 +20,7 @@ from specjax.engine.source import Source
 from specjax.evaluation.trials import TimedEngine
 from specjax.kv.paged import bytes_per_token
 from specjax.models.load import weight_bytes
-from specjax.models.split import Split
+from specjax.models.parallel import TensorParallel
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 ATTENTION_FLAGS = ("-fa off", "-fa on")
@@ -130,7 +130,10 @@ def start_up(pairs: int) -> Iterator[Figure]:
         return Figure(measure, ours, limit, unit, ours / limit, "against the limit")
 
     def memory(model: str, peak: int) -> Figure:
-        splits, dtype = [Split(Source(name).config) for name in (model, SMALL)], jnp.dtype(jnp.bfloat16)
+        splits, dtype = (
+            [TensorParallel(Source(name).config) for name in (model, SMALL)],
+            jnp.dtype(jnp.bfloat16),
+        )
         held = sum(weight_bytes(split, dtype) + 128 * bytes_per_token(split, dtype) for split in splits)
         return against_limit(
             f"{model.split('-')[1]} with 135M, peak memory", peak / 1e9, 1.25 * held / 1e9 + 1, "GB"

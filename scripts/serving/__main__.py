@@ -13,7 +13,7 @@ from scripts.llama_cpp.peer import Peer
 from scripts.serving.load import ask, mixed_load, text_of
 from scripts.serving.process import Server, serving
 from specjax import Engine, Request, load_tokenizer
-from specjax.files import read_text
+from specjax.utils.files import read_text
 
 CLIENTS, PROMPT, OUTPUT = 8, 64, 96
 

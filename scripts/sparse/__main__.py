@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from scripts.sparse import drafting, verifying
-from specjax.files import read_text
+from specjax.utils.files import read_text
 
 SECTIONS = {
     "exactness": drafting.exactness,

@@ -11,13 +11,13 @@ import numpy as np
 import specjax
 from specjax import Decoder, Sampling, State
 from specjax.calibration.results import Calibration
+from specjax.core.generate import equal_shares
+from specjax.core.prefill import admit, empty_state, prefill_chunk
+from specjax.engine.presets import PRESETS
+from specjax.engine.settings import Settings
 from specjax.engine.source import Source, load_sources, make_calibrator
-from specjax.generation import equal_shares
 from specjax.kv.paged import Pools
-from specjax.presets import PRESETS
-from specjax.prompts import admit, empty_state, prefill_chunk
-from specjax.sampling import for_rows
-from specjax.settings import Settings
+from specjax.sampling.settings import for_rows
 
 SHORTEST, LONGEST, CONTEXT = 3800, 7680, 7936
 TAIL = 96  # tokens that each method prefills for itself: the question, and the queries that it keeps
@@ -61,7 +61,7 @@ class Bench:
         ids, decoder = ids[: len(ids) - TAIL // 2], Decoder(self.params.drafter and specjax.ModelDrafter())
         prefill = jax.jit(specjax.prefill, static_argnames="max_tokens")
         state = prefill(decoder, self.params, padded([ids])[:, :-1], np.array([len(ids)]), max_tokens=1)
-        tables = np.asarray(state.placement.table[0]), np.asarray(state.placement.drafter_table[0])
+        tables = np.asarray(state.page_tables.table[0]), np.asarray(state.page_tables.drafter_table[0])
         models = zip([state.kv, *([state.drafter.kv] if state.drafter else [])], tables, strict=False)
         kv = [[np.concatenate(np.asarray(pool)[table], axis=1) for pool in pools] for pools, table in models]
         return Passage(text, len(ids), kv)
@@ -76,10 +76,10 @@ class Bench:
         """As `specjax.prefill` would leave it."""
         prompts = [self.prompt(each.text, question) for each, question in zip(passages, questions, strict=True)]
         lengths, rows = np.array([len(prompt) for prompt in prompts], np.int32), np.arange(len(prompts))
-        capacity, placement = equal_shares(decoder, self.params, len(prompts), CONTEXT, TAIL)
+        capacity, page_tables = equal_shares(decoder, self.params, len(prompts), CONTEXT, TAIL)
         state = jax.jit(empty_state)(decoder, self.params, capacity)
         request: Any = padded(prompts), lengths, lengths + max_tokens, for_rows(Sampling(), len(rows))
-        state = jax.jit(admit, donate_argnums=0)(state, rows, *request, placement)
+        state = jax.jit(admit, donate_argnums=0)(state, rows, *request, page_tables)
 
         def filled(model: int, pools: Pools, table: Any) -> Pools:
             for passage, pages in zip(passages, table, strict=True):
@@ -87,10 +87,10 @@ class Bench:
             return pools
 
         cached = np.array([each.prefilled for each in passages], np.int32)
-        state = replace(state, kv=filled(0, state.kv, placement.table), cached=jax.numpy.array(cached))
+        state = replace(state, kv=filled(0, state.kv, page_tables.table), cached=jax.numpy.array(cached))
         if isinstance(decoder.drafter, specjax.ModelDrafter):
             state = replace(
-                state, drafter=replace(state.drafter, kv=filled(1, state.drafter.kv, placement.drafter_table))
+                state, drafter=replace(state.drafter, kv=filled(1, state.drafter.kv, page_tables.drafter_table))
             )
         state, _ = jax.jit(prefill_chunk, static_argnums=4, donate_argnums=2)(
             decoder, self.params, state, rows, TAIL

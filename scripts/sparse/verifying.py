@@ -16,12 +16,12 @@ from scripts.sparse.bench import LONGEST, SUMMARY, Bench, Passage, spread
 from scripts.sparse.race import race, ratios, show
 from specjax import Decoder, Params, Proposal, SparseVerifier, State
 from specjax.attention.queries import no_queries
-from specjax.attention.scores import Reach, head_scores, layers_of
-from specjax.evaluation.kernels import seconds_per_call
+from specjax.core.state import read_tokens
+from specjax.diagnostics.kernels import seconds_per_call
 from specjax.kv import paged
-from specjax.models.transformer import Block, unembed
-from specjax.state import read_tokens
-from specjax.structs import part
+from specjax.kv.scores import Reach, head_scores, layers_of
+from specjax.models.transformer import TokenBatch, unembed
+from specjax.utils.structs import part
 from specjax_kernels import Rows
 
 NEEDLES, ANSWER_TOKENS, SUMMARY_TOKENS, TIMED_TOKENS, TIMED_PAIRS = 12, 32, 48, 128, 15
@@ -35,11 +35,11 @@ class WindowVerifier(SparseVerifier):
         return window.view(params, state, proposal.counts, proposal.tokens.shape[1] + 1)
 
 
-def block_of(state: State, proposal: Proposal) -> tuple[Block, Rows]:
+def block_of(state: State, proposal: Proposal) -> tuple[TokenBatch, Rows]:
     tokens = jnp.concatenate([read_tokens(state.tokens, state.cached, 1), proposal.tokens], axis=1)
     counts = proposal.counts + 1
-    rows = Rows(state.placement.table, state.cached + counts, state.cached, counts)
-    return Block(tokens, state.cached, counts, state.prompt_lengths), rows
+    rows = Rows(state.page_tables.table, state.cached + counts, state.cached, counts)
+    return TokenBatch(tokens, state.cached, counts, state.prompt_lengths), rows
 
 
 @jax.jit(donate_argnames="state")
@@ -118,7 +118,7 @@ def attention(
         assert isinstance(decoder.drafter, specjax.ModelDrafter)
         heads, small = decoder.drafter.heads, params.drafter
         queries = no_queries(small, layers_of(heads), *proposal.tokens.shape)
-        reach = Reach(state.placement.drafter_table, state.cached, proposal.counts)
+        reach = Reach(state.page_tables.drafter_table, state.cached, proposal.counts)
         again, _ = head_scores(small, state.drafter.kv, queries, reach, heads)
         # The drafts' queries are gone, so the scoring is timed on blank ones, and the real scores choose.
         proposal = replace(proposal, importance=jnp.where(again < 0, again, proposal.importance))  # type: ignore[arg-type]

@@ -5,8 +5,8 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.fields import check_fields, option
-from specjax.structs import part
+from specjax.utils.fields import check_fields, option
+from specjax.utils.structs import part
 from specjax_kernels import Backend
 
 SINKS = 4

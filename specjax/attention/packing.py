@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
-from specjax.models.transformer import Block
+from specjax.models.transformer import TokenBatch
 
 
 class Packing:
     """Between `[batch, width, ...]` and `[room, 1, ...]`. Where that would save nothing, it does nothing."""
 
-    def __init__(self, block: Block, room: int | None) -> None:
+    def __init__(self, block: TokenBatch, room: int | None) -> None:
         """The block must have no more live tokens than `room`."""
         self.block, self._slots = block, None
         batch, width = block.tokens.shape
@@ -21,7 +21,7 @@ class Packing:
         self._offsets = (places - firsts[self._rows]).clip(max=width - 1)
         self._slots = (firsts[:, None] + jnp.arange(width)[None]).clip(max=room - 1)
         starts, live = block.starts[self._rows] + self._offsets, (places < ends[-1]).astype(jnp.int32)
-        self.block = Block(self.pack(block.tokens), starts, live, block.prompt_lengths[self._rows])
+        self.block = TokenBatch(self.pack(block.tokens), starts, live, block.prompt_lengths[self._rows])
 
     def pack(self, x: Shaped[Array, "batch width *rest"]) -> Shaped[Array, "room 1 *rest"]:
         return x if self._slots is None else x[self._rows, self._offsets][:, None]

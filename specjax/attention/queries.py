@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.models.split import BY_HEAD
+from specjax.models.parallel import BY_HEAD
 from specjax.models.transformer import Heads, Model
 
 
@@ -20,7 +20,7 @@ Queries: TypeAlias = dict[int, LayerQueries]  # by layer
 
 
 def no_queries(model: Model, layers: Iterable[int], batch: int, slots: int) -> Queries:
-    shape = batch, slots, model.split.heads()[0].size
+    shape = batch, slots, model.parallel.heads()[0].size
 
     def on_device() -> Queries:
         return {
@@ -30,7 +30,7 @@ def no_queries(model: Model, layers: Iterable[int], batch: int, slots: int) -> Q
             for layer in layers
         }
 
-    return model.split.per_device(on_device, (), BY_HEAD)()
+    return model.parallel.per_device(on_device, (), BY_HEAD)()
 
 
 @jax.jit

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.models.split import BY_HEAD, SHARED
-from specjax.structs import pytree, static
+from specjax.models.parallel import BY_HEAD, REPLICATED
+from specjax.utils.structs import pytree, static
 from specjax_kernels import Rows, Selection, select_pages
 
 # From a layer to what the kernels read there: some rows, and within them some tokens or all.
@@ -19,7 +19,7 @@ Keys: TypeAlias = Callable[[int], tuple[Rows, Selection | None]]
 class View:
     """The whole context. Other views narrow it."""
 
-    spec: ClassVar[jax.P] = SHARED  # how its arrays lie on a split model's devices
+    spec: ClassVar[jax.P] = REPLICATED  # how its arrays lie on a split model's devices
 
     def keys(self, rows: Rows) -> Keys:
         return lambda layer: (rows, None)

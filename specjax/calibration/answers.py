@@ -10,15 +10,15 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.attention.queries import Queries
-from specjax.decoder import Decoder, Drafter
-from specjax.generation import prefill
+from specjax.core.decoder import Decoder, Drafter
+from specjax.core.generate import prefill
+from specjax.core.state import Params, State, read_tokens
+from specjax.core.step import step
 from specjax.kv import paged
-from specjax.models.transformer import Block, Hidden, Model
-from specjax.progress import track
-from specjax.rounds import step
-from specjax.sampling import Sampling
+from specjax.models.transformer import Hidden, Model, TokenBatch
+from specjax.sampling.settings import Sampling
 from specjax.schedules import FixedLength
-from specjax.state import Params, State, read_tokens
+from specjax.utils.progress import track
 
 MOST_PROMPTS, LONGEST_PROMPT = 16, 8192  # Every head's attention to every token of them is held in memory.
 
@@ -32,7 +32,7 @@ class Seen(NamedTuple):
 
 def answers(
     drafter: Drafter, params: Params, prompts: Sequence[Sequence[int]], tokens: int, doing: str
-) -> Iterator[tuple[list[int], State, Block]]:
+) -> Iterator[tuple[list[int], State, TokenBatch]]:
     """Each prompt as it was run, the state after it, and a block of its last token and its answer.
 
     The drafter makes no drafts, but keeps its own state.
@@ -54,17 +54,17 @@ def without_middle(prompt: Sequence[int], longest: int) -> list[int]:
 @jax.jit(static_argnames="tokens")
 def answer(
     decoder: Decoder, params: Params, prompt: Int[Array, "1 width"], length: Int[Array, " 1"], tokens: int
-) -> tuple[State, Block]:
+) -> tuple[State, TokenBatch]:
     state = prefill(decoder, params, prompt, length, Sampling(ignore_eos=True), max_tokens=tokens)
     state = lax.while_loop(
         lambda state: state.active.any(), lambda state: step(decoder, params, state)[0], state
     )
     text = read_tokens(state.tokens, length - 1, tokens + 1)
-    return state, Block(text, length - 1, jnp.full(1, tokens + 1), length)
+    return state, TokenBatch(text, length - 1, jnp.full(1, tokens + 1), length)
 
 
 @jax.jit(donate_argnames="pools")
-def read(model: Model, pools: paged.Pools, table: Int[Array, "1 table_width"], block: Block) -> Seen:
+def read(model: Model, pools: paged.Pools, table: Int[Array, "1 table_width"], block: TokenBatch) -> Seen:
     everything = paged.Reading(watched=tuple(range(model.config.num_layers)))
     pools, hidden, queries, _ = paged.extend(model, pools, table, block, everything)
     return Seen(pools, table, hidden, queries)

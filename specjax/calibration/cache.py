@@ -16,10 +16,10 @@ from specjax.calibration.refresh import find_refresh_layer
 from specjax.calibration.results import Calibration
 from specjax.calibration.timing import measure_costs
 from specjax.calibration.traces import traces
-from specjax.errors import SpecjaxError
-from specjax.hosts import first_hosts
-from specjax.state import Params
+from specjax.core.state import Params
 from specjax.text.tokenizer import Tokenizer
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.hosts import first_hosts
 from specjax_kernels.cache import Cache
 from specjax_kernels.host import cache_folder, thread_count
 
@@ -83,7 +83,7 @@ class Calibrator:
             model.dtype.name,
             model.weight_dtype.name,
             model.backend.name,
-            model.split.devices,
+            model.parallel.devices,
             device.device_kind,
             *host,
         )

@@ -3,8 +3,8 @@
 import random
 from collections.abc import Iterator
 
-from specjax.errors import SpecjaxError
 from specjax.text.tokenizer import Tokenizer
+from specjax.utils.errors import SpecjaxError
 
 PEOPLE = ("baker", "surveyor", "old pilot", "archivist", "ferry crew", "night nurse", "apprentice", "mayor")
 DEEDS = ("repaired", "painted", "searched", "measured", "sold", "argued about", "carried off", "sketched")

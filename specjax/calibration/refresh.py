@@ -8,13 +8,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.attention.queries import LayerQueries
-from specjax.attention.scores import Reach
 from specjax.attention.views import SomePages
 from specjax.calibration.answers import Seen, answers, read
+from specjax.core.state import Params
 from specjax.drafters.top_pages import TopPageDrafter, page_scores
 from specjax.kv import paged
-from specjax.models.transformer import Block, Model, unembed
-from specjax.state import Params
+from specjax.kv.scores import Reach
+from specjax.models.transformer import Model, TokenBatch, unembed
 from specjax_kernels import Pool
 
 ANSWER = 48
@@ -25,7 +25,7 @@ def find_refresh_layer(model: Model, prompts: Sequence[Sequence[int]]) -> int:
     """Each token of an answer is drafted on the pages that a layer's query before it would have chosen."""
     tokens, rates = min(ANSWER, model.config.context_length // 4), []
     for _, state, block in answers(DRAFTER, Params(model), prompts, tokens, "Finding the refresh layer"):
-        seen = read(model, state.kv, state.placement.table, block)
+        seen = read(model, state.kv, state.page_tables.table, block)
         layers = sorted(seen.queries.items())
         choices = [scores_by_token(model, seen.pools[at], seen.table, queries, block) for at, queries in layers]
         for scores in choices:
@@ -34,17 +34,17 @@ def find_refresh_layer(model: Model, prompts: Sequence[Sequence[int]]) -> int:
     return int(np.reshape(rates, (-1, model.config.num_layers)).mean(0).argmax())
 
 
-def one_row_a_token(table: Int[Array, "1 table_width"], block: Block) -> tuple[Array, Block]:
+def one_row_a_token(table: Int[Array, "1 table_width"], block: TokenBatch) -> tuple[Array, TokenBatch]:
     count = block.tokens.shape[1] - 1
     starts, ones = block.starts + 1 + jnp.arange(count), jnp.ones(count, jnp.int32)
-    return table.repeat(count, axis=0), Block(
+    return table.repeat(count, axis=0), TokenBatch(
         block.tokens[0, 1:, None], starts, ones, block.prompt_lengths.repeat(count)
     )
 
 
 @jax.jit
 def scores_by_token(
-    model: Model, pool: Pool, table: Int[Array, "1 table_width"], queries: LayerQueries, block: Block
+    model: Model, pool: Pool, table: Int[Array, "1 table_width"], queries: LayerQueries, block: TokenBatch
 ) -> Float[Array, "tokens pages"]:
     table, rows = one_row_a_token(table, block)
     before = LayerQueries(*(each[0, :-1, None] for each in queries))
@@ -53,7 +53,7 @@ def scores_by_token(
 
 @jax.jit(donate_argnames="seen")
 def acceptance(
-    model: Model, seen: Seen, block: Block, scores: Float[Array, "tokens pages"]
+    model: Model, seen: Seen, block: TokenBatch, scores: Float[Array, "tokens pages"]
 ) -> tuple[Seen, Float[Array, ""]]:
     """The mean overlap of the sparse and the dense distribution, which is a sampled draft's chance."""
     (table, rows), page_size = one_row_a_token(seen.table, block), seen.pools[0].shape[2]

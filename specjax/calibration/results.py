@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from specjax.attention.scores import HeadIds, as_head_ids, check_heads
-from specjax.costs import Costs
-from specjax.errors import SpecjaxError, quoted
-from specjax.fields import check_fields, check_keys, option
-from specjax.files import read_text, write_text
+from specjax.core.costs import Costs
+from specjax.kv.scores import HeadIds, as_head_ids, check_heads
 from specjax.models.config import ModelConfig
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.fields import check_fields, check_keys, option
+from specjax.utils.files import read_text, write_text
 
 VERSION = 1
 # How every measured calibration begins, even one that was then cut short or indented.

@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Array, Int
 from scipy.optimize import nnls
 
-from specjax.costs import Costs, Work
+from specjax.core.costs import Costs, Work
 from specjax.kv import paged
-from specjax.memory import free_bytes
-from specjax.models.transformer import Block, Model, unembed
-from specjax.progress import track
-from specjax.sampling import top_token
+from specjax.models.transformer import Model, TokenBatch, unembed
+from specjax.sampling.settings import top_token
+from specjax.utils.free_memory import free_bytes
+from specjax.utils.progress import track
 from specjax_kernels import PAGE_SIZE
 
 SHAPES = ((1, 1), (9, 3), (9, 9))  # a compiled width, and the live tokens in each row of it
@@ -26,13 +26,13 @@ ON_A_CPU, ON_AN_ACCELERATOR = (4, 2**12), (64, 2**17)
 
 class Case(NamedTuple):
     table: Int[np.ndarray, "batch table_width"]
-    block: Block
+    block: TokenBatch
     work: Work
 
 
 @jax.jit(donate_argnames="pools")
 def one_pass(
-    model: Model, pools: paged.Pools, table: Int[Array, "batch table_width"], block: Block
+    model: Model, pools: paged.Pools, table: Int[Array, "batch table_width"], block: TokenBatch
 ) -> tuple[paged.Pools, Int[Array, "batch width"]]:
     pools, hidden, *_ = paged.extend(model, pools, table, block)
     return pools, top_token(unembed(model, hidden, block.live))
@@ -47,7 +47,7 @@ def zeroed_pools(model: Model, pages: int) -> paged.Pools:
 def measure_costs(model: Model) -> Costs:
     """Sweeps go over every case in turn, so that drift in the machine touches all alike."""
     batch, keys = ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR
-    room = free_bytes(model.split.devices) // 2 // paged.bytes_per_token(model.split, model.dtype)
+    room = free_bytes(model.parallel.devices) // 2 // paged.bytes_per_token(model.parallel, model.dtype)
     pages = max(2, min(room, keys) // PAGE_SIZE)
     cases = [
         make_case(pages, rows, *shape, full)
@@ -70,7 +70,7 @@ def make_case(pages: int, rows: int, width: int, count: int, full: int) -> Case:
     table = (np.arange(rows)[:, None] * max(1, pages // rows) + np.arange(pages)[None]) % pages
     fields: Any = np.ones((rows, width), np.int32), each * start, each * count, each * (start + width)
     work = Work.of_pass(count, start + count)
-    return Case(table.astype(np.int32), Block(*fields), Work().plus(work, rows)._replace(passes=1.0))
+    return Case(table.astype(np.int32), TokenBatch(*fields), Work().plus(work, rows)._replace(passes=1.0))
 
 
 def fit_costs(works: Sequence[Work], seconds: Sequence[float]) -> Costs:

@@ -10,11 +10,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.attention.budget import SINKS
 from specjax.attention.queries import LayerQueries
-from specjax.attention.scores import Reach, each_heads_scores
 from specjax.calibration.answers import Seen, answers, read
+from specjax.core.state import Params, State
 from specjax.drafters import ModelDrafter
-from specjax.models.transformer import Block, Model
-from specjax.state import Params, State
+from specjax.kv.scores import Reach, each_heads_scores
+from specjax.models.transformer import Model, TokenBatch
 from specjax_kernels import Pool
 
 ROUNDS, DRAFTS = 4, 4  # The answer is read as so many rounds, in which every draft is accepted.
@@ -49,9 +49,9 @@ def traces(params: Params, prompts: Sequence[Sequence[int]]) -> list[Trace]:
     return [trace(params, *each) for each in answered]
 
 
-def trace(params: Params, prompt: Sequence[int], state: State, block: Block) -> Trace:
-    target = read(params.target, state.kv, state.placement.table, block)
-    draft = read(params.drafter, state.drafter.kv, state.placement.drafter_table, block)
+def trace(params: Params, prompt: Sequence[int], state: State, block: TokenBatch) -> Trace:
+    target = read(params.target, state.kv, state.page_tables.table, block)
+    draft = read(params.drafter, state.drafter.kv, state.page_tables.drafter_table, block)
     cached = len(prompt) + (DRAFTS + 1) * np.arange(ROUNDS, dtype=np.int32)
 
     def attention(model: Model, seen: Seen, offsets: range) -> np.ndarray:

@@ -14,7 +14,7 @@ from specjax.cli.evaluate import evaluate
 from specjax.cli.generate import generate
 from specjax.cli.serve import serve
 from specjax.cli.train import train
-from specjax.errors import SpecjaxError, one_line
+from specjax.utils.errors import SpecjaxError, one_line
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)

@@ -9,13 +9,13 @@ import typer
 
 from specjax.cli import options as shared
 from specjax.cli.comparison import open_dataset, open_methods, show
-from specjax.errors import SpecjaxError
+from specjax.engine.presets import PRESETS
+from specjax.engine.settings import Settings
 from specjax.evaluation.grid import Grid
 from specjax.evaluation.problems import Reader
 from specjax.evaluation.summary import summarize
-from specjax.presets import PRESETS
-from specjax.progress import counted
-from specjax.settings import Settings
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.progress import counted
 
 PROMPTS = Path(__file__).with_name("bench_prompts.jsonl")
 

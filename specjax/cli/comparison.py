@@ -10,17 +10,17 @@ from rich.table import Table
 
 from specjax.cli import options as shared
 from specjax.cli.output import write_json
+from specjax.engine.presets import PRESETS
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError, printable, quoted
 from specjax.evaluation import columns
 from specjax.evaluation.comparison import BASELINE
 from specjax.evaluation.datasets import Dataset
 from specjax.evaluation.methods import Variant
 from specjax.evaluation.problems import Reader
 from specjax.evaluation.records import Record
-from specjax.presets import PRESETS
-from specjax.progress import stderr_console
 from specjax.text.tokenizer import check_same_tokens
+from specjax.utils.errors import SpecjaxError, printable, quoted
+from specjax.utils.progress import stderr_console
 
 VARIANT_KEYS = {"draft_model": str, "drafter": str} | {
     key: kind for key, kind in shared.SETTING_KEYS.items() if key not in ("method", "batch_size")

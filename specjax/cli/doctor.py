@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from specjax.cli.output import write_json
-from specjax.evaluation.diagnosis import Diagnosis, diagnose
-from specjax.progress import stderr_console
+from specjax.diagnostics.devices import Diagnosis, diagnose
+from specjax.utils.progress import stderr_console
 
 RESULT_VERSION = 1
 

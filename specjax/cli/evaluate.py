@@ -11,7 +11,6 @@ import typer
 
 from specjax.cli import options as shared
 from specjax.cli.comparison import open_dataset, open_methods, show
-from specjax.errors import SpecjaxError, quoted, require_extra
 from specjax.evaluation import migration
 from specjax.evaluation.grid import Grid
 from specjax.evaluation.identity import digests
@@ -19,9 +18,10 @@ from specjax.evaluation.journal import REPORT, SUMMARY, Journal
 from specjax.evaluation.problems import Reader
 from specjax.evaluation.records import VERSION, Key, Record
 from specjax.evaluation.summary import summarize
-from specjax.fields import check_fields, option, scalar_types
 from specjax.models.json_files import Json, read_json
-from specjax.progress import counted, stderr_console
+from specjax.utils.errors import SpecjaxError, quoted, require_extra
+from specjax.utils.fields import check_fields, option, scalar_types
+from specjax.utils.progress import counted, stderr_console
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

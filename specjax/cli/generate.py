@@ -17,9 +17,9 @@ from specjax.cli.rows import Row, context_for, read_requests, tokenized
 from specjax.engine import Engine, Request
 from specjax.engine.engine import streams_history
 from specjax.engine.source import Source
-from specjax.errors import NonFiniteLogits, SpecjaxError
-from specjax.files import read_text
-from specjax.progress import stderr_console
+from specjax.utils.errors import NonFiniteLogits, SpecjaxError
+from specjax.utils.files import read_text
+from specjax.utils.progress import stderr_console
 
 
 def generate(

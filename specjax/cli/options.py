@@ -14,14 +14,14 @@ import jax
 import typer
 import yaml
 
+from specjax.engine.presets import PRESETS, choose_preset
 from specjax.engine.request import PROMPT_FIELDS, Request
-from specjax.errors import SpecjaxError, quoted
-from specjax.fields import check_keys, scalar_types
-from specjax.files import parse, read_text
-from specjax.hosts import join_hosts
+from specjax.engine.settings import Settings
 from specjax.networks.folder import open_drafter
-from specjax.presets import PRESETS, choose_preset
-from specjax.settings import Settings
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.fields import check_keys, scalar_types
+from specjax.utils.files import parse, read_text
+from specjax.utils.hosts import join_hosts
 
 CONFIG_VERSION = 1
 LONGEST_CONFIG = 1 << 21  # characters

@@ -12,7 +12,7 @@ from typing import Any
 from specjax.cli.rows import Row
 from specjax.engine import Completion
 from specjax.engine.results import accepted_length
-from specjax.errors import SpecjaxError, one_line, printable
+from specjax.utils.errors import SpecjaxError, one_line, printable
 
 # Legal in JSON, but a terminal obeys the first of them, and many readers end a line at others.
 UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")

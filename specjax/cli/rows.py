@@ -13,8 +13,8 @@ from specjax.engine import Engine, Request
 from specjax.engine.request import encode, with_ids
 from specjax.engine.sizing import rounded_context
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError
-from specjax.progress import stderr_console
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.progress import stderr_console
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from specjax.cli import options as shared
-from specjax.errors import SpecjaxError, require_extra
-from specjax.fields import scalar_types
 from specjax.serving.endpoint import Endpoint
+from specjax.utils.errors import SpecjaxError, require_extra
+from specjax.utils.fields import scalar_types
 
 KEY_VARIABLE = "SPECJAX_API_KEY"
 KEYS = {**shared.KEYS, **scalar_types(Endpoint)}

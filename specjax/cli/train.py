@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from specjax.cli import options as shared
-from specjax.errors import require_extra
-from specjax.fields import check_keys, scalar_types
+from specjax.utils.errors import require_extra
+from specjax.utils.fields import check_keys, scalar_types
 
 
 def train(

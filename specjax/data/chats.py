@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specjax.data.rows import RowError
-from specjax.errors import SpecjaxError
 from specjax.text.chat import Messages, clean_message
+from specjax.utils.errors import SpecjaxError
 
 SHAREGPT_ROLES = {"human": "user", "observation": "tool"}
 SHAREGPT_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "function_call"), "assistant")

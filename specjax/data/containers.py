@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from specjax.data.csv_rows import csv_rows
 from specjax.data.json_values import MAX_ROW, json_values
-from specjax.errors import SpecjaxError
-from specjax.files import MAX_BYTES, PIECE, Readable, open_bytes, read_pieces, too_large
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import MAX_BYTES, PIECE, Readable, open_bytes, read_pieces, too_large
 
 Records: TypeAlias = Iterator[tuple[str, Any]]  # Each has its place. One that cannot be read is a `RowError`.
 

@@ -11,9 +11,9 @@ from specjax.data.answers import answers_of
 from specjax.data.json_values import MAX_ROW
 from specjax.data.rows import OPTIONS, SYNONYMS, RowError
 from specjax.engine.request import Request
-from specjax.errors import SpecjaxError, quoted
-from specjax.fields import scalar_types
-from specjax.files import parse
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.fields import scalar_types
+from specjax.utils.files import parse
 
 # These columns hold JSON. Every other cell is text, even if it reads as a number.
 LISTS = ("messages", "conversations", "turns", "history", "prompt_token_ids", "answers", "all_classes", "stop")

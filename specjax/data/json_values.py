@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from specjax.data.rows import RowError
-from specjax.errors import SpecjaxError
-from specjax.files import PIECE, missing_number
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import PIECE, missing_number
 
 MAX_ROW = 1 << 28  # characters
 

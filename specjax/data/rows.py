@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from specjax.engine.request import PROMPT_FIELDS, Request, request_from
-from specjax.errors import SpecjaxError
-from specjax.fields import check_keys, scalar_types
 from specjax.text.chat import Messages
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_keys, scalar_types
 
 Shape: TypeAlias = Literal["prompt", "chat", "turns", "alpaca", "question", "longbench", "longbench_v2", "text"]
 

@@ -9,8 +9,8 @@ from specjax.data.answers import answers_of
 from specjax.data.chats import message, messages_of, split_reply, text_of
 from specjax.data.passages import is_copy, passages_of
 from specjax.data.rows import OPTIONS, SYNONYMS, BadRow, Row, RowError
-from specjax.errors import SpecjaxError, quoted
-from specjax.fields import check_keys
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.fields import check_keys
 
 IDS = ("id", "_id", "question_id", "task_id", "prompt_id")
 PROMPTS = (

@@ -15,9 +15,9 @@ from specjax.data.containers import KINDS, File, Records, kind_of
 from specjax.data.rows import BadRow, Row
 from specjax.data.shapes import rows_of
 from specjax.data.tally import Tally
-from specjax.errors import SpecjaxError
-from specjax.files import MAX_BYTES, PIECE, Readable, too_large
 from specjax.models import hub
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import MAX_BYTES, PIECE, Readable, too_large
 
 HUB = "hf://datasets/"
 ZIP = re.compile(r"(.*?\.zip)(?:/(.*))?", re.IGNORECASE)

@@ -5,8 +5,7 @@ from specjax.drafters.block import BlockDrafter, HybridDrafter
 from specjax.drafters.memory import MemoryDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.ngram import NgramDrafter
-from specjax.drafters.one_of import OneOf
-from specjax.drafters.own import WindowDrafter
+from specjax.drafters.self_drafting import WindowDrafter
 from specjax.drafters.top_pages import TopPageDrafter
 from specjax.drafters.top_tokens import TopTokenDrafter
 
@@ -16,7 +15,6 @@ __all__ = [
     "MemoryDrafter",
     "ModelDrafter",
     "NgramDrafter",
-    "OneOf",
     "RunAhead",
     "TopPageDrafter",
     "TopTokenDrafter",

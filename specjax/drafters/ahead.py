@@ -6,16 +6,16 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Key
 
-from specjax.costs import Work
-from specjax.decoder import Drafter
+from specjax.core.costs import Work
+from specjax.core.decoder import Drafter
+from specjax.core.schedule import MAX_DRAFTS
+from specjax.core.state import Params, Proposal, Span, State, read_tokens, write_tokens
 from specjax.drafters.drafts import Drafts, draft_keys
 from specjax.drafters.model import DraftCache, Drafting, ModelDrafter
-from specjax.fields import check_fields, option
-from specjax.kv.placement import Capacity
-from specjax.sampling import Use, round_keys
-from specjax.schedules.base import MAX_DRAFTS
-from specjax.state import Params, Proposal, Span, State, read_tokens, write_tokens
-from specjax.structs import part, pytree
+from specjax.kv.tables import Capacity
+from specjax.sampling.settings import Use, round_keys
+from specjax.utils.fields import check_fields, option
+from specjax.utils.structs import part, pytree
 
 SERIAL = ModelDrafter()
 
@@ -77,7 +77,7 @@ class RunAhead(Drafter):
 
         # Written to a copy of the tokens, which the verifier never sees.
         imagined = replace(now.state, lengths=hoped - 1)
-        more = jnp.minimum(jnp.minimum(wanted, state.allowance.ahead), state.limits - hoped - 1)
+        more = jnp.minimum(jnp.minimum(wanted, state.draft_limits.ahead), state.limits - hoped - 1)
         start = Drafting.after(imagined, Drafts.of(jnp.zeros_like(wanted), state.drafter.probs))
         later = SERIAL.draft_until(
             params, start, jnp.where(more > 0, more.clip(max=self.max_drafts) + 1, 0), keys

@@ -8,17 +8,17 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.attention.window import attend_before
-from specjax.costs import Work
-from specjax.decoder import Drafter
+from specjax.core.costs import Work
+from specjax.core.decoder import Drafter
+from specjax.core.state import Params, Proposal, Span, State, read_tokens
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
-from specjax.errors import SpecjaxError
 from specjax.kv import paged
-from specjax.kv.placement import Capacity
-from specjax.models.split import OWN, SHARED, Split
-from specjax.models.transformer import Block, Heads, Model, Pass, embed
+from specjax.kv.tables import Capacity
+from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
+from specjax.models.transformer import Heads, Model, Pass, TokenBatch, embed
 from specjax.networks.configs import BlockConfig
-from specjax.state import Params, Proposal, Span, State, read_tokens
-from specjax.structs import part
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.structs import part
 from specjax_kernels import Partial, Rows, write
 
 if TYPE_CHECKING:
@@ -57,21 +57,21 @@ class OnePassDrafter(Drafter):
         config = self.network(params).config
         # Where no row sees a later one, the rest of the block need not run.
         width = drafts + 1 if all(sight.is_causal for sight in config.sights) else config.block_size
-        anchors = Block(
+        anchors = TokenBatch(
             read_tokens(state.tokens, state.cached, 1), state.cached, live * width, state.prompt_lengths
         )
 
         def on_device(
-            target: Model, network: "BlockNetwork", anchors: Block, pools: Any, *context: Any
+            target: Model, network: "BlockNetwork", anchors: TokenBatch, pools: Any, *context: Any
         ) -> Array:
-            (table, seeds), split = context, own_split(target, config)
+            (table, seeds), parallel = context, own_parallel(target, config)
 
             def attend(index: int, q: Heads) -> Partial:
                 rows = Rows(table, anchors.starts, anchors.starts, anchors.counts)
                 own = attend_before(
-                    target.backend, split.own_heads(q), pools[index], rows, config.sights[index].window
+                    target.backend, parallel.own_heads(q), pools[index], rows, config.sights[index].window
                 )
-                return Partial(*map(split.all_heads, own))
+                return Partial(*map(parallel.all_heads, own))
 
             angles, on = (
                 network.angles(anchors.starts, width, anchors.prompt_lengths),
@@ -79,7 +79,9 @@ class OnePassDrafter(Drafter):
             )
             return network(on, embed(target, anchors.tokens)[:, 0], seeds, angles, attend)[:, :drafts]
 
-        run = params.target.split.per_device(on_device, (OWN, SHARED, SHARED, OWN, SHARED, SHARED), SHARED)
+        run = params.target.parallel.per_device(
+            on_device, (SHARDED, REPLICATED, REPLICATED, SHARDED, REPLICATED, REPLICATED), REPLICATED
+        )
         return run(params.target, params.drafter, anchors, *self.context(params, state))
 
     def propose(
@@ -91,8 +93,10 @@ class OnePassDrafter(Drafter):
         logits = self.logits(params, state, (wanted > 0).astype(jnp.int32), most)
         own_ids = jnp.full(target.config.vocab_size, own, jnp.int32)
         own_ids = own_ids.at[network.target_ids].set(jnp.arange(own, dtype=jnp.int32))
-        biased = target.split.per_device(
-            lambda network, live, *rows: network.biased(Pass(target.backend, live), *rows), SHARED, SHARED
+        biased = target.parallel.per_device(
+            lambda network, live, *rows: network.biased(Pass(target.backend, live), *rows),
+            REPLICATED,
+            REPLICATED,
         )
 
         def draw(index: Int[Array, ""], carry: tuple[State, Drafts]) -> tuple[State, Drafts]:
@@ -111,8 +115,8 @@ class OnePassDrafter(Drafter):
     def bytes_read(self, params: Params, lengths: Int[Array, " batch"]) -> Float[Array, " batch"]:
         config, target = params.drafter.config, params.target
         tokens = jnp.stack([lengths.clip(max=sight.window) for sight in config.sights]).astype(jnp.float32)
-        split = own_split(target, config)
-        return tokens.mean(0) * (paged.bytes_per_token(split, target.dtype) * split.devices)
+        parallel = own_parallel(target, config)
+        return tokens.mean(0) * (paged.bytes_per_token(parallel, target.dtype) * parallel.devices)
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         config, target = params.drafter.config, params.target
@@ -121,9 +125,9 @@ class OnePassDrafter(Drafter):
         return Work(), Work(weights, weights * config.block_size, keys, keys * config.block_size)
 
 
-def own_split(target: Model, config: BlockConfig) -> Split:
+def own_parallel(target: Model, config: BlockConfig) -> TensorParallel:
     """Every device runs the whole network, but holds and reads only its share of the KV."""
-    return Split(config.layers, target.split.mesh)
+    return TensorParallel(config.layers, target.parallel.mesh)
 
 
 @part
@@ -138,8 +142,10 @@ class HybridDrafter(OnePassDrafter):
 
     def observe(self, params: Params, state: State, span: Span) -> State:
         target, kept = params.target, span.counts > 0
-        fuse = target.split.per_device(
-            lambda network, live, features: network.fuse(Pass(target.backend, live), features), SHARED, SHARED
+        fuse = target.parallel.per_device(
+            lambda network, live, features: network.fuse(Pass(target.backend, live), features),
+            REPLICATED,
+            REPLICATED,
         )
         assert span.features is not None
         fused = fuse(params.drafter, kept, span.features[jnp.arange(len(kept)), (span.counts - 1).clip(0)])
@@ -148,7 +154,7 @@ class HybridDrafter(OnePassDrafter):
 
     def context(self, params: Params, state: State) -> Context:
         pools = tuple(state.kv[layer] for layer in params.drafter.config.kv_layers)
-        return pools, state.placement.table, state.drafter
+        return pools, state.page_tables.table, state.drafter
 
 
 @part
@@ -159,13 +165,15 @@ class BlockDrafter(OnePassDrafter):
     catches_up: ClassVar[bool] = False
 
     def init(self, params: Params, capacity: Capacity) -> paged.Pools:
-        like = replace(params.target, split=own_split(params.target, self.network(params).config))
+        like = replace(params.target, parallel=own_parallel(params.target, self.network(params).config))
         return paged.allocate(like, capacity.drafter_pages, capacity.page_size)
 
     def observe(self, params: Params, state: State, span: Span) -> State:
-        backend, split = params.target.backend, own_split(params.target, params.drafter.config)
+        backend, parallel = params.target.backend, own_parallel(params.target, params.drafter.config)
 
-        def on_device(network: "BlockNetwork", pools: Any, table: Array, kept: Block, features: Array) -> Any:
+        def on_device(
+            network: "BlockNetwork", pools: Any, table: Array, kept: TokenBatch, features: Array
+        ) -> Any:
             on, rows = (
                 Pass(backend, kept.live),
                 Rows(table, kept.starts + kept.counts, kept.starts, kept.counts),
@@ -173,14 +181,14 @@ class BlockDrafter(OnePassDrafter):
             angles = network.angles(kept.starts, kept.tokens.shape[1], kept.prompt_lengths)
             layers = zip(pools, network.context(on, network.fuse(on, features), angles), strict=True)
             return tuple(
-                write(pool, split.own_kv_heads(k), split.own_kv_heads(v), rows) for pool, (k, v) in layers
+                write(pool, parallel.own_kv_heads(k), parallel.own_kv_heads(v), rows) for pool, (k, v) in layers
             )
 
-        kept = Block(span.tokens, span.starts, span.counts, state.prompt_lengths[span.rows])
-        run = split.per_device(on_device, (SHARED, OWN, SHARED, SHARED, SHARED), OWN)
+        kept = TokenBatch(span.tokens, span.starts, span.counts, state.prompt_lengths[span.rows])
+        run = parallel.per_device(on_device, (REPLICATED, SHARDED, REPLICATED, REPLICATED, REPLICATED), SHARDED)
         assert span.features is not None
-        table = state.placement.drafter_table[span.rows]
+        table = state.page_tables.drafter_table[span.rows]
         return replace(state, drafter=run(params.drafter, state.drafter, table, kept, span.features))
 
     def context(self, params: Params, state: State) -> Context:
-        return state.drafter, state.placement.drafter_table, None
+        return state.drafter, state.page_tables.drafter_table, None

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from specjax.penalties import penalize
-from specjax.sampling import Use, round_keys, sample
-from specjax.state import Params, Proposal, State, read_tokens, write_tokens
+from specjax.core.state import Params, Proposal, State, read_tokens, write_tokens
+from specjax.sampling.penalties import penalize
+from specjax.sampling.settings import Use, round_keys, sample
 
 
 class Drafts(NamedTuple):

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from specjax.attention.queries import Queries
+from specjax.core.state import Params, State
 from specjax.drafters.model import ModelDrafter
-from specjax.errors import SpecjaxError
 from specjax.kv import paged
-from specjax.kv.placement import Capacity, Compression
-from specjax.models.split import OWN, SHARED
-from specjax.models.transformer import Block, Heads, Hidden, Model
+from specjax.kv.tables import Capacity, Compression
+from specjax.models.parallel import REPLICATED, SHARDED
+from specjax.models.transformer import Heads, Hidden, Model, TokenBatch
 from specjax.networks.configs import MemoryConfig
 from specjax.networks.places import Places, visible
-from specjax.state import Params, State
-from specjax.structs import part
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.structs import part
 from specjax_kernels import Pool, Rows, attend_block, from_stored, merge, write
 
 
@@ -64,14 +64,14 @@ class MemoryDrafter(ModelDrafter):
         params: Params,
         state: State,
         rows: Int[Array, " rows"],
-        block: Block,
+        block: TokenBatch,
         watched: tuple[int, ...] = (),
     ) -> tuple[Any, Hidden, Queries]:
-        run = self.model(params).split.per_device(
-            remember, (OWN, SHARED, OWN, SHARED, SHARED, SHARED), (OWN, SHARED)
+        run = self.model(params).parallel.per_device(
+            remember, (SHARDED, REPLICATED, SHARDED, REPLICATED, REPLICATED, REPLICATED), (SHARDED, REPLICATED)
         )
         model, adaptor = params.drafter
-        return *run(model, adaptor, state.drafter.kv, state.placement.drafter_table[rows], rows, block), {}
+        return *run(model, adaptor, state.drafter.kv, state.page_tables.drafter_table[rows], rows, block), {}
 
 
 def remember(
@@ -80,7 +80,7 @@ def remember(
     memories: tuple[Memory, ...],
     table: Int[Array, "rows table_width"],
     rows: Int[Array, " rows"],
-    block: Block,
+    block: TokenBatch,
 ) -> tuple[tuple[Memory, ...], Hidden]:
     """Runs a block with its slots. The kernels read the pages; the ring and the block need a mask."""
     config, width, ring = adaptor.config, block.tokens.shape[1], memories[0].rings.shape[2]
@@ -117,7 +117,7 @@ def remember(
 
 
 def write_ring(
-    rings: Pool, rows: Int[Array, " rows"], k: Heads, v: Float[Array, "rows width heads dim"], block: Block
+    rings: Pool, rows: Int[Array, " rows"], k: Heads, v: Float[Array, "rows width heads dim"], block: TokenBatch
 ) -> Pool:
     """A ring is one page, which a row's table repeats. Of a block that would lap it, only the end is kept."""
     ring, width = rings.shape[2], k.shape[1]

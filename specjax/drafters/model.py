@@ -10,18 +10,18 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from specjax.attention.queries import Queries, no_queries, save
-from specjax.attention.scores import HeadIds, Reach, as_head_ids, check_heads, head_scores, layers_of
-from specjax.costs import Work
-from specjax.decoder import Drafter
+from specjax.auto.roofline import pair_operations
+from specjax.core.costs import Work
+from specjax.core.decoder import Drafter
+from specjax.core.state import Params, Proposal, Span, State, read_tokens
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
-from specjax.errors import SpecjaxError, quoted
 from specjax.kv import paged
-from specjax.kv.placement import Capacity
+from specjax.kv.scores import HeadIds, Reach, as_head_ids, check_heads, head_scores, layers_of
+from specjax.kv.tables import Capacity
 from specjax.models.load import weight_bytes
-from specjax.models.transformer import Block, Hidden, Model, unembed
-from specjax.prices import pair_operations
-from specjax.state import Params, Proposal, Span, State, read_tokens
-from specjax.structs import part, pytree
+from specjax.models.transformer import Hidden, Model, TokenBatch, unembed
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.structs import part, pytree
 
 # After a fully accepted round the model has seen neither its last draft nor the target's token.
 PASS_WIDTH = 2
@@ -101,10 +101,10 @@ class ModelDrafter(Drafter):
         params: Params,
         state: State,
         rows: Int[Array, " rows"],
-        block: Block,
+        block: TokenBatch,
         watched: tuple[int, ...] = (),
     ) -> tuple[Any, Hidden, Queries]:
-        table, reading = state.placement.drafter_table[rows], paged.Reading(watched=watched)
+        table, reading = state.page_tables.drafter_table[rows], paged.Reading(watched=watched)
         return paged.extend(params.drafter, state.drafter.kv, table, block, reading)[:3]
 
     def tokens_read(self, params: Params, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
@@ -112,7 +112,7 @@ class ModelDrafter(Drafter):
 
     def init(self, params: Params, capacity: Capacity) -> DraftCache:
         model = self.model(params)
-        if model.split.mesh != params.target.split.mesh:
+        if model.parallel.mesh != params.target.parallel.mesh:
             raise SpecjaxError("load the draft model with the target's tensor_parallel")
         check_heads(self.heads, model.config)
         return DraftCache(self.allocate(params, capacity), jnp.zeros(capacity.batch, jnp.int32))
@@ -121,7 +121,7 @@ class ModelDrafter(Drafter):
         cached, rows = state.drafter.cached, span.rows
         if self.lazy:  # Many rounds may pass before it drafts again, so it forgets rejected drafts now.
             kept = jnp.minimum(cached[rows], span.starts + span.counts)
-            valid = state.placement.drafter_reused[rows] if span.is_prompt else kept
+            valid = state.page_tables.drafter_reused[rows] if span.is_prompt else kept
             return replace(state, drafter=DraftCache(state.drafter.kv, cached.at[rows].set(valid)))
         if not span.is_prompt:  # The model ran the accepted drafts as it made them.
             return state
@@ -129,7 +129,7 @@ class ModelDrafter(Drafter):
             state.prompt_lengths[rows] < self.model(params).config.context_length, span.counts, 0
         )
         kv, _, _ = self.extend(
-            params, state, rows, Block(span.tokens, span.starts, counts, state.prompt_lengths[rows])
+            params, state, rows, TokenBatch(span.tokens, span.starts, counts, state.prompt_lengths[rows])
         )
         return replace(state, drafter=DraftCache(kv, cached.at[rows].set(span.starts + span.counts)))
 
@@ -148,7 +148,7 @@ class ModelDrafter(Drafter):
         done = self.draft_until(params, start, wanted, lambda index: draft_keys(state, state.lengths, index))
         proposal = done.proposal()
         if self.heads:
-            reach = Reach(state.placement.drafter_table, state.cached, proposal.counts)
+            reach = Reach(state.page_tables.drafter_table, state.cached, proposal.counts)
             importance, read = head_scores(model, done.state.drafter.kv, done.queries, reach, self.heads)
             proposal = replace(proposal, importance=importance, kv_bytes_read=proposal.kv_bytes_read + read)
         return done.state, proposal
@@ -173,7 +173,7 @@ class ModelDrafter(Drafter):
             passes, state = carry
             row, cached = behind(state).argmax()[None], state.drafter.cached
             starts, counts = cached[row], (state.cached - cached)[row].clip(max=width)
-            block = Block(
+            block = TokenBatch(
                 read_tokens(state.tokens[row], starts, width), starts, counts, state.prompt_lengths[row]
             )
             kv, _, _ = self.extend(params, state, row, block)
@@ -187,12 +187,13 @@ class ModelDrafter(Drafter):
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         small, target = self.model(params), params.target
         weights, keys = (
-            weight_bytes(small.split, jnp.int8) / weight_bytes(target.split, jnp.int8),
-            paged.bytes_per_token(small.split, small.dtype) / paged.bytes_per_token(target.split, target.dtype),
+            weight_bytes(small.parallel, jnp.int8) / weight_bytes(target.parallel, jnp.int8),
+            paged.bytes_per_token(small.parallel, small.dtype)
+            / paged.bytes_per_token(target.parallel, target.dtype),
         )
         read = self.tokens_read(params, lengths).astype(jnp.float32)
         narrower = small.weight_dtype.itemsize / target.weight_dtype.itemsize
-        pairs = pair_operations(small.split) / pair_operations(target.split)
+        pairs = pair_operations(small.parallel) / pair_operations(target.parallel)
         return Work(weights * narrower, weights, keys * read, pairs * read), Work()
 
     def catching_up_work(self, params: Params, backlog: Float[Array, " batch"]) -> Work:
@@ -221,7 +222,7 @@ class ModelDrafter(Drafter):
             state, drafts, saved = so_far
             cache, ends = state.drafter, state.lengths + drafts.counts
             counts = jnp.where(unfinished(so_far), (ends - cache.cached).clip(max=width), 0)
-            unseen = Block(
+            unseen = TokenBatch(
                 read_tokens(state.tokens, cache.cached, width), cache.cached, counts, state.prompt_lengths
             )
             kv, hidden, queries = self.extend(params, state, rows, unseen, tuple(saved))

@@ -5,11 +5,11 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.decoder import Drafter
-from specjax.errors import SpecjaxError
-from specjax.fields import check_fields
-from specjax.state import Params, Proposal, State, read_tokens
-from specjax.structs import part
+from specjax.core.decoder import Drafter
+from specjax.core.state import Params, Proposal, State, read_tokens
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_fields
+from specjax.utils.structs import part
 
 MAX_MATCH = 32
 

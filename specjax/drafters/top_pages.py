@@ -11,19 +11,19 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.attention.budget import LEAST_TOKENS, best_positions
 from specjax.attention.queries import Queries, no_queries, save
-from specjax.attention.scores import Reach, layer_scores
 from specjax.attention.views import SomePages
-from specjax.costs import Work
+from specjax.core.costs import Work
+from specjax.core.state import Mix, Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
-from specjax.drafters.own import SelfDrafter, draft_once
-from specjax.errors import SpecjaxError
-from specjax.fields import option
+from specjax.drafters.self_drafting import SelfDrafter, draft_once
 from specjax.kv import paged
-from specjax.kv.placement import Capacity
+from specjax.kv.scores import Reach, layer_scores
+from specjax.kv.tables import Capacity
 from specjax.models.config import ModelConfig
 from specjax.models.transformer import Model
-from specjax.state import Mix, Params, Proposal, Span, State
-from specjax.structs import part
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import option
+from specjax.utils.structs import part
 from specjax_kernels import Backend
 
 RECENT = 128  # tokens
@@ -178,7 +178,7 @@ class TopPageDrafter(SelfDrafter):
         progress, drafts = state.drafter, state.drafter.drafts
         unscored, scores = jnp.where(drafting[:, None], progress.unscored, 0), jnp.zeros_like(progress.scores)
         for slot, seen in enumerate(unscored.T):
-            reach = Reach(state.placement.table, seen, (needed & (seen > 0)).astype(jnp.int32))
+            reach = Reach(state.page_tables.table, seen, (needed & (seen > 0)).astype(jnp.int32))
             queries = jax.tree.map(lambda each, slot=slot: each[:, slot, None], progress.queries)
             more, bytes_read = page_scores(params.target, state.kv, queries, reach)
             scores, drafts = scores + more, drafts.charged(bytes_read)

@@ -8,15 +8,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.attention.budget import always_read
 from specjax.attention.queries import Queries, no_queries, save
-from specjax.attention.scores import Reach, layer_scores
 from specjax.attention.views import TokensByHead, View
-from specjax.costs import Work
-from specjax.drafters.own import SelfDrafter
-from specjax.kv.placement import Capacity
+from specjax.core.costs import Work
+from specjax.core.state import Params, Span, State
+from specjax.drafters.self_drafting import SelfDrafter
+from specjax.kv.scores import Reach, layer_scores
+from specjax.kv.tables import Capacity
 from specjax.models.config import ModelConfig
-from specjax.models.split import BY_HEAD, SHARED
-from specjax.state import Params, Span, State
-from specjax.structs import part
+from specjax.models.parallel import BY_HEAD, REPLICATED
+from specjax.utils.structs import part
 
 QUERIES = 16
 RECENT = 64
@@ -46,7 +46,7 @@ class TopTokenDrafter(SelfDrafter):
         target, cached, budget = params.target, state.cached, self.budget(state.cached)
         scored = (wanted > 0) & (budget < cached) & (cached >= QUERIES)
         # Only as far as the oldest query saw, so that their order does not matter. The rest are recent.
-        reach = Reach(state.placement.table, cached - QUERIES + 1, jnp.where(scored, QUERIES, 0))
+        reach = Reach(state.page_tables.table, cached - QUERIES + 1, jnp.where(scored, QUERIES, 0))
         scores, bytes_read = layer_scores(target, state.kv, state.drafter, reach, jnp.sum)
         size = self.largest_budget(scores.shape[-1]) + width
 
@@ -55,7 +55,7 @@ class TopTokenDrafter(SelfDrafter):
             return target.backend.top_positions(scores, ends[None, :, None], counts[None, :, None], size)
 
         pinned = always_read(budget, cached, RECENT, scores.shape[-1])
-        on_devices = target.split.per_device(choose, (BY_HEAD, SHARED, SHARED, SHARED), BY_HEAD)
+        on_devices = target.parallel.per_device(choose, (BY_HEAD, REPLICATED, REPLICATED, REPLICATED), BY_HEAD)
         return TokensByHead(on_devices(scores, pinned, cached + wanted, budget + wanted)), bytes_read
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:

@@ -1,6 +1,6 @@
 """Decides from measured times how much to draft, after SpecStream (arXiv:2609.33184).
 
-Clocks stay on the host: what reaches the compiled step is an `Allowance`.
+Clocks stay on the host: what reaches the compiled step is an `DraftLimits`.
 """
 
 import math
@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specjax.engine.job import Job
-from specjax.engine.price_filter import PriceFilter
-from specjax.schedules.base import MAX_DRAFTS, WIDTHS
-from specjax.state import Allowance, Info
+from specjax.auto.tuner import PriceFilter
+from specjax.core.schedule import MAX_DRAFTS, WIDTHS
+from specjax.core.state import DraftLimits, Info
+from specjax.engine.request_state import RequestState
 
 STEADY_WIDTH = 3  # where clocks may not decide
 SAMPLES = 3  # before a time is trusted
@@ -109,7 +109,7 @@ class OverlapGate:
             self._wait, self._penalty = self._penalty + 1, min(4 * self._penalty, 4096)
 
 
-class Controller:
+class Tuner:
     """Plans each burst of rounds, and learns from it.
 
     Args:
@@ -126,7 +126,7 @@ class Controller:
         self._host_bytes = 0.0  # in the last round
         self._planned = Workload(0, 0, 0), 0, 0
 
-    def plan(self, jobs: Mapping[int, Job]) -> Allowance:
+    def plan(self, jobs: Mapping[int, RequestState]) -> DraftLimits:
         tokens = sum(len(job.prompt) + len(job.output) for job in jobs.values())
         workload = Workload.of(len(jobs), tokens, self._host_bytes)
         width = self._chooser.choose(workload) if self._fixed_width is None else self._fixed_width
@@ -134,7 +134,7 @@ class Controller:
         self._planned = workload, width, ahead
         caps: Any = [np.full(self._batch, each, np.int32) for each in (width, ahead)]
         caps[0][[row for row, job in jobs.items() if not job.request.speculation]] = 0
-        return Allowance(caps[0], caps[1], self._prices.corrections())
+        return DraftLimits(caps[0], caps[1], self._prices.corrections())
 
     def record(self, rounds: Sequence[Info], seconds: float) -> None:
         if not rounds:

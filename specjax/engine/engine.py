@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, overload
 
 from specjax.calibration.results import Calibration, read_calibration
-from specjax.engine.job import Deliver, Job
+from specjax.core.state import Params
 from specjax.engine.plan import Plan, plan_here, too_long
+from specjax.engine.presets import UNMEASURED, choose_preset
 from specjax.engine.prompts import (
     Prompt,
     as_request,
@@ -20,19 +21,18 @@ from specjax.engine.prompts import (
     naming_prompt,
 )
 from specjax.engine.request import Request, encode
+from specjax.engine.request_state import Deliver, RequestState
 from specjax.engine.results import Completion, Stats, Update
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
+from specjax.engine.settings import Settings
 from specjax.engine.source import Source, as_source, load_sources, make_calibrator
-from specjax.errors import SpecjaxError
-from specjax.fields import check_keys, scalar_types
 from specjax.networks.folder import open_drafter
-from specjax.presets import UNMEASURED, choose_preset
-from specjax.progress import stderr_console
-from specjax.settings import Settings
-from specjax.state import Params
 from specjax.text.stream import TextStream
 from specjax.text.tokenizer import check_same_tokens
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_keys, scalar_types
+from specjax.utils.progress import stderr_console
 
 
 class Engine:
@@ -179,7 +179,7 @@ class Engine:
                 )
         return calibrator.complete(self._given, parts)
 
-    def _job(self, index: int, request: Request, prompt: list[int], deliver: Deliver) -> Job:
+    def _job(self, index: int, request: Request, prompt: list[int], deliver: Deliver) -> RequestState:
         limit = min(len(prompt) + request.max_tokens, self._plan.capacity.context)
         shortest = min(source.config.context_length for source in self._sources)
         past_drafter = f"no drafts past the draft model's context of {shortest}" if limit > shortest else None
@@ -193,7 +193,7 @@ class Engine:
         )
         text = TextStream(self._target.tokenizer, request.stop, prompt)
         eos_ids, account = self._target.config.eos_ids, self._plan.account()
-        return Job(index, request, prompt, limit, eos_ids, text, stats, deliver, account)
+        return RequestState(index, request, prompt, limit, eos_ids, text, stats, deliver, account)
 
     def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
         scheduler, outbox = self._start(), queue.SimpleQueue[Update | None]()

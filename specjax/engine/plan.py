@@ -7,21 +7,21 @@ from dataclasses import replace
 
 import jax
 
+from specjax.auto.explanation import Account
 from specjax.calibration.results import Calibration
-from specjax.decoder import Decoder
-from specjax.engine.account import Account
-from specjax.engine.control import STEADY_WIDTH, Controller
+from specjax.core.decoder import Decoder
+from specjax.engine.control import STEADY_WIDTH, Tuner
 from specjax.engine.prefixes import Prefixes
-from specjax.engine.sizing import Budget, measure_budget, plan_memory
+from specjax.engine.presets import UNMEASURED, Preset
+from specjax.engine.settings import Settings
+from specjax.engine.sizing import MemoryBudget, measure_budget, plan_memory
 from specjax.engine.source import Source, common_backend, with_dtype
-from specjax.errors import SpecjaxError, TooLong
 from specjax.kv.allocator import Allocator
-from specjax.kv.placement import Capacity, Claim
-from specjax.memory import link_speed
+from specjax.kv.tables import Capacity, Reservation
 from specjax.models.config import ModelConfig
 from specjax.networks.folder import DrafterFolder
-from specjax.presets import UNMEASURED, Preset
-from specjax.settings import Settings
+from specjax.utils.errors import SpecjaxError, TooLong
+from specjax.utils.free_memory import link_speed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Plan:
 
     preset: Preset
     settings: Settings
-    budget: Budget
+    budget: MemoryBudget
     decoder: Decoder
     capacity: Capacity
 
@@ -41,13 +41,13 @@ class Plan:
     def allocator(self) -> Allocator:
         return Allocator(self.decoder.store, self.capacity, prefer_resident=self.settings.offload != "always")
 
-    def controller(self) -> Controller:
+    def controller(self) -> Tuner:
         width: int | None = self.decoder.max_drafts
         if self.preset.measures_width and self.settings.draft_length is None:
             width = None if jax.process_count() == 1 else STEADY_WIDTH  # Hosts' clocks would disagree.
         gated = self.settings.overlap == "auto" and self.preset.measures_width
         # The devices share out each transfer, and each has a link of its own.
-        return Controller(
+        return Tuner(
             self.capacity.batch, width, link_speed() * self.settings.tensor_parallel if gated else None
         )
 
@@ -70,8 +70,8 @@ class Plan:
         return Account([each.description for each in sources]) if sources else None
 
     @functools.cached_property
-    def _claims(self) -> Callable[[int], list[Claim]]:
-        return self.allocator().claims
+    def _reservations(self) -> Callable[[int], list[Reservation]]:
+        return self.allocator().reservations
 
     @property
     def remedy_for_context(self) -> str:
@@ -96,7 +96,11 @@ class Plan:
         if prompt_tokens >= self.capacity.context:
             raise too_long(prompt_tokens, self.capacity.context, self.remedy_for_context)
         limit = min(prompt_tokens + max_tokens, self.capacity.context)
-        needed = min(claim.host_chunks for claim in self._claims(limit) if claim.pages <= self.capacity.pages)
+        needed = min(
+            reservation.host_chunks
+            for reservation in self._reservations(limit)
+            if reservation.pages <= self.capacity.pages
+        )
         if needed > self.capacity.host_chunks:
             size = needed * self.decoder.store.chunk * self.budget.target_token  # type: ignore[attr-defined]
             remedy = self.advice(limit) or "shorten it, free some memory or raise host_kv_bytes"
@@ -129,7 +133,7 @@ def plan_here(
     return make_plan(preset, settings, measure_budget(settings, sources, context, trained), context)
 
 
-def make_plan(preset: Preset, settings: Settings, budget: Budget, context: int) -> Plan:
+def make_plan(preset: Preset, settings: Settings, budget: MemoryBudget, context: int) -> Plan:
     if preset.is_automatic:
         settings = settle(preset, settings, budget, context)
     settings = replace(settings, offload=settings.offload or preset.offload)
@@ -140,7 +144,7 @@ def make_plan(preset: Preset, settings: Settings, budget: Budget, context: int) 
     return Plan(preset, settings, budget, decoder, capacity.compressed(budget.compression))
 
 
-def settle(preset: Preset, settings: Settings, budget: Budget, context: int) -> Settings:
+def settle(preset: Preset, settings: Settings, budget: MemoryBudget, context: int) -> Settings:
     """`auto` streams history only if a request could not fit alone, since a queue is faster than the link.
 
     It compiles self-drafting only if a full batch could gain from it.

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specjax.decoder import Decoder
-from specjax.engine.job import Job
+from specjax.core.decoder import Decoder
+from specjax.engine.request_state import RequestState
 from specjax.kv.allocator import Prefix
-from specjax.kv.placement import Capacity
+from specjax.kv.tables import Capacity
 from specjax.models.rope import DynamicScaling, Rope
 
 
@@ -22,16 +22,16 @@ class Prefixes:
     capacity: Capacity
     ropes: Sequence[Rope]  # of every model that has pages
 
-    def wanted(self, job: Job) -> Prefix:
+    def wanted(self, job: RequestState) -> Prefix:
         drafter, rereads = self.decoder.drafter, max(each.rereads for each in self.decoder.observers)
         keys = self._keys(job, job.prompt[:-rereads])
         return Prefix(keys, needs_drafters=drafter is not None and not drafter.catches_up)
 
-    def offered(self, job: Job) -> list[bytes]:
+    def offered(self, job: RequestState) -> list[bytes]:
         """The KV from a lossy verification is not what a prefill of the same tokens would give."""
         return self._keys(job, job.prompt + (job.output if self.decoder.lossless else []))
 
-    def _keys(self, job: Job, tokens: Sequence[int]) -> list[bytes]:
+    def _keys(self, job: RequestState, tokens: Sequence[int]) -> list[bytes]:
         dynamic = (rope.scaling for rope in self.ropes if isinstance(rope.scaling, DynamicScaling))
         stretched = any(len(job.prompt) > scaling.original_length for scaling in dynamic)
         length = len(job.prompt) if stretched else 0  # It then sets the angles.

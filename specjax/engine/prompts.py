@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 from specjax.engine.request import Request
-from specjax.errors import SpecjaxError
-from specjax.fields import check_keys, scalar_types
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_keys, scalar_types
 
 Message: TypeAlias = Mapping[str, Any]
 Prompt: TypeAlias = str | Request | Message | Sequence[Message]

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from specjax.errors import SpecjaxError, quoted
-from specjax.fields import check_fields, option, scalar_types
-from specjax.logprobs import MOST_LOGPROBS
-from specjax.sampling import MOST_BIASES
+from specjax.sampling.logprobs import MOST_LOGPROBS
+from specjax.sampling.settings import MOST_BIASES
 from specjax.text.chat import is_blank
 from specjax.text.template import Ending
 from specjax.text.tokenizer import Tokenizer
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.fields import check_fields, option, scalar_types
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 MAX_STOPS, MAX_STOP_LENGTH = 256, 4096

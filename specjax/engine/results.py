@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from specjax.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

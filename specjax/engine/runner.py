@@ -13,23 +13,23 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from specjax.decoder import Decoder
-from specjax.kv.placement import Capacity, Placement
-from specjax.models.split import SHARED
-from specjax.prompts import admit, empty_state, prefill_chunk
-from specjax.rounds import step
-from specjax.sampling import RowSampling, Sampling, for_rows
-from specjax.state import Allowance, Info, Params, State
+from specjax.core.decoder import Decoder
+from specjax.core.prefill import admit, empty_state, prefill_chunk
+from specjax.core.state import DraftLimits, Info, Params, State
+from specjax.core.step import step
+from specjax.kv.tables import Capacity, PageTables
+from specjax.models.parallel import REPLICATED
+from specjax.sampling.settings import RowSampling, Sampling, for_rows
 
 MAX_BURST = 16
 PROGRAMS = ("prefill", "burst", "admit", "cached")
 
 
 def burst(
-    decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""], allowance: Allowance
+    decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""], draft_limits: DraftLimits
 ) -> tuple[State, Info]:
     """Up to `rounds` steps with their infos stacked. It ends when a row does, so the row can be refilled."""
-    state = replace(state, allowance=allowance)
+    state = replace(state, draft_limits=draft_limits)
     one_step = jax.jit(step)  # Shares one trace between the shapes and the loop.
     shapes = one_step.eval_shape(decoder, params, state)[1]
     infos = jax.tree.map(lambda info: jnp.zeros((MAX_BURST, *info.shape), info.dtype), shapes)
@@ -60,11 +60,11 @@ def cached(decoder: Decoder, params: Params, state: State) -> Int[Array, "batch 
 
 def trace_program(name: str, decoder: Decoder, params: Params, state: State, chunk: int) -> jax.stages.Traced:
     """One of `PROGRAMS`, over donated state if it changes any. The arguments may be mere shapes."""
-    row, mesh = np.zeros(1, np.int32), params.target.split.mesh
+    row, mesh = np.zeros(1, np.int32), params.target.parallel.mesh
     # The state must come back laid out as it went in, and every host must be able to read the infos.
     same, everywhere = None, None
     if mesh is not None:
-        same, everywhere = jax.tree.map(lambda leaf: leaf.sharding, state), jax.NamedSharding(mesh, SHARED)
+        same, everywhere = jax.tree.map(lambda leaf: leaf.sharding, state), jax.NamedSharding(mesh, REPLICATED)
     if name == "admit":
         return jax.jit(admit, donate_argnums=0, out_shardings=same).trace(state, row, *request_arrays(state))
     if name == "cached":
@@ -72,8 +72,8 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
     jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
     if name == "prefill":
         return jit(functools.partial(prefill_chunk, decoder, width=chunk)).trace(params, state, row)
-    allowance = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state.allowance)
-    return jit(functools.partial(burst, decoder)).trace(params, state, np.int32(1), allowance)
+    draft_limits = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state.draft_limits)
+    return jit(functools.partial(burst, decoder)).trace(params, state, np.int32(1), draft_limits)
 
 
 class Admission(NamedTuple):
@@ -82,7 +82,7 @@ class Admission(NamedTuple):
     prompt: Sequence[int] = ()
     limit: int = 0
     sampling: RowSampling = for_rows(Sampling(), 1, np)
-    placement: Placement | None = None
+    page_tables: PageTables | None = None
 
 
 def request_arrays(like: State, request: Admission = Admission()) -> tuple[Any, ...]:
@@ -90,7 +90,7 @@ def request_arrays(like: State, request: Admission = Admission()) -> tuple[Any, 
     tokens = zeros(like.tokens, 1)
     tokens[0, : len(request.prompt)] = request.prompt
     lengths, limits = np.array([[len(request.prompt)], [request.limit]], np.int32)
-    return tokens, lengths, limits, request.sampling, request.placement or zeros(like.placement, 1)
+    return tokens, lengths, limits, request.sampling, request.page_tables or zeros(like.page_tables, 1)
 
 
 def zeros(like: Any, rows: int) -> Any:
@@ -143,7 +143,7 @@ class Runner:
         self.state, info = self.prefill_program(self.params, self.state, np.array([row], np.int32))
         return jax.device_get(info)
 
-    def decode(self, rounds: int, allowance: Allowance) -> list[Info]:
+    def decode(self, rounds: int, draft_limits: DraftLimits) -> list[Info]:
         most = np.int32(min(rounds, MAX_BURST))
-        self.state, stacked = self.burst_program(self.params, self.state, most, allowance)
+        self.state, stacked = self.burst_program(self.params, self.state, most, draft_limits)
         return unstacked(stacked)

@@ -11,13 +11,13 @@ from collections import deque
 import jax
 import numpy as np
 
-from specjax.engine.control import Controller
-from specjax.engine.job import Job
+from specjax.engine.control import Tuner
 from specjax.engine.prefixes import Prefixes
+from specjax.engine.request_state import RequestState
 from specjax.engine.results import Update
 from specjax.engine.runner import Admission, Runner
-from specjax.hosts import agree
 from specjax.kv.allocator import Allocator, Prefix
+from specjax.utils.hosts import agree
 
 # Rounds go to the device in bursts of about this long: few enough calls, and text still flows.
 BURST_SECONDS = 0.1
@@ -32,11 +32,11 @@ class Scheduler:
     """
 
     def __init__(
-        self, runner: Runner, allocator: Allocator, controller: Controller, prefixes: Prefixes | None
+        self, runner: Runner, allocator: Allocator, controller: Tuner, prefixes: Prefixes | None
     ) -> None:
         self.runner, self.allocator, self.controller, self._prefixes = runner, allocator, controller, prefixes
-        self.waiting: deque[Job] = deque()
-        self.running: dict[int, Job] = {}  # by row, in order of admission
+        self.waiting: deque[RequestState] = deque()
+        self.running: dict[int, RequestState] = {}  # by row, in order of admission
         # For measurements: no row decodes while a prompt can be read, and clocks start with the first round.
         self.prefill_first = False
         self.rounds = self.rows_decoded = 0
@@ -94,15 +94,15 @@ class Scheduler:
         # By index, since other threads add to the queue.
         job, *others = (self.waiting[at] for at in range(min(len(free_rows), len(self.waiting))))
         row, prefix = free_rows[0], self._prefixes.wanted(job) if self._prefixes else Prefix()
-        placement = self.allocator.take(row, job.limit, [other.limit for other in others], prefix)
-        if placement is None:
+        page_tables = self.allocator.take(row, job.limit, [other.limit for other in others], prefix)
+        if page_tables is None:
             return False
         self.running[row] = job  # Before it leaves the queue, so that an interrupt cannot lose it.
         self.waiting.popleft()
-        job.skip_prefill(int(placement.reused[0]))
+        job.skip_prefill(int(page_tables.reused[0]))
         lengths_vary = self.controller.chooses_lengths or self.runner.decoder.controller is not None
         sampling = job.sampling(self._seeds.getrandbits(32), lengths_vary)
-        self.runner.admit(row, Admission(job.prompt, job.limit, sampling, placement))
+        self.runner.admit(row, Admission(job.prompt, job.limit, sampling, page_tables))
         return True
 
     def _publish(self, row: int) -> None:
@@ -129,12 +129,12 @@ class Scheduler:
         return count
 
     def _decode(self) -> None:
-        allowance = self.controller.plan({row: job for row, job in self.running.items() if job.output})
+        draft_limits = self.controller.plan({row: job for row, job in self.running.items() if job.output})
         start = time.perf_counter()
         if self.prefill_first:
             for job in self.running.values():
                 job.restart_clock_once(start)
-        rounds = self.runner.decode(self._burst, allowance)
+        rounds = self.runner.decode(self._burst, draft_limits)
         seconds = time.perf_counter() - start
         self.controller.record(rounds, seconds)
         self._burst = max(1, int(BURST_SECONDS * len(rounds) / seconds))

@@ -7,20 +7,20 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
+from specjax.auto.roofline import Roofline
+from specjax.engine.settings import Settings
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError
-from specjax.hosts import agree
 from specjax.kv.paged import bytes_per_token
-from specjax.kv.placement import Capacity, Compression
 from specjax.kv.store import ResidentKV
 from specjax.kv.streamed import StreamedKV
-from specjax.memory import free_bytes, host_room, require_memory
+from specjax.kv.tables import Capacity, Compression
 from specjax.models.load import parse_dtype, weight_bytes
-from specjax.models.split import Split, make_mesh
+from specjax.models.parallel import TensorParallel, make_mesh
 from specjax.networks.configs import TrainedConfig
 from specjax.networks.folder import DrafterFolder
-from specjax.prices import Prices
-from specjax.settings import Settings
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.free_memory import free_bytes, host_room, require_memory
+from specjax.utils.hosts import agree
 
 KV_SHARE = 0.8  # of what the weights leave; the rest is for activations and the compiler
 HOST_SHARE = 0.5  # of free host memory, since pinned memory is lost to every other program
@@ -28,7 +28,7 @@ SMALLEST_POOL = 1024  # tokens
 
 
 @dataclasses.dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """Bytes, all for one device."""
 
     device: int
@@ -36,26 +36,30 @@ class Budget:
     target_token: int
     drafter_token: int = 0  # for each of a request's tokens, after any compression
     compression: Compression = Compression()
-    prices: Prices | None = None  # the target's, as predicted
+    prices: Roofline | None = None  # the target's, as predicted
 
 
-def token_budget(splits: Sequence[Split], dtype: jnp.dtype, trained: TrainedConfig | None) -> Budget:
+def token_budget(
+    splits: Sequence[TensorParallel], dtype: jnp.dtype, trained: TrainedConfig | None
+) -> MemoryBudget:
     """What a token costs with these models and this trained drafter, before any bytes are granted."""
     trained = trained or TrainedConfig()
-    splits = [*splits, *(Split(each, splits[0].mesh) for each in trained.paged)]
+    splits = [*splits, *(TensorParallel(each, splits[0].mesh) for each in trained.paged)]
     compression = trained.compression
-    target, drafter, *_ = *(bytes_per_token(split, dtype) for split in splits), 0
-    return Budget(
-        0, 0, target, -(-drafter // compression.ratio), compression, Prices.predicted(splits[0], dtype, dtype)
+    target, drafter, *_ = *(bytes_per_token(parallel, dtype) for parallel in splits), 0
+    return MemoryBudget(
+        0, 0, target, -(-drafter // compression.ratio), compression, Roofline.predicted(splits[0], dtype, dtype)
     )
 
 
 def measure_budget(
     settings: Settings, sources: Sequence[Source], context: int, trained: DrafterFolder | None = None
-) -> Budget:
+) -> MemoryBudget:
     """What the settings ask for, or else what is free. It refuses what the devices cannot hold."""
     dtype, devices = parse_dtype(settings.dtype), settings.tensor_parallel
-    splits = {source: Split(source.checkpoint.known_config(), make_mesh(devices)) for source in sources}
+    splits = {
+        source: TensorParallel(source.checkpoint.known_config(), make_mesh(devices)) for source in sources
+    }
     weights = sum(
         weight_bytes(splits[source], jnp.int8 if int8 else dtype)
         for source, int8 in set(zip(sources, settings.rounded, strict=False))
@@ -105,7 +109,9 @@ def rounded_context(needed: int, most: int) -> int:
     return min(needed + -needed % step, most)
 
 
-def plan_memory(settings: Settings, budget: Budget, context: int, drafts: int) -> tuple[ResidentKV, Capacity]:
+def plan_memory(
+    settings: Settings, budget: MemoryBudget, context: int, drafts: int
+) -> tuple[ResidentKV, Capacity]:
     """Room for every row's whole context if it fits. If not, requests stream, or queue for pages."""
     page_size, token_bytes = settings.page_size, budget.target_token + budget.drafter_token
     pages = budget.device // (page_size * token_bytes)
@@ -121,7 +127,7 @@ def plan_memory(settings: Settings, budget: Budget, context: int, drafts: int) -
 
 
 def plan_streaming(
-    settings: Settings, budget: Budget, capacity: Capacity, drafts: int
+    settings: Settings, budget: MemoryBudget, capacity: Capacity, drafts: int
 ) -> tuple[StreamedKV, Capacity]:
     """As many rings as the budget holds, each with a whole context for the draft model."""
     page_size, whole = capacity.page_size, capacity.pages_for(capacity.context)
@@ -130,7 +136,7 @@ def plan_streaming(
         tail = chunk // 4 if settings.offload_tail is None else settings.offload_tail
         store = StreamedKV(chunk, tail, settings.full_restore)
         capacity = replace(capacity, widest=max(settings.prefill_chunk or chunk // 4, drafts + 1))
-        ring = store.claims(capacity, capacity.context)[0].pages
+        ring = store.reservations(capacity, capacity.context)[0].pages
         if ring * target_page + whole * drafter_page <= budget.device:
             break
     else:
@@ -144,7 +150,7 @@ def plan_streaming(
     pages = (budget.device - drafter_pages * drafter_page) // target_page
     pages = min(pages, capacity.batch * (ring if settings.offload == "always" else whole))
     host_chunks = min(
-        min(capacity.batch, -(-pages // ring)) * store.claims(capacity, capacity.context)[0].host_chunks,
+        min(capacity.batch, -(-pages // ring)) * store.reservations(capacity, capacity.context)[0].host_chunks,
         budget.host // (store.chunk * budget.target_token),
     )
     return store, replace(capacity, pages=pages, drafter_pages=drafter_pages, host_chunks=host_chunks)

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from specjax.calibration.cache import Calibrator
+from specjax.core.state import Params
 from specjax.engine.compilation import enable_compilation_cache
+from specjax.engine.settings import Settings
 from specjax.models.checkpoint import open_checkpoint
 from specjax.models.load import parse_backend, parse_dtype, read_model, resolve_dtype
 from specjax.models.transformer import Model
 from specjax.networks.folder import DrafterFolder
-from specjax.settings import Settings
-from specjax.state import Params
 from specjax.text.tokenizer import load_tokenizer
 from specjax_kernels import Backend
 

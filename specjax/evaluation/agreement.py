@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specjax.core.state import read_tokens
 from specjax.kv import paged
-from specjax.models.transformer import Block, Model, unembed
-from specjax.state import read_tokens
+from specjax.models.transformer import Model, TokenBatch, unembed
 from specjax_kernels import PAGE_SIZE
 
 
@@ -44,7 +44,7 @@ def next_logits(
 
     def read(index: Array, carry: tuple[paged.Pools, Array]) -> tuple[paged.Pools, Array]:
         starts = index[None] * width
-        block = Block(
+        block = TokenBatch(
             read_tokens(tokens, starts, width), starts, (length - starts).clip(max=width), prompt_length
         )
         pools, hidden, *_ = paged.extend(model, carry[0], table, block)

@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 import jax
 
 from specjax.engine import Request
-from specjax.errors import SpecjaxError
 from specjax.evaluation.agreement import cut_at, first_difference, logit_gap
 from specjax.evaluation.datasets import naming
 from specjax.evaluation.problems import Problem
@@ -19,6 +18,7 @@ from specjax.evaluation.records import Record
 from specjax.evaluation.trials import Answer, TimedEngine, Trial
 from specjax.evaluation.turns import Turn, excerpt
 from specjax.text.tokenizer import Tokenizer
+from specjax.utils.errors import SpecjaxError
 
 T = TypeVar("T")
 

@@ -15,9 +15,9 @@ from specjax.data import BadRow, Data, Row, Tally, open_data
 from specjax.engine import Request
 from specjax.engine.request import encode, with_ids
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError, quoted
 from specjax.evaluation.problems import Grading, Problem, Reader
 from specjax.evaluation.turns import Turn
+from specjax.utils.errors import SpecjaxError, quoted
 
 NEEDLE = "needle"
 NEEDLES, NEEDLE_ANSWER = 16, 32

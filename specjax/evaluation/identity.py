@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 from specjax.evaluation.grid import Grid
-from specjax.files import read_text
 from specjax.models.json_files import Json
 from specjax.networks.folder import open_drafter
+from specjax.utils.files import read_text
 
 
 def digests(grid: Grid) -> Json:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import filelock
 
-from specjax.errors import SpecjaxError, quoted
 from specjax.evaluation.ownership import require_ours
 from specjax.evaluation.records import VERSION, Key, Record
-from specjax.files import parse, write_text
 from specjax.models.json_files import Json, read_json
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.files import parse, write_text
 
 RUN, SUMMARY, REPORT = "run.json", "summary.jsonl", "report.html"
 RECORD_KEYS = {"time", "version", "trials", *Key._fields}

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from specjax.engine.presets import PRESETS, choose_preset
+from specjax.engine.settings import Settings
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError
 from specjax.evaluation.trials import TimedEngine
-from specjax.models.split import make_mesh
+from specjax.models.parallel import make_mesh
 from specjax.networks.folder import open_drafter
-from specjax.presets import PRESETS, choose_preset
-from specjax.settings import Settings
+from specjax.utils.errors import SpecjaxError
 
 
 @dataclasses.dataclass(frozen=True)

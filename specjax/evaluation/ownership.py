@@ -4,7 +4,7 @@ import fnmatch
 import re
 from pathlib import Path
 
-from specjax.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError
 
 PLOT_MARK = "<!-- specjax eval -->\n"
 OPENING = 1024  # bytes

@@ -7,9 +7,9 @@ from typing import Any
 
 from specjax.data import Row
 from specjax.engine import Request
-from specjax.errors import SpecjaxError
 from specjax.evaluation import longbench, longbench_metrics, scoring
 from specjax.evaluation.reasoning import without_reasoning
+from specjax.utils.errors import SpecjaxError
 
 MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from specjax.engine import Completion, Engine, Request, Stats
 from specjax.engine.results import accepted_length
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError
 from specjax.models.transformer import Model
+from specjax.utils.errors import SpecjaxError
 
 
 class Answer(NamedTuple):

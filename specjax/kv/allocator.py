@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specjax.kv.pages import Pages
-from specjax.kv.placement import Capacity, Claim, Placement
 from specjax.kv.store import ResidentKV
+from specjax.kv.tables import Capacity, PageTables, Reservation
 
 
 class Prefix(NamedTuple):
@@ -37,12 +37,12 @@ class Allocator:
         """The target's pages, the drafter's, and chunks on the host."""
         return tuple(pool.size - pool.free for pool in self.pools)
 
-    def claims(self, limit: int) -> list[Claim]:
-        return self.store.claims(self.capacity, limit)[: None if self.prefer_resident else 1]
+    def reservations(self, limit: int) -> list[Reservation]:
+        return self.store.reservations(self.capacity, limit)[: None if self.prefer_resident else 1]
 
     def take(
         self, row: int, limit: int, waiting: Sequence[int] = (), prefix: Prefix = Prefix()
-    ) -> Placement | None:
+    ) -> PageTables | None:
         """Room for `limit` tokens, or None for now. It leaves the least that the `waiting` limits need."""
         own = self.pools[0].find(prefix.keys)
         drafters = self.pools[1].find(prefix.keys[: len(own)])
@@ -50,18 +50,18 @@ class Allocator:
         pages, drafter_pages, host_chunks = map(Pages.room, self.pools, found)
         for_drafter = self.capacity.drafter_pages_for(limit)
         fitting = [
-            each for each in self.claims(limit) if each.pages <= pages and each.host_chunks <= host_chunks
+            each for each in self.reservations(limit) if each.pages <= pages and each.host_chunks <= host_chunks
         ]
         if not fitting or for_drafter > drafter_pages:
             return None
-        share = max(fitting[0].pages, pages - sum(self.claims(each)[0].pages for each in waiting))
-        claim = [each for each in fitting if each.pages <= share][-1]
-        if found[0] and claim.host_chunks:  # Its pages will be a ring, which it goes on writing to.
+        share = max(fitting[0].pages, pages - sum(self.reservations(each)[0].pages for each in waiting))
+        reservation = [each for each in fitting if each.pages <= share][-1]
+        if found[0] and reservation.host_chunks:  # Its pages will be a ring, which it goes on writing to.
             return self.take(row, limit, waiting)
-        counts = claim.pages, for_drafter, claim.host_chunks
+        counts = reservation.pages, for_drafter, reservation.host_chunks
         self._held[row] = list(map(Pages.take, self.pools, counts, found))
         reused = [len(each) * self.capacity.page_size for each in found[:2]]
-        return one_row(self.store, self.capacity, self._held[row], [claim.tail, *reused])
+        return one_row(self.store, self.capacity, self._held[row], [reservation.tail, *reused])
 
     def publish(self, row: int, keys: Sequence[bytes], cached: Iterable[int]) -> None:
         """Offers a row's full pages to later requests, up to what the target and the drafter have `cached`."""
@@ -80,10 +80,10 @@ def one_row(
     capacity: Capacity,
     held: Sequence[Sequence[int]] = ((), (), ()),
     counts: Sequence[int] = (0, 0, 0),
-) -> Placement:
+) -> PageTables:
     """By default an idle row's. Tables repeat their pages; no pass writes past a row's limit."""
     table_width = capacity.pages_for(capacity.context)
-    widths = table_width, table_width, max(1, store.claims(capacity, capacity.context)[0].host_chunks)
+    widths = table_width, table_width, max(1, store.reservations(capacity, capacity.context)[0].host_chunks)
     tables = [np.resize(np.array(ids, np.int32), (1, width)) for ids, width in zip(held, widths, strict=True)]
     fields: Any = *tables, *np.array(counts, np.int32)[:, None]
-    return Placement(*fields)
+    return PageTables(*fields)

@@ -13,9 +13,9 @@ from jax import lax
 from jaxtyping import Array, Int, Shaped
 
 from specjax.kv import paged
-from specjax.models.split import OWN
+from specjax.models.parallel import SHARDED
 from specjax.models.transformer import Model
-from specjax.structs import pytree, static
+from specjax.utils.structs import pytree, static
 from specjax_kernels import Pool
 
 
@@ -43,7 +43,7 @@ class History:
 
     def half_bytes(self, model: Model) -> float:
         """In one layer, for all devices together."""
-        return float(math.prod(self.halves.shape[1:]) * model.dtype.itemsize * model.split.devices)
+        return float(math.prod(self.halves.shape[1:]) * model.dtype.itemsize * model.parallel.devices)
 
     def index(self, layer: Int[Array, ""] | int, slot: Int[Array, ""]) -> Int[Array, ""]:
         return 2 * (layer * self.slots + slot)
@@ -82,7 +82,7 @@ def allocate(model: Model, slots: int, chunk: int, page_size: int) -> History:
     def on_host() -> Array:
         return jax.device_put(model.backend.allocate(1, shape, model.dtype)[0], jax.memory.Space.Host)
 
-    return History(model.split.per_device(on_host, (), OWN)(), layers)
+    return History(model.parallel.per_device(on_host, (), SHARDED)(), layers)
 
 
 def seal(history: History, pools: paged.Pools, table: Int[Array, "batch table_width"], due: Chunks) -> History:

@@ -9,31 +9,31 @@ from jaxtyping import Array, Float, Int, Real
 from specjax.attention.packing import Packing
 from specjax.attention.queries import LayerQueries, Queries
 from specjax.attention.views import View
-from specjax.models.split import BY_HEAD, OWN, SHARED, Split
-from specjax.models.transformer import Block, Features, Heads, Hidden, Model, forward
+from specjax.models.parallel import BY_HEAD, REPLICATED, SHARDED, TensorParallel
+from specjax.models.transformer import Features, Heads, Hidden, Model, TokenBatch, forward
 from specjax_kernels import Backend, Partial, Pool, Rows, Selection, write
 
 Pools: TypeAlias = tuple[Pool, ...]
 
 
-def bytes_per_token(split: Split, dtype: jnp.dtype) -> int:
+def bytes_per_token(parallel: TensorParallel, dtype: jnp.dtype) -> int:
     """On each device."""
-    return split.config.num_layers * split.heads()[1].size * 2 * split.config.head_dim * dtype.itemsize
+    return parallel.config.num_layers * parallel.heads()[1].size * 2 * parallel.config.head_dim * dtype.itemsize
 
 
 def bytes_read(model: Model, tokens: Real[Array, " batch"]) -> Float[Array, " batch"]:
     """What attention over so many tokens reads, on all devices together."""
-    return tokens.astype(jnp.float32) * (bytes_per_token(model.split, model.dtype) * model.split.devices)
+    return tokens.astype(jnp.float32) * (bytes_per_token(model.parallel, model.dtype) * model.parallel.devices)
 
 
 def page_shape(model: Model, page_size: int) -> tuple[int, int, int]:
     """On each device."""
-    return model.split.heads()[1].size, page_size, 2 * model.config.head_dim
+    return model.parallel.heads()[1].size, page_size, 2 * model.config.head_dim
 
 
 def allocate(model: Model, pages: int, page_size: int) -> Pools:
     layers, shape = model.config.num_layers, (pages, *page_shape(model, page_size))
-    return model.split.per_device(lambda: model.backend.allocate(layers, shape, model.dtype), (), OWN)()
+    return model.parallel.per_device(lambda: model.backend.allocate(layers, shape, model.dtype), (), SHARDED)()
 
 
 class Reading(NamedTuple):
@@ -44,7 +44,7 @@ class Reading(NamedTuple):
     room: int | None = None  # the most live tokens that the block can have, if it should be packed
     tapped: tuple[int, ...] = ()  # layers whose inputs it hands back
 
-    def bytes(self, model: Model, block: Block) -> Float[Array, " batch"]:
+    def bytes(self, model: Model, block: TokenBatch) -> Float[Array, " batch"]:
         lengths = jnp.where(block.counts > 0, block.starts + block.counts, 0)
         return bytes_read(model, self.view.tokens_read(lengths, model.config.num_layers))
 
@@ -60,12 +60,12 @@ def extend(
     model: Model,
     pools: Pools,
     table: Int[Array, "batch table_width"],
-    block: Block,
+    block: TokenBatch,
     reading: Reading = Reading(),
 ) -> Extended:
     """Runs a block of tokens, and stores their KV."""
 
-    def on_device(model: Model, pools: Pools, table: Array, block: Block, view: View) -> tuple[Any, ...]:
+    def on_device(model: Model, pools: Pools, table: Array, block: TokenBatch, view: View) -> tuple[Any, ...]:
         rows = Rows(table, block.starts + block.counts, block.starts, block.counts)
         # Always true, but it puts the writes after any scoring for the view: XLA would copy a pool to keep it.
         chosen = view.tokens_read(rows.lengths, 1) >= 0
@@ -82,8 +82,10 @@ def extend(
         pools, hidden, features = forward(model, packing.block, attend, pools, reading.tapped)
         return pools, packing.unpack(hidden), queries, jax.tree.map(packing.unpack, features)
 
-    run = model.split.per_device(
-        on_device, (OWN, OWN, SHARED, SHARED, reading.view.spec), (OWN, SHARED, BY_HEAD, SHARED)
+    run = model.parallel.per_device(
+        on_device,
+        (SHARDED, SHARDED, REPLICATED, REPLICATED, reading.view.spec),
+        (SHARDED, REPLICATED, BY_HEAD, REPLICATED),
     )
     return Extended(*run(model, pools, table, block, reading.view))
 

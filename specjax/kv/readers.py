@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 
 from specjax.kv.history import Chunks, History
 from specjax.models.transformer import Heads
-from specjax.structs import pytree, static
+from specjax.utils.structs import pytree, static
 from specjax_kernels import Backend, Partial, Pool, Rows, merge
 
 COHORT = 8  # the most chunks in one transfer and one launch of the kernel

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.kv import paged
-from specjax.kv.placement import Capacity, Claim, Placement
-from specjax.models.transformer import Block, Model
-from specjax.structs import part
+from specjax.kv.tables import Capacity, PageTables, Reservation
+from specjax.models.transformer import Model, TokenBatch
+from specjax.utils.structs import part
 from specjax_kernels import PAGE_SIZE
 
 
@@ -23,18 +23,18 @@ class ResidentKV:
         """One that suits the store."""
         return PAGE_SIZE
 
-    def claims(self, capacity: Capacity, limit: int) -> list[Claim]:
+    def reservations(self, capacity: Capacity, limit: int) -> list[Reservation]:
         """The ways to hold a request of `limit` tokens, from the fewest pages to the most."""
-        return [Claim(capacity.pages_for(limit), host_chunks=0, tail=limit)]
+        return [Reservation(capacity.pages_for(limit), host_chunks=0, tail=limit)]
 
     def allocate(self, model: Model, capacity: Capacity) -> Any:
         return paged.allocate(model, capacity.pages, capacity.page_size)
 
     def extend(
-        self, model: Model, kv: Any, placement: Placement, block: Block, reading: paged.Reading
+        self, model: Model, kv: Any, page_tables: PageTables, block: TokenBatch, reading: paged.Reading
     ) -> tuple[paged.Extended, Float[Array, " batch"]]:
         """Runs a block of tokens, and stores their KV. It also gives the bytes read from host memory."""
-        return paged.extend(model, kv, placement.table, block, reading), jnp.zeros(
+        return paged.extend(model, kv, page_tables.table, block, reading), jnp.zeros(
             len(block.tokens), jnp.float32
         )
 
@@ -42,7 +42,7 @@ class ResidentKV:
         self,
         model: Model,
         kv: Any,
-        placement: Placement,
+        page_tables: PageTables,
         starts: Int[Array, " batch"],
         counts: Int[Array, " batch"],
     ) -> Any:

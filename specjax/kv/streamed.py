@@ -7,16 +7,16 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.errors import SpecjaxError
-from specjax.fields import check_fields
 from specjax.kv import history, paged
 from specjax.kv.history import Chunks, History
-from specjax.kv.placement import Capacity, Claim, Placement
 from specjax.kv.readers import Restorer, Streamer
 from specjax.kv.store import ResidentKV
-from specjax.models.split import OWN, SHARED
-from specjax.models.transformer import Block, Heads, Model, forward
-from specjax.structs import part, pytree, static
+from specjax.kv.tables import Capacity, PageTables, Reservation
+from specjax.models.parallel import REPLICATED, SHARDED
+from specjax.models.transformer import Heads, Model, TokenBatch, forward
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_fields
+from specjax.utils.structs import part, pytree, static
 from specjax_kernels import PAGE_SIZE, Rows, skip_pages
 
 
@@ -52,12 +52,14 @@ class StreamedKV(ResidentKV):
     def page_size(self) -> int:
         return math.gcd(PAGE_SIZE, self.chunk // 2)
 
-    def claims(self, capacity: Capacity, limit: int) -> list[Claim]:
+    def reservations(self, capacity: Capacity, limit: int) -> list[Reservation]:
         # Beside the tail, a ring holds the chunk that is filling and the pass that is running.
         whole, spare = capacity.pages_for(limit), self.chunk + capacity.widest
         tails = [self.tail, *range(self.tail + self.chunk, limit - spare, self.chunk), max(limit, self.tail)]
         return [
-            Claim(min(whole, capacity.pages_for(tail + spare)), max(0, limit - 1 - tail) // self.chunk, tail)
+            Reservation(
+                min(whole, capacity.pages_for(tail + spare)), max(0, limit - 1 - tail) // self.chunk, tail
+            )
             for tail in tails
         ]
 
@@ -69,25 +71,25 @@ class StreamedKV(ResidentKV):
         on_host = history.allocate(model, max(1, capacity.host_chunks), self.chunk, capacity.page_size)
         return Tiers(super().allocate(model, capacity), on_host, capacity.widest)
 
-    def sealed(self, placement: Placement, kept: Int[Array, " batch"]) -> Int[Array, " batch"]:
+    def sealed(self, page_tables: PageTables, kept: Int[Array, " batch"]) -> Int[Array, " batch"]:
         """How many chunks are on the host. Only kept tokens count, so a rollback never reaches them."""
-        return (kept - placement.tails).clip(0) // self.chunk
+        return (kept - page_tables.tails).clip(0) // self.chunk
 
     def extend(
-        self, model: Model, kv: Tiers, placement: Placement, block: Block, reading: paged.Reading
+        self, model: Model, kv: Tiers, page_tables: PageTables, block: TokenBatch, reading: paged.Reading
     ) -> tuple[paged.Extended, Float[Array, " batch"]]:
         """It reads everything. A decoder refuses this store beside any part that would read otherwise."""
         if block.tokens.shape[1] > kv.widest:
             raise SpecjaxError(f"this state has room for {kv.widest - 1} drafts a round; propose fewer")
 
-        def on_device(model: Model, kv: Tiers, placement: Placement, block: Block) -> tuple[Any, ...]:
-            sealed = jnp.where(block.counts > 0, self.sealed(placement, block.starts), 0)
+        def on_device(model: Model, kv: Tiers, page_tables: PageTables, block: TokenBatch) -> tuple[Any, ...]:
+            sealed = jnp.where(block.counts > 0, self.sealed(page_tables, block.starts), 0)
             rows, page_size = (
-                Rows(placement.table, block.starts + block.counts, block.starts, block.counts),
+                Rows(page_tables.table, block.starts + block.counts, block.starts, block.counts),
                 kv.history.page_size,
             )
             tail = skip_pages(rows, sealed * (self.chunk // page_size), page_size)
-            chunks = Chunks.between(placement.host_slots, jnp.zeros_like(sealed), sealed)
+            chunks = Chunks.between(page_tables.host_slots, jnp.zeros_like(sealed), sealed)
             reader = (Restorer if self.restore else Streamer)(model.backend, kv.history, chunks, block.counts)
 
             def attend(carry: Any, layer: int, q: Heads, k: Heads, v: Heads) -> tuple[Any, Heads]:
@@ -99,8 +101,10 @@ class StreamedKV(ResidentKV):
             (pools, progress), hidden, features = forward(model, block, attend, start, reading.tapped)
             return pools, hidden, features, progress.halves_fetched
 
-        run = model.split.per_device(on_device, (OWN, OWN, SHARED, SHARED), (OWN, SHARED, SHARED, SHARED))
-        pools, hidden, features, halves = run(model, kv, placement, block)
+        run = model.parallel.per_device(
+            on_device, (SHARDED, SHARDED, REPLICATED, REPLICATED), (SHARDED, REPLICATED, REPLICATED, REPLICATED)
+        )
+        pools, hidden, features, halves = run(model, kv, page_tables, block)
         from_host = halves.astype(jnp.float32) * kv.history.half_bytes(model)
         return paged.Extended(replace(kv, pools=pools), hidden, {}, features), from_host
 
@@ -108,11 +112,11 @@ class StreamedKV(ResidentKV):
         self,
         model: Model,
         kv: Tiers,
-        placement: Placement,
+        page_tables: PageTables,
         starts: Int[Array, " batch"],
         counts: Int[Array, " batch"],
     ) -> Tiers:
-        before, now = (self.sealed(placement, kept) for kept in (starts, starts + counts))
-        due = Chunks.between(placement.host_slots, before, now)
-        seal = model.split.per_device(history.seal, (OWN, OWN, SHARED, SHARED), OWN)
-        return replace(kv, history=seal(kv.history, kv.pools, placement.table, due))
+        before, now = (self.sealed(page_tables, kept) for kept in (starts, starts + counts))
+        due = Chunks.between(page_tables.host_slots, before, now)
+        seal = model.parallel.per_device(history.seal, (SHARDED, SHARDED, REPLICATED, REPLICATED), SHARDED)
+        return replace(kv, history=seal(kv.history, kv.pools, page_tables.table, due))

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import ml_dtypes
 
-from specjax.errors import SpecjaxError
 from specjax.models.config import ModelConfig, parse_config
 from specjax.models.digest import digest
 from specjax.models.end_of_turn import TOKENIZER_CONFIGS, TOKENIZERS, tokenizer_eos_id
 from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import read_json, read_optional_json
 from specjax.models.weights import Weights, tensor_shapes
+from specjax.utils.errors import SpecjaxError
 
 __all__ = ["Checkpoint", "Weights", "open_checkpoint", "tensor_shapes", "weight_files"]
 

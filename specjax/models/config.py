@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from specjax.errors import SpecjaxError, quoted
 from specjax.models.json_files import Json, count, flag, number, section, wrong_value
 from specjax.models.rope import Rope
 from specjax.models.rope_config import context_length, parse_rope
+from specjax.utils.errors import SpecjaxError, quoted
 
 MOST_LAYERS = 4096
 

@@ -14,8 +14,8 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.file_download import repo_folder_name
 
-from specjax.errors import SpecjaxError
 from specjax.models.damage import is_beginning, looks_damaged
+from specjax.utils.errors import SpecjaxError
 
 SECONDS_IF_CACHED = 3.0
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from specjax.errors import SpecjaxError, quoted
 from specjax.models.downloads import SECONDS_IF_CACHED, Repository
+from specjax.utils.errors import SpecjaxError, quoted
 
 _HUB_ID = re.compile(r"(?!.*(--|\.\.))\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _LONGEST_PATH = 1024

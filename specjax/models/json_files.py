@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from specjax.errors import SpecjaxError, quoted
+from specjax.utils.errors import SpecjaxError, quoted
 
 Json = Mapping[str, Any]
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from specjax.errors import SpecjaxError, quoted
-from specjax.memory import require_memory
 from specjax.models.checkpoint import Checkpoint, open_checkpoint, tensor_shapes
 from specjax.models.config import ModelConfig
+from specjax.models.parallel import TensorParallel, make_mesh
 from specjax.models.shards import build_model
-from specjax.models.split import Split, make_mesh
 from specjax.models.transformer import Model
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.free_memory import require_memory
 from specjax_kernels import PAGE_SIZE, Backend, select_backend
 
 
@@ -42,7 +42,9 @@ def load_model(
     # A model that cannot fit is refused before its weights are downloaded.
     least = jnp.bfloat16 if is_auto(dtype) else parse_dtype(dtype)
     _require_room(
-        checkpoint.name, Split(checkpoint.config, make_mesh(tensor_parallel)), jnp.int8 if int8 else least
+        checkpoint.name,
+        TensorParallel(checkpoint.config, make_mesh(tensor_parallel)),
+        jnp.int8 if int8 else least,
     )
     return read_model(checkpoint, resolve_dtype(dtype, checkpoint, kernels), kernels, tensor_parallel, int8)
 
@@ -93,15 +95,15 @@ def parse_backend(name: str, configs: Iterable[ModelConfig] = (), page_size: int
         raise SpecjaxError(str(error)) from error
 
 
-def weight_bytes(split: Split, dtype: DTypeLike) -> int:
+def weight_bytes(parallel: TensorParallel, dtype: DTypeLike) -> int:
     """On each device."""
-    queries, keys = split.heads()
+    queries, keys = parallel.heads()
     own = dataclasses.replace(
-        split.config,
+        parallel.config,
         num_heads=queries.size,
         num_kv_heads=keys.size,
-        intermediate_size=split.mlp().size,
-        vocab_size=split.vocabulary().size,
+        intermediate_size=parallel.mlp().size,
+        vocab_size=parallel.vocabulary().size,
     )
     return sum(map(math.prod, tensor_shapes(own).values())) * jnp.dtype(dtype).itemsize
 
@@ -110,13 +112,13 @@ def read_model(
     checkpoint: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int, int8: bool = False
 ) -> Model:
     weights = checkpoint.open_weights()
-    split = Split(weights.config, make_mesh(devices))
-    _require_room(checkpoint.name, split, jnp.int8 if int8 else dtype)
-    return build_model(weights.read, split, resolve_dtype(dtype, checkpoint, backend), backend, int8)
+    parallel = TensorParallel(weights.config, make_mesh(devices))
+    _require_room(checkpoint.name, parallel, jnp.int8 if int8 else dtype)
+    return build_model(weights.read, parallel, resolve_dtype(dtype, checkpoint, backend), backend, int8)
 
 
-def _require_room(name: str, split: Split, dtype: DTypeLike) -> None:
+def _require_room(name: str, parallel: TensorParallel, dtype: DTypeLike) -> None:
     remedy = "use a smaller model or more devices"
     if jnp.dtype(dtype) == jnp.float32:
         remedy = f"halve them with --dtype bfloat16, which rounds them, or {remedy}"
-    require_memory(weight_bytes(split, dtype), split.devices, f"the weights of {name}", remedy)
+    require_memory(weight_bytes(parallel, dtype), parallel.devices, f"the weights of {name}", remedy)

@@ -2,9 +2,9 @@
 
 import math
 
-from specjax.errors import SpecjaxError
 from specjax.models.json_files import Json, count, flag, number, section, wrong_value
 from specjax.models.rope import DynamicScaling, LinearScaling, Llama3Scaling, Rope, Scaling, YarnScaling
+from specjax.utils.errors import SpecjaxError
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _COMMON_KEYS = {"rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL_LENGTH}

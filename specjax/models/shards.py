@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from specjax.models.split import OWN, Share, Split
+from specjax.models.parallel import SHARDED, Share, TensorParallel
 from specjax.models.transformer import Layer, Linear, Model
 from specjax_kernels import Backend
 
@@ -27,7 +27,7 @@ class Shard:
     """One device's arrays, on the host."""
 
     read: Read
-    split: Split
+    parallel: TensorParallel
     dtype: jnp.dtype
     backend: Backend
     device: int
@@ -37,13 +37,13 @@ class Shard:
         return self.read(name).astype(np.float32)
 
     def vocabulary(self, name: str) -> Linear:
-        return self._linear(self._block(name, self.split.vocabulary(self.device), 0, self.dtype))
+        return self._linear(self._block(name, self.parallel.vocabulary(self.device), 0, self.dtype))
 
     def layer(self, index: int) -> Layer:
-        config, prefix = self.split.config, f"model.layers.{index}"
+        config, prefix = self.parallel.config, f"model.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        queries, keys = (share.times(config.head_dim) for share in self.split.heads(self.device))
-        inner = self.split.mlp(self.device)
+        queries, keys = (share.times(config.head_dim) for share in self.parallel.heads(self.device))
+        inner = self.parallel.mlp(self.device)
         qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
         return Layer(
             attention_norm=self.vector(f"{prefix}.input_layernorm.weight"),
@@ -93,20 +93,20 @@ def to_int8(matrix: Float[np.ndarray, "columns depth"]) -> tuple[Int[np.ndarray,
     return steps, scales
 
 
-def place(split: Split, make: Callable[[int], Any]) -> Any:
+def place(parallel: TensorParallel, make: Callable[[int], Any]) -> Any:
     """Puts `make(device index)` on each of this process's devices, and joins their arrays."""
-    if split.mesh is None:
+    if parallel.mesh is None:
         return jax.device_put(make(0), may_alias=True)
-    sharding = jax.NamedSharding(split.mesh, OWN)
+    sharding = jax.NamedSharding(parallel.mesh, SHARDED)
     local = [
         (i, device)
-        for i, device in enumerate(split.mesh.devices.flat)
+        for i, device in enumerate(parallel.mesh.devices.flat)
         if device in sharding.addressable_devices
     ]
 
     def join(*own: jax.Array) -> jax.Array:
         return jax.make_array_from_single_device_arrays(
-            (len(own[0]) * split.devices, *own[0].shape[1:]), sharding, own
+            (len(own[0]) * parallel.devices, *own[0].shape[1:]), sharding, own
         )
 
     return jax.tree.map(join, *(jax.device_put(make(i), device, may_alias=True) for i, device in local))
@@ -114,19 +114,21 @@ def place(split: Split, make: Callable[[int], Any]) -> Any:
 
 def build_model(
     read: Read,
-    split: Split,
+    parallel: TensorParallel,
     dtype: jnp.dtype,
     backend: Backend,
     int8: bool = False,
     place: Callable[..., Any] = place,
 ) -> Model:
     def piece(make: Callable[[Shard, Any], Any], which: str | int) -> Any:
-        placed = place(split, lambda device: make(Shard(read, split, dtype, backend, device, int8), which))
+        placed = place(
+            parallel, lambda device: make(Shard(read, parallel, dtype, backend, device, int8), which)
+        )
         return jax.block_until_ready(placed)  # Or host copies would pile up behind the transfers.
 
     # The largest tensors go first, while there is most room for their unpacked copies.
     embedding = piece(Shard.vocabulary, "model.embed_tokens.weight")
-    head = None if split.config.tied_head else piece(Shard.vocabulary, "lm_head.weight")
+    head = None if parallel.config.tied_head else piece(Shard.vocabulary, "lm_head.weight")
     with ThreadPoolExecutor(LOADING_THREADS) as pool:
-        layers = tuple(pool.map(lambda index: piece(Shard.layer, index), range(split.config.num_layers)))
-    return Model(embedding, layers, piece(Shard.vector, "model.norm.weight"), head, split, dtype, backend)
+        layers = tuple(pool.map(lambda index: piece(Shard.layer, index), range(parallel.config.num_layers)))
+    return Model(embedding, layers, piece(Shard.vector, "model.norm.weight"), head, parallel, dtype, backend)

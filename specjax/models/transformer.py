@@ -9,9 +9,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.models.config import ModelConfig
+from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
 from specjax.models.rope import rotate, rotation
-from specjax.models.split import OWN, SHARED, Split
-from specjax.structs import pytree, static
+from specjax.utils.structs import pytree, static
 from specjax_kernels import Backend, Weight
 
 Hidden: TypeAlias = Float[Array, "batch width hidden"]
@@ -22,7 +22,7 @@ Live: TypeAlias = Bool[Array, "batch width"]
 Carry = TypeVar("Carry")
 
 
-class Block(NamedTuple):
+class TokenBatch(NamedTuple):
     """What one pass runs: each row's first `count` tokens, at positions from `start` on."""
 
     tokens: Int[Array, "batch width"]
@@ -73,13 +73,13 @@ class Model:
     layers: tuple[Layer, ...]
     norm: Float[Array, " hidden"]
     head: Linear | None  # None when tied to the embedding
-    split: Split = static()
+    parallel: TensorParallel = static()
     dtype: jnp.dtype = static()
     backend: Backend = static()
 
     @property
     def config(self) -> ModelConfig:
-        return self.split.config
+        return self.parallel.config
 
     @property
     def weight_dtype(self) -> jnp.dtype:
@@ -103,9 +103,9 @@ def project(backend: Backend, linear: Linear, x: Float[Array, "..."], live: Live
 # The two halves of a layer are jitted so that a deep model traces each of them once.
 @jax.jit(static_argnums=(0, 1))
 def before_attention(
-    split: Split, backend: Backend, layer: Layer, x: Hidden, angles: tuple[Array, Array], live: Live
+    parallel: TensorParallel, backend: Backend, layer: Layer, x: Hidden, angles: tuple[Array, Array], live: Live
 ) -> tuple[Heads, Heads, Heads]:
-    config, (queries, keys) = split.config, split.heads()
+    config, (queries, keys) = parallel.config, parallel.heads()
     qkv = project(backend, layer.qkv, rms_norm(backend, x, layer.attention_norm, config.norm_eps), live)
     heads = qkv.reshape(*live.shape, -1, config.head_dim)
     q, k, v = jnp.split(heads, [queries.size, queries.size + keys.size], axis=2)
@@ -117,11 +117,13 @@ def before_attention(
 
 @jax.jit(static_argnums=(0, 1))
 def after_attention(
-    split: Split, backend: Backend, layer: Layer, x: Hidden, attended: Heads, live: Live
+    parallel: TensorParallel, backend: Backend, layer: Layer, x: Hidden, attended: Heads, live: Live
 ) -> Hidden:
-    x += split.total(project(backend, layer.output, attended.reshape(*live.shape, -1), live))
-    gate_up = project(backend, layer.gate_up, rms_norm(backend, x, layer.mlp_norm, split.config.norm_eps), live)
-    return x + split.total(project(backend, layer.down, backend.swiglu(gate_up, live), live))
+    x += parallel.total(project(backend, layer.output, attended.reshape(*live.shape, -1), live))
+    gate_up = project(
+        backend, layer.gate_up, rms_norm(backend, x, layer.mlp_norm, parallel.config.norm_eps), live
+    )
+    return x + parallel.total(project(backend, layer.down, backend.swiglu(gate_up, live), live))
 
 
 def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carry:
@@ -134,41 +136,45 @@ def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carr
 
 def embed(model: Model, tokens: Int[Array, "batch width"]) -> Hidden:
     """An id past the vocabulary, which a partner model with more padding can emit, reads as the last."""
-    size = model.split.vocabulary().size
-    own = tokens.clip(0, model.config.vocab_size - 1) - model.split.device() * size
+    size = model.parallel.vocabulary().size
+    own = tokens.clip(0, model.config.vocab_size - 1) - model.parallel.device() * size
     table, ids = model.embedding, own.clip(0, size - 1)
     rows = model.backend.take(table.weight, ids)
     rows = rows if table.scales is None else rows * table.scales[ids][..., None]
-    return model.split.total(jnp.where(((own >= 0) & (own < size))[..., None], rows, 0.0))
+    return model.parallel.total(jnp.where(((own >= 0) & (own < size))[..., None], rows, 0.0))
 
 
 def forward(
     model: Model,
-    block: Block,
+    block: TokenBatch,
     attend: Callable[[Carry, int, Heads, Heads, Heads], tuple[Carry, Heads]],
     carry: Carry,
     tapped: tuple[int, ...] = (),
 ) -> tuple[Carry, Hidden, Features | None]:
     """Runs the layers, threading `carry` through `attend(carry, layer index, q, k, v)`.
 
-    Call it inside `model.split.per_device`: `attend` is given one device's heads.
+    Call it inside `model.parallel.per_device`: `attend` is given one device's heads.
     """
-    config, split, backend = model.config, model.split, model.backend
+    config, parallel, backend = model.config, model.parallel, model.backend
     positions, live = block.starts[:, None] + jnp.arange(block.tokens.shape[1])[None], block.live
     angles = computed_once(
         lambda: rotation(config.rope, config.head_dim, positions, block.prompt_lengths), live.any()
     )
     xs = [embed(model, block.tokens)]
     for index, layer in enumerate(model.layers):
-        carry, attended = attend(carry, index, *before_attention(split, backend, layer, xs[-1], angles, live))
-        xs.append(after_attention(split, backend, layer, xs[-1], attended, live))
+        carry, attended = attend(
+            carry, index, *before_attention(parallel, backend, layer, xs[-1], angles, live)
+        )
+        xs.append(after_attention(parallel, backend, layer, xs[-1], attended, live))
     return carry, xs[-1], jnp.concatenate([xs[index] for index in tapped], axis=-1) if tapped else None
 
 
 def unembed(model: Model, x: Hidden, live: Live) -> Float[Array, "batch width vocabulary"]:
     def on_device(head: Linear, norm: Array, x: Hidden, live: Live) -> Array:
         own = project(model.backend, head, rms_norm(model.backend, x, norm, model.config.norm_eps), live)
-        return model.split.joined(own)[..., : model.config.vocab_size]
+        return model.parallel.joined(own)[..., : model.config.vocab_size]
 
     head = model.embedding if model.head is None else model.head
-    return model.split.per_device(on_device, (OWN, OWN, SHARED, SHARED), SHARED)(head, model.norm, x, live)
+    return model.parallel.per_device(on_device, (SHARDED, SHARDED, REPLICATED, REPLICATED), REPLICATED)(
+        head, model.norm, x, live
+    )

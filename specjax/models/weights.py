@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Int
 from safetensors import SafetensorError, safe_open
 
-from specjax.errors import SpecjaxError, quoted
 from specjax.models.config import ModelConfig
 from specjax.models.json_files import refuse_lfs_pointer
 from specjax.models.layouts import fused_rows, stored_name
+from specjax.utils.errors import SpecjaxError, quoted
 
 Shape = tuple[int, ...]
 

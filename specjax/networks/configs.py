@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from specjax.errors import SpecjaxError
-from specjax.kv.placement import Compression
+from specjax.kv.tables import Compression
 from specjax.models.config import ModelConfig
+from specjax.utils.errors import SpecjaxError
 
 SUBLAYERS = ("mamba", "attention", "mlp")
 SEED_MODES = ("shared", "per_layer", "once")

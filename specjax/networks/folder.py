@@ -8,15 +8,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from specjax.errors import SpecjaxError
 from specjax.models.checkpoint import Checkpoint, open_checkpoint, weight_files
 from specjax.models.digest import digest
 from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import Json, read_json, section
 from specjax.models.load import check_dtype, parse_backend, read_model, resolve_dtype
-from specjax.models.split import make_mesh
+from specjax.models.parallel import make_mesh
 from specjax.networks.configs import BlockConfig, MemoryConfig
 from specjax.networks.layout import OURS, parse_drafter
+from specjax.utils.errors import SpecjaxError
 from specjax_kernels import Backend
 
 

@@ -4,12 +4,12 @@ import dataclasses
 import re
 from typing import Any
 
-from specjax.errors import SpecjaxError
-from specjax.fields import check_keys
+from specjax.core.schedule import MAX_DRAFTS
 from specjax.models.config import ModelConfig, parse_config
 from specjax.models.json_files import Json, count, flag, section, wrong_value
 from specjax.networks.configs import SEED_MODES, BlockConfig, MambaConfig, MemoryConfig, Sight
-from specjax.schedules.base import MAX_DRAFTS
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_keys
 
 VERSION = 1
 OURS = "specjax"  # the section that holds the version, and the model that it was trained on

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from specjax.models.transformer import Block
+from specjax.models.transformer import TokenBatch
 from specjax.networks.configs import MemoryConfig
 
 
@@ -20,7 +20,7 @@ class Places(NamedTuple):
         return cls(positions, jnp.zeros(positions.shape, jnp.bool_))
 
     @classmethod
-    def of_block(cls, config: MemoryConfig, block: Block) -> "Places":
+    def of_block(cls, config: MemoryConfig, block: TokenBatch) -> "Places":
         """Its tokens, and then the slots that they complete."""
         width, ends = block.tokens.shape[1], block.starts + block.counts
         tokens = block.starts[:, None] + jnp.arange(width)[None]

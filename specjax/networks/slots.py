@@ -14,13 +14,13 @@ from jaxtyping import Array, Int
 
 from specjax.models.rope import rotate, rotation
 from specjax.models.transformer import (
-    Block,
     Heads,
     Hidden,
     Layer,
     Live,
     Model,
     Pass,
+    TokenBatch,
     after_attention,
     before_attention,
     computed_once,
@@ -44,7 +44,7 @@ class SlotProjections(nnx.Module):
         config, on = model.config, Pass(model.backend, live)
         x = rms_norm(on.backend, x, layer.attention_norm, config.norm_eps)
         k, v = (
-            model.split.own_kv_heads(projection(on, x).reshape(*live.shape, -1, config.head_dim))
+            model.parallel.own_kv_heads(projection(on, x).reshape(*live.shape, -1, config.head_dim))
             for projection in (self.k_proj, self.v_proj)
         )
         return k if layer.k_norm is None else rms_norm(on.backend, k, layer.k_norm, config.norm_eps), v
@@ -58,7 +58,7 @@ class Adaptor(nnx.Module):
     def __call__(
         self,
         model: Model,
-        block: Block,
+        block: TokenBatch,
         attend: Callable[[Carry, Heads, Heads, Heads], tuple[Carry, Heads]],
         caches: tuple[Carry, ...],
         recompute: bool = False,
@@ -67,7 +67,7 @@ class Adaptor(nnx.Module):
         """Runs the frozen model on `Places.of_block`, and returns the hidden states of the tokens alone.
 
         Each layer has a cache of its own for `attend`. `skipped` moves the places' RoPE positions on.
-        Call it inside `model.split.per_device`.
+        Call it inside `model.parallel.per_device`.
         """
         config, places, width = model.config, Places.of_block(self.config, block), block.tokens.shape[1]
         live = places.positions >= 0
@@ -80,12 +80,12 @@ class Adaptor(nnx.Module):
         x = jnp.concatenate([embed(model, block.tokens), slots], axis=1)
 
         def one_layer(layer: Layer, adapted: SlotProjections, cache: Carry, x: Hidden) -> tuple[Carry, Hidden]:
-            q, k, v = before_attention(model.split, model.backend, layer, x, angles, live)
+            q, k, v = before_attention(model.parallel, model.backend, layer, x, angles, live)
             slot_k, slot_v = adapted(model, layer, x[:, width:], live[:, width:])
             slot_k = rotate(slot_k, *(each[:, width:] for each in angles))
             k, v = (jnp.concatenate([own[:, :width], new], axis=1) for own, new in ((k, slot_k), (v, slot_v)))
             cache, attended = attend(cache, q, k, v)
-            return cache, after_attention(model.split, model.backend, layer, x, attended, live)
+            return cache, after_attention(model.parallel, model.backend, layer, x, attended, live)
 
         run, updated = jax.jit(jax.checkpoint(one_layer) if recompute else one_layer), []  # One trace for all.
         for layer, adapted, cache in zip(model.layers, self.layers, caches, strict=True):

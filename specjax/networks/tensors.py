@@ -11,14 +11,14 @@ import ml_dtypes
 import numpy as np
 from flax import nnx
 
-from specjax.errors import SpecjaxError
-from specjax.models.split import SHARED
+from specjax.models.parallel import REPLICATED
 from specjax.models.weights import EMBEDDING, HEAD, Weights, check_headers, read_block, read_headers
 from specjax.networks.block import BlockNetwork
 from specjax.networks.configs import BlockConfig, MemoryConfig
 from specjax.networks.layers import for_decoding, variables
 from specjax.networks.layout import stored_name
 from specjax.networks.slots import Adaptor
+from specjax.utils.errors import SpecjaxError
 from specjax_kernels import Backend
 
 OWN_EMBEDDING, OWN_HEAD, MASK = "embed_tokens.weight", "lm_head.weight", "mask_embedding"
@@ -91,7 +91,7 @@ class StoredDrafter:
         network = for_decoding(self._network, self._read, backend, dtype)
         if mesh is None:
             return jax.device_put(network, may_alias=True)
-        everywhere = jax.NamedSharding(mesh, SHARED)
+        everywhere = jax.NamedSharding(mesh, REPLICATED)
         return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(everywhere, leaf), network)
 
     def _read(self, name: str) -> np.ndarray:

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from specjax.core.state import Info, Proposal
 from specjax.schedules.adaptive import AdaptiveLength
-from specjax.state import Info, Proposal
-from specjax.structs import part
+from specjax.utils.structs import part
 
 FIRST_RATE = 0.9
 DECAY = 0.8

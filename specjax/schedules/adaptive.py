@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.costs import Costs, Work
-from specjax.errors import SpecjaxError, quoted
-from specjax.fields import check_fields, option
-from specjax.schedules.base import MAX_DRAFTS, LearningSchedule
-from specjax.state import Info, Params, Proposal, State
-from specjax.structs import part
+from specjax.core.costs import Costs, Work
+from specjax.core.schedule import MAX_DRAFTS, LearningSchedule
+from specjax.core.state import Info, Params, Proposal, State
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.fields import check_fields, option
+from specjax.utils.structs import part
 
 if TYPE_CHECKING:
-    from specjax.decoder import Decoder
+    from specjax.core.decoder import Decoder
 
 NARROW = 5  # drafts in the narrower of the two compiled verifications
 

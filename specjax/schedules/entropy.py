@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from specjax.fields import option
+from specjax.core.schedule import MAX_DRAFTS
+from specjax.core.state import Info, Proposal
 from specjax.schedules.adaptive import AdaptiveLength
-from specjax.schedules.base import MAX_DRAFTS
-from specjax.state import Info, Proposal
-from specjax.structs import part
+from specjax.utils.fields import option
+from specjax.utils.structs import part
 
 DECAY = 0.9
 FIRST_BIAS = 2.2  # a chance of 0.9

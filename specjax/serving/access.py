@@ -9,9 +9,9 @@ import hmac
 import ipaddress
 from collections.abc import Mapping, Sequence
 
-from specjax.errors import quoted
 from specjax.serving.endpoint import ANY, ORIGIN, Endpoint, host_name
 from specjax.serving.refusal import Refusal
+from specjax.utils.errors import quoted
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specjax.engine import Request
-from specjax.errors import SpecjaxError, quoted
 from specjax.serving.access import Access
 from specjax.serving.body import parse_body, read_body
 from specjax.serving.logprobs import Json
@@ -24,6 +23,7 @@ from specjax.serving.protocol import Call, bad_request, read_call
 from specjax.serving.refusal import Refusal
 from specjax.serving.replies import Reply
 from specjax.serving.service import Order, Service
+from specjax.utils.errors import SpecjaxError, quoted
 
 LARGE_BODY = 2**20  # bytes
 Prepared: TypeAlias = tuple[Call, list[tuple[Request, list[int]]]]

@@ -4,8 +4,8 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from specjax.errors import SpecjaxError, quoted
-from specjax.fields import check_fields, option
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.fields import check_fields, option
 
 ANY = "*"
 HOST = re.compile(r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(?::\d+)?", re.ASCII)

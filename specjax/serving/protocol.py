@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from specjax.engine.request import MAX_SALT_LENGTH, PROMPT_FIELDS, Request, request_from
-from specjax.errors import SpecjaxError, TooLong, quoted
-from specjax.fields import check_fields, option, scalar_types
-from specjax.logprobs import MOST_LOGPROBS
-from specjax.seeds import STRIDE
+from specjax.sampling.logprobs import MOST_LOGPROBS
+from specjax.sampling.seeds import STRIDE
 from specjax.serving.refusal import TOO_LONG, Refusal
+from specjax.utils.errors import SpecjaxError, TooLong, quoted
+from specjax.utils.fields import check_fields, option, scalar_types
 
 MOST_CHOICES = 128
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is the rest of the context

@@ -1,6 +1,6 @@
 """An HTTP error, with the fields of OpenAI's."""
 
-from specjax.errors import LONGEST_QUOTE, one_line, without_middle
+from specjax.utils.errors import LONGEST_QUOTE, one_line, without_middle
 
 TOO_LONG = "context_length_exceeded"  # Clients look for this code, and then shorten the chat.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from specjax.engine import Update
-from specjax.engine.job import Job
+from specjax.engine.request_state import RequestState
 from specjax.engine.results import accepted_length
 from specjax.serving.logprobs import CompletionLogprobs, Json, chat_logprobs
 from specjax.serving.protocol import Call
@@ -16,7 +16,9 @@ from specjax.text.tokenizer import Tokenizer
 class Reply:
     """`jobs` are the call's choices, in order."""
 
-    def __init__(self, call: Call, jobs: Sequence[Job], model: str, tokenizer: Tokenizer, drafts: int) -> None:
+    def __init__(
+        self, call: Call, jobs: Sequence[RequestState], model: str, tokenizer: Tokenizer, drafts: int
+    ) -> None:
         self._call, self._jobs, self._tokenizer, self._drafts = call, jobs, tokenizer, drafts
         self._completion_logprobs = [CompletionLogprobs(tokenizer, job.prompt) for job in jobs]
         self._begun = set[int]()

@@ -12,12 +12,12 @@ from typing import Any
 
 import uvicorn
 
-from specjax.errors import SpecjaxError
-from specjax.progress import stderr_console
 from specjax.serving.access import Access
 from specjax.serving.app import make_app
 from specjax.serving.endpoint import Endpoint
 from specjax.serving.service import Service
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.progress import stderr_console
 
 BACKLOG = 2048  # connections
 KEEP_ALIVE = 75  # seconds; longer than clients keep theirs, so that none sends on a closing connection

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 
 from specjax.engine import Engine, Request, Update
-from specjax.engine.job import Job
-from specjax.errors import NonFiniteLogits
+from specjax.engine.request_state import RequestState
 from specjax.serving.metrics import Meter, Metrics
 from specjax.serving.refusal import Refusal
+from specjax.utils.errors import NonFiniteLogits
 
 LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 
@@ -24,7 +24,7 @@ class Order:
     """One call's jobs, and their updates."""
 
     def __init__(self) -> None:
-        self.jobs: list[Job] = []
+        self.jobs: list[RequestState] = []
         self.updates = asyncio.Queue[Update | None]()
 
     def cancel(self) -> None:
@@ -56,7 +56,7 @@ class Service(Engine):
     def __init__(self, model: str, *, name: str, max_queue: int, **settings: Any) -> None:
         super().__init__(model, **settings)
         self.name, self.tokenizer, self.context = name, self._target.tokenizer, self._plan.capacity.context
-        self._most_jobs, self._unfinished = self._plan.capacity.batch + max_queue, set[Job]()
+        self._most_jobs, self._unfinished = self._plan.capacity.batch + max_queue, set[RequestState]()
         self.max_drafts = self._plan.decoder.max_drafts
         self.metrics = Metrics(name, self.max_drafts)
         self._woken, self._stopping = threading.Event(), False
@@ -113,7 +113,9 @@ class Service(Engine):
         self._woken.set()
         return order
 
-    def _metered(self, order: Order, index: int, request: Request, prompt: list[int], arrival: float) -> Job:
+    def _metered(
+        self, order: Order, index: int, request: Request, prompt: list[int], arrival: float
+    ) -> RequestState:
         loop, meter = asyncio.get_running_loop(), Meter(self.metrics, arrival)
 
         def deliver(update: Update | None) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from specjax.errors import SpecjaxError, quoted
+from specjax.utils.errors import SpecjaxError, quoted
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Message: TypeAlias = dict[str, Any]

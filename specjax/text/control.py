@@ -14,9 +14,9 @@ from typing import Any
 
 import tokenizers
 
-from specjax.errors import SpecjaxError
 from specjax.text.chat import Message
 from specjax.text.encoding import encode_text
+from specjax.utils.errors import SpecjaxError
 
 _TAG = re.compile(r"</?\w+>")
 _ANSWER_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}

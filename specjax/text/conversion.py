@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from specjax.errors import SpecjaxError
 from specjax.models.json_files import Json, flag
 from specjax.text.piece_model import Piece, PieceModel, read_piece_model, unsupported
 from specjax.text.template import special_tokens
+from specjax.utils.errors import SpecjaxError
 
 _SPACE = "▁"
 

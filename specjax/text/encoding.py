@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import tokenizers
 
-from specjax.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError
 
 _SHORT = 2**12  # characters
 _CHUNK, _OVERLAP = 2**15, 2**8  # characters

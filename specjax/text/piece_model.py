@@ -10,8 +10,8 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
-from specjax.errors import SpecjaxError
 from specjax.models.json_files import read_bytes
+from specjax.utils.errors import SpecjaxError
 
 
 class Piece(NamedTuple):

@@ -4,8 +4,8 @@ import codecs
 import itertools
 from collections.abc import Iterable, Sequence
 
-from specjax.errors import SpecjaxError
 from specjax.text.tokenizer import Tokenizer
+from specjax.utils.errors import SpecjaxError
 
 
 class TextStream:

@@ -13,7 +13,6 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from specjax.errors import SpecjaxError, without_middle
 from specjax.models.hub import ModelFiles
 from specjax.models.json_files import Json, read_optional_json, read_text
 from specjax.text.chat import (
@@ -24,6 +23,7 @@ from specjax.text.chat import (
     is_blank,
     with_calls_in_content,
 )
+from specjax.utils.errors import SpecjaxError, without_middle
 
 # Where a rendered chat ends: at the start of a new answer, after its last message, or inside that message.
 Ending: TypeAlias = Literal["generation_prompt", "closed", "continued"]

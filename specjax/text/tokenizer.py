@@ -7,7 +7,6 @@ from pathlib import Path
 
 import tokenizers
 
-from specjax.errors import SpecjaxError
 from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import Json, read_optional_json, read_text
 from specjax.text.chat import Message, Messages
@@ -15,6 +14,7 @@ from specjax.text.control import ControlTokens
 from specjax.text.encoding import encode_parts, encode_text, overflow
 from specjax.text.spelling import Spelling
 from specjax.text.template import CHAT_FILES, ChatTemplate, Ending, load_chat_template
+from specjax.utils.errors import SpecjaxError
 
 _JSON_FILE, _PIECES_FILE = "tokenizer.json", "tokenizer.model"
 _CONFIG_FILE, _OLD_ADDED_FILE = "tokenizer_config.json", "added_tokens.json"

@@ -12,10 +12,10 @@ from specjax.calibration.answers import without_middle
 from specjax.calibration.heads import find_retrieval
 from specjax.calibration.results import Calibration, Retrieval, read_calibration
 from specjax.calibration.traces import Trace, copied
-from specjax.costs import Work
+from specjax.core.costs import Work
+from specjax.engine.presets import PRESETS
+from specjax.engine.settings import Settings
 from specjax.engine.source import Source
-from specjax.presets import PRESETS
-from specjax.settings import Settings
 
 VERSION_1 = {
     "version": 1,

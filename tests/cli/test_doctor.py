@@ -3,13 +3,13 @@ import dataclasses
 import jax
 import pytest
 
-from specjax.evaluation import diagnosis
+from specjax.diagnostics import devices
 from specjax_kernels import Backend
 
 
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
-    monkeypatch.setattr(diagnosis, "problem_size", lambda backend: (256, 1))
+    monkeypatch.setattr(devices, "problem_size", lambda backend: (256, 1))
 
 
 def test_doctor_checks_every_kernel_of_the_backend_in_use(cli):
@@ -29,6 +29,6 @@ class SkipsAPage(Backend):
 
 
 def test_doctor_fails_on_a_wrong_kernel(cli, monkeypatch):
-    monkeypatch.setattr(diagnosis, "parse_backend", lambda name: SkipsAPage())
+    monkeypatch.setattr(devices, "parse_backend", lambda name: SkipsAPage())
     outcome = cli("doctor")
     assert (outcome.status, outcome.out.count("WRONG"), outcome.out.count(" ok ")) == (1, 2, 3)

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from specjax import memory
 from specjax.cli.options import gather
 from specjax.cli.rows import read_requests
-from specjax.presets import choose_preset
-from specjax.settings import Settings
+from specjax.engine.presets import choose_preset
+from specjax.engine.settings import Settings
+from specjax.utils import free_memory
 from specjax_train.recipes import RECIPES
 from tests.helpers import damaged_checkpoint
 from tests.tiny import write_checkpoint
@@ -173,7 +173,7 @@ def test_by_default_no_bit_of_the_checkpoint_is_lost(generate, tiny_folder, tmp_
 
 
 def test_a_float32_model_that_would_fit_in_bfloat16_is_told_so(generate, monkeypatch):
-    monkeypatch.setattr(memory, "free_bytes", lambda devices: 300_000)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda devices: 300_000)
     assert_refused(generate("hello"), "--dtype bfloat16")
 
 

@@ -11,9 +11,10 @@ import tracemalloc
 import pyarrow
 import pytest
 
-from specjax import SpecjaxError, files
+from specjax import SpecjaxError
 from specjax.data import BadRow, Tally, json_values, open_data
 from specjax.models import hub
+from specjax.utils import files
 from tests.data.saving import CONTAINERS, lines, parquet, save, table, write, zipped
 
 RECORDS = [{"id": f"{n:03}", "question": f'q{n} é\u2028], "x";\n\t{{', "answer": "NA"} for n in range(40)]

@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from specjax.files import replacing, write_text
+from specjax.utils.files import replacing, write_text
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])

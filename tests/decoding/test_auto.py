@@ -9,9 +9,9 @@ import pytest
 
 import specjax
 from specjax import AutoLength, Decoder, ModelDrafter, OneOf, Params, SpecjaxError
-from specjax.prices import CORRECTIONS, ON_A_CPU, ON_AN_ACCELERATOR, Prices
-from specjax.schedules.evidence import DRAFTER_PRIOR, Evidence
-from specjax.structs import part
+from specjax.auto.evidence import DRAFTER_PRIOR, Evidence
+from specjax.auto.roofline import CORRECTIONS, ON_A_CPU, ON_AN_ACCELERATOR, Roofline
+from specjax.utils.structs import part
 from tests.decoding.test_sampling import EIGHT, SETTINGS, goodness_of_fit
 from tests.helpers import outputs, pad, prefill, run, step
 
@@ -27,10 +27,12 @@ def trace(params, prompts=PROMPTS, drafter=-4.0, arithmetic=-4.0, most=TOKENS, *
     corrections = np.zeros(CORRECTIONS, np.float32)
     if jax.default_backend() != "cpu":  # The tests are written for a CPU's price of arithmetic.
         arithmetic += np.log(ON_AN_ACCELERATOR / ON_A_CPU)
-    corrections[[Prices._fields.index(name) for name in ("token", "pair", "slot")]] = arithmetic
-    corrections[len(Prices._fields)] = drafter
+    corrections[[Roofline._fields.index(name) for name in ("token", "pair", "slot")]] = arithmetic
+    corrections[len(Roofline._fields)] = drafter
     state = prefill(AUTO, params, *pad(prompts, 300), specjax.Sampling(**sampling), max_tokens=TOKENS)
-    state = dataclasses.replace(state, allowance=dataclasses.replace(state.allowance, corrections=corrections))
+    state = dataclasses.replace(
+        state, draft_limits=dataclasses.replace(state.draft_limits, corrections=corrections)
+    )
     state, infos = dataclasses.replace(state, limits=state.prompt_lengths + most), []
     while state.active.any():
         state, info = step(AUTO, params, state)
@@ -103,7 +105,7 @@ def test_a_long_match_is_taken_over_the_models_draft(twins):
     state = dataclasses.replace(
         state,
         tokens=state.tokens.at[:, 20].set(jnp.array([5, 9, 5])),
-        allowance=dataclasses.replace(state.allowance, corrections=corrections),
+        draft_limits=dataclasses.replace(state.draft_limits, corrections=corrections),
     )
     _, info = step(AUTO, twins, state)
     assert info.decision.sources.tolist() == [LOOKUP, MODEL, LOOKUP]

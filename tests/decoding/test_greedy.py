@@ -9,7 +9,7 @@ import pytest
 
 import specjax
 from specjax import Decoder, FixedLength, Params
-from specjax.models.split import Split
+from specjax.models.parallel import TensorParallel
 from tests.expected import TINY
 from tests.helpers import DECODERS, REPETITIVE, ScriptDrafter, all_logits, outputs, pad, prefill, run, step
 
@@ -114,7 +114,9 @@ def test_end_of_sequence_inside_a_block_ends_the_output_there(tiny, twins):
     references = outputs(run("plain", twins, prompts, 20))
     ends = [next((at for at, token in enumerate(row) if token in eos), 19) for row in references]
     assert set(ends) >= set(range(11))
-    model = dataclasses.replace(tiny(), split=Split(dataclasses.replace(tiny().config, eos_ids=eos)))
+    model = dataclasses.replace(
+        tiny(), parallel=TensorParallel(dataclasses.replace(tiny().config, eos_ids=eos))
+    )
     params = Params(model, script_for(prompts, references))
     result = run(SCRIPT, params, prompts, 20)
     assert result.tokens.tolist() == [

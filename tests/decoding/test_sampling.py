@@ -14,9 +14,9 @@ from scipy import stats
 
 import specjax
 from specjax import Decoder, FixedLength, Params, Sampling
-from specjax.acceptance import accept
-from specjax.sampling import for_rows, probabilities, top_token
-from specjax.structs import part
+from specjax.sampling.acceptance import accept
+from specjax.sampling.settings import for_rows, probabilities, top_token
+from specjax.utils.structs import part
 from tests.helpers import DECODERS, all_logits, outputs, run, sparse_decoders
 
 VOCABULARY, LENGTH, SAMPLES, BATCH = 8, 4, 10_000, 2_000

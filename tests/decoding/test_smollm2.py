@@ -10,8 +10,8 @@ import pytest
 from specjax import Engine, Request
 from specjax.calibration.cache import SHIPPED
 from specjax.calibration.results import read_calibration
+from specjax.engine.settings import Settings
 from specjax.engine.source import Source
-from specjax.settings import Settings
 from specjax_kernels import select_backend
 from tests.expected import SMOLLM2
 from tests.helpers import MEDIUM, SMALL, all_logits

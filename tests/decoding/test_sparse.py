@@ -9,8 +9,8 @@ import pytest
 
 import specjax
 from specjax import Decoder, FixedLength, Params, SparseVerifier, TopPageDrafter, TopTokenDrafter, WindowDrafter
-from specjax.attention.sparse import choose_tokens
-from specjax.models.transformer import Block, forward
+from specjax.models.transformer import TokenBatch, forward
+from specjax.verifiers.sparse import choose_tokens
 from specjax_kernels import Backend
 from tests.helpers import CheapPages, outputs, pad, prefill, run, sparse_decoders, step
 
@@ -45,7 +45,7 @@ def dense_attention(model, ids):
         weights = jax.nn.softmax(scores, where=jnp.tri(len(ids), dtype=bool)[None])
         return [*found, weights], jnp.einsum("hqk,khd->qhd", weights, v[0], precision="highest")[None]
 
-    block = Block(jnp.array([ids]), *jnp.array([[0], [len(ids)], [len(ids)]]))
+    block = TokenBatch(jnp.array([ids]), *jnp.array([[0], [len(ids)], [len(ids)]]))
     return np.array(jax.jit(lambda model: forward(model, block, attend, [])[0])(model))
 
 

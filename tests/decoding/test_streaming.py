@@ -98,7 +98,7 @@ def test_work_done_ahead_is_kept_only_if_the_guess_holds(tiny, temperature):
     state = dataclasses.replace(
         state,
         tokens=state.tokens.at[2, 6].set((state.tokens[2, 6] + 1) % 64),  # The target chose another token.
-        allowance=dataclasses.replace(state.allowance, ahead=jnp.zeros(3, jnp.int32)),
+        draft_limits=dataclasses.replace(state.draft_limits, ahead=jnp.zeros(3, jnp.int32)),
     )
     state, proposal = draft(decoder, twins, state)
     assert (proposal.kv_bytes_read > 0).tolist() == [False, True, True]

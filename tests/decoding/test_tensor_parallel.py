@@ -14,7 +14,7 @@ import specjax
 from specjax import Engine, Request
 from specjax.models.checkpoint import Weights
 from specjax.models.load import weight_bytes
-from specjax.models.split import Split, make_mesh
+from specjax.models.parallel import TensorParallel, make_mesh
 from tests.helpers import all_logits, counts, outputs, run, sparse_requests, sparse_settings
 
 pytestmark = [pytest.mark.thorough, pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")]
@@ -49,15 +49,15 @@ def test_logits_equal_one_devices(tiny, tiny_folder, devices, config):
 
 def test_the_jitted_generate_gives_one_devices_tokens(tiny, tiny_folder):
     configs = ({}, {"num_hidden_layers": 1})
-    split = [
+    parallel = [
         specjax.load_model(tiny_folder(**config), dtype="float32", tensor_parallel=4) for config in configs
     ]
     ours, solo = (
-        run("draft", specjax.Params(*pair), [[9, 3]], 20) for pair in (split, [tiny(**c) for c in configs])
+        run("draft", specjax.Params(*pair), [[9, 3]], 20) for pair in (parallel, [tiny(**c) for c in configs])
     )
     assert (outputs(ours), ours.accepted[0]) == (outputs(solo), solo.accepted[0])
     with pytest.raises(specjax.SpecjaxError, match="tensor_parallel"):
-        run("draft", specjax.Params(split[0], tiny()), [[9, 3]], 20)
+        run("draft", specjax.Params(parallel[0], tiny()), [[9, 3]], 20)
 
 
 @pytest.mark.parametrize("backend", ["auto", "gpu-interpreted"])
@@ -119,7 +119,9 @@ def test_weights_are_read_and_held_a_share_at_a_time(tiny_folder, monkeypatch):
     assert max(shares) == 1 / 4
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
     assert (
-        held == weight_bytes(model.split, model.dtype) < 0.26 * weight_bytes(Split(model.config), model.dtype)
+        held
+        == weight_bytes(model.parallel, model.dtype)
+        < 0.26 * weight_bytes(TensorParallel(model.config), model.dtype)
     )
 
 

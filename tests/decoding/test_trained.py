@@ -5,13 +5,13 @@ import pytest
 
 import specjax
 from specjax import Decoder, Engine, FixedLength, Params
+from specjax.core.generate import equal_shares
+from specjax.core.prefill import empty_state
 from specjax.engine.plan import make_plan
-from specjax.engine.sizing import Budget
-from specjax.generation import equal_shares
-from specjax.kv.placement import Compression
-from specjax.presets import PRESETS
-from specjax.prompts import empty_state
-from specjax.settings import Settings
+from specjax.engine.presets import PRESETS
+from specjax.engine.settings import Settings
+from specjax.engine.sizing import MemoryBudget
+from specjax.kv.tables import Compression
 from tests.helpers import TRAINED, all_free, tokens, traffic
 
 SETTINGS = {"dtype": "float32", "batch_size": 3, "page_size": 4, "prefill_chunk": 8}
@@ -68,7 +68,7 @@ def test_only_hspec_keeps_a_state_that_does_not_grow(tiny, tiny_folder, tiny_dra
 
 @pytest.mark.parametrize("limit", [1, 9, 17, 100])
 def test_compressed_pages_admit_whatever_the_targets_do(limit):
-    budget = Budget(1500, 0, target_token=4, drafter_token=1, compression=Compression(sinks=9, ratio=4))
+    budget = MemoryBudget(1500, 0, target_token=4, drafter_token=1, compression=Compression(sinks=9, ratio=4))
     plan = make_plan(PRESETS["memory"], Settings(batch_size=8, page_size=4), budget, 100)
     allocator, capacity = plan.allocator(), plan.capacity
     admitted = sum(allocator.take(row, limit) is not None for row in range(8))

@@ -5,11 +5,11 @@ import pytest
 
 from scripts.shapes import BFLOAT16, MODELS
 from specjax import Engine, prices
+from specjax.auto.roofline import CORRECTIONS, Roofline
+from specjax.auto.tuner import HOPEFUL_EVERY, PriceFilter
+from specjax.core.state import Decision
 from specjax.engine.engine import streams_history
-from specjax.engine.price_filter import HOPEFUL_EVERY, PriceFilter
-from specjax.models.split import Split
-from specjax.prices import CORRECTIONS, Prices
-from specjax.state import Decision
+from specjax.models.parallel import TensorParallel
 from tests.helpers import all_free, tokens, traffic
 
 SMALL_PAGES = {"dtype": "float32", "page_size": 4, "prefill_chunk": 8}
@@ -69,7 +69,7 @@ def test_history_streams_only_if_one_request_cannot_fit(tiny_folder, kv_tokens, 
 )
 def test_self_drafting_is_offered_where_reading_kv_dominates(monkeypatch, platform, rows, context, pays):
     monkeypatch.setattr(prices.jax, "default_backend", lambda: platform)
-    predicted = Prices.predicted(Split(MODELS["Qwen3-8B"]), BFLOAT16, BFLOAT16)
+    predicted = Roofline.predicted(TensorParallel(MODELS["Qwen3-8B"]), BFLOAT16, BFLOAT16)
     assert predicted.reading_kv_dominates(rows, rows * context) == pays
 
 

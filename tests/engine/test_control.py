@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from specjax import Request
-from specjax.engine.control import Controller
-from specjax.state import Info
+from specjax.core.state import Info
+from specjax.engine.control import Tuner
 
 JOBS = {0: SimpleNamespace(prompt=[0] * 1000, output=[], request=Request("Hello"))}
 LINK = 1e9
@@ -18,8 +18,8 @@ def simulate(controller, bursts, seconds, rate=0.7, host_bytes=0.0):
     """The (width, drafts ahead) of each burst."""
     random, planned = np.random.default_rng(0), []
     for _ in range(bursts):
-        allowance = controller.plan(JOBS)
-        width, ahead = int(allowance.drafts[0]), int(allowance.ahead[0])
+        draft_limits = controller.plan(JOBS)
+        width, ahead = int(draft_limits.drafts[0]), int(draft_limits.ahead[0])
         emitted = min(random.geometric(1 - rate), width + 1)
         info = Info(*map(np.array, ([[0]], [emitted], [width], [0.0], [host_bytes])))
         controller.record([info], seconds(width, ahead) * random.uniform(0.99, 1.01))
@@ -37,12 +37,12 @@ def usual(planned):
     ids=["useless", "streaming", "even"],
 )
 def test_the_width_follows_costs_and_acceptance(verify, rate, best):
-    planned = simulate(Controller(1, None, None), 200, lambda width, _: verify + width, rate)
+    planned = simulate(Tuner(1, None, None), 200, lambda width, _: verify + width, rate)
     assert usual(planned[100:])[0] == best
 
 
 def test_the_width_recovers_when_costs_change():
-    controller = Controller(1, None, None)
+    controller = Tuner(1, None, None)
     assert usual(simulate(controller, 100, lambda width, _: width**2, 0.9))[0] == 1
     assert usual(simulate(controller, 500, lambda width, _: 1 + width / 100, 0.9)[400:])[0] == 7
 
@@ -50,7 +50,7 @@ def test_the_width_recovers_when_costs_change():
 @pytest.mark.parametrize(("transfer", "ahead"), [(0.0, 0), (0.015, 0), (0.035, 2), (1.0, 3)])
 def test_drafting_ahead_is_bounded_by_the_slack(transfer, ahead):
     """Apart from its transfers, a round of four passes takes 40 ms."""
-    planned = simulate(Controller(1, 3, LINK), 30, lambda *_: transfer + 0.04, host_bytes=transfer * LINK)
+    planned = simulate(Tuner(1, 3, LINK), 30, lambda *_: transfer + 0.04, host_bytes=transfer * LINK)
     assert planned[0] == (3, 0)
     assert set(planned[10:]) == {(3, ahead)}
 
@@ -58,6 +58,6 @@ def test_drafting_ahead_is_bounded_by_the_slack(transfer, ahead):
 @pytest.mark.parametrize(("slowdown", "least", "most"), [(1.02, 0.95, 1), (1.08, 0.01, 0.05)])
 def test_drafting_ahead_backs_off_if_rounds_slow_by_over_five_percent(slowdown, least, most):
     planned = simulate(
-        Controller(1, 3, LINK), 500, lambda _, ahead: slowdown if ahead else 1.0, host_bytes=0.9 * LINK
+        Tuner(1, 3, LINK), 500, lambda _, ahead: slowdown if ahead else 1.0, host_bytes=0.9 * LINK
     )
     assert least <= np.mean([ahead > 0 for _, ahead in planned]) <= most

@@ -181,13 +181,13 @@ def test_a_second_thread_joins_the_running_batch(pair, monkeypatch):
     scheduler, together, late = pair._scheduler, [], []
     decode = scheduler.runner.decode
 
-    def decode_once_joined(rounds, allowance):
+    def decode_once_joined(rounds, draft_limits):
         if not late:
             late.append(pool.submit(pair.generate, ids([2], max_tokens=5)))
             while not scheduler.waiting:
                 time.sleep(0.001)
         together.append(len(scheduler.running))
-        return decode(1, allowance)
+        return decode(1, draft_limits)
 
     monkeypatch.setattr(scheduler.runner, "decode", decode_once_joined)
     with ThreadPoolExecutor(1) as pool:
@@ -200,8 +200,8 @@ def test_an_interrupt_ends_the_running_requests_but_not_the_engine(plain, pair, 
     next(bystander)
     runner = pair._scheduler.runner
 
-    def lose_the_state(rounds, allowance):
-        runner.burst_program(runner.params, runner.state, np.int32(1), allowance)
+    def lose_the_state(rounds, draft_limits):
+        runner.burst_program(runner.params, runner.state, np.int32(1), draft_limits)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from scripts.shapes import BFLOAT16, MODELS
 from specjax import Engine, Params, SpecjaxError
 from specjax.engine.plan import make_plan
-from specjax.engine.sizing import Budget
+from specjax.engine.presets import PRESETS
+from specjax.engine.settings import Settings
+from specjax.engine.sizing import MemoryBudget
 from specjax.kv.paged import bytes_per_token
-from specjax.models.split import Split
-from specjax.presets import PRESETS
-from specjax.settings import Settings
+from specjax.models.parallel import TensorParallel
 from tests.helpers import REPETITIVE, all_free, ids, outputs, run, tokens, traffic
 
 TOKEN_BYTES = 512  # the tiny target's; its one-layer drafter takes half as much
@@ -91,7 +91,7 @@ def test_too_little_host_memory_refuses_one_request_and_the_running_ones_go_on(p
 
 
 def test_a_request_that_streams_for_the_sake_of_longer_ones_is_told_so():
-    plan = make_plan(PRESETS["specstream"], Settings(**SMALL_RINGS), Budget(150, 1000, 2, 1), 100)
+    plan = make_plan(PRESETS["specstream"], Settings(**SMALL_RINGS), MemoryBudget(150, 1000, 2, 1), 100)
     assert (plan.capacity.pages, plan.capacity.drafter_pages) == (12, 50)
     assert [bool(plan.advice(limit)) for limit in (24, 25, 50, 51)] == [False, True, True, False]
 
@@ -125,7 +125,9 @@ def test_a_split_model_streams_its_own_shares(tiny_folder, plain):
 
 def admitted(method, offload, device_bytes, limit=32768):
     names = ["Qwen3-32B", "Qwen3-0.6B"][: 1 + PRESETS[method].uses_draft_model]
-    budget = Budget(device_bytes, 2**42, *(bytes_per_token(Split(MODELS[name]), BFLOAT16) for name in names))
+    budget = MemoryBudget(
+        device_bytes, 2**42, *(bytes_per_token(TensorParallel(MODELS[name]), BFLOAT16) for name in names)
+    )
     plan = make_plan(PRESETS[method], Settings(batch_size=256, offload=offload), budget, limit)
     held = plan.capacity.pages * budget.target_token + plan.capacity.drafter_pages * budget.drafter_token
     assert held * plan.capacity.page_size <= device_bytes
@@ -150,7 +152,7 @@ def test_one_budget_admits_many_more_long_requests(method, gigabytes, resident, 
 )
 def test_what_is_not_refused_is_admitted_alone_within_the_budget(device, host, drafter, offload, limits):
     settings = Settings(batch_size=4, offload=offload, **SMALL_RINGS)
-    plan = make_plan(PRESETS["ngram"], settings, Budget(device, host, 2, drafter), 100)
+    plan = make_plan(PRESETS["ngram"], settings, MemoryBudget(device, host, 2, drafter), 100)
     capacity, allocator = plan.capacity, plan.allocator()
     assert (2 * capacity.pages + drafter * capacity.drafter_pages) * capacity.page_size <= device
     assert 2 * 4 * capacity.host_chunks <= host

@@ -8,10 +8,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from specjax import SpecjaxError, files
+from specjax import SpecjaxError
 from specjax.engine.source import Source
 from specjax.evaluation.datasets import Dataset
 from specjax.evaluation.problems import Reader
+from specjax.utils import files
 
 ROWS = [{"question": f"q{index} é\u2028]", "answer": f"#### {index}"} for index in range(40)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -11,11 +11,11 @@ import pytest
 from specjax import SpecjaxError
 from specjax.cli.evaluate import KEYS, Experiment
 from specjax.cli.options import gather_values
+from specjax.engine.presets import PRESETS
 from specjax.evaluation import comparison, methods, turns
 from specjax.evaluation.sums import Sums
-from specjax.fields import scalar_types
 from specjax.models import shards
-from specjax.presets import PRESETS
+from specjax.utils.fields import scalar_types
 from tests.evaluation.scripted import results
 from tests.helpers import all_logits
 

@@ -110,7 +110,7 @@ GSM8K_UNMARKED = [
     ("#### 18", "#### 2 Add them\nso 18 m^2", 1),
     ("#### 2", "\\frac{1}{2}", 0),
 ]
-OWN = [
+SHARDED = [
     (4, "14", 0),
     (4, "4.5", 0),
     (4, "3/4", 0),
@@ -154,7 +154,7 @@ OWN = [
     [
         pytest.param("question", GSM8K, id="gsm8k as its own scorer", marks=pytest.mark.thorough),
         pytest.param("question", GSM8K_UNMARKED, id="gsm8k in other formats", marks=pytest.mark.thorough),
-        pytest.param("prompt", OWN + GSM8K_UNMARKED, id="own rows"),
+        pytest.param("prompt", SHARDED + GSM8K_UNMARKED, id="own rows"),
     ],
 )
 def test_each_output_gets_its_score(evaluate, tmp_path, key, cases):

@@ -8,10 +8,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import specjax
-from specjax import memory
 from specjax.engine import sizing
 from specjax.models.checkpoint import open_checkpoint
 from specjax.networks.folder import open_drafter
+from specjax.utils import free_memory
 from tests.helpers import TRAINED, outputs, run
 from tests.models.test_checkpoint import EMBEDDING, HEAD, NORM, change_tensors, stored
 from tests.text.pieces import train
@@ -51,7 +51,7 @@ def test_the_matrices_decide_the_dtype_and_not_the_config_or_the_norms(tmp_path)
 
 def test_a_model_that_fits_only_if_rounded_names_the_flag(tiny_folder, monkeypatch):
     size = (tiny_folder() / "model.safetensors").stat().st_size
-    monkeypatch.setattr(memory, "free_bytes", lambda devices: 3 * size // 4)
+    monkeypatch.setattr(free_memory, "free_bytes", lambda devices: 3 * size // 4)
     with pytest.raises(specjax.SpecjaxError, match="--dtype bfloat16"):
         specjax.load_model(tiny_folder())
     assert specjax.load_model(tiny_folder(), dtype="bfloat16").dtype.name == "bfloat16"

@@ -6,8 +6,8 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from specjax.errors import SpecjaxError
 from specjax.models.checkpoint import open_checkpoint, tensor_shapes
+from specjax.utils.errors import SpecjaxError
 from tests.expected import TINY
 from tests.tiny import write_checkpoint
 

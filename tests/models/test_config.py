@@ -1,8 +1,8 @@
 import pytest
 
-from specjax.errors import SpecjaxError
 from specjax.models.config import parse_config
 from specjax.models.rope import DynamicScaling, LinearScaling, Rope
+from specjax.utils.errors import SpecjaxError
 from tests.tiny import INTERNLM2_KEYS, tiny_config
 
 ORIGINAL = "original_max_position_embeddings"

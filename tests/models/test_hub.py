@@ -14,10 +14,10 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 import specjax
-from specjax.errors import SpecjaxError
 from specjax.models.checkpoint import open_checkpoint
 from specjax.models.hub import fetch_data_file
 from specjax.text.tokenizer import load_tokenizer
+from specjax.utils.errors import SpecjaxError
 from tests.text.pieces import train
 from tests.tiny import write_checkpoint
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax import memory
+from specjax.utils import free_memory
 from tests.expected import TINY
 from tests.helpers import all_logits
 
@@ -40,6 +40,6 @@ def test_a_containers_page_cache_counts_as_free(tmp_path):
     files = {"memory.max": "1000", "memory.current": "900", "memory.stat": "anon 400\ninactive_file 500"}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert memory.container_room(tmp_path) == 600
+    assert free_memory.container_room(tmp_path) == 600
     (tmp_path / "memory.max").write_text("max")
-    assert memory.container_room(tmp_path) is None
+    assert free_memory.container_room(tmp_path) is None

@@ -10,11 +10,11 @@ from flax import nnx
 
 import specjax
 from specjax import Decoder, FixedLength, Params
-from specjax.models.transformer import Block, Pass, unembed
+from specjax.models.transformer import Pass, TokenBatch, unembed
 from specjax.networks.configs import MambaConfig
 from specjax.networks.layers import with_values
 from specjax.networks.mamba import Mamba
-from specjax.structs import part
+from specjax.utils.structs import part
 from specjax_kernels import Backend
 from specjax_train.blocks import block_logits, teach
 from specjax_train.memory import hidden_states
@@ -114,7 +114,7 @@ def test_memory_in_training_matches_a_token_by_token_implementation(tiny_folder,
         tiny_drafter("memory", LONG),
         np.random.default_rng(0).integers(64, size=100, dtype=np.int32),
     )
-    block = Block(np.stack([tokens] * 2), np.zeros(2, np.int32), *[np.array([100, 70], np.int32)] * 2)
+    block = TokenBatch(np.stack([tokens] * 2), np.zeros(2, np.int32), *[np.array([100, 70], np.int32)] * 2)
     run = jax.jit(lambda model, adaptor: unembed(model, hidden_states(adaptor, model, block), block.live))
     whole, short = run(*load(folder, tiny_folder(**LONG), "reference"))
     expected = oracle.memory_logits(tiny_folder(**LONG), folder, tokens)

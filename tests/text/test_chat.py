@@ -3,9 +3,9 @@ from datetime import date
 
 import pytest
 
-from specjax.errors import SpecjaxError
 from specjax.text.template import ChatTemplate
 from specjax.text.tokenizer import load_tokenizer
+from specjax.utils.errors import SpecjaxError
 from tests.tiny import write_checkpoint
 
 CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "é<"}]

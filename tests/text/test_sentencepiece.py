@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from specjax.errors import SpecjaxError
 from specjax.text.stream import TextStream
 from specjax.text.tokenizer import check_same_tokens, load_tokenizer
+from specjax.utils.errors import SpecjaxError
 from tests.text.pieces import SPACES, USER_DEFINED, WORDS, train
 from tests.tiny import write_checkpoint
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.errors import SpecjaxError
 from specjax.text.stream import TextStream
+from specjax.utils.errors import SpecjaxError
 from tests.text.conftest import save_and_load, sentencepiece
 
 seeded = settings(derandomize=True, deadline=None)

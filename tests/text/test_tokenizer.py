@@ -6,10 +6,10 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.errors import SpecjaxError
 from specjax.models.hub import find_model
 from specjax.text import encoding
 from specjax.text.tokenizer import check_same_tokens, load_tokenizer
+from specjax.utils.errors import SpecjaxError
 from tests.expected import SMOLLM2_TEXT
 from tests.text.conftest import byte_level, save_and_load, sentencepiece
 from tests.tiny import write_checkpoint

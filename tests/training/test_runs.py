@@ -21,8 +21,8 @@ from scripts.shapes import MODELS
 from specjax import Decoder, FixedLength, Params, SpecjaxError
 from specjax.cli import main
 from specjax.cli.options import gather_values
-from specjax.fields import scalar_types
 from specjax.networks.layers import variables
+from specjax.utils.fields import scalar_types
 from specjax_train import blocks, loop, responses, store
 from specjax_train.methods import TASKS
 from specjax_train.recipes import RECIPES
@@ -44,7 +44,7 @@ COMMON = {
 }
 COMMON |= {"steps": 150, "evaluate_every": 75, "learning_rate": 5e-3}
 BLOCK = {"anchors": 16, "block_size": 4, "cross_entropy": 0.9, "mlp_size": 64}
-OWN = {
+SHARDED = {
     "hspec": BLOCK
     | {
         "pattern": "mamba attention mlp",
@@ -78,7 +78,9 @@ def command(tiny_folder, tmp_path_factory):
     shared = {"responses_file": files[0].with_name("responses.jsonl")}
 
     def arguments(method, out, model=TIED, **recipe):
-        settings = [f"--set={key}={value}" for key, value in (COMMON | shared | OWN[method] | recipe).items()]
+        settings = [
+            f"--set={key}={value}" for key, value in (COMMON | shared | SHARDED[method] | recipe).items()
+        ]
         return list(
             map(
                 str,

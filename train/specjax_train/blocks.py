@@ -11,15 +11,15 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.acceptance import leading_run
-from specjax.errors import SpecjaxError
 from specjax.kv import paged
 from specjax.models.config import ModelConfig
-from specjax.models.transformer import Block, Heads, Hidden, Model, Pass, embed, rms_norm
+from specjax.models.transformer import Heads, Hidden, Model, Pass, TokenBatch, embed, rms_norm
 from specjax.models.weights import EMBEDDING, HEAD, Weights
 from specjax.networks.block import BlockNetwork
 from specjax.networks.configs import BlockConfig, MambaConfig, Sight
-from specjax.sampling import top_token
+from specjax.sampling.acceptance import leading_run
+from specjax.sampling.settings import top_token
+from specjax.utils.errors import SpecjaxError
 from specjax_kernels import PAGE_SIZE, Partial, from_stored
 from specjax_train.examples import Example
 from specjax_train.precision import Differentiable, attend_masked
@@ -42,7 +42,7 @@ class Lesson(NamedTuple):
 def teach(network: BlockNetwork, target: Model, batch: Batch) -> Lesson:
     """The target writes its KV to pages, as it does when it decodes."""
     config, (rows, length) = network.config, batch.tokens.shape
-    block = Block(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
+    block = TokenBatch(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
     table = jnp.arange(rows * -(-length // PAGE_SIZE)).reshape(rows, -1)
     pools, reading = paged.allocate(target, table.size, PAGE_SIZE), paged.Reading(tapped=config.fusion_layers)
     pools, hidden, _, features = paged.extend(target, pools, table, block, reading)

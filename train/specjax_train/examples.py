@@ -11,8 +11,8 @@ from specjax.data import BadRow, Data, Row, RowError, Tally
 from specjax.data.rows import reason_of
 from specjax.data.tally import LATER_TURNS
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError
 from specjax.text.tokenizer import Tokenizer
+from specjax.utils.errors import SpecjaxError
 from specjax_train.recipes import Recipe
 from specjax_train.turns import LEAST_ANSWER, Turn, encode_turn, turns_of
 

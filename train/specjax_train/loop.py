@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from specjax.errors import SpecjaxError
 from specjax.models.transformer import Model
+from specjax.utils.errors import SpecjaxError
 from specjax_train.batches import held_out_batches, training_batch
 from specjax_train.examples import Example
 from specjax_train.plot import plot

@@ -9,14 +9,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.errors import SpecjaxError
 from specjax.models.config import ModelConfig
-from specjax.models.transformer import Block, Heads, Hidden, Model, unembed
+from specjax.models.transformer import Heads, Hidden, Model, TokenBatch, unembed
 from specjax.models.weights import EMBEDDING, Weights
 from specjax.networks.configs import MemoryConfig
 from specjax.networks.places import Places, visible
 from specjax.networks.slots import Adaptor
-from specjax.sampling import top_token
+from specjax.sampling.settings import top_token
+from specjax.utils.errors import SpecjaxError
 from specjax_kernels import Backend
 from specjax_train.examples import Example
 from specjax_train.precision import Differentiable, attend_masked
@@ -50,7 +50,7 @@ def stretches(config: MemoryConfig, length: int) -> tuple[np.ndarray, np.ndarray
 def hidden_states(
     adaptor: Adaptor,
     model: Model,
-    block: Block,
+    block: TokenBatch,
     recompute: bool = False,
     skipped: Int[Array, "batch places"] | int = 0,
 ) -> Hidden:
@@ -121,7 +121,7 @@ class MemoryTask(Task):
         }
 
     def measure(self, network: Adaptor, model: Model, batch: Batch) -> Sums:
-        block = Block(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
+        block = TokenBatch(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
         since = Places.of_block(self.config, block).positions[..., None] - batch.anchors[:, None]
         since = jnp.where(batch.anchors[:, None] > 0, since, -1)
         hidden = hidden_states(network, model, block, self.recompute, self.jump * (since >= 0).sum(-1))

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from specjax.files import replacing
 from specjax.models.json_files import Json
+from specjax.utils.files import replacing
 
 POINTS = 200  # Training losses are averaged down to this many.
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from specjax.progress import stderr_console
+from specjax.utils.progress import stderr_console
 
 SECONDS_BETWEEN_LINES = 60
 

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from specjax.errors import SpecjaxError
-from specjax.fields import check_fields, choice, option
-from specjax.schedules.base import MAX_DRAFTS
+from specjax.core.schedule import MAX_DRAFTS
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_fields, choice, option
 
 # They may change when a run resumes: they decide where and how fast it runs, not what it learns.
 FREE_KEYS = ("model", "responses_file", "writing_batch", "micro_batch", "devices", "backend")

@@ -10,8 +10,8 @@ import numpy as np
 
 from specjax.engine import Engine, Request
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError
-from specjax.files import parse, write_text
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import parse, write_text
 from specjax_train.examples import Example
 from specjax_train.progress import Bar, say
 from specjax_train.recipes import Recipe

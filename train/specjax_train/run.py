@@ -11,15 +11,15 @@ import numpy as np
 
 from specjax.data import Data, open_data
 from specjax.engine.compilation import enable_compilation_cache
+from specjax.engine.settings import Settings
 from specjax.engine.source import Source
-from specjax.errors import SpecjaxError
-from specjax.memory import require_memory, reuse_freed_memory
 from specjax.models.json_files import read_json
 from specjax.models.load import parse_backend, parse_dtype, weight_bytes
-from specjax.models.split import Split
+from specjax.models.parallel import TensorParallel
 from specjax.networks.layout import describe_drafter, parse_drafter
 from specjax.networks.tensors import count_weights, to_tensors
-from specjax.settings import Settings
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.free_memory import require_memory, reuse_freed_memory
 from specjax_train import version1
 from specjax_train.examples import Example, digest, hold_out, read_examples
 from specjax_train.loop import Loop
@@ -44,9 +44,9 @@ def run(method: str, recipe: Recipe, names: Sequence[str], out: Path) -> None:
     task: Any = TASKS[method].of(recipe, source.config)
     backend = task.backend(parse_backend(recipe.backend, [source.config]))
     examples = examples_for(version, list(map(open_data, names)), source, recipe)
-    needed = weight_bytes(Split(source.config), parse_dtype(recipe.dtype)) + BYTES_A_WEIGHT * count_weights(
-        task.config
-    )
+    needed = weight_bytes(
+        TensorParallel(source.config), parse_dtype(recipe.dtype)
+    ) + BYTES_A_WEIGHT * count_weights(task.config)
     require_memory(
         needed, mesh.size, "the model and the optimiser", "use a smaller model, or a smaller drafter"
     )

@@ -17,11 +17,11 @@ import numpy as np
 import orbax.checkpoint as ocp
 import safetensors.numpy
 
-from specjax.errors import SpecjaxError, quoted
-from specjax.files import PARTIAL, parse, read_text, replacing, write_text
 from specjax.models.json_files import Json, read_json, section
 from specjax.models.weights import read_headers
 from specjax.networks.layout import OURS
+from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.files import PARTIAL, parse, read_text, replacing, write_text
 from specjax_train.steps import Learning
 
 VERSION = 2  # of run.json, the log, the checkpoints, and the way in which rows become examples

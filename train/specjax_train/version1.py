@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from specjax.data import Data
-from specjax.errors import SpecjaxError
 from specjax.text.chat import Message, Messages, clean_message
 from specjax.text.tokenizer import Tokenizer
+from specjax.utils.errors import SpecjaxError
 from specjax_train.examples import Example, held_groups, pieces_of
 from specjax_train.recipes import Recipe
 from specjax_train.turns import LEAST_ANSWER

@@ -1,0 +1,1 @@
+"""The automatic method: several drafters, and a schedule that chooses among them."""

@@ -1,0 +1,46 @@
+"""Tells a user what `auto` chose for a request, and why."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from specjax.core.state import Decision
+from specjax.engine.results import Stats
+
+LONG_BACKLOG = 256  # tokens
+
+
+class Account:
+    def __init__(self, sources: Sequence[str]) -> None:
+        self._sources = sources
+        self._used = np.zeros((len(sources), 3), np.int64)  # rounds, drafted and accepted
+        self._grounds = np.zeros((len(sources), 2))  # sums of forecast speed-ups, and of chances
+        self._backlogs = np.zeros(len(sources))
+
+    def add(self, decision: Decision, row: int, drafted: int, accepted: int) -> None:
+        self._used[decision.sources[row]] += drafted > 0, drafted, accepted
+        self._grounds += np.stack([decision.speedups, decision.chances[row]], axis=1)
+        self._backlogs = np.asarray(decision.backlogs[row])
+
+    def explain(self, stats: Stats) -> str | None:
+        if not stats.rounds:
+            return None
+        reasons = [self._reason(index, stats.rounds) for index in range(len(self._sources))]
+        if resting := stats.rounds - self._used[:, 0].sum():
+            reasons.append(f"no drafts in {resting}")
+        streamed = " History was streamed, since it did not fit the KV budget." * (stats.host_bytes_read > 0)
+        return f"Of {stats.rounds} rounds: {'; '.join(reasons)}.{streamed}"
+
+    def _reason(self, index: int, total: int) -> str:
+        (rounds, drafted, accepted), (speedup, chance) = self._used[index], self._grounds[index] / total
+        name, backlog = self._sources[index], self._backlogs[index]
+        if index == 0:  # Its forecast changes with each match, so the mean says little.
+            outcome = f"{accepted} of {drafted} drafts kept" if rounds else "no match was expected to pay"
+            return f"{name} in {rounds} ({outcome})"
+        grounds = f"forecast {speedup:.2f}x at {chance:.0%} acceptance"
+        if rounds:
+            return f"{name} in {rounds} ({accepted} of {drafted} drafts kept, {grounds})"
+        if np.isinf(backlog):
+            return f"{name} in 0 (past its context)"
+        unread = f", with {backlog:.0f} tokens to read first" if backlog > LONG_BACKLOG else ""
+        return f"{name} in 0 ({grounds}{unread})"

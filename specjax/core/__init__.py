@@ -1,0 +1,1 @@
+"""The pure decoder: its parts, its state, and its one loop."""

@@ -1,0 +1,70 @@
+"""Checks the arguments of the public functions, as far as they are known."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from specjax.core.decoder import Decoder
+from specjax.core.state import Params, State
+from specjax.models.config import ModelConfig
+from specjax.models.transformer import Model
+from specjax.sampling.settings import RowSampling, Sampling, for_rows
+from specjax.utils.arrays import Domain, as_array, check_values, checked_rows, describe, is_known
+from specjax.utils.errors import SpecjaxError
+
+
+def check_method(decoder: object, params: object) -> None:
+    if not (isinstance(decoder, Decoder) and isinstance(params, Params)):
+        raise SpecjaxError("the first two arguments must be a Decoder and a Params, such as Params(model)")
+    if not isinstance(params.target, Model):
+        raise SpecjaxError(f"params.target must be a Model from load_model, not {describe(params.target)}")
+
+
+def check_round(decoder: object, params: object, state: object) -> None:
+    check_method(decoder, params)
+    if not isinstance(state, State):
+        raise SpecjaxError(f"state must be a State from prefill, not {describe(state)}")
+
+
+def check_max_tokens(max_tokens: Any) -> None:
+    if not is_known(max_tokens):
+        raise SpecjaxError('max_tokens must be static; under jit, use static_argnames="max_tokens"')
+    if not isinstance(max_tokens, numbers.Integral) or max_tokens < 1:
+        raise SpecjaxError(f"max_tokens must be a positive int, not {describe(max_tokens)}")
+
+
+def token_ids(config: ModelConfig) -> Domain:
+    return Domain.integers(0, config.vocab_size - 1, "token ids")
+
+
+def checked_prompts(
+    prompts: Any, lengths: Any, config: ModelConfig
+) -> tuple[Int[Array, "batch width"], Int[Array, " batch"]]:
+    ids, domain = as_array(prompts), token_ids(config)
+    if not domain.has_dtype(ids):
+        raise SpecjaxError(f"prompts takes {domain.wording}, in rows of one width, not {describe(prompts)}")
+    if ids.ndim != 2 or ids.size == 0:
+        raise SpecjaxError(f"prompts must have shape [batch, width], neither 0, not {list(ids.shape)}")
+    if isinstance(lengths, Sampling):
+        raise SpecjaxError("the fourth argument is lengths; pass a Sampling as sampling=")
+    batch, width = ids.shape
+    counts = checked_rows("lengths", width if lengths is None else lengths, Domain.integers(0, width), batch)
+    ends = jax.device_get(counts) if is_known(counts) else None
+    if width > config.context_length or (ends is not None and ends.max() == config.context_length):
+        raise SpecjaxError(f"prompts of {width} tokens leave no room in a context of {config.context_length}")
+    if is_known(ids) and ends is not None:
+        live = np.arange(width) < ends.reshape(-1, 1)  # Padding may hold anything.
+        check_values("prompts", np.where(live, jax.device_get(ids), 0), domain)
+    return jnp.asarray(ids, jnp.int32), jnp.full(batch, counts, jnp.int32).clip(0, width)
+
+
+def checked_sampling(sampling: object, batch: int, config: ModelConfig) -> RowSampling:
+    if not isinstance(sampling, Sampling):
+        raise SpecjaxError(f"sampling must be a Sampling, not {describe(sampling)}")
+    rows = for_rows(sampling, batch)
+    check_values("logit_bias", np.array(list(sampling.logit_bias or ()), np.int64), token_ids(config))
+    return rows

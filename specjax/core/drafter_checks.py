@@ -1,0 +1,84 @@
+"""Holds a drafter, which a user may have written, to its interface. Only shapes are read, while tracing."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from specjax.core.decoder import Drafter, Observer
+from specjax.core.state import Params, Proposal, Span, State
+from specjax.utils.arrays import INTEGERS, Domain, as_array, describe
+from specjax.utils.errors import SpecjaxError
+
+
+def checked_propose(
+    drafter: Drafter, params: Params, state: State, wanted: Int[Array, " batch"], width: int
+) -> tuple[State, Proposal]:
+    """The proposal is `width` wide, even if the drafter's is narrower."""
+    method, result = f"{type(drafter).__name__}.propose", drafter.propose(params, state, wanted, width)
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise SpecjaxError(f"{method} must return (state, proposal), not {describe(result)}")
+    check_state(method, state, result[0])
+    proposal = checked_proposal(f"{method}'s proposal", result[1], params, len(wanted))
+    if (missing := width - proposal.tokens.shape[1]) < 0:
+        raise SpecjaxError(
+            f"{method} must draft tokens of shape {[len(wanted), width]}, not {list(proposal.tokens.shape)}"
+        )
+    if missing:
+        tokens, probs = jax.tree.map(
+            lambda each: jnp.pad(each, [(0, missing * (axis == 1)) for axis in range(each.ndim)]),
+            (proposal.tokens, proposal.probs),
+        )
+        proposal = replace(
+            proposal, tokens=tokens, counts=proposal.counts.clip(max=width - missing), probs=probs
+        )
+    return result[0], proposal
+
+
+def checked_observe(observer: Observer, params: Params, state: State, span: Span) -> State:
+    result = observer.observe(params, state, span)
+    check_state(f"{type(observer).__name__}.observe", state, result)
+    return result
+
+
+def checked_proposal(name: str, proposal: object, params: Params, batch: int) -> Proposal:
+    """In the dtypes that a round computes with. One row is never taken for all."""
+    if not isinstance(proposal, Proposal):
+        raise SpecjaxError(f"{name} must be a Proposal, not {describe(proposal)}")
+
+    def field(key: str, domain: Domain, dtype: type, *shapes: tuple[int | str, ...]) -> Array:
+        if (
+            not domain.has_dtype(array := as_array(value := getattr(proposal, key)))
+            or array.shape not in shapes
+        ):
+            shape = ", ".join(map(str, shapes[0]))
+            raise SpecjaxError(
+                f"{name} needs {key} of {domain.wording}, shape [{shape}], not {describe(value)}"
+            )
+        return jnp.asarray(array, dtype)
+
+    shape = as_array(proposal.tokens).shape
+    drafts = shape[1] if len(shape) == 2 else "width"
+    tokens = field("tokens", INTEGERS, jnp.int32, (batch, drafts))
+    counts = jnp.broadcast_to(field("counts", INTEGERS, jnp.int32, (batch,), ()), (batch,))
+    whole = batch, drafts, params.target.config.vocab_size
+    probs = None if proposal.probs is None else field("probs", Domain("numbers"), jnp.float32, whole)
+    return replace(proposal, tokens=tokens, counts=counts, probs=probs)
+
+
+def check_state(method: str, before: State, after: Any) -> None:
+    """A loop carries the state, so nothing in it may change its structure, shape or dtype."""
+    if not isinstance(after, State):
+        raise SpecjaxError(
+            f"{method} must return the State, as dataclasses.replace(state, drafter=...), not {describe(after)}"
+        )
+    structure: Any = jax.tree.structure(before)
+    if jax.tree.structure(after) != structure:
+        raise SpecjaxError(f"{method} changed the structure of the state; state.drafter must keep init's")
+    for (path, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True):
+        was, now = jax.typeof(old), jax.typeof(new)
+        if was.shape != now.shape or (was.dtype != now.dtype and not was.weak_type):
+            leaf = f"state{jax.tree_util.keystr(path)}"
+            raise SpecjaxError(f"{method} changed {leaf} from {was.str_short()} to {now.str_short()}")

@@ -1,0 +1,133 @@
+"""Whole generations as pure functions: prefill, then a loop of `step`."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from specjax.core.arguments import check_max_tokens, check_method, checked_prompts, checked_sampling
+from specjax.core.decoder import Decoder
+from specjax.core.prefill import admit, empty_state, prefill_chunk
+from specjax.core.state import Params, State, read_tokens
+from specjax.core.step import step
+from specjax.kv.allocator import Allocator
+from specjax.kv.tables import Capacity, PageTables
+from specjax.sampling.settings import Sampling
+from specjax.utils.arrays import is_known
+from specjax.utils.errors import NonFiniteLogits, SpecjaxError
+from specjax.utils.structs import pytree
+
+NOT_FINITE = (
+    "the model's logits are NaN or infinite: its weights are damaged, or its values overflow the dtype; "
+    "check the checkpoint, or try dtype float32"
+)
+
+
+@pytree
+class Generation:
+    """Each row's output is its first `length` tokens, a final end-of-sequence included. The rest are -1."""
+
+    tokens: Int[Array, "batch max_tokens"]
+    lengths: Int[Array, " batch"]
+    rounds: Int[Array, " batch"]
+    drafted: Int[Array, " batch"]
+    accepted: Int[Array, " batch"]
+    failed: Bool[Array, " batch"]  # rows that ended early, at logits that were NaN or infinite
+
+
+def equal_shares(
+    decoder: Decoder, params: Params, batch: int, context: int, widest: int
+) -> tuple[Capacity, PageTables]:
+    """The least room in which every row can fill its context."""
+    capacity = Capacity(batch, context, decoder.page_size, widest, drafts=decoder.max_drafts)
+    pages, host_chunks, _ = decoder.store.reservations(capacity, context)[0]
+    capacity = replace(
+        capacity,
+        pages=batch * pages,
+        drafter_pages=batch * capacity.pages_for(context),
+        host_chunks=batch * host_chunks,
+    )
+    if decoder.drafter is not None:
+        capacity = capacity.compressed(decoder.drafter.compression(params))
+    allocator = Allocator(decoder.store, capacity)
+    rows = (allocator.take(row, context) for row in range(batch))
+    return capacity, jax.tree.map(lambda *each: np.concatenate(each), *rows)
+
+
+def prefill(
+    decoder: Decoder,
+    params: Params,
+    prompts: Int[ArrayLike, "batch width"],
+    lengths: Int[ArrayLike, " batch"] | None = None,
+    sampling: Sampling = Sampling(),
+    *,
+    max_tokens: int,
+) -> State:
+    """Runs the prompts and samples each row's first token. The arguments are those of `generate`."""
+    check_method(decoder, params)
+    check_max_tokens(max_tokens)
+    backend, config = params.target.backend, params.target.config
+    prompts, lengths = checked_prompts(prompts, lengths, config)
+    batch, width = prompts.shape
+    settings = checked_sampling(sampling, batch, config)
+
+    context, chunk = min(width + int(max_tokens), config.context_length), min(width, backend.prefill_chunk)
+    if reason := backend.unsupported(config.head_dim, decoder.page_size):
+        raise SpecjaxError(f"the {backend.name} kernels cannot read this store: {reason}; use a larger chunk")
+    capacity, page_tables = equal_shares(
+        decoder, params, batch, context, widest=max(chunk, decoder.max_drafts + 1)
+    )
+    state = empty_state(decoder, params, capacity)
+    rows = jnp.arange(batch)
+    tokens = jnp.pad(prompts, ((0, 0), (0, context - width)))
+    limits = lengths + min(int(max_tokens), context)
+    state = admit(state, rows, tokens, lengths, limits, settings, page_tables)
+    return lax.while_loop(
+        lambda state: (state.cached < state.prompt_lengths).any(),
+        lambda state: prefill_chunk(decoder, params, state, rows, chunk)[0],
+        state,
+    )
+
+
+def generate(
+    decoder: Decoder,
+    params: Params,
+    prompts: Int[ArrayLike, "batch width"],
+    lengths: Int[ArrayLike, " batch"] | None = None,
+    sampling: Sampling = Sampling(),
+    *,
+    max_tokens: int,
+) -> Generation:
+    """Generates for a batch of token ids. Compile it with `jax.jit(generate, static_argnames="max_tokens")`.
+
+    Args:
+        decoder: The method.
+        params: The weights.
+        prompts: Token ids, padded on the right with anything.
+        lengths: Each prompt's length, by default the full width. A row of length 0 generates nothing.
+        sampling: Greedy by default.
+        max_tokens: The most tokens that a row generates. The model's context may end it sooner.
+
+    Raises:
+        SpecjaxError: For a bad argument, or if a row failed. Under `jit`, read `Generation.failed`.
+    """
+
+    def one_round(carry: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
+        before, rounds, drafted, accepted = carry
+        after, info = step(decoder, params, before)
+        return after, rounds + info.emitted.clip(max=1), drafted + info.drafted, accepted + info.accepted
+
+    state = prefill(decoder, params, prompts, lengths, sampling, max_tokens=max_tokens)
+    zeros = jnp.zeros_like(state.lengths)
+    state, rounds, drafted, accepted = lax.while_loop(
+        lambda carry: carry[0].active.any(), one_round, (state, zeros, zeros, zeros)
+    )
+    if is_known(state.failed) and state.failed.any():
+        raise NonFiniteLogits(f"in row {state.failed.argmax()}, {NOT_FINITE}")
+    counts = state.lengths - state.prompt_lengths
+    tokens = read_tokens(state.tokens, state.prompt_lengths, max_tokens)
+    tokens = jnp.where(jnp.arange(max_tokens)[None] < counts[:, None], tokens, -1)
+    return Generation(tokens, counts, rounds, drafted, accepted, state.failed)

@@ -1,0 +1,1 @@
+"""Checks of the devices and their kernels."""

@@ -1,0 +1,58 @@
+"""An engine's settings: what fixes its compiled programs. A request's own options are in `Request`."""
+
+import dataclasses
+
+from specjax.attention.budget import LEAST_TOKENS
+from specjax.core.schedule import MAX_DRAFTS
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_fields, choice, option
+from specjax_kernels import BACKENDS, PAGE_SIZE
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None leaves the choice to the method, the backend or the model."""
+
+    method: str | None = None
+    draft_length: int | None = option(None, 0, MAX_DRAFTS)
+    ngram_min: int = 2
+    ngram_max: int = 4
+    kv_budget: int | None = option(None, LEAST_TOKENS, 2**24)
+    kv_share: float | None = option(None, 0, 1)
+    fit_bias: bool = True
+    refresh: bool = True
+    refresh_layer: int | None = None
+    synchronized: bool = False
+    self_draft: str = choice("auto", "auto", "always", "never")
+    calibration: str | None = None
+    dtype: str = choice("auto", "auto", "bfloat16", "float16", "float32")
+    int8: str | None = choice(None, "none", "drafter", "all")
+    backend: str = choice("auto", "auto", *BACKENDS)
+    tensor_parallel: int = option(1, 1)
+    batch_size: int = option(1, 1, 4096)
+    max_context: int | None = option(None, 2, 2**24)
+    kv_tokens: int | None = option(None, 2, 2**30)
+    device_kv_bytes: int | None = option(None, 1)
+    page_size: int = option(PAGE_SIZE, 1, 4096)
+    prefill_chunk: int | None = option(None, 1, 2**16)
+    prefix_cache: bool = True
+    offload: str | None = choice(None, "auto", "always", "never")
+    offload_chunk: int | None = option(None, 2, 2**16)
+    offload_tail: int | None = option(None, 0, 2**24)
+    host_kv_bytes: int | None = option(None, 0)
+    full_restore: bool = False
+    overlap: str = choice("auto", "auto", "always", "never")
+
+    @property
+    def rounded(self) -> tuple[bool, bool]:
+        """Whether the target's weights are int8, and whether a draft model's are."""
+        return self.int8 == "all", self.int8 in ("drafter", "all")
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.kv_tokens is not None and self.device_kv_bytes is not None:
+            raise SpecjaxError("kv_tokens and device_kv_bytes both set the KV budget; give only one")
+        if (self.offload_chunk or 0) % (step := 2 * self.page_size):
+            raise SpecjaxError(
+                f"offload_chunk must be a multiple of {step}, twice page_size; change one of them"
+            )

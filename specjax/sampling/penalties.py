@@ -1,0 +1,34 @@
+"""Logit biases and penalties. Drafters and the verifier apply the same ones."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specjax.core.state import State, read_tokens
+from specjax.sampling.settings import Scores
+
+
+def penalize(logits: Scores, state: State, starts: Int[Array, " batch"]) -> Scores:
+    """The logits are for the positions from `starts` on. Each answers for all the tokens before it."""
+    sampling, (_, width, vocabulary) = state.sampling, logits.shape
+    repetition, presence, frequency = (
+        each[:, None, None]
+        for each in (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+    )
+
+    def totals(tokens: Int[Array, "batch some"], values: Array) -> Float[Array, "batch 1 vocabulary"]:
+        zeros = jnp.zeros(vocabulary, jnp.float32)
+        return jax.vmap(lambda ids, each: zeros.at[ids].add(each))(tokens, values.astype(jnp.float32))[:, None]
+
+    def penalized() -> Scores:
+        places = jnp.arange(state.tokens.shape[1])[None]
+        is_prompt = places < state.prompt_lengths[:, None]
+        drafts = jax.nn.one_hot(read_tokens(state.tokens, starts, width), vocabulary, dtype=jnp.float32)
+        in_output = totals(state.tokens, ~is_prompt & (places < starts[:, None])) + drafts.cumsum(1) - drafts
+        seen = totals(state.tokens, is_prompt) + in_output > 0
+        biased = logits + totals(sampling.biased_tokens, sampling.biases)
+        lowered = jnp.where(seen, jnp.where(biased > 0, biased / repetition, biased * repetition), biased)
+        return lowered - frequency * in_output - presence * in_output.clip(max=1)
+
+    return lax.cond(sampling.has_penalties, penalized, lambda: logits)

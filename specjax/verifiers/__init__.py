@@ -1,0 +1,1 @@
+"""Verifiers that read only a part of the KV."""
