@@ -108,7 +108,7 @@ def time_attention(backend: Backend, scale: Scale) -> Iterator[dict[str, Any]]:
     for context in scale.contexts:
         size = context * kernels.TOKEN_BYTES
         pools = kernels.random_pools(backend, context, min(32, scale.rotated_bytes // size))
-        flat = (from_stored(pool).swapaxes(1, 2).reshape(1, context, kernels.KV_HEADS, -1) for pool in pools)
+        flat = (from_stored(pool.pages).swapaxes(1, 2).reshape(context, kernels.KV_HEADS, -1) for pool in pools)
         contiguous = [jnp.split(tokens, 2, axis=-1) for tokens in flat]
         for width in scale.widths:
             q, rows = kernels.one_request(context, width)

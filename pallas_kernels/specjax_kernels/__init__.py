@@ -3,27 +3,22 @@
 This package is internal. Programs import `specjax`.
 """
 
-from specjax_kernels.pages import (
-    PAGE_SIZE,
-    Pool,
-    Rows,
-    Selection,
-    from_stored,
-    select_heads,
-    select_pages,
-    skip_pages,
-    write,
-)
+from specjax_kernels.blockwise import Reduce
+from specjax_kernels.dense import attend_block, contract
+from specjax_kernels.pages import PAGE_SIZE, Pool, Selection, from_stored, select_heads, write
 from specjax_kernels.partial import Partial, merge
-from specjax_kernels.reference import Backend, Weight, attend_block, contract
+from specjax_kernels.reference import Backend, Weight
+from specjax_kernels.rows import NO_PAGE, Rows, select_pages, skip_pages
 from specjax_kernels.selection import BACKENDS, select_backend
 
 __all__ = [
     "BACKENDS",
+    "NO_PAGE",
     "PAGE_SIZE",
     "Backend",
     "Partial",
     "Pool",
+    "Reduce",
     "Rows",
     "Selection",
     "Weight",

@@ -6,20 +6,34 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from specjax_kernels.rows import Rows
+
 
 class Partial(NamedTuple):
-    """A query that saw no key has `out` 0 and `logsumexp` -inf."""
+    """The result of attention. A query that saw no key has `out` 0 and `logsumexp` -inf.
+
+    `scores` is there only if `attend` was asked for it. It holds the attention that each key drew.
+    """
 
     out: Float[Array, "*queries dim"]
     logsumexp: Float[Array, "*queries"]
+    scores: Float[Array, "batch kv_heads context"] | None = None
 
 
 def empty_partial(shape: tuple[int, ...]) -> Partial:
     return Partial(jnp.zeros(shape, jnp.float32), jnp.full(shape[:-1], -jnp.inf, jnp.float32))
 
 
+def pack_partial(partial: Partial, rows: Rows, tokens: int) -> Partial:
+    """Lays the result for rectangular queries out as the rows' flat run of tokens."""
+    return Partial(rows.pack(partial.out, tokens), rows.pack(partial.logsumexp, tokens, fill=-jnp.inf))
+
+
 def merge(*parts: Partial) -> Partial:
-    """Attention over the union of disjoint sets of keys. It has no reduction, so XLA makes it one fusion."""
+    """Attention over the union of disjoint sets of keys. The parts' scores are dropped.
+
+    It adds the parts one by one, and not with a reduction, so that XLA makes it one fusion.
+    """
     top = functools.reduce(jnp.maximum, (part.logsumexp for part in parts))
     weights = [jnp.exp(part.logsumexp - jnp.where(top == -jnp.inf, 0.0, top)) for part in parts]
     total = jnp.maximum(functools.reduce(jnp.add, weights), 1.0)  # The top part alone weighs 1.

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +11,17 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax_kernels.pages import Pool, Rows, Selection, from_stored, locate_selected, visible_counts
-from specjax_kernels.partial import Partial, empty_partial, merge
+from specjax_kernels.blockwise import Reduce, attend_pages, attend_tokens, score_pages
+from specjax_kernels.dense import contract
+from specjax_kernels.pages import NOWHERE, Pool, Selection
+from specjax_kernels.partial import Partial, pack_partial
+from specjax_kernels.rows import Rows
 
 # A `[columns, depth]` matrix, laid out as one backend's `pack` chose.
 Weight: TypeAlias = Any
-Queries: TypeAlias = Float[Array, "batch width heads dim"]
-Tokens: TypeAlias = Float[Array, "batch kv_heads keys key_and_value"]
-Visible: TypeAlias = Bool[Array, "batch #kv_heads width keys"]
-Reduce: TypeAlias = Callable[..., Array]  # jnp.sum or jnp.max
-Carry = TypeVar("Carry")
-
-KEYS_PER_BLOCK = 512
-
-
-def contract(subscripts: str, x: Float[Array, "..."], stored: Float[Array, "..."]) -> Float[Array, "..."]:
-    """An einsum in the stored operand's precision, accumulated in float32."""
-    precision = lax.Precision.HIGHEST if stored.dtype == jnp.float32 else None
-    return jnp.einsum(
-        subscripts, x.astype(stored.dtype), stored, precision=precision, preferred_element_type=jnp.float32
-    )
+Queries: TypeAlias = Float[Array, "tokens heads dim"]
+Logsumexp: TypeAlias = Float[Array, "tokens heads"]
+Scores: TypeAlias = Float[Array, "batch kv_heads context"]
 
 
 def row_scales(x: Float[Array, "rows depth"]) -> Float[Array, "rows 1"]:
@@ -42,7 +32,7 @@ def row_scales(x: Float[Array, "rows depth"]) -> Float[Array, "rows 1"]:
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """Activations are float32. KV and weights are in a supported dtype, or weights int8."""
+    """The kernels of one platform. Activations are float32. KV and weights are int8 or a supported dtype."""
 
     prefill_chunk: ClassVar[int] = 256  # tokens; a default that suits the backend
     skips_dead_rows: ClassVar[bool] = False  # whether a matmul costs only its live rows
@@ -60,13 +50,13 @@ class Backend:
         return matrix
 
     def take(self, weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
-        """Rows of the matrix, so that a tied head is also the embedding table."""
+        """Reads rows of a packed matrix, so that a tied output head can serve as the embedding table."""
         return jnp.take(weight, ids, axis=0, mode="clip").astype(jnp.float32)
 
     def matmul(
         self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows columns"]:
-        """`x @ matrix.T`. Rows that are not live may be skipped, and come out finite if they went in so."""
+        """`x @ matrix.T`. A row that is not live may be skipped, but it stays finite if it was."""
         rows = x.reshape(-1, x.shape[-1])
         if weight.dtype == jnp.int8:  # Exact in bfloat16.
             weight = weight.astype(jnp.bfloat16)
@@ -99,46 +89,79 @@ class Backend:
         return jnp.dtype(jnp.uint16 if dtype == jnp.bfloat16 and jax.default_backend() == "cpu" else dtype)
 
     def allocate(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
-        """Pools whose contents are undefined. `jax_debug_nans` reads even unused slots, so it gets zeros."""
-        if jax.debug_nans.value:
-            return tuple(jnp.zeros(shape, self.pool_dtype(dtype)) for _ in range(count))
-        return self.uninitialized(count, shape, self.pool_dtype(dtype))
+        """Makes `count` pools whose pages have this shape and undefined contents. Pages of int8 get scales."""
 
-    def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
+        def arrays(shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Array, ...]:
+            if jax.debug_nans.value:  # That check reads unused slots too.
+                return tuple(jnp.zeros(shape, dtype) for _ in range(count))
+            return self.uninitialized(count, shape, dtype)
+
+        pages = arrays(shape, self.pool_dtype(dtype))
+        if dtype != jnp.int8:
+            return tuple(map(Pool, pages))
+        return tuple(map(Pool, pages, arrays((*shape[:-1], 2), jnp.dtype(jnp.float32))))
+
+    def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Array, ...]:
         return tuple(lax.empty(shape, dtype) for _ in range(count))
 
-    def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
-        """Attention as `Rows` describes it, with work bounded by the live lengths."""
+    def attend(
+        self,
+        q: Queries,
+        pool: Pool,
+        rows: Rows,
+        *,
+        selected: Selection | None = None,
+        window: int | None = None,
+        scores: Reduce | None = None,
+    ) -> Partial:
+        """Attention of a flat run of queries over their rows' keys. Its work follows the rows' lengths.
 
-        def add(so_far: Partial, first: Array, tokens: Array, visible: Array) -> Partial:
-            return merge(so_far, attend_block(q, tokens, visible))
+        A token that belongs to no row gets `out` 0 and `logsumexp` -inf.
 
-        return fold_blocks(add, empty_partial(q.shape), pool, rows, q.shape[1])
+        With `selected`, the queries see only those tokens. To select whole pages, use `select_pages`.
 
-    def attend_selected(self, q: Queries, pool: Pool, rows: Rows, selected: Selection) -> Partial:
-        """`attend` over the selected tokens alone, reading no others. For pages, see `select_pages`."""
-        slots, positions = locate_selected(pool, rows, selected)
-        tokens = from_stored(jnp.take(pool.reshape(-1, pool.shape[-1]), slots, axis=0, mode="clip"))
-        visible = positions[:, :, None] < visible_counts(rows, q.shape[1])[:, None, :, None]
-        return attend_block(q, tokens, visible)
+        With a `window`, the query at position `p` sees only the keys after `p - window`. The work then follows
+        the window, and the table's entries and the slots before it may hold anything.
+
+        With `scores`, which is `jnp.sum` or `jnp.max`, the result also holds the `token_scores` of these
+        queries. They cover the tokens that are not selected too.
+        """
+        check_arguments(q, pool, rows, selected, window)
+        partial = self._attend(q, pool, rows, selected, window)
+        if scores is None:
+            return partial
+        return partial._replace(scores=self._token_scores(q, pool, rows, partial.logsumexp, scores, window))
 
     def token_scores(
-        self, q: Queries, pool: Pool, rows: Rows, logsumexp: Float[Array, "batch width heads"], reduce: Reduce
-    ) -> Float[Array, "batch kv_heads context"]:
+        self,
+        q: Queries,
+        pool: Pool,
+        rows: Rows,
+        logsumexp: Logsumexp,
+        reduce: Reduce,
+        *,
+        window: int | None = None,
+    ) -> Scores:
         """The attention probability that each token got, reduced over the queries and the GQA group.
 
-        `logsumexp` is the one that `attend` gave. A token that no query sees scores 0.
+        `logsumexp` is the one that `attend` gave for these queries. A token that no query sees scores 0.
         """
-        batch, width = q.shape[:2]
-        totals = logsumexp.reshape(batch, width, pool.shape[1], -1, 1).swapaxes(1, 2)
+        check_arguments(q, pool, rows, None, window)
+        return self._token_scores(q, pool, rows, jnp.broadcast_to(logsumexp, q.shape[:-1]), reduce, window)
 
-        def add(scores: Array, first: Array, tokens: Array, visible: Array) -> Array:
-            gaps = masked_scores(q, tokens, visible) - jnp.where(totals == -jnp.inf, 0.0, totals)
-            return lax.dynamic_update_slice_in_dim(scores, reduce(jnp.exp(gaps), (2, 3)), first, axis=2)
+    def _attend(
+        self, q: Queries, pool: Pool, rows: Rows, selected: Selection | None, window: int | None
+    ) -> Partial:
+        """The kernel behind `attend`, which each backend overrides."""
+        if selected is None:
+            return pack_partial(attend_pages(rows.unpack(q), pool, rows, window), rows, len(q))
+        return pack_partial(attend_tokens(rows.unpack(q), pool, rows, selected, window), rows, len(q))
 
-        context, block = rows.table.shape[1] * pool.shape[2], block_size(pool, rows)
-        zeros = jnp.zeros((batch, pool.shape[1], context + -context % block), jnp.float32)
-        return fold_blocks(add, zeros, pool, rows, width)[..., :context]
+    def _token_scores(
+        self, q: Queries, pool: Pool, rows: Rows, logsumexp: Logsumexp, reduce: Reduce, window: int | None
+    ) -> Scores:
+        """The kernel behind `token_scores`, which each backend overrides."""
+        return score_pages(rows.unpack(q), pool, rows, rows.unpack(logsumexp), reduce, window)
 
     def top_positions(
         self,
@@ -158,53 +181,23 @@ class Backend:
         return jnp.pad(jnp.where(wanted, best, -1), [(0, 0)] * axis + [(0, size - most)], constant_values=-1)
 
 
-def masked_scores(
-    q: Queries, tokens: Tokens, visible: Visible
-) -> Float[Array, "batch kv_heads width group keys"]:
-    batch, width, _, dim = q.shape
-    grouped = q.reshape(batch, width, tokens.shape[1], -1, dim)
-    scores = contract("bwhgd,bhkd->bhwgk", grouped, tokens[..., :dim]) * dim**-0.5
-    return jnp.where(visible[:, :, :, None], scores, -jnp.inf)
-
-
-def softmax_parts(scores: Float[Array, "..."], axis: int) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
-    """Softmax and logsumexp, giving 0 and -inf where every score is -inf."""
-    top = lax.stop_gradient(scores).max(axis, keepdims=True)
-    weights = jnp.exp(scores - jnp.where(top == -jnp.inf, 0.0, top))
-    total = jnp.where(top == -jnp.inf, 1.0, weights.sum(axis, keepdims=True))
-    return weights / total, (top + jnp.log(total)).squeeze(axis)
-
-
-def attend_block(q: Queries, tokens: Tokens, visible: Visible) -> Partial:
-    """Dense attention under a mask."""
-    # Zero times a stale NaN is NaN, so unseen tokens are cleared as well as masked.
-    tokens = jnp.where(visible.any(2)[..., None], tokens, 0)
-    weights, logsumexp = softmax_parts(masked_scores(q, tokens, visible), axis=-1)
-    out = contract("bhwgk,bhkd->bhwgd", weights, tokens[..., q.shape[-1] :])
-    return Partial(out.swapaxes(1, 2).reshape(q.shape), logsumexp.swapaxes(1, 2).reshape(q.shape[:-1]))
-
-
-def block_size(pool: Pool, rows: Rows) -> int:
-    page_size = pool.shape[2]
-    return page_size * min(max(1, KEYS_PER_BLOCK // page_size), rows.table.shape[1])
-
-
-def fold_blocks(
-    add: Callable[[Carry, Int[Array, ""], Tokens, Visible], Carry],
-    start: Carry,
-    pool: Pool,
-    rows: Rows,
-    width: int,
-) -> Carry:
-    """Calls `add(carry, first position, tokens, visible)` on each block of keys that some query sees."""
-    _, kv_heads, page_size, _ = pool.shape
-    block, seen = block_size(pool, rows), visible_counts(rows, width)
-
-    def one_block(index: Int[Array, ""], carry: Carry) -> Carry:
-        entries = index * (block // page_size) + jnp.arange(block // page_size)
-        pages = jnp.take(pool, jnp.take(rows.table, entries, axis=1, mode="clip"), axis=0, mode="clip")
-        tokens = from_stored(pages).swapaxes(1, 2).reshape(len(seen), kv_heads, block, -1)
-        positions = index * block + jnp.arange(block)
-        return add(carry, index * block, tokens, positions[None, None, None] < seen[:, None, :, None])
-
-    return lax.fori_loop(0, (seen.max() + block - 1) // block, one_block, start)
+def check_arguments(q: Queries, pool: Pool, rows: Rows, selected: Selection | None, window: int | None) -> None:
+    """The native kernels trust their shapes, so a wrong one must not reach them."""
+    if q.ndim != 3 or q.shape[1] % pool.kv_heads or q.shape[2] != pool.head_dim:
+        raise TypeError(f"q {q.shape} is not [tokens, heads, dim] for pages of {pool.pages.shape}")
+    per_row = [
+        each.shape for each in (rows.lengths, rows.starts, rows.counts, rows.offsets) if each is not None
+    ]
+    if set(per_row) != {(rows.batch,)}:
+        raise TypeError(f"a table of {rows.batch} rows does not fit fields of shapes {per_row}")
+    if rows.offsets is None and len(q) != rows.batch * rows.width:
+        raise TypeError(f"{len(q)} tokens are not {rows.batch} rows of {rows.width}, so the rows need offsets")
+    scales = (*pool.pages.shape[:-1], 2) if pool.pages.dtype == jnp.int8 else None
+    if (None if pool.scales is None else pool.scales.shape) != scales:
+        raise TypeError(f"{pool.pages.dtype} pages of {pool.pages.shape} need scales of {scales}")
+    if selected is not None and selected.shape[:-1] not in ((rows.batch, 1), (rows.batch, pool.kv_heads)):
+        raise TypeError(
+            f"a selection of {selected.shape} does not fit {rows.batch} rows of {pool.kv_heads} heads"
+        )
+    if window is not None and not 1 <= window <= NOWHERE:
+        raise ValueError(f"a window must hold from 1 to {NOWHERE} tokens, not {window}")

@@ -38,7 +38,7 @@ class WindowVerifier(SparseVerifier):
 def block_of(state: State, proposal: Proposal) -> tuple[TokenBatch, Rows]:
     tokens = jnp.concatenate([read_tokens(state.tokens, state.cached, 1), proposal.tokens], axis=1)
     counts = proposal.counts + 1
-    rows = Rows(state.page_tables.table, state.cached + counts, state.cached, counts)
+    rows = Rows(state.page_tables.table, state.cached + counts, state.cached, counts, tokens.shape[1])
     return TokenBatch(tokens, state.cached, counts, state.prompt_lengths), rows
 
 
@@ -57,11 +57,12 @@ def compared_round(
         target, kv, rows.table, block, paged.Reading(watched=tuple(range(len(kv))))
     )
     for name, view in views.items():
-        shares = (
-            jnp.exp(target.backend.attend_selected(q, kv[at], *view.keys(rows)(at)).logsumexp - whole)  # type: ignore[arg-type]
-            for at, (q, whole) in queries.items()
-        )
-        recovered[name] = jnp.stack(list(shares)).mean((0, 3))
+        shares = []
+        for at, (q, whole) in queries.items():
+            read, selected = view.keys(rows)(at)
+            some = target.backend.attend(read.pack(q, block.tokens.size), kv[at], read, selected=selected)
+            shares.append(jnp.exp(read.unpack(some.logsumexp) - whole))
+        recovered[name] = jnp.stack(shares).mean((0, 3))
     state, info = specjax.verify(dense, params, replace(state, kv=kv), proposal)
     emitted = jnp.arange(block.tokens.shape[1])[None] < info.emitted[:, None]
     each = {name: jnp.stack([emitted, recovered[name], tops[name] == info.tokens]) for name in sparse}
@@ -124,11 +125,7 @@ def attention(
         proposal = replace(proposal, importance=jnp.where(again < 0, again, proposal.importance))  # type: ignore[arg-type]
         selected = decoder.verifier.view(params, state, proposal)[0].keys(rows)(0)[1]
     for pool in state.kv:
-        q = (
-            backend.attend(q, pool, rows)
-            if selected is None
-            else backend.attend_selected(q, pool, rows, selected)
-        ).out
+        q = backend.attend(q, pool, rows, selected=selected).out
     return q
 
 
@@ -136,7 +133,7 @@ def time_attention(bench: Bench, passage: Passage) -> None:
     decoder, config = bench.decoder("dustin", draft_length=4), bench.params.target.config
     state = bench.start(decoder, [passage], [SUMMARY], TIMED_TOKENS)
     state, proposal = jax.jit(specjax.draft, donate_argnames="state")(decoder, bench.params, state)
-    q = jax.random.normal(jax.random.key(0), (1, 5, config.num_heads, config.head_dim))
+    q = jax.random.normal(jax.random.key(0), (5, config.num_heads, config.head_dim))
     calls = [
         functools.partial(attention, decoder, bench.params, state, proposal, q, each) for each in (False, True)
     ]

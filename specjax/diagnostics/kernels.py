@@ -1,4 +1,4 @@
-"""Checks and times the kernels on the device that is really there."""
+"""Checks and times the kernels on this machine's device."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ class Check:
 
 
 def seconds_per_call(call: Callable[[], Any], calls: int | None = None, repeats: int = 5) -> float:
-    """After a warm-up. Several calls are queued before each wait, to hide the cost of dispatch."""
+    """The median time after a warm-up. Calls are queued several at a time, to hide the cost of dispatch."""
     # Starting and awaiting an accelerator can take as long as a whole call.
     queued = calls or (4 if jax.default_backend() == "cpu" else 32)
 
@@ -63,7 +63,7 @@ def chained(
 
 
 def copy_bandwidth(size: int) -> float:
-    """Gigabytes a second, read and written, of a plain pass over an array."""
+    """How many gigabytes a second a plain pass over an array reads and writes."""
     increment, held = jax.jit(lambda x: x + 1, donate_argnums=0), [jnp.arange(size // 4, dtype=jnp.int32)]
 
     def call() -> Array:
@@ -76,14 +76,15 @@ def copy_bandwidth(size: int) -> float:
 def random_pools(backend: Backend, context: int, count: int) -> list[Pool]:
     shape = (context // PAGE_SIZE, KV_HEADS, PAGE_SIZE, 2 * HEAD_DIM)
     first = to_stored(jax.random.normal(jax.random.key(0), shape), backend.pool_dtype(BFLOAT16))
-    return [jnp.roll(first, index, axis=0) for index in range(count)]
+    return [Pool(jnp.roll(first, index, axis=0)) for index in range(count)]
 
 
 def one_request(context: int, width: int) -> tuple[Array, Rows]:
     """The last `width` queries of a full context on shuffled pages."""
     table = np.random.default_rng(0).permutation(context // PAGE_SIZE)[None]
-    rows = Rows(*(jnp.array(each, jnp.int32) for each in (table, [context], [context - width], [width])))
-    return jax.random.normal(jax.random.key(1), (1, width, HEADS, HEAD_DIM)), rows
+    lengths, starts, counts = jnp.array([[context], [context - width], [width]], jnp.int32)
+    rows = Rows(jnp.array(table, jnp.int32), lengths, starts, counts, width)
+    return jax.random.normal(jax.random.key(1), (width, HEADS, HEAD_DIM)), rows
 
 
 def relative_error(actual: Array, expected: Array) -> float:
@@ -91,7 +92,7 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def check_kernels(backend: Backend, context: int, layers: int) -> Iterator[Check]:
-    """Each kernel at batch 1, with bandwidth counted over the bytes that it has to read."""
+    """Checks and times each kernel at batch 1. Its bandwidth counts only the bytes that it has to read."""
     pools, reference = random_pools(backend, context, layers), Backend()
 
     def check(
@@ -119,7 +120,7 @@ def check_kernels(backend: Backend, context: int, layers: int) -> Iterator[Check
     selected = jnp.asarray(np.sort(np.random.default_rng(0).permuted(every, axis=2)[..., : context // 8]))
     yield check(
         "selected tokens",
-        lambda b, *given: b.attend_selected(*given).out,
+        lambda b, q, pool, rows, selected: b.attend(q, pool, rows, selected=selected).out,
         size // 8,
         q,
         pools,

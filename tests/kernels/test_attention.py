@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 
-from specjax_kernels import Partial, Rows, merge, select_pages, write
-from specjax_kernels.pages import from_stored
+from specjax_kernels import NO_PAGE, Partial, merge, select_pages, write
 from specjax_kernels.partial import empty_partial
-from tests.kernels.oracle import Shape, assert_matches, make_problem, solve, visible_keys
+from tests.kernels.oracle import Shape, assert_matches, assert_scores_match, make_problem, solve, visible_keys
 
 SHAPES = [
     Shape(width=1, kv_heads=2, group=3, dim=64, page_size=64, context=1152, dtype="bfloat16"),
@@ -24,9 +23,10 @@ SHAPES = [
     Shape(width=3, kv_heads=3, group=1, dim=16, page_size=16, context=128, dtype="float32"),
     Shape(width=2, kv_heads=1, group=2, dim=10, page_size=3, context=69, dtype="bfloat16"),
 ]
+INT8 = dataclasses.replace(SHAPES[1], dtype="int8")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="reduce")
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames=("reduce", "scores", "window"))
 def jitted(backend, kernel, *arguments, **options):
     return getattr(backend, kernel)(*arguments, **options)
 
@@ -70,8 +70,8 @@ def for_examples(backend, shape, check):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_ragged_rows_on_shuffled_pages_match_float64(backend, shape):
     def check(problem):
-        expected = solve(problem, visible_keys(problem)[:, :, None])
-        assert_matches(call(backend, "attend", *arguments(backend, shape, problem)), expected, shape.dtype)
+        partial = call(backend, "attend", *arguments(backend, shape, problem))
+        assert_matches(partial, problem, visible_keys(problem)[:, :, None], shape.dtype)
 
     for_examples(backend, shape, check)
 
@@ -86,8 +86,8 @@ def test_selected_tokens_match_float64_and_no_others_are_read(backend, shape):
         chosen = (selected[..., None] == np.arange(shape.context)).any(2)
         problem.poison(~chosen & (np.arange(shape.context) > 0))  # Empty entries point at the first token.
         visible = visible_keys(problem)[:, :, None] & chosen.repeat(shape.group, axis=1)[:, None]
-        partial = call(backend, "attend_selected", *arguments(backend, shape, problem), selected)
-        assert_matches(partial, solve(problem, visible), shape.dtype)
+        partial = call(backend, "attend", *arguments(backend, shape, problem), selected=selected)
+        assert_matches(partial, problem, visible, shape.dtype)
 
     for_examples(backend, shape, check)
 
@@ -97,13 +97,77 @@ def test_selected_tokens_match_float64_and_no_others_are_read(backend, shape):
 )
 def test_token_scores_match_float64(backend, shape, reduce):
     def check(problem):
-        _, logsumexp, probs = solve(problem, visible_keys(problem)[:, :, None])
-        expected = getattr(np, reduce)(probs.reshape(3, shape.width, shape.kv_heads, shape.group, -1), (1, 3))
-        given = (*arguments(backend, shape, problem), logsumexp.astype(np.float32))
+        visible = visible_keys(problem)[:, :, None]
+        logsumexp = problem.flat(solve(problem, visible)[1]).astype(np.float32)
+        given = (*arguments(backend, shape, problem), logsumexp)
         scores = call(backend, "token_scores", *given, reduce=getattr(jnp, reduce))
-        np.testing.assert_allclose(scores, expected, rtol=1e-4, atol=1e-7)
+        assert_scores_match(scores, problem, visible, reduce)
 
     for_examples(backend, shape, check)
+
+
+# Each case is compiled once for each backend, so the cases share the options out between them.
+@pytest.mark.parametrize(
+    ("shape", "packed", "window", "reduce"),
+    [
+        (SHAPES[0], False, 530, "sum"),
+        (SHAPES[3], True, 9, "max"),
+        (INT8, True, None, "sum"),
+        (
+            Shape(width=3, kv_heads=1, group=2, dim=64, page_size=128, context=1152, dtype="int8"),
+            False,
+            70,
+            "max",
+        ),
+        (Shape(width=7, kv_heads=2, group=1, dim=12, page_size=3, context=69, dtype="int8"), True, 1, None),
+    ],
+    ids=str,
+)
+def test_offsets_windows_scales_and_scores_match_float64(backend, shape, packed, window, reduce):
+    def check(problem):
+        problem = problem.pack(3 * shape.width + 4) if packed else problem
+        if window:
+            problem.forget_before(window)
+        options = {"window": window, "scores": reduce and getattr(jnp, reduce)}
+        partial = call(backend, "attend", *arguments(backend, shape, problem), **options)
+        visible = visible_keys(problem, window)[:, :, None]
+        assert_matches(partial, problem, visible, shape.dtype)
+        if reduce:
+            assert_scores_match(partial.scores, problem, visible, reduce)
+        else:
+            assert partial.scores is None
+
+    for_examples(backend, shape, check)
+
+
+@pytest.mark.parametrize("shape", [SHAPES[1], INT8], ids=lambda shape: shape.dtype)
+def test_a_selection_combines_with_offsets_and_a_window(backend, shape):
+    problem = make_problem(shape, lengths=[576, 66, 400], counts=[5, 2, 3], seed=3).pack(14)
+    problem.forget_before(300)
+    selected = np.tile(np.arange(-2, shape.context, 2, dtype=np.int32)[::-1], (3, 1, 1))
+    visible = visible_keys(problem, 300) & (np.arange(shape.context) % 2 == 0)
+    partial = call(backend, "attend", *arguments(backend, shape, problem), selected=selected, window=300)
+    assert_matches(partial, problem, visible[:, :, None], shape.dtype)
+
+
+def test_a_window_may_begin_after_the_last_key_or_before_the_first(backend):
+    """Attention over one part of a context gives such rows: their queries lie far outside their keys."""
+    shape = SHAPES[1]
+    problem = make_problem(shape, [200, 200, 200], counts=[5, 5, 5], seed=4, starts=[236, 900, -2])
+    problem.forget_before(40)
+    partial = call(backend, "attend", *arguments(backend, shape, problem), window=40, scores=jnp.sum)
+    visible = visible_keys(problem, 40)[:, :, None]
+    assert_matches(partial, problem, visible, shape.dtype)
+    assert_scores_match(partial.scores, problem, visible, "sum")
+
+
+def test_an_entry_with_no_page_is_read_as_the_first_page(backend):
+    shape = SHAPES[1]
+    problem = make_problem(shape, lengths=[576, 576, 576], counts=[5, 5, 5], seed=0)
+    ((row, entry),) = np.argwhere(problem.rows.table == 0)
+    problem.rows.table[row, entry] = NO_PAGE
+    partial = call(backend, "attend", *arguments(backend, shape, problem))
+    assert_matches(partial, problem, visible_keys(problem)[:, :, None], shape.dtype)
 
 
 def test_one_selection_serves_every_head(backend):
@@ -111,8 +175,8 @@ def test_one_selection_serves_every_head(backend):
     problem = make_problem(shape, lengths=[576, 66, 200], counts=[5, 4, 0], seed=2)
     selected = np.tile(np.arange(0, shape.context, 3, dtype=np.int32), (3, 1, 1))
     visible = visible_keys(problem) & (np.arange(shape.context) % 3 == 0)
-    partial = call(backend, "attend_selected", *arguments(backend, shape, problem), selected)
-    assert_matches(partial, solve(problem, visible[:, :, None]), shape.dtype)
+    partial = call(backend, "attend", *arguments(backend, shape, problem), selected=selected)
+    assert_matches(partial, problem, visible[:, :, None], shape.dtype)
 
 
 @given(seed=st.integers(0, 999), size=st.sampled_from([40, 300]), distinct=st.sampled_from([2, 30, 10**6]))
@@ -139,7 +203,7 @@ def test_selected_pages_match_float64_and_no_others_are_read(backend):
     problem.poison(~chosen)
     q, pool, rows = arguments(backend, shape, problem)
     partial = call(backend, "attend", q, pool, select_pages(rows, jnp.asarray(pages), shape.page_size))
-    assert_matches(partial, solve(problem, (visible_keys(problem) & chosen)[:, :, None]), shape.dtype)
+    assert_matches(partial, problem, (visible_keys(problem) & chosen)[:, :, None], shape.dtype)
 
 
 @pytest.mark.parametrize("pages", [0, 4, 36])
@@ -147,17 +211,23 @@ def test_partials_over_two_chunks_merge_into_the_whole(backend, pages):
     shape, cut = SHAPES[1], pages * 16
     problem = make_problem(shape, lengths=[576, 66, 5], counts=[5, 4, 5], seed=0)
     q, pool, rows = arguments(backend, shape, problem)
-    early = rows._replace(lengths=jnp.minimum(rows.lengths, cut))
-    late = Rows(jnp.roll(rows.table, -pages, 1), (rows.lengths - cut).clip(0), rows.starts - cut, rows.counts)
+    early = dataclasses.replace(rows, lengths=jnp.minimum(rows.lengths, cut))
+    late = dataclasses.replace(
+        rows,
+        table=jnp.roll(rows.table, -pages, 1),
+        lengths=(rows.lengths - cut).clip(0),
+        starts=rows.starts - cut,
+    )
     merged = merge(call(backend, "attend", q, pool, early), call(backend, "attend", q, pool, late))
-    assert_matches(merged, solve(problem, visible_keys(problem)[:, :, None]), shape.dtype)
+    assert_matches(merged, problem, visible_keys(problem)[:, :, None], shape.dtype)
 
 
 def test_very_large_scores_stay_finite(backend):
     shape = SHAPES[2]
     problem = make_problem(shape, lengths=[640, 21, 300], counts=[21, 21, 21], seed=1)
     q, pool, rows = arguments(backend, shape, problem)
-    assert all(np.isfinite(part).all() for part in call(backend, "attend", q * 1e4, pool, rows))
+    partial = call(backend, "attend", q * 1e4, pool, rows)
+    assert np.isfinite(partial.out).all() and np.isfinite(partial.logsumexp).all()
 
 
 def test_float16_matches_float64(backend):
@@ -166,19 +236,19 @@ def test_float16_matches_float64(backend):
     shape = dataclasses.replace(SHAPES[1], dtype="float16")
     problem = make_problem(shape, lengths=[576, 66, 200], counts=[5, 4, 0], seed=2)
     partial = call(backend, "attend", *arguments(backend, shape, problem))
-    assert_matches(partial, solve(problem, visible_keys(problem)[:, :, None]), shape.dtype)
+    assert_matches(partial, problem, visible_keys(problem)[:, :, None], shape.dtype)
 
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 @pytest.mark.parametrize("half", [0, 1], ids=["key", "value"])
-def test_a_bad_token_spoils_the_queries_that_see_it_and_no_earlier_one(backend, half, bad):
-    shape = SHAPES[1]
+@pytest.mark.parametrize("shape", [SHAPES[1], INT8], ids=lambda shape: shape.dtype)
+def test_a_bad_token_spoils_the_queries_that_see_it_and_no_earlier_one(backend, shape, half, bad):
     problem = make_problem(shape, lengths=[576, 66, 200], counts=[5, 5, 5], seed=2)
     q, pool, rows = arguments(backend, shape, problem)
-    new = np.ones((2, 3, 5, shape.kv_heads, shape.dim), np.float32)
-    new[half, 1, 3, :, 0] = bad
+    new = np.ones((2, 15, shape.kv_heads, shape.dim), np.float32)
+    new[half, 8, :, 0] = bad
     out = call(backend, "attend", abs(q), write(pool, *new, rows), rows).out
-    assert np.argwhere(np.isnan(out).any((2, 3))).tolist() == [[1, 3], [1, 4]]
+    assert np.flatnonzero(np.isnan(out).any((1, 2))).tolist() == [8, 9]
 
 
 def test_merging_empty_partials_gives_no_nan():
@@ -186,12 +256,3 @@ def test_merging_empty_partials_gives_no_nan():
     with jax.debug_nans():
         np.testing.assert_equal(jax.device_get(merge(empty, empty)), jax.device_get(empty))
         np.testing.assert_equal(jax.device_get(merge(empty, one)), jax.device_get(one))
-
-
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.uint16])
-def test_write_stores_only_live_tokens_and_drops_those_past_the_table(dtype):
-    keys = jnp.arange(1.0, 10.0).reshape(3, 3, 1, 1)
-    table, starts, counts = jnp.array([[2, 0], [1, 3], [4, 5]]), jnp.array([1, 3, 0]), jnp.array([2, 3, 0])
-    pool = from_stored(write(jnp.zeros((6, 1, 2, 2), dtype), keys, -keys, Rows(table, starts, starts, counts)))
-    expected = np.array([[2, 0], [0, 0], [0, 1], [0, 4], [0, 0], [0, 0]])
-    np.testing.assert_array_equal(np.asarray(pool[:, 0], np.float32), np.stack([expected, -expected], -1))

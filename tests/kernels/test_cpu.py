@@ -1,5 +1,7 @@
 """What only the C++ kernels promise: how they are built, and results that do not depend on the batch."""
 
+import dataclasses
+import functools
 import logging
 import os
 import subprocess
@@ -16,6 +18,7 @@ from specjax_kernels import select_backend
 from specjax_kernels.cpu import build
 from specjax_kernels.host import thread_count
 from tests.helpers import all_logits
+from tests.kernels.oracle import Shape, make_problem
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU platform")
 
@@ -29,6 +32,32 @@ def test_logits_are_the_same_bits_at_any_width_and_batch(tiny_folder, family):
     one_by_one = all_logits(model, ids[:1], chunk=1)
     for batch, chunk in [(1, 5), (3, 4), (3, 200)]:
         np.testing.assert_array_equal(all_logits(model, ids[:batch], chunk=chunk)[:1], one_by_one)
+
+
+@pytest.mark.parametrize(("dtype", "window"), [("bfloat16", None), ("float32", 600), ("int8", 70)])
+def test_a_querys_attention_is_the_same_bits_alone_in_a_chunk_and_packed(dtype, window):
+    backend, shape = select_backend("cpu"), Shape(80, 2, 3, 64, page_size=16, context=1280, dtype=dtype)
+    attend = jax.jit(functools.partial(backend.attend, window=window))
+    problem = make_problem(shape, lengths=[1150, 3, 700], counts=[80, 1, 5], seed=0)
+    q, pool, rows = problem.arguments(backend.pool_dtype(jnp.dtype(dtype)))
+    together = jax.device_get(attend(q, pool, rows))
+
+    packed = problem.pack(90)
+    from_packed = attend(*packed.arguments(pool.pages.dtype))
+    np.testing.assert_array_equal(from_packed.out, packed.flat(rows.unpack(together.out), 0))
+    for query in range(80):
+        end = problem.rows.starts[:1] + query + 1
+        one = {"table": problem.rows.table[:1], "lengths": end, "starts": end - 1, "counts": np.int32([1])}
+        alone = attend(problem.q[0, query : query + 1], pool, dataclasses.replace(rows, **one, width=1))
+        np.testing.assert_array_equal(alone.out, together.out[query : query + 1])
+        np.testing.assert_array_equal(alone.logsumexp, together.logsumexp[query : query + 1])
+
+
+def test_the_kernels_run_under_vmap():
+    backend = select_backend("cpu")
+    q, pool, rows = make_problem(Shape(2, 1, 2, 16, 4, 8, "float32"), [7], [2], seed=0).arguments(jnp.float32)
+    both = jax.vmap(lambda q: backend.attend(q, pool, rows).out)(jnp.stack([q, -q]))
+    np.testing.assert_array_equal(both[1], backend.attend(-q, pool, rows).out)
 
 
 def test_calls_from_many_threads_do_not_mix():

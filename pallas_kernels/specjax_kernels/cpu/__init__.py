@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import mmap
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from specjax_kernels.blockwise import Reduce
 from specjax_kernels.indices import with_int32_indices
-from specjax_kernels.pages import Pool, Rows, Selection
+from specjax_kernels.pages import Pool, Selection
 from specjax_kernels.partial import Partial
-from specjax_kernels.reference import Backend, Queries, Reduce
+from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores
+from specjax_kernels.rows import Rows
 
 STREAMS = 4  # kStreams in matmul.h
 STRIPS_IN_CACHE = 2
 HUGE_PAGE = 2 << 20
-# By the elements in a word: a float32, two bfloat16 or four int8. The kernel tells them apart by dtype.
+# A word of weights holds one float32, two bfloat16 or four int8. Its dtype tells the kernel which.
 WORDS = {1: np.dtype(np.float32), 2: np.dtype(np.uint32), 4: np.dtype(np.int32)}
 PER_WORD = {word: count for count, word in WORDS.items()}
 
@@ -84,7 +87,7 @@ class CpuBackend(Backend):
         depth = STREAMS * steps * PER_WORD[weight.words.dtype]
         rows = jnp.pad(x.reshape(-1, weight.depth), ((0, 0), (0, depth - weight.depth)))
         result = jax.ShapeDtypeStruct((len(rows), strips * self.strip), jnp.float32)
-        out = jax.ffi.ffi_call("specjax_matmul", result)(rows, weight.words, live.reshape(-1))
+        out = kernel("matmul", result)(rows, weight.words, live.reshape(-1))
         return out[:, : weight.columns].reshape(*x.shape[:-1], -1)
 
     def swiglu(
@@ -92,34 +95,31 @@ class CpuBackend(Backend):
     ) -> Float[Array, "*rows size"]:
         result = jax.ShapeDtypeStruct((live.size, gate_up.shape[-1] // 2), jnp.float32)
         rows = gate_up.reshape(live.size, 2 * result.shape[1])
-        return jax.ffi.ffi_call("specjax_swiglu", result)(rows, live.reshape(-1)).reshape(*live.shape, -1)
+        return kernel("swiglu", result)(rows, live.reshape(-1)).reshape(*live.shape, -1)
 
     def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
-        """Through the matmul kernel, since XLA orders a sum differently for different numbers of rows."""
+        """Sums with the matmul kernel, since XLA orders a sum differently for different numbers of rows."""
         ones = jnp.ones((STREAMS, 1, -(-x.shape[-1] // STREAMS), self.strip), jnp.float32)
         return self.matmul(x, Strips(ones, 1, x.shape[-1]), jnp.ones(x.shape[:-1], jnp.bool_))
 
-    def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Pool, ...]:
-        pool = jax.ShapeDtypeStruct(shape, dtype)
-        return tuple(jax.ffi.ffi_call("specjax_allocate", [pool] * count)())
+    def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Array, ...]:
+        return tuple(kernel("allocate", [jax.ShapeDtypeStruct(shape, dtype)] * count)())
 
     @with_int32_indices
-    def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
-        return attention(q, pool, *rows)
+    def _attend(
+        self, q: Queries, pool: Pool, rows: Rows, selected: Selection | None, window: int | None
+    ) -> Partial:
+        results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (q.shape, q.shape[:-1])]
+        lists = np.zeros((0, 0, 0), np.int32) if selected is None else selected
+        return Partial(*over_rows(kernel("attention", results), q, pool, rows, window, lists))
 
     @with_int32_indices
-    def attend_selected(self, q: Queries, pool: Pool, rows: Rows, selected: Selection) -> Partial:
-        if selected.shape[:2] not in ((len(q), 1), (len(q), pool.shape[1])):
-            raise TypeError(f"a selection of {selected.shape} does not fit q {q.shape} and pool {pool.shape}")
-        return attention(q, pool, *rows, selected)
-
-    @with_int32_indices
-    def token_scores(
-        self, q: Queries, pool: Pool, rows: Rows, logsumexp: Float[Array, "batch width heads"], reduce: Reduce
-    ) -> Float[Array, "batch kv_heads context"]:
-        result = jax.ShapeDtypeStruct((len(q), pool.shape[1], rows.table.shape[1] * pool.shape[2]), jnp.float32)
-        logsumexp = jnp.broadcast_to(logsumexp, q.shape[:-1])
-        return jax.ffi.ffi_call("specjax_scores", result)(q, pool, *rows, logsumexp, largest=reduce is jnp.max)
+    def _token_scores(
+        self, q: Queries, pool: Pool, rows: Rows, logsumexp: Logsumexp, reduce: Reduce, window: int | None
+    ) -> Scores:
+        shape = rows.batch, pool.kv_heads, rows.table.shape[1] * pool.page_size
+        call = kernel("scores", jax.ShapeDtypeStruct(shape, jnp.float32))
+        return over_rows(call, q, pool, rows, window, logsumexp, largest=reduce is jnp.max)
 
     @with_int32_indices
     def top_positions(
@@ -130,12 +130,27 @@ class CpuBackend(Backend):
         size: int,
     ) -> Int[Array, "*rows size"]:
         flat, rows = scores.reshape(-1, scores.shape[-1]), scores.shape[:-1]
-        call = jax.ffi.ffi_call("specjax_top", jax.ShapeDtypeStruct((len(flat), size), jnp.int32))
+        call = kernel("top", jax.ShapeDtypeStruct((len(flat), size), jnp.int32))
         return call(flat, *(jnp.broadcast_to(each, rows).ravel() for each in (lengths, counts))).reshape(
             *rows, size
         )
 
 
-def attention(q: Queries, *others: Array) -> Partial:
-    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (q.shape, q.shape[:-1])]
-    return Partial(*jax.ffi.ffi_call("specjax_attention", results)(q, *others))
+def kernel(name: str, results: Any) -> Callable[..., Any]:
+    """One of the handlers in handlers.cc. Under `vmap` it is called once for each element."""
+    return jax.ffi.ffi_call(f"specjax_{name}", results, vmap_method="sequential")
+
+
+def over_rows(
+    call: Callable[..., Any], q: Queries, pool: Pool, rows: Rows, window: int | None, last: Any, **options: Any
+) -> Any:
+    """Calls a kernel with the arguments that attention and scoring share, and then its own `last` one.
+
+    An empty array stands for one that is absent, and a window of 0 for none.
+    """
+    if pool.head_dim * pool.pages.dtype.itemsize % 4:
+        raise ValueError(f"a head of {pool.head_dim} {pool.pages.dtype} is not a multiple of 4 bytes")
+    scales = np.zeros(0, np.float32) if pool.scales is None else pool.scales
+    offsets = np.zeros(0, np.int32) if rows.offsets is None else rows.offsets
+    arrays = q, pool.pages, scales, rows.table, rows.lengths, rows.starts, rows.counts, offsets, last
+    return call(*arrays, width=np.int64(rows.width), window=np.int64(window or 0), **options)

@@ -11,11 +11,11 @@ namespace specjax {
 
 struct Attention {
   Queries queries;
-  const int32_t* selected;  // [batch][lists][list_size], or null for every token
-  int64_t lists;            // one for each KV head, or one for them all
+  const int32_t* selected;  // [batch][lists][list_size]
+  int64_t lists;            // one for each KV head, one for them all, or none if every token is read
   int64_t list_size;
-  float* out;        // [batch][width][heads][dim]
-  float* logsumexp;  // [batch][width][heads]
+  float* out;        // [tokens][heads][dim]
+  float* logsumexp;  // [tokens][heads]
 };
 
 constexpr int kUnitRows = 192;  // query rows that share one pass over the keys
@@ -24,8 +24,9 @@ constexpr int kUnitRows = 192;  // query rows that share one pass over the keys
 template <class Element>
 class Attender : KeyReader<Element> {
   using KeyReader<Element>::a_, KeyReader<Element>::tokens_;
-  static constexpr int kHalves = kPerWord<Element>;
-  static constexpr int kChannelsPerLoad = kLanes * kHalves;
+  // One load of bfloat16 values fills two vectors. Four vectors of int8 would leave too few registers.
+  static constexpr int kHalves = kScaled<Element> ? 1 : kPerWord<Element>;
+  static constexpr int kChannelsPerLoad = kLanes * kHalves, kLoadBytes = kChannelsPerLoad * sizeof(Element);
   static constexpr int kMostChannels = std::min(64, 4 * kChannelsPerLoad);  // in one tile
   static constexpr int64_t in_tiles(int64_t dim) { return ceil_div(dim, kMostChannels) * kMostChannels; }
 
@@ -88,12 +89,15 @@ class Attender : KeyReader<Element> {
         }
       }
       for (int j = 0; j < kBlock; ++j) {
-        SPECJAX_UNROLL for (size_t byte = 0; byte < Loads * sizeof(Words); byte += kLine) {
-          __builtin_prefetch(fetch[(j * Loads * sizeof(Words) + byte) / kLine]);
+        SPECJAX_UNROLL for (size_t byte = 0; byte < Loads * kLoadBytes; byte += kLine) {
+          __builtin_prefetch(fetch[(j * Loads * kLoadBytes + byte) / kLine]);
         }
-        const Word* value = reinterpret_cast<const Word*>(tokens_[j] + offset);
-        add_products(sums, x, j,
-                     [&](int v) { return unpack<Element>(value + v / kHalves * kLanes, v % kHalves); });
+        const Element* value = tokens_[j] + offset;
+        add_products(sums, x, j, [&](int v) {
+          const Element* from = value + v / kHalves * kChannelsPerLoad;
+          if constexpr (kScaled<Element>) return widen(from);
+          else return unpack<Element>(reinterpret_cast<const Word*>(from), v % kHalves);
+        });
       }
       SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
         SPECJAX_UNROLL for (int v = 0; v < Vectors; ++v) store(totals[r] + channel + v * kLanes, sums[r][v]);
@@ -107,7 +111,9 @@ class Attender : KeyReader<Element> {
     float keep[Rows], *totals[Rows];
     this->template score<Rows>(row, scores, ahead);
     for (int r = 0; r < Rows; ++r) {
-      keep[r] = sums.weigh(row + r, scores[r], this->visible_[row + r] - first_key, this->scale_);
+      this->mask(row + r, first_key, scores[r]);
+      keep[r] = sums.weigh(row + r, scores[r], this->scale_);
+      if constexpr (kScaled<Element>) this->multiply(scores[r], this->value_scales_);
       totals[r] = sums.values(row + r);
     }
     add_values<Rows>(scores, keep, totals, ahead + this->key_lines());
@@ -116,10 +122,10 @@ class Attender : KeyReader<Element> {
   std::vector<Element> padded_;
 };
 
-// Each list's positions that lie within its row, ascending, so that a query sees a prefix of them.
+// Keeps the positions of each list that lie within its row, and sorts them, so that a query sees a range of them.
 inline std::vector<std::vector<int32_t>> tidy_selection(const Attention& problem) {
   const Queries& a = problem.queries;
-  std::vector<std::vector<int32_t>> lists(problem.selected ? a.batch * problem.lists : 0);
+  std::vector<std::vector<int32_t>> lists(a.batch * problem.lists);
   for (size_t i = 0; i < lists.size(); ++i) {
     const int64_t request = i / problem.lists, length = a.length(request);
     if (a.count(request) <= 0) continue;
@@ -142,10 +148,9 @@ inline std::vector<Unit> list_units(const Attention& problem, const std::vector<
       const auto* list = lists.empty() ? nullptr : &lists[request * problem.lists + head % problem.lists];
       for (int64_t first = 0; first < a.count(request); first += queries) {
         const int64_t last = std::min(a.count(request), first + queries);
-        Unit unit{request, head, first, (last - first) * a.group(),
-                  list ? int64_t(list->size()) : a.length(request), list ? list->data() : nullptr};
-        unit.keys = unit.keys_before(a.starts[request] + last);
-        if (unit.keys > 0) units.push_back(unit);
+        const Unit unit(a, request, head, first, last, list ? int64_t(list->size()) : a.length(request),
+                        list ? list->data() : nullptr);
+        if (!unit.empty()) units.push_back(unit);
       }
     }
   }
@@ -155,8 +160,8 @@ inline std::vector<Unit> list_units(const Attention& problem, const std::vector<
 template <class Element>
 void attention(const Attention& problem, Team& team) {
   const Queries& a = problem.queries;
-  std::fill_n(problem.out, a.batch * a.width * a.heads * a.dim, 0.f);
-  std::fill_n(problem.logsumexp, a.batch * a.width * a.heads, -INFINITY);
+  std::fill_n(problem.out, a.tokens * a.heads * a.dim, 0.f);
+  std::fill_n(problem.logsumexp, a.tokens * a.heads, -INFINITY);
   const auto lists = tidy_selection(problem);
   const std::vector<Unit> units = list_units(problem, lists);
 
@@ -164,10 +169,12 @@ void attention(const Attention& problem, Team& team) {
   std::vector<std::pair<const Unit*, int64_t>> shares;
   std::vector<int64_t> first_share;
   const bool split = int64_t(units.size()) < 8 * team.size() &&
-                     std::any_of(units.begin(), units.end(), [](auto& u) { return u.keys > kSegment; });
+                     std::any_of(units.begin(), units.end(), [](auto& u) { return u.keys - u.skipped > kSegment; });
   for (size_t u = 0; split && u < units.size(); ++u) {
     first_share.push_back(shares.size());
-    for (int64_t s = 0; s * kSegment < units[u].keys; ++s) shares.emplace_back(&units[u], s);
+    for (int64_t s = units[u].skipped / kSegment; s * kSegment < units[u].keys; ++s) {
+      shares.emplace_back(&units[u], s);
+    }
   }
   std::vector<Sums> ready(shares.size());
   if (split) {
@@ -182,9 +189,10 @@ void attention(const Attention& problem, Team& team) {
     Sums total, part;
     for (int64_t u = begin; u < end; ++u) {
       total.reset(units[u].rows, attender.channels);
-      for (int64_t s = 0; s * kSegment < units[u].keys; ++s) {
+      const int64_t first = units[u].skipped / kSegment;
+      for (int64_t s = first; s * kSegment < units[u].keys; ++s) {
         if (!split) attender.segment(units[u], s, part, u + 1 < end ? &units[u + 1] : nullptr);
-        total.fold(split ? ready[first_share[u] + s] : part);
+        total.fold(split ? ready[first_share[u] + s - first] : part);
       }
       attender.finish(units[u], total, problem);
     }

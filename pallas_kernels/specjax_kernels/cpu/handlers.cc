@@ -35,40 +35,53 @@ ffi::Error run_swiglu(ffi::BufferR2<ffi::F32> gate_up, ffi::BufferR1<ffi::PRED> 
 }
 
 using PerRow = ffi::BufferR1<ffi::S32>;
-using Heads = ffi::BufferR4<ffi::F32>;
+using Heads = ffi::BufferR3<ffi::F32>;
+using PerHead = ffi::BufferR2<ffi::F32>;
 using Table = ffi::BufferR2<ffi::S32>;
+using Scales = ffi::Buffer<ffi::F32>;
 
-Queries describe(Heads q, ffi::AnyBuffer pool, Table table, PerRow lengths, PerRow starts, PerRow counts) {
-  const auto queries = q.dimensions(), pages = pool.dimensions();
-  return {q.typed_data(),      pool.untyped_data(), table.typed_data(), lengths.typed_data(),
-          starts.typed_data(), counts.typed_data(), queries[0],         queries[1],
-          queries[2],          queries[3],          pages[0],           pages[1],
-          pages[2],            table.dimensions()[1]};
+// An empty buffer stands for an argument that is absent.
+template <class Buffer>
+auto data_or_null(Buffer buffer) {
+  return buffer.element_count() ? buffer.typed_data() : nullptr;
 }
 
-// A selection may follow the rows.
-ffi::Error run_attention(Heads q, ffi::AnyBuffer pool, Table table, PerRow lengths, PerRow starts,
-                         PerRow counts, ffi::RemainingArgs more, ffi::Result<Heads> out,
-                         ffi::ResultBufferR3<ffi::F32> logsumexp) {
-  Attention problem{describe(q, pool, table, lengths, starts, counts), nullptr, 0, 0, out->typed_data(),
-                    logsumexp->typed_data()};
-  if (!more.empty()) {
-    const auto selected = more.get<ffi::BufferR3<ffi::S32>>(0);
-    if (!selected.has_value()) return selected.error();
-    problem.selected = selected->typed_data();
-    problem.lists = selected->dimensions()[1];
-    problem.list_size = selected->dimensions()[2];
+Queries describe(Heads q, ffi::AnyBuffer pool, Scales scales, Table table, PerRow lengths, PerRow starts,
+                 PerRow counts, PerRow offsets, int64_t width, int64_t window) {
+  const auto queries = q.dimensions(), pages = pool.dimensions(), entries = table.dimensions();
+  return {q.typed_data(),      pool.untyped_data(), data_or_null(scales),  table.typed_data(), lengths.typed_data(),
+          starts.typed_data(), counts.typed_data(), data_or_null(offsets), queries[0],         queries[1],
+          queries[2],          pages[0],            pages[1],              pages[2],           entries[0],
+          entries[1],          width,               window};
+}
+
+// Calls `body` with a value of the type that the pool's pages hold.
+template <class Body>
+ffi::Error with_element(ffi::AnyBuffer pool, Body body) {
+  switch (pool.element_type()) {
+    case ffi::F32: body(float{}); break;
+    case ffi::U16: case ffi::BF16: body(Bfloat16{}); break;
+    case ffi::S8: body(int8_t{}); break;
+    default: return ffi::Error::InvalidArgument("pages must hold float32, bfloat16 or int8");
   }
-  (pool.element_type() == ffi::F32 ? attention<float> : attention<Bfloat16>)(problem, *team);
   return ffi::Error::Success();
 }
 
-ffi::Error run_scores(Heads q, ffi::AnyBuffer pool, Table table, PerRow lengths, PerRow starts, PerRow counts,
-                      ffi::BufferR3<ffi::F32> logsumexp, bool largest, ffi::ResultBufferR3<ffi::F32> out) {
-  const Scores problem{describe(q, pool, table, lengths, starts, counts), logsumexp.typed_data(),
-                       out->typed_data(), largest};
-  (pool.element_type() == ffi::F32 ? token_scores<float> : token_scores<Bfloat16>)(problem, *team);
-  return ffi::Error::Success();
+ffi::Error run_attention(Heads q, ffi::AnyBuffer pool, Scales scales, Table table, PerRow lengths, PerRow starts,
+                         PerRow counts, PerRow offsets, int64_t width, int64_t window,
+                         ffi::BufferR3<ffi::S32> selected, ffi::Result<Heads> out, ffi::Result<PerHead> logsumexp) {
+  const Attention problem{describe(q, pool, scales, table, lengths, starts, counts, offsets, width, window),
+                          selected.typed_data(), selected.dimensions()[1], selected.dimensions()[2],
+                          out->typed_data(), logsumexp->typed_data()};
+  return with_element(pool, [&](auto element) { attention<decltype(element)>(problem, *team); });
+}
+
+ffi::Error run_scores(Heads q, ffi::AnyBuffer pool, Scales scales, Table table, PerRow lengths, PerRow starts,
+                      PerRow counts, PerRow offsets, int64_t width, int64_t window, PerHead logsumexp, bool largest,
+                      ffi::ResultBufferR3<ffi::F32> out) {
+  const Scores problem{describe(q, pool, scales, table, lengths, starts, counts, offsets, width, window),
+                       logsumexp.typed_data(), out->typed_data(), largest};
+  return with_element(pool, [&](auto element) { token_scores<decltype(element)>(problem, *team); });
 }
 
 ffi::Error run_top(ffi::BufferR2<ffi::F32> scores, PerRow lengths, PerRow counts, ffi::Result<Table> out) {
@@ -79,7 +92,17 @@ ffi::Error run_top(ffi::BufferR2<ffi::F32> scores, PerRow lengths, PerRow counts
 }
 
 auto bind_queries() {
-  return ffi::Ffi::Bind().Arg<Heads>().Arg<ffi::AnyBuffer>().Arg<Table>().Arg<PerRow>().Arg<PerRow>().Arg<PerRow>();
+  return ffi::Ffi::Bind()
+      .Arg<Heads>()
+      .Arg<ffi::AnyBuffer>()
+      .Arg<Scales>()
+      .Arg<Table>()
+      .Arg<PerRow>()
+      .Arg<PerRow>()
+      .Arg<PerRow>()
+      .Arg<PerRow>()
+      .Attr<int64_t>("width")
+      .Attr<int64_t>("window");
 }
 
 // XLA would zero a new pool. Left untouched, its memory is committed only as pages are used.
@@ -116,11 +139,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::BufferR1<ffi::PRED>>().Ret<ffi::BufferR2<ffi::F32>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, run_attention,
-                              bind_queries().RemainingArgs().Ret<Heads>().Ret<ffi::BufferR3<ffi::F32>>());
+                              bind_queries().Arg<ffi::BufferR3<ffi::S32>>().Ret<Heads>().Ret<PerHead>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     specjax_scores, run_scores,
-    bind_queries().Arg<ffi::BufferR3<ffi::F32>>().Attr<bool>("largest").Ret<ffi::BufferR3<ffi::F32>>());
+    bind_queries().Arg<PerHead>().Attr<bool>("largest").Ret<ffi::BufferR3<ffi::F32>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     specjax_top, run_top,

@@ -2,36 +2,19 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 #include <vector>
 
+#include "queries.h"
 #include "softmax.h"
 
 namespace specjax {
 
-struct Queries {
-  const float* q;    // [batch][width][heads][dim]
-  const void* pool;  // [pages][kv_heads][page_size][key, then value]
-  const int32_t *table, *lengths, *starts, *counts;
-  int64_t batch, width, heads, dim, pages, kv_heads, page_size, table_width;
-
-  int64_t group() const { return heads / kv_heads; }
-  int64_t count(int64_t request) const { return std::min<int64_t>(counts[request], width); }
-  int64_t length(int64_t request) const { return std::min<int64_t>(lengths[request], table_width * page_size); }
-};
-
 constexpr int kSegment = 512;  // keys in one thread's share of a long context
 
-// Some of one request's queries, for all the query heads of one KV head.
-struct Unit {
-  int64_t request, kv_head, first_query, rows;
-  int64_t keys;              // how many its last query sees
-  const int32_t* positions;  // of those keys, ascending; null if they are the first ones
-
-  int64_t keys_before(int64_t position) const {
-    return positions ? std::lower_bound(positions, positions + keys, position) - positions
-                     : std::min(keys, position);
-  }
-};
+// Whether a pool of these elements has a scale for each key and each value.
+template <class Element>
+constexpr bool kScaled = std::is_same_v<Element, int8_t>;
 
 // How many copies of a small tile to run side by side: 1, 2 or 4. Using every accumulator would spill.
 constexpr int side_by_side(int accumulators) {
@@ -51,7 +34,7 @@ struct ListedLines {
 template <class Element>
 class KeyReader {
  protected:
-  // It fetches `fetched` channels of each token ahead, and stands `zeros` channels in for a missing token.
+  // It prefetches the first `fetched` channels of each token. A missing token is read as `zeros` zeros.
   KeyReader(const Queries& a, int64_t fetched, int64_t zeros)
       : a_(a),
         group_(a.group()),
@@ -63,27 +46,31 @@ class KeyReader {
                         reinterpret_cast<const char*>(zeros_.data())),
         no_lines_(upcoming_lines_) {}
 
-  // Calls `body(Rows, first row, first key, lines to fetch)` for each tile of rows on each block of a segment.
+  // For each block of a segment, calls `staged()` once its keys are laid out, and then calls
+  // `body(Rows, first row, first key, lines to prefetch)` for each tile of rows that sees some of them.
   template <class Staged, class Body>
   void for_each_tile(const Unit& unit, int64_t segment, Staged staged, Body body) {
     queries_.resize(unit.rows);
     visible_.resize(unit.rows);
     for (int64_t r = 0; r < unit.rows; ++r) {
       queries_[r] = a_.q + query_index(unit, r) * a_.dim;
-      visible_[r] = unit.keys_before(a_.starts[unit.request] + unit.first_query + r / group_ + 1);
+      const int64_t position = a_.starts[unit.request] + unit.first_query + r / group_;
+      visible_[r] = {unit.keys_before_window(a_, position), unit.keys_before(position + 1)};
     }
     const int64_t tiles = ceil_div(unit.rows, kTileRows), height = ceil_div(unit.rows, tiles);
     const int64_t end = std::min(unit.keys, (segment + 1) * kSegment);
-    locate(unit, segment * kSegment);
-    for (int64_t first = segment * kSegment; first < end; first += kBlock) {
+    const int64_t begin = std::max(first_block(unit), segment * kSegment);
+    locate(unit, begin);
+    for (int64_t first = begin; first < end; first += kBlock) {
       std::copy_n(upcoming_, kBlock, tokens_);
+      if constexpr (kScaled<Element>) read_scales();
       const bool moves_on = next_ && first + kBlock >= unit.keys;
-      locate(moves_on ? *next_ : unit, moves_on ? 0 : first + kBlock);
+      locate(moves_on ? *next_ : unit, moves_on ? first_block(*next_) : first + kBlock);
       stage();
       staged();
       for (int64_t row = 0; row < unit.rows; row += height) {
         const int rows = std::min(height, unit.rows - row);
-        if (visible_[row + rows - 1] <= first) continue;
+        if (visible_[row + rows - 1].end <= first || visible_[row].begin >= first + kBlock) continue;
         // The first tile fetches the next block as it goes.
         with_rows(rows, [&](auto Rows) { body(Rows, row, first, (row ? no_lines_ : upcoming_lines_).data()); });
       }
@@ -91,11 +78,11 @@ class KeyReader {
   }
 
   int64_t query_index(const Unit& unit, int64_t row) const {
-    const int64_t query = unit.request * a_.width + unit.first_query + row / group_;
+    const int64_t query = a_.offset(unit.request) + unit.first_query + row / group_;
     return query * a_.heads + unit.kv_head * group_ + row % group_;
   }
 
-  // Fetches `key_lines()` of the lines `ahead`.
+  // Multiplies a tile of rows with the block's keys. Meanwhile it prefetches `key_lines()` of the lines `ahead`.
   template <int Rows>
   __attribute__((noinline)) void score(int64_t row, float (&scores)[Rows][kBlock], const char* const* ahead) {
     constexpr int Together = side_by_side(Rows * kVectorsPerPanel);
@@ -106,42 +93,74 @@ class KeyReader {
       const ListedLines fetch{ahead + p * key_steps_, Together};
       tile<Element, Rows, Together, 1>(&queries_[row], panels, out, p * kPanel, fetch);
     }
+    if constexpr (kScaled<Element>) {
+      for (int r = 0; r < Rows; ++r) multiply(scores[r], key_scales_);
+    }
+  }
+
+  // Sets a row's scores to -inf for the keys that it does not see, in the block that begins at key `first`.
+  SPECJAX_INLINE void mask(int64_t row, int64_t first, float* scores) const {
+    const auto [begin, end] = visible_[row];
+    for (int64_t j = std::min<int64_t>(begin - first, kBlock); j > 0; --j) scores[j - 1] = -INFINITY;
+    for (int64_t j = std::max<int64_t>(end - first, 0); j < kBlock; ++j) scores[j] = -INFINITY;
+  }
+
+  static SPECJAX_INLINE void multiply(float* block, const float* factors) {
+    SPECJAX_UNROLL for (int j = 0; j < kBlock; j += kLanes) {
+      store(block + j, load<Floats>(block + j) * load<Floats>(factors + j));
+    }
   }
 
   int64_t key_lines() const { return keys_.size(); }
 
   const Queries a_;
   const float scale_ = M_LOG2E / std::sqrt(double(a_.dim));
-  std::vector<int64_t> visible_;  // for each row, how many of the unit's keys it sees
   const Element* tokens_[kBlock];
-  const Unit* next_ = nullptr;  // whose first block is fetched during this one's last
+  float key_scales_[kBlock], value_scales_[kBlock];
+  const Unit* next_ = nullptr;  // the unit whose first block is prefetched during this one's last
 
  private:
   struct alignas(kLine) Line {
     Word words[kPanel];
   };
 
-  const Element* page_of(const Unit& unit, uint32_t position) const {
-    const int64_t entry = a_.table[unit.request * a_.table_width + position / uint32_t(a_.page_size)];
+  struct Range {
+    int64_t begin, end;
+  };
+
+  // Blocks begin at multiples of their size whatever the window, so that every query sums in the same order.
+  static int64_t first_block(const Unit& unit) { return unit.skipped / kBlock * kBlock; }
+
+  // The index of a token among all the pool's pages and KV heads.
+  int64_t slot_of(const Unit& unit, uint32_t position) const {
+    const uint32_t page_size = a_.page_size;
+    const int64_t entry = a_.table[unit.request * a_.table_width + position / page_size];
     const int64_t page = std::clamp<int64_t>(entry, 0, a_.pages - 1);
-    return static_cast<const Element*>(a_.pool) + (page * a_.kv_heads + unit.kv_head) * a_.page_size * 2 * a_.dim;
+    return (page * a_.kv_heads + unit.kv_head) * page_size + position % page_size;
   }
 
-  // Finds the next block. Slots past the end may hold anything, so they are read as zeros.
+  // Finds the next block's tokens. Slots before the window or past the end may hold NaN, so zeros replace them.
   void locate(const Unit& unit, int64_t first) {
     const uint32_t size = 2 * a_.dim, page_size = a_.page_size;
-    const int live = std::clamp<int64_t>(unit.keys - first, 0, kBlock);
-    for (int j = 0; j < live;) {
+    const int end = std::clamp<int64_t>(unit.keys - first, 0, kBlock);
+    const int begin = std::clamp<int64_t>(unit.skipped - first, 0, end);
+    if constexpr (kScaled<Element>) std::fill_n(upcoming_scales_, kBlock, kNoScales);
+    std::fill(upcoming_, upcoming_ + begin, zeros_.data());
+    for (int j = begin; j < end;) {
       const uint32_t position = unit.positions ? unit.positions[first + j] : first + j;
-      const Element* token = page_of(unit, position) + position % page_size * size;
-      const int run = unit.positions ? 1 : std::min<int>(page_size - position % page_size, live - j);
-      for (int i = 0; i < run; ++i) upcoming_[j++] = token + i * size;
+      const int64_t slot = slot_of(unit, position);
+      const Element* token = static_cast<const Element*>(a_.pool) + slot * size;
+      const int run = unit.positions ? 1 : std::min<int>(page_size - position % page_size, end - j);
+      for (int i = 0; i < run; ++i, ++j) {
+        upcoming_[j] = token + i * size;
+        if constexpr (kScaled<Element>) __builtin_prefetch(upcoming_scales_[j] = a_.scales + 2 * (slot + i));
+      }
     }
-    std::fill(upcoming_ + live, upcoming_ + kBlock, zeros_.data());
+    std::fill(upcoming_ + end, upcoming_ + kBlock, zeros_.data());
     const char** line = upcoming_lines_.data();
     const int token_lines = token_lines_;
     for (const Element* token : upcoming_) {
-      // Always four at a time, which is one vector store. The next token's overwrite any that are spare.
+      // Four addresses make one vector store. The next token overwrites any that this one did not need.
       for (int i = 0; i < token_lines; i += 4) {
         using Addresses = uintptr_t __attribute__((vector_size(4 * sizeof(uintptr_t))));
         store(line + i, uintptr_t(token) + i * kLine + Addresses{0, kLine, 2 * kLine, 3 * kLine});
@@ -150,7 +169,14 @@ class KeyReader {
     }
   }
 
-  // Lays the block's keys out as panels with a column a token.
+  void read_scales() {
+    for (int j = 0; j < kBlock; ++j) {
+      key_scales_[j] = upcoming_scales_[j][0];
+      value_scales_[j] = upcoming_scales_[j][1];
+    }
+  }
+
+  // Lays the block's keys out as panels, with one column for each token.
   void stage() {
     const int64_t steps = key_steps_;
     for (int j = 0; j < kBlock; j += 8) {
@@ -165,13 +191,17 @@ class KeyReader {
     }
   }
 
+  static constexpr float kNoScales[2] = {};
+
   const int64_t group_, key_steps_, token_lines_;
   std::vector<Line> keys_;
   const std::vector<Element> zeros_;
   std::vector<const char*> upcoming_lines_;
   const std::vector<const char*> no_lines_;
   std::vector<const float*> queries_;
+  std::vector<Range> visible_;  // for each row, which of the unit's keys it sees
   const Element* upcoming_[kBlock];
+  const float* upcoming_scales_[kBlock];
 };
 
 }  // namespace specjax

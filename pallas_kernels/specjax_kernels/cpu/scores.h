@@ -8,9 +8,9 @@ namespace specjax {
 
 struct Scores {
   Queries queries;
-  const float* logsumexp;  // [batch][width][heads]
+  const float* logsumexp;  // [tokens][heads]
   float* out;              // [batch][kv_heads][table_width * page_size]
-  bool largest;            // over the queries and the GQA group; otherwise their sum
+  bool largest;            // whether to take the maximum over the queries and the GQA group, or the sum
 };
 
 template <class Element>
@@ -28,7 +28,8 @@ class Scorer : KeyReader<Element> {
       alignas(kLine) float scores[Rows][kBlock];
       this->template score<Rows>(row, scores, ahead);
       for (int r = 0; r < Rows; ++r) {
-        add(scores[r], this->visible_[row + r] - first, offsets_[row + r], totals + first % kSegment);
+        this->mask(row + r, first, scores[r]);
+        add(scores[r], offsets_[row + r], totals + first % kSegment);
       }
     });
     const Queries& a = s_.queries;
@@ -37,8 +38,7 @@ class Scorer : KeyReader<Element> {
   }
 
  private:
-  SPECJAX_INLINE void add(float* scores, int64_t visible, float offset, float* totals) const {
-    for (int64_t j = std::max<int64_t>(visible, 0); j < kBlock; ++j) scores[j] = -INFINITY;
+  SPECJAX_INLINE void add(const float* scores, float offset, float* totals) const {
     SPECJAX_UNROLL for (int j = 0; j < kBlock; j += kLanes) {
       // A logsumexp over only some of the keys can leave a positive exponent.
       const Floats exponent = fma(load<Floats>(scores + j), splat(this->scale_), splat(offset));
@@ -57,10 +57,11 @@ void token_scores(const Scores& s, Team& team) {
   std::fill_n(s.out, a.batch * a.kv_heads * a.table_width * a.page_size, 0.f);
   std::vector<std::pair<Unit, int64_t>> shares;
   for (int64_t request = 0; request < a.batch; ++request) {
-    const int64_t count = a.count(request), keys = std::min(a.length(request), a.starts[request] + count);
-    for (int64_t head = 0; count > 0 && head < a.kv_heads; ++head) {
-      const Unit unit{request, head, 0, count * a.group(), keys, nullptr};
-      for (int64_t index = 0; index * kSegment < keys; ++index) shares.emplace_back(unit, index);
+    for (int64_t head = 0; a.count(request) > 0 && head < a.kv_heads; ++head) {
+      const Unit unit(a, request, head, 0, a.count(request), a.length(request), nullptr);
+      for (int64_t s = unit.skipped / kSegment; !unit.empty() && s * kSegment < unit.keys; ++s) {
+        shares.emplace_back(unit, s);
+      }
     }
   }
   team.share(shares.size(), [&](int64_t begin, int64_t end) {

@@ -61,7 +61,18 @@ SPECJAX_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// `b` if either is NaN.
+// Converts a vector's worth of consecutive int8.
+SPECJAX_INLINE Floats widen(const int8_t* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+#elif defined(SPECJAX_AVX2)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+  return Floats{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+#endif
+}
+
+// The larger in each lane, or `b` if either is NaN.
 SPECJAX_INLINE Floats maximum(Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_max_ps(a, b);

@@ -24,10 +24,9 @@ class Sums {
   float* weights(int64_t r) { return values(r) + size_ - kLanes; }
   float& top(int64_t r) { return values(r)[size_]; }
 
-  // Turns a block's first `visible` scores into weights in place, and the rest into zeros.
+  // Turns a block's scores into weights in place. A score of -inf weighs 0.
   // Returns the factor by which the row's values must shrink before the block's are added.
-  SPECJAX_INLINE float weigh(int64_t r, float* scores, int64_t visible, float scale) {
-    for (int64_t j = std::max<int64_t>(visible, 0); j < kBlock; ++j) scores[j] = -INFINITY;
+  SPECJAX_INLINE float weigh(int64_t r, float* scores, float scale) {
     Floats highest = load<Floats>(scores);
     SPECJAX_UNROLL for (int j = kLanes; j < kBlock; j += kLanes) {
       highest = maximum(highest, load<Floats>(scores + j));
