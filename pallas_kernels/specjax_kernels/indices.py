@@ -12,7 +12,10 @@ R = TypeVar("R")
 
 
 def with_int32_indices(kernel: Callable[P, R]) -> Callable[P, R]:
-    """In 64-bit mode, `arange` and sums give int64, as do the constants inside a Pallas kernel."""
+    """Calls a kernel in 32-bit mode, with its int64 arguments narrowed.
+
+    In 64-bit mode, `arange` and sums give int64, as do the constants inside a Pallas kernel.
+    """
 
     def narrowed(leaf: Any) -> Any:
         return leaf.astype(np.int32) if getattr(leaf, "dtype", None) == np.int64 else leaf

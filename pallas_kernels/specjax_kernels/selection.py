@@ -64,7 +64,10 @@ BACKENDS: dict[str, Callable[[], Backend]] = {
 
 @functools.cache
 def select_backend(name: str = "auto", head_dims: tuple[int, ...] = (), page_size: int = PAGE_SIZE) -> Backend:
-    """A backend for models with these head sizes, or ValueError. Only `auto` falls back, and it says so."""
+    """Returns a backend for models with these head sizes.
+
+    If it cannot serve them, `auto` logs a warning and gives the reference kernels. Any other name raises.
+    """
     if name != "auto" and name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}; choose from auto, {', '.join(BACKENDS)}")
     wanted = jax.default_backend() if name == "auto" else name

@@ -1,14 +1,17 @@
-"""Query layout for the accelerator kernels.
+"""How the GPU and TPU kernels cut queries into tiles, and which keys each tile sees.
 
 All of a round's queries for one KV head, across its whole GQA group, become the rows of one matrix. A block of
 keys is then read once for them all. Row `r` is query `r // group`.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from specjax_kernels.partial import Partial, merge
+from specjax_kernels.rows import window_start
 
 
 def pad_to(x: Shaped[Array, "..."], axis: int, multiple: int, value: float = 0) -> Shaped[Array, "..."]:
@@ -39,28 +42,53 @@ def from_rows(
         by_query = live.reshape(batch, kv_heads, width, -1, *x.shape[3:]).swapaxes(1, 2)
         return by_query.reshape(batch, width, heads, *x.shape[3:])
 
-    return Partial(*map(restore, merge(*map(Partial, out, logsumexp))))
+    merged = merge(*map(Partial, out, logsumexp))
+    return Partial(restore(merged.out), restore(merged.logsumexp))
 
 
-def row_limits(
-    row: Int[Array, "..."], group: int, length: Int[Array, ""], start: Int[Array, ""], count: Int[Array, ""]
-) -> Int[Array, "..."]:
-    """Inside a kernel: the position before which each row sees keys."""
-    query = lax.div(row, jnp.int32(group))
-    return jnp.where(query < count, jnp.minimum(start + query + 1, length), 0)
+class KeyRange(NamedTuple):
+    """The keys from position `first` up to `end`. With no window, `first` is None and goes unchecked."""
+
+    first: Int[Array, "..."] | None
+    end: Int[Array, "..."]
+
+    def holds(self, positions: Int[Array, "..."]) -> Bool[Array, "..."]:
+        return (
+            positions < self.end if self.first is None else (positions < self.end) & (positions >= self.first)
+        )
+
+    def blocks(self, size: int) -> Int[Array, "..."]:
+        """How many blocks the range touches. Blocks begin at multiples of their size."""
+        blocks = ceil_div(self.end, size)
+        return blocks if self.first is None else blocks - lax.div(self.first, jnp.int32(size))
+
+    def block(self, index: Int[Array, "..."], size: int) -> Int[Array, "..."]:
+        """Turns an index among the blocks that the range touches into one among all blocks."""
+        return index if self.first is None else index + lax.div(self.first, jnp.int32(size))
 
 
-def tile_limit(
-    tile: Int[Array, ""],
-    size: int,
-    group: int,
-    length: Int[Array, ""],
-    start: Int[Array, ""],
-    count: Int[Array, ""],
-) -> Int[Array, ""]:
-    """Inside a kernel: the largest limit in one tile of `size` rows."""
-    last = jnp.minimum((tile + 1) * size, count * group) - 1
-    return jnp.where(last >= tile * size, jnp.maximum(row_limits(last, group, length, start, count), 0), 0)
+class Request(NamedTuple):
+    """One of the `Rows`, as a kernel sees it, with the static sizes that map its queries to a tile's rows."""
+
+    length: Int[Array, "..."]
+    start: Int[Array, "..."]
+    queries: Int[Array, "..."]  # its count
+    group: int
+    window: int | None
+
+    def seen_by_row(self, row: Int[Array, "..."]) -> KeyRange:
+        query = lax.div(row, jnp.int32(self.group))
+        end = jnp.where(query < self.queries, jnp.minimum(self.start + query + 1, self.length), 0)
+        return KeyRange(None if self.window is None else window_start(self.start + query, self.window), end)
+
+    def seen_by_tile(self, tile: Int[Array, "..."], size: int) -> KeyRange:
+        """The keys that any row sees in a tile of `size` rows. If there are none, the range is from 0 to 0."""
+        last = jnp.minimum((tile + 1) * size, self.queries * self.group) - 1
+        end = jnp.where(last >= tile * size, jnp.maximum(self.seen_by_row(last).end, 0), 0)
+        first = None if self.window is None else self.seen_by_row(tile * size).first
+        if first is None:
+            return KeyRange(None, end)
+        return KeyRange(jnp.where(first < end, first, 0), jnp.where(first < end, end, 0))
 
 
 def ceil_div(x: Int[Array, ""], divisor: int) -> Int[Array, ""]:

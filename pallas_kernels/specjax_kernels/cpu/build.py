@@ -20,7 +20,7 @@ from specjax_kernels.host import cache_folder, thread_count
 SOURCES = Path(__file__).parent
 HANDLERS = [f"specjax_{name}" for name in ("allocate", "matmul", "swiglu", "attention", "scores", "top")]
 MOST_BYTES = 64 << 20
-# A key for what it was built from, then its checksum, which specjax 0.1.0 left out.
+# A library's name holds a key for what it was built from and, except in specjax 0.1.0, its own checksum.
 LIBRARY = r"kernels(-[0-9a-f]{16}){1,2}\.so"
 
 
@@ -55,7 +55,7 @@ def compiler_flags() -> list[str]:
 
 
 def processor_features() -> str:
-    """What `native` resolves to. Unlike machines may share one home folder."""
+    """What `-march=native` builds for. Machines with different processors may share one cache folder."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
@@ -71,7 +71,7 @@ def library_key() -> str:
 
 
 def find_intact(cache: Cache, key: str) -> Path | None:
-    """Loading a damaged library would kill the process."""
+    """Finds a cached library that matches its checksum, since loading a damaged one would kill the process."""
     paths = cache.folder.glob(f"{key}-*.so")
     return next((path for path in paths if path.stem == f"{key}-{checksum(cache.read(path.name))}"), None)
 

@@ -4,21 +4,24 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
+from specjax_kernels.blockwise import Reduce
 from specjax_kernels.gpu.kernels import Common, Plan, paged_kernel, scores_kernel, selected_kernel
 from specjax_kernels.indices import with_int32_indices
-from specjax_kernels.pages import Pool, Rows, Selection, locate_selected, selected_ends
-from specjax_kernels.partial import Partial
-from specjax_kernels.reference import Backend, Queries, Reduce
-from specjax_kernels.tiles import ceil_div, from_rows, pad_to, tile_limit, to_rows
+from specjax_kernels.pages import Pool, Selection, by_slot, clamped_table, locate_selected, selected_ends
+from specjax_kernels.partial import Partial, merge, pack_partial
+from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores
+from specjax_kernels.rows import Rows, window_start
+from specjax_kernels.softmax import compute_dtype
+from specjax_kernels.tiles import Request, ceil_div, from_rows, pad_to, to_rows
 
 # Our users can do nothing about it, and the supported range of JAX still has the backend.
 warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecated")
@@ -26,6 +29,9 @@ warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecat
 BLOCK_BYTES = 32 * 1024  # of KV
 MOST_SPLITS = 32  # of one request
 MOST_PARTIALS = 128  # splits over the whole batch, each of which writes a partial result
+
+Results: TypeAlias = Sequence[tuple[tuple[int, ...], pl.BlockSpec]]  # each one's shape, and a program's part
+Launch: TypeAlias = Callable[[Results], Sequence[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,77 +56,77 @@ class GpuBackend(Backend):
         return dtype
 
     @with_int32_indices
-    def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
-        plan = self.plan(q, pool, keys=rows.table.shape[1] * pool.shape[2])
-        given = self._common(plan, q, pool, rows, rows.lengths)
-        return self._attend(paged_kernel, plan, given, [per_request(rows.table)], q)
+    def _attend(
+        self, q: Queries, pool: Pool, rows: Rows, selected: Selection | None, window: int | None
+    ) -> Partial:
+        kernel: Callable[..., None]
+        if selected is None:
+            plan = self.plan(q, pool, rows, window, most_keys(pool, rows, window))
+            kernel, keys, inputs = (
+                paged_kernel,
+                keys_read(rows, window),
+                [per_request(clamped_table(pool, rows))],
+            )
+        else:
+            plan = self.plan(q, pool, rows, window, selected.shape[2])
+            slots, positions = locate_selected(pool, rows, pad_to(selected, 2, plan.block, -1), window)
+            kernel, keys = selected_kernel, selected_ends(positions)
+            inputs = [per_head(slots), per_head(positions), (keys, pl.BlockSpec())]
+        launch = functools.partial(self._launch, kernel, plan, self._common(plan, q, pool, rows, keys), inputs)
+        return (into_tiles if rows.offsets is None else into_run)(launch, plan, q, rows)
 
     @with_int32_indices
-    def attend_selected(self, q: Queries, pool: Pool, rows: Rows, selected: Selection) -> Partial:
-        plan = self.plan(q, pool, keys=selected.shape[2])
-        slots, positions = locate_selected(pool, rows, pad_to(selected, 2, plan.block, -1))
-        ends = selected_ends(positions)
-        inputs = [per_head(slots), per_head(positions), (ends, pl.BlockSpec())]
-        return self._attend(selected_kernel, plan, self._common(plan, q, pool, rows, ends), inputs, q)
-
-    @with_int32_indices
-    def token_scores(
-        self, q: Queries, pool: Pool, rows: Rows, logsumexp: Float[Array, "batch width heads"], reduce: Reduce
-    ) -> Float[Array, "batch kv_heads context"]:
-        context = rows.table.shape[1] * pool.shape[2]
-        plan = self.plan(q, pool, keys=context)
+    def _token_scores(
+        self, q: Queries, pool: Pool, rows: Rows, logsumexp: Logsumexp, reduce: Reduce, window: int | None
+    ) -> Scores:
+        context = rows.table.shape[1] * pool.page_size
+        plan = self.plan(q, pool, rows, window, most_keys(pool, rows, window))
         padded = context + -context % plan.block
-        totals = to_rows(logsumexp[..., None], plan.kv_heads, plan.tile)[..., 0]
+        totals = to_rows(rows.unpack(logsumexp)[..., None], plan.kv_heads, plan.tile)[..., 0]
         totals_spec = pl.BlockSpec((None, None, plan.tile), lambda p, h, b: (b, h, plan.tile_and_split(p)[0]))
         spec = pl.BlockSpec((None, None, None, padded), lambda p, h, b: (plan.tile_and_split(p)[0], b, h, 0))
-        result = (plan.tiles, len(q), plan.kv_heads, padded), spec
-        inputs = [per_request(rows.table), (totals, totals_spec)]
-        given = self._common(plan, q, pool, rows, rows.lengths)
+        result = (plan.tiles, rows.batch, plan.kv_heads, padded), spec
+        inputs = [per_request(clamped_table(pool, rows)), (totals, totals_spec)]
+        given = self._common(plan, q, pool, rows, keys_read(rows, window))
         (scores,) = self._launch(functools.partial(scores_kernel, reduce), plan, given, inputs, [result])
-        tiles, *row = jnp.broadcast_arrays(jnp.arange(plan.tiles)[:, None], *(each[None] for each in rows[1:]))
-        written = (
-            jnp.arange(context)[None, None, None]
-            < tile_limit(tiles, plan.tile, plan.group, *row)[..., None, None]
+        per_row = (each[None, :, None, None] for each in (rows.lengths, rows.starts, rows.counts))
+        tiles, length, start, count = jnp.broadcast_arrays(
+            jnp.arange(plan.tiles)[:, None, None, None], *per_row
         )
+        seen = Request(length, start, count, plan.group, window).seen_by_tile(tiles, plan.tile)
+        written = seen.holds(jnp.arange(context)[None, None, None])
         return reduce(jnp.where(written, scores[..., :context], 0.0), 0)
 
-    def plan(self, q: Queries, pool: Pool, keys: int) -> Plan:
-        """One program to a core with a deep pipeline beats several with shallow ones."""
-        batch, width, heads, _ = q.shape
-        _, kv_heads, page_size, size = pool.shape
-        group = heads // kv_heads
-        most_rows = 32 if pool.dtype.itemsize == 4 else 128 if self.roomy else 64
+    def plan(self, q: Queries, pool: Pool, rows: Rows, window: int | None, keys: int) -> Plan:
+        """Sizes a launch for rows that read at most so many keys.
+
+        It aims at one program on each core with a deep pipeline, which beats several with shallow ones.
+        """
+        kv_heads, group, size = pool.kv_heads, q.shape[1] // pool.kv_heads, 2 * pool.head_dim
+        batch, width, itemsize = rows.batch, rows.width, compute_dtype(pool.pages.dtype).itemsize
+        most_rows = 32 if itemsize == 4 else 128 if self.roomy else 64
         tile = min(max(16, pl.next_power_of_2(width * group)), most_rows)
         # Few rows leave room for blocks of twice the size, which stream a little faster.
-        wide = self.roomy and tile <= 64 and pool.dtype.itemsize == 2
-        block = min(128, (1 + wide) * BLOCK_BYTES // (size * pool.dtype.itemsize))
+        wide = self.roomy and tile <= 64 and itemsize == 2
+        block = min(128, (1 + wide) * BLOCK_BYTES // (size * itemsize))
         tiles, in_flight = pl.cdiv(width * group, tile), 3 if self.roomy and not (wide and size > 128) else 2
         # Enough splits for one request to fill the chip.
         splits = min(
             self.cores // (kv_heads * tiles), MOST_SPLITS, MOST_PARTIALS // batch, pl.cdiv(keys, block)
         )
-        # Behind a page lookup, each block in flight takes Triton two stages.
+        # A block's address comes from a lookup in the table, so each block in flight takes Triton two stages.
         warps, stages = 8 if tile > 64 else 4, 2 * in_flight + 1
-        return Plan(kv_heads, group, width, page_size, tile, tiles, block, max(1, splits), warps, stages)
-
-    def _attend(
-        self, kernel: Callable[..., None], plan: Plan, given: Common, inputs: Sequence[Any], like: Queries
-    ) -> Partial:
-        def place(program: Array, head: Array, request: Array) -> tuple[Array, ...]:
-            tile, split = plan.tile_and_split(program)
-            return split, request, head, tile
-
-        shape, dim = (plan.splits, len(like), plan.kv_heads, plan.tiles * plan.tile), like.shape[-1]
-        out = (*shape, dim), pl.BlockSpec((None, None, None, plan.tile, dim), lambda *ids: (*place(*ids), 0))
-        logsumexp = shape, pl.BlockSpec((None, None, None, plan.tile), place)
-        results = self._launch(kernel, plan, given, inputs, [out, logsumexp])
-        return from_rows(results[0], results[1], like.shape)
+        return Plan(
+            kv_heads, group, width, window, pool.page_size, tile, tiles, block, max(1, splits), warps, stages
+        )
 
     def _common(self, plan: Plan, q: Queries, pool: Pool, rows: Rows, keys: Int[Array, " batch"]) -> Common:
         blocks = jnp.where(rows.counts > 0, ceil_div(keys, plan.block), 0).sum(keepdims=True)
         fair_share = ceil_div(blocks, max(1, self.cores // (plan.kv_heads * plan.tiles)))
+        queries = q.reshape(rows.batch, -1, q.shape[-1]) if rows.offsets is None else q.reshape(-1, q.shape[-1])
+        flat = by_slot(pool)
         return Common(
-            q.reshape(len(q), -1, q.shape[-1]), pool.reshape(-1, pool.shape[-1]), *rows[1:], fair_share
+            queries, flat.pages, flat.scales, rows.lengths, rows.starts, rows.counts, rows.offsets, fair_share
         )
 
     def _launch(
@@ -129,20 +135,61 @@ class GpuBackend(Backend):
         plan: Plan,
         given: Common,
         inputs: Sequence[tuple[Array, pl.BlockSpec]],
-        results: Sequence[tuple[tuple[int, ...], pl.BlockSpec]],
+        results: Results,
     ) -> Sequence[Array]:
         """Calls `kernel(plan, given, *inputs, *results)`."""
-        specs = Common(per_request(given.q)[1], *[pl.BlockSpec()] * 5)
+        specs = jax.tree.map(lambda _: pl.BlockSpec(), given)
+        if given.offsets is None:
+            specs = specs._replace(q=per_request(given.q)[1])
         return pl.pallas_call(
             functools.partial(kernel, plan),
             out_shape=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape, _ in results],
-            grid=(plan.tiles * plan.splits, plan.kv_heads, len(given.q)),
+            grid=(plan.tiles * plan.splits, plan.kv_heads, len(given.counts)),
             in_specs=[specs, *(spec for _, spec in inputs)],
             out_specs=[spec for _, spec in results],
             compiler_params=triton.CompilerParams(num_warps=plan.warps, num_stages=plan.stages),
             interpret=self.interpret,
             name="specjax_attention",
         )(given, *(array for array, _ in inputs))
+
+
+def into_tiles(launch: Launch, plan: Plan, q: Queries, rows: Rows) -> Partial:
+    """Runs attention for rectangular rows. Each program writes a whole tile, which XLA then puts in place."""
+
+    def place(program: Array, head: Array, request: Array) -> tuple[Array, ...]:
+        tile, split = plan.tile_and_split(program)
+        return split, request, head, tile
+
+    shape, (tokens, heads, dim) = (plan.splits, rows.batch, plan.kv_heads, plan.tiles * plan.tile), q.shape
+    out_spec = pl.BlockSpec((None, None, None, plan.tile, dim), lambda *ids: (*place(*ids), 0))
+    out, logsumexp = launch(
+        [((*shape, dim), out_spec), (shape, pl.BlockSpec((None, None, None, plan.tile), place))]
+    )
+    return pack_partial(from_rows(out, logsumexp, (rows.batch, rows.width, heads, dim)), rows, tokens)
+
+
+def into_run(launch: Launch, plan: Plan, q: Queries, rows: Rows) -> Partial:
+    """Runs attention for rows with offsets. The programs write straight into the run, so nothing is padded."""
+    tokens, heads, dim = q.shape
+    places = (tokens + 1) * heads
+    out_spec = pl.BlockSpec((None, places, dim), lambda p, h, b: (plan.tile_and_split(p)[1], 0, 0))
+    logsumexp_spec = pl.BlockSpec((None, places), lambda p, h, b: (plan.tile_and_split(p)[1], 0))
+    out, logsumexp = launch([((plan.splits, places, dim), out_spec), ((plan.splits, places), logsumexp_spec)])
+    out, logsumexp = out.reshape(-1, tokens + 1, heads, dim), logsumexp.reshape(-1, tokens + 1, heads)
+    merged, written = merge(*map(Partial, out[:, :tokens], logsumexp[:, :tokens])), rows.pack(rows.live, tokens)
+    return Partial(
+        jnp.where(written[:, None, None], merged.out, 0.0),
+        jnp.where(written[:, None], merged.logsumexp, -jnp.inf),
+    )
+
+
+def most_keys(pool: Pool, rows: Rows, window: int | None) -> int:
+    context = rows.table.shape[1] * pool.page_size
+    return context if window is None else min(context, window + rows.width - 1)
+
+
+def keys_read(rows: Rows, window: int | None) -> Int[Array, " batch"]:
+    return rows.lengths if window is None else (rows.lengths - window_start(rows.starts, window)).clip(0)
 
 
 def per_request(array: Array) -> tuple[Array, pl.BlockSpec]:

@@ -1,7 +1,7 @@
 """Pallas Triton kernels. A program takes one tile of query rows, for one KV head, over one split of the keys.
 
-No load is masked. An index past the live keys is clamped to a live one and its score masked, so a stale NaN is
-never read.
+No load is masked. An index outside the keys that the tile sees is clamped to one inside them and its score is
+masked, so a stale NaN is never read.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from specjax_kernels.reference import Reduce
-from specjax_kernels.softmax import Softmax, base_2_scores, probabilities
-from specjax_kernels.tiles import ceil_div, row_limits, tile_limit
+from specjax_kernels.blockwise import Reduce
+from specjax_kernels.softmax import Scales, Softmax, base_2_scores, compute_dtype, probabilities
+from specjax_kernels.tiles import KeyRange, Request, ceil_div
 
 Ref: TypeAlias = Any
-# From a block's index to its tokens' rows in the flat pool, and their positions.
+# A function from a block's index to its tokens' slots in the pool, and their positions.
 Locate: TypeAlias = Callable[[Int[Array, ""]], tuple[Int[Array, " block"], Int[Array, " block"]]]
+
+KEY, VALUE = 0, 1  # the order of a token's two scales
 
 
 class Plan(NamedTuple):
@@ -27,6 +29,7 @@ class Plan(NamedTuple):
     kv_heads: int
     group: int
     width: int
+    window: int | None
     page_size: int
     tile: int  # query rows
     tiles: int
@@ -42,41 +45,71 @@ class Plan(NamedTuple):
 class Common(NamedTuple):
     """What every kernel is given."""
 
-    q: Ref  # one request's queries, [width * heads, dim]
-    pool: Ref  # flat, a row a token
+    q: Ref  # [tokens * heads, dim]: the whole run if there are offsets, or else this request's part of it
+    pages: Ref  # with one row for each slot
+    scales: Ref | None
     lengths: Ref
     starts: Ref
     counts: Ref
+    offsets: Ref | None
     fair_share: Ref  # blocks for each core, if the whole batch's keys were shared out evenly
 
+    def scales_of(self, slots: Int[Array, " block"], half: int) -> Scales:
+        return None if self.scales is None else self.scales[slots, half][None]
 
-def load_tile(
-    plan: Plan, given: Common
-) -> tuple[Float[Array, "tile dim"], Int[Array, "tile 1"], Int[Array, ""]]:
-    """This program's queries, the position before which each sees keys, and the largest such position."""
+
+class Tile(NamedTuple):
+    """The query rows of one program."""
+
+    queries: Float[Array, "tile dim"]
+    places: Int[Array, " tile"]  # where each row lies in `Common.q`; with offsets, past its end if it is dead
+    visible: KeyRange  # for each row
+    keys: KeyRange  # for all the rows together
+
+    def scores(self, given: Common, slots: Array, positions: Array) -> Float[Array, "tile block"]:
+        dim = self.queries.shape[1]
+        keys, scales = given.pages[slots, :dim], given.scales_of(slots, KEY)
+        return base_2_scores(self.queries, keys, scales, self.visible.holds(positions[None]), dim)
+
+
+def load_tile(plan: Plan, given: Common) -> Tile:
     tile, _ = plan.tile_and_split(pl.program_id(0))
     rows, group = tile * plan.tile + jnp.arange(plan.tile), jnp.int32(plan.group)
-    query = jnp.minimum(lax.div(rows, group), plan.width - 1)
-    queries = given.q[(query * plan.kv_heads + pl.program_id(1)) * group + lax.rem(rows, group), :]
-    request = [ref[pl.program_id(2)] for ref in (given.lengths, given.starts, given.counts)]
-    limit, keys = row_limits(rows, plan.group, *request), tile_limit(tile, plan.tile, plan.group, *request)
-    return queries.astype(given.pool.dtype), limit[:, None], keys
+    if given.offsets is None:
+        token = jnp.minimum(lax.div(rows, group), plan.width - 1)
+    else:
+        query, tokens = lax.div(rows, group), given.q.shape[0] // (plan.kv_heads * plan.group)
+        live = query < jnp.minimum(given.counts[pl.program_id(2)], plan.width)
+        token = jnp.where(live, jnp.clip(given.offsets[pl.program_id(2)] + query, 0, tokens), tokens)
+    places = (token * plan.kv_heads + pl.program_id(1)) * group + lax.rem(rows, group)
+    queries = given.q[places if given.offsets is None else jnp.minimum(places, given.q.shape[0] - 1), :]
+    length, start, count = (ref[pl.program_id(2)] for ref in (given.lengths, given.starts, given.counts))
+    request = Request(length, start, count, plan.group, plan.window)
+    (first, end), keys = request.seen_by_row(rows), request.seen_by_tile(tile, plan.tile)
+    queries = queries.astype(compute_dtype(given.pages.dtype))
+    return Tile(queries, places, KeyRange(None if first is None else first[:, None], end[:, None]), keys)
 
 
-def own_blocks(plan: Plan, given: Common, keys: Int[Array, ""]) -> tuple[Array, Array]:
-    """A request uses only as many splits as its part of the batch's work calls for."""
-    blocks, (_, split) = ceil_div(keys, plan.block), plan.tile_and_split(pl.program_id(0))
+def own_blocks(plan: Plan, given: Common, keys: KeyRange) -> tuple[Array, Array]:
+    """The range of blocks of this program's split.
+
+    A request that has a small part of the batch's keys leaves its later splits empty.
+    """
+    blocks, (_, split) = keys.blocks(plan.block), plan.tile_and_split(pl.program_id(0))
     span = jnp.maximum(ceil_div(blocks, plan.splits), given.fair_share[0])
-    return jnp.minimum(split * span, blocks), jnp.minimum((split + 1) * span, blocks)
+    first, last = jnp.minimum(split * span, blocks), jnp.minimum((split + 1) * span, blocks)
+    return keys.block(first, plan.block), keys.block(last, plan.block)
 
 
-def through_table(plan: Plan, table: Ref, keys: Int[Array, ""]) -> Locate:
+def through_table(plan: Plan, table: Ref, keys: KeyRange) -> Locate:
     head, page_size = pl.program_id(1), jnp.int32(plan.page_size)
 
     def locate(index: Int[Array, ""]) -> tuple[Array, Array]:
         positions = index * plan.block + jnp.arange(plan.block)
-        live = jnp.minimum(positions, keys - 1)
-        # A block inside one page needs one lookup, not one a token.
+        live = jnp.minimum(
+            positions if keys.first is None else jnp.maximum(positions, keys.first), keys.end - 1
+        )
+        # A block that lies inside one page needs only one lookup in the table.
         page = table[lax.div(index * plan.block if plan.page_size % plan.block == 0 else live, page_size)]
         return (page * plan.kv_heads + head) * page_size + lax.rem(live, page_size), positions
 
@@ -84,30 +117,33 @@ def through_table(plan: Plan, table: Ref, keys: Int[Array, ""]) -> Locate:
 
 
 def attend(
-    plan: Plan,
-    given: Common,
-    queries: Array,
-    limit: Array,
-    keys: Array,
-    locate: Locate,
-    out: Ref,
-    logsumexp: Ref,
+    plan: Plan, given: Common, tile: Tile, keys: KeyRange, locate: Locate, out: Ref, logsumexp: Ref
 ) -> None:
-    dim = queries.shape[1]
+    """Without offsets, `out` and `logsumexp` are this tile's. With them, they are laid out like `given.q`.
+
+    They then have one more token at the end, which takes the results of dead rows.
+    """
+    dim = tile.queries.shape[1]
 
     def add_block(index: Int[Array, ""], softmax: Softmax) -> Softmax:
         slots, positions = locate(index)
-        scores = base_2_scores(queries, given.pool[slots, :dim], positions[None] < limit, dim)
-        return softmax.add(scores, given.pool[slots, dim:])
+        scores = tile.scores(given, slots, positions)
+        return softmax.add(scores, given.pages[slots, dim:], given.scales_of(slots, VALUE))
 
     softmax = lax.fori_loop(*own_blocks(plan, given, keys), add_block, Softmax.empty(plan.tile, dim))
     result, total = softmax.finish()
-    out[...], logsumexp[...] = result, total.max(1)
+    if given.offsets is None:
+        out[...], logsumexp[...] = result, total.max(1)
+        return
+
+    @pl.when(tile.places.min() < given.q.shape[0])  # Most tiles of a short request have only dead rows.
+    def store() -> None:
+        out[tile.places, :], logsumexp[tile.places] = result, total.max(1)
 
 
 def paged_kernel(plan: Plan, given: Common, table: Ref, *results: Ref) -> None:
-    queries, limit, keys = load_tile(plan, given)
-    attend(plan, given, queries, limit, keys, through_table(plan, table, keys), *results)
+    tile = load_tile(plan, given)
+    attend(plan, given, tile, tile.keys, through_table(plan, table, tile.keys), *results)
 
 
 def selected_kernel(plan: Plan, given: Common, slots: Ref, positions: Ref, ends: Ref, *results: Ref) -> None:
@@ -115,17 +151,17 @@ def selected_kernel(plan: Plan, given: Common, slots: Ref, positions: Ref, ends:
         block = pl.ds(index * plan.block, plan.block)
         return slots[block], positions[block]
 
-    queries, limit, keys = load_tile(plan, given)
-    attend(plan, given, queries, limit, jnp.where(keys > 0, ends[pl.program_id(2)], 0), locate, *results)
+    tile = load_tile(plan, given)
+    entries = KeyRange(None, jnp.where(tile.keys.end > 0, ends[pl.program_id(2)], 0))
+    attend(plan, given, tile, entries, locate, *results)
 
 
 def scores_kernel(reduce: Reduce, plan: Plan, given: Common, table: Ref, logsumexp: Ref, out: Ref) -> None:
-    """Writes only the blocks that its tile sees."""
-    queries, limit, keys = load_tile(plan, given)
-    totals, dim, locate = logsumexp[...][:, None], queries.shape[1], through_table(plan, table, keys)
+    """Writes the scores of the blocks that its tile sees, and leaves the rest of `out` undefined."""
+    tile = load_tile(plan, given)
+    totals, locate = logsumexp[...][:, None], through_table(plan, table, tile.keys)
 
-    @pl.loop(*own_blocks(plan, given, keys))
-    def _(index: Int[Array, ""]) -> None:
-        slots, positions = locate(index)
-        scores = base_2_scores(queries, given.pool[slots, :dim], positions[None] < limit, dim)
+    @pl.loop(*own_blocks(plan, given, tile.keys))
+    def score_block(index: Int[Array, ""]) -> None:
+        scores = tile.scores(given, *locate(index))
         out[pl.ds(index * plan.block, plan.block)] = reduce(probabilities(scores, totals), 0)

@@ -1,4 +1,7 @@
-"""The backend for TPUs."""
+"""The backend for TPUs.
+
+Its kernels take rectangular tiles, so XLA unpacks a run of queries that has offsets, and packs the result.
+"""
 
 import dataclasses
 import functools
@@ -11,13 +14,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
+from specjax_kernels.blockwise import Reduce
+from specjax_kernels.dense import RowQueries
 from specjax_kernels.indices import with_int32_indices
-from specjax_kernels.pages import Pool, Rows, Selection, locate_selected, selected_ends
-from specjax_kernels.partial import Partial
-from specjax_kernels.reference import Backend, Queries, Reduce
-from specjax_kernels.softmax import Softmax
+from specjax_kernels.pages import Pool, Selection, clamped_table, locate_selected, selected_ends, take_slots
+from specjax_kernels.partial import Partial, pack_partial
+from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores
+from specjax_kernels.rows import Rows
+from specjax_kernels.softmax import Softmax, compute_dtype
 from specjax_kernels.tiles import from_rows, pad_to, to_rows
-from specjax_kernels.tpu.kernels import Plan, Scalars, attention_kernel, scores_kernel
+from specjax_kernels.tpu.kernels import Buffers, Plan, Scalars, Source, attention_kernel, scores_kernel
+from specjax_kernels.window import trim_rows, untrim_scores
 
 # These keep a program inside the 16 MiB of vector memory that every generation allows.
 BLOCK_BYTES = 2 << 20
@@ -48,51 +55,46 @@ class TpuBackend(Backend):
         return dtype
 
     @with_int32_indices
-    def attend(self, q: Queries, pool: Pool, rows: Rows) -> Partial:
-        return self._attend(
-            self.plan(q, pool), q, pool, Scalars(rows.table.ravel(), *rows[1:], rows.lengths), None
-        )
+    def _attend(
+        self, q: Queries, pool: Pool, rows: Rows, selected: Selection | None, window: int | None
+    ) -> Partial:
+        plan, positions = self.plan(q, pool, rows, window), None
+        if selected is None:
+            scalars = scalars_of(pool, trim_rows(rows, window, pool.page_size))
+        else:
+            pool, scalars, positions = gather_selected(plan, pool, rows, selected)
+        return pack_partial(self._attend_tiles(plan, rows.unpack(q), pool, scalars, positions), rows, len(q))
 
     @with_int32_indices
-    def attend_selected(self, q: Queries, pool: Pool, rows: Rows, selected: Selection) -> Partial:
-        """A DMA cannot address one bfloat16 token, so XLA gathers the tokens into pages for the kernel."""
-        plan, (_, kv_heads, page_size, size) = self.plan(q, pool), pool.shape
-        slots, positions = locate_selected(pool, rows, pad_to(selected, 2, plan.block, -1))
-        slots = slots.reshape(len(q), kv_heads, -1, page_size).swapaxes(1, 2).reshape(-1, kv_heads, page_size)
-        gathered = jnp.take(pool.reshape(-1, size), slots, axis=0, mode="clip")
-        scalars = Scalars(jnp.arange(len(gathered)), *rows[1:], selected_ends(positions))
-        return self._attend(plan, q, gathered, scalars, positions.reshape(len(q), kv_heads, -1, plan.block))
-
-    @with_int32_indices
-    def token_scores(
-        self, q: Queries, pool: Pool, rows: Rows, logsumexp: Float[Array, "batch width heads"], reduce: Reduce
-    ) -> Float[Array, "batch kv_heads context"]:
-        kv_heads, context, plan = pool.shape[1], rows.table.shape[1] * pool.shape[2], self.plan(q, pool)
+    def _token_scores(
+        self, q: Queries, pool: Pool, rows: Rows, logsumexp: Logsumexp, reduce: Reduce, window: int | None
+    ) -> Scores:
+        trimmed, plan = trim_rows(rows, window, pool.page_size), self.plan(q, pool, rows, window)
+        kv_heads, context = pool.kv_heads, trimmed.table.shape[1] * pool.page_size
         plan = plan._replace(splits=pl.cdiv(context, SCORED_BLOCKS * plan.block))
-        totals = to_rows(logsumexp[..., None], kv_heads, plan.tile), query_spec(plan, kv_heads, 1)
+        totals = to_rows(rows.unpack(logsumexp)[..., None], kv_heads, plan.tile), query_spec(plan, kv_heads, 1)
         spec = pl.BlockSpec(
             (None, None, kv_heads, SCORED_BLOCKS, plan.block), lambda s, b, t, _: (t, b, 0, s, 0)
         )
-        result = (plan.tiles, len(q), kv_heads, plan.splits * SCORED_BLOCKS, plan.block), spec
-        scalars = Scalars(rows.table.ravel(), *rows[1:], rows.lengths)
+        result = (plan.tiles, rows.batch, kv_heads, plan.splits * SCORED_BLOCKS, plan.block), spec
         kernel, scratch = functools.partial(scores_kernel, reduce), [buffers(plan, pool, plan.lanes)]
-        (scores,) = self._launch(kernel, plan, scalars, q, pool, totals, [result], scratch)
-        return reduce(scores, 0).reshape(len(q), kv_heads, -1)[..., :context]
+        scalars = scalars_of(pool, trimmed)
+        (scores,) = self._launch(kernel, plan, scalars, rows.unpack(q), pool, totals, [result], scratch)
+        scores = reduce(scores, 0).reshape(rows.batch, kv_heads, -1)[..., :context]
+        return untrim_scores(scores, rows, window, pool.page_size)
 
-    def plan(self, q: Queries, pool: Pool) -> Plan:
-        _, width, heads, dim = q.shape
-        _, kv_heads, page_size, size = pool.shape
-        rows = width * heads // kv_heads
-        tile = 16 * max(1, min(pl.cdiv(rows, 16), min(256, MOST_ROWS // kv_heads) // 16))
-        fitting = BLOCK_BYTES // (kv_heads * size * pool.dtype.itemsize)
-        block = max(128, page_size, min(MOST_KEYS, pl.next_power_of_2(fitting + 1) // 2))
-        tiles = pl.cdiv(rows, tile)
-        return Plan(dim, heads // kv_heads, tile, tiles, block, self.cores if tiles == 1 else 1)
+    def plan(self, q: Queries, pool: Pool, rows: Rows, window: int | None) -> Plan:
+        kv_heads, dim, group = pool.kv_heads, pool.head_dim, q.shape[1] // pool.kv_heads
+        tile = 16 * max(1, min(pl.cdiv(rows.width * group, 16), min(256, MOST_ROWS // kv_heads) // 16))
+        fitting = BLOCK_BYTES // (kv_heads * 2 * dim * pool.pages.dtype.itemsize)
+        block = max(128, pool.page_size, min(MOST_KEYS, pl.next_power_of_2(fitting + 1) // 2))
+        tiles = pl.cdiv(rows.width * group, tile)
+        return Plan(dim, group, window, tile, tiles, block, self.cores if tiles == 1 else 1)
 
-    def _attend(
-        self, plan: Plan, q: Queries, pool: Pool, scalars: Scalars, positions: Int[Array, "..."] | None
+    def _attend_tiles(
+        self, plan: Plan, q: RowQueries, pool: Pool, scalars: Scalars, positions: Int[Array, "..."] | None
     ) -> Partial:
-        kv_heads = pool.shape[1]
+        kv_heads = pool.kv_heads
 
         def result(size: int) -> tuple[tuple[int, ...], pl.BlockSpec]:
             spec = pl.BlockSpec((None, None, kv_heads, plan.tile, size), lambda s, b, t, _: (s, b, 0, t, 0))
@@ -116,14 +118,15 @@ class TpuBackend(Backend):
         kernel: Callable[..., None],
         plan: Plan,
         scalars: Scalars,
-        q: Queries,
+        q: RowQueries,
         pool: Pool,
         extra: tuple[Array | None, pl.BlockSpec | None],
         results: Sequence[tuple[tuple[int, ...], pl.BlockSpec]],
         scratch: Sequence[Any],
     ) -> Sequence[Array]:
-        """Calls `kernel(plan, scalars, q, pool, extra, *results, *scratch)`."""
-        kv_heads = pool.shape[1]
+        """Calls `kernel(plan, scalars, q, source, extra, *results, *scratch)`."""
+        kv_heads, source = pool.kv_heads, Source(pool.pages, scales_by_block(plan, pool, scalars))
+        tiles = pad_to(to_rows(q.astype(compute_dtype(pool.pages.dtype)), kv_heads, plan.tile), 3, plan.lanes)
         checks = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=self.cores)
         return pl.pallas_call(
             functools.partial(kernel, plan),
@@ -133,7 +136,7 @@ class TpuBackend(Backend):
                 grid=(plan.splits, len(q), plan.tiles),
                 in_specs=[
                     query_spec(plan, kv_heads, plan.lanes),
-                    pl.BlockSpec(memory_space=pl.ANY),
+                    jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), source),
                     extra[1],
                 ],
                 out_specs=[spec for _, spec in results],
@@ -142,7 +145,38 @@ class TpuBackend(Backend):
             compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3),
             interpret=checks if self.interpret else False,
             name="specjax_attention",
-        )(scalars, pad_to(to_rows(q.astype(pool.dtype), kv_heads, plan.tile), 3, plan.lanes), pool, extra[0])
+        )(scalars, tiles, source, extra[0])
+
+
+def scalars_of(pool: Pool, rows: Rows) -> Scalars:
+    return Scalars(clamped_table(pool, rows).ravel(), rows.lengths, rows.starts, rows.counts, rows.lengths)
+
+
+def gather_selected(
+    plan: Plan, pool: Pool, rows: Rows, selected: Selection
+) -> tuple[Pool, Scalars, Int[Array, "batch kv_heads blocks block"]]:
+    """Copies the selected tokens into pages of their own, since a DMA cannot address one bfloat16 token.
+
+    It also returns the positions that they came from.
+    """
+    slots, positions = locate_selected(pool, rows, pad_to(selected, 2, plan.block, -1), plan.window)
+    by_page = slots.reshape(rows.batch, pool.kv_heads, -1, pool.page_size).swapaxes(1, 2)
+    gathered = take_slots(pool, by_page.reshape(-1, pool.kv_heads, pool.page_size))
+    table = jnp.arange(gathered.num_pages)
+    scalars = Scalars(table, rows.lengths, rows.starts, rows.counts, selected_ends(positions))
+    return gathered, scalars, positions.reshape(rows.batch, pool.kv_heads, -1, plan.block)
+
+
+def scales_by_block(
+    plan: Plan, pool: Pool, scalars: Scalars
+) -> Float[Array, "batch blocks kv_heads 2 block"] | None:
+    """Gathers each row's scales with the tokens last, since a kernel would pad a last axis of 2 to 128."""
+    if pool.scales is None:
+        return None
+    batch, pages = len(scalars.lengths), plan.block // pool.page_size
+    table = pad_to(scalars.table.reshape(batch, -1), 1, pages).reshape(batch, -1, pages)
+    scales = jnp.take(pool.scales, table, axis=0, mode="clip").transpose(0, 1, 3, 5, 2, 4)
+    return scales.reshape(*scales.shape[:4], plan.block)
 
 
 def query_spec(plan: Plan, kv_heads: int, size: int) -> pl.BlockSpec:
@@ -151,6 +185,8 @@ def query_spec(plan: Plan, kv_heads: int, size: int) -> pl.BlockSpec:
     )
 
 
-def buffers(plan: Plan, pool: Pool, lanes: int) -> tuple[Any, Any]:
-    """Two blocks of the first `lanes` channels of each token, and a semaphore for each."""
-    return pltpu.VMEM((2, pool.shape[1], plan.block, lanes), pool.dtype), pltpu.SemaphoreType.DMA((2,))
+def buffers(plan: Plan, pool: Pool, lanes: int) -> Buffers:
+    """Room for two blocks that hold the first `lanes` channels of each token."""
+    tokens = pltpu.VMEM((2, pool.kv_heads, plan.block, lanes), pool.pages.dtype)
+    scales = None if pool.scales is None else pltpu.VMEM((2, pool.kv_heads, 2, plan.block), jnp.float32)
+    return Buffers(tokens, scales, pltpu.SemaphoreType.DMA((2,)))

@@ -12,9 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
-from specjax_kernels.reference import Reduce
-from specjax_kernels.softmax import Softmax, base_2_scores, probabilities
-from specjax_kernels.tiles import ceil_div, row_limits, tile_limit
+from specjax_kernels.blockwise import Reduce
+from specjax_kernels.softmax import Scales, Softmax, base_2_scores, probabilities
+from specjax_kernels.tiles import KeyRange, Request, ceil_div
 
 Ref: TypeAlias = Any
 
@@ -24,6 +24,7 @@ class Plan(NamedTuple):
 
     dim: int
     group: int
+    window: int | None
     tile: int  # query rows
     tiles: int
     block: int  # keys, in whole pages
@@ -31,26 +32,54 @@ class Plan(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """A head of 64 is not sliced out of its token: the queries are zero over the value's half."""
+        """The channels that a query multiplies.
+
+        Vector memory is cut in runs of 128, so a query of 64 is padded with zeros and meets the value too.
+        """
         return max(self.dim, 128)
 
 
 class Scalars(NamedTuple):
-    """`Rows` in scalar memory, with a flat table; and how many keys to read, where that is not their length."""
+    """The fields of `Rows` in scalar memory, with the table made flat."""
 
     table: Ref
     lengths: Ref
     starts: Ref
     counts: Ref
-    stored: Ref
+    stored: Ref  # how many tokens each row has in the pool, which is not its length if they were gathered
 
 
-def limits(plan: Plan, scalars: Scalars) -> tuple[Int[Array, "tile 1"], Int[Array, ""]]:
-    """The position before which each row of this program sees keys, and the largest of them."""
-    request, tile = pl.program_id(1), pl.program_id(2)
-    row = scalars.lengths[request], scalars.starts[request], scalars.counts[request]
-    each = row_limits(tile * plan.tile + lax.broadcasted_iota(jnp.int32, (plan.tile, 1), 0), plan.group, *row)
-    return each, tile_limit(tile, plan.tile, plan.group, *row)
+class Source(NamedTuple):
+    """The KV in HBM."""
+
+    pages: Ref
+    scales: Ref | None  # [batch, blocks, kv_heads, 2, block], in the order of each row's table
+
+
+class Buffers(NamedTuple):
+    """Room in vector memory for two blocks, with a semaphore for each."""
+
+    tokens: Ref
+    scales: Ref | None
+    arrived: Ref
+
+
+class Block(NamedTuple):
+    """One KV head's part of a block, in vector memory."""
+
+    number: Int[Array, ""]  # among the row's blocks
+    head: Int[Array, ""]
+    tokens: Ref
+    key_scales: Scales
+    value_scales: Scales
+
+
+def seen_keys(plan: Plan, scalars: Scalars) -> tuple[KeyRange, KeyRange]:
+    """The keys that each of this program's rows sees, and those that any of them sees."""
+    at, tile = pl.program_id(1), pl.program_id(2)
+    request = Request(scalars.lengths[at], scalars.starts[at], scalars.counts[at], plan.group, plan.window)
+    each = request.seen_by_row(tile * plan.tile + lax.broadcasted_iota(jnp.int32, (plan.tile, 1), 0))
+    return each, request.seen_by_tile(tile, plan.tile)
 
 
 def block_positions(plan: Plan, index: Int[Array, ""]) -> Int[Array, "1 block"]:
@@ -59,26 +88,30 @@ def block_positions(plan: Plan, index: Int[Array, ""]) -> Int[Array, "1 block"]:
 
 def for_each_block(
     scalars: Scalars,
-    pool: Ref,
-    buffers: tuple[Ref, Ref],
-    keys: Int[Array, ""],
+    source: Source,
+    buffers: Buffers,
+    keys: KeyRange,
     blocks: tuple[Array, Array],
-    use: Callable[[Int[Array, ""], Int[Array, ""], Ref], None],
+    use: Callable[[Block], None],
 ) -> None:
-    """Calls `use(block index, head, tokens)`. Tokens past `keys` are zeros."""
-    (buffer, arrived), (first, last) = buffers, blocks
-    _, kv_heads, block, lanes = buffer.shape
-    page_size = pool.shape[2]
-    table_row = pl.program_id(1) * (scalars.table.shape[0] // scalars.lengths.shape[0])
+    """Calls `use` for each KV head of each block in a range. Every value that it is given is finite."""
+    first, last = blocks
+    _, kv_heads, block, lanes = buffers.tokens.shape
+    page_size, request = source.pages.shape[2], pl.program_id(1)
+    table_row = request * (scalars.table.shape[0] // scalars.lengths.shape[0])
 
     def copy_pages(index: Int[Array, ""], action: Callable[[Any], None]) -> None:
-        @pl.loop(0, ceil_div(jnp.minimum(keys - index * block, block), page_size))
-        def _(entry: Int[Array, ""]) -> None:
+        def copy(origin: Ref, buffer: Ref, side: Int[Array, ""]) -> None:
+            action(pltpu.make_async_copy(origin, buffer, buffers.arrived.at[side]))
+
+        @pl.loop(0, ceil_div(jnp.minimum(keys.end - index * block, block), page_size))
+        def each_page(entry: Int[Array, ""]) -> None:
             page, side = scalars.table[table_row + index * (block // page_size) + entry], index & 1
             place = pl.ds(pl.multiple_of(entry * page_size, page_size), page_size)
-            action(
-                pltpu.make_async_copy(pool.at[page, :, :, :lanes], buffer.at[side, :, place], arrived.at[side])
-            )
+            copy(source.pages.at[page, :, :, :lanes], buffers.tokens.at[side, :, place], side)
+
+        if source.scales is not None and buffers.scales is not None:
+            copy(source.scales.at[request, index], buffers.scales.at[index & 1], index & 1)
 
     def start_fetching(index: Int[Array, ""]) -> None:
         pl.when(index < last)(lambda: copy_pages(index, lambda copy: copy.start()))
@@ -92,31 +125,42 @@ def for_each_block(
 
         @pl.loop(0, kv_heads)
         def each_head(head: Int[Array, ""]) -> None:
-            tokens = buffer.at[index & 1, head]
+            tokens = buffers.tokens.at[index & 1, head]
+            if buffers.scales is None:
+                clear_outside(keys, index, tokens)
+                use(Block(index, head, tokens, None, None))
+            else:  # An int8 is never NaN, but a stale scale may be.
+                scales = buffers.scales.at[index & 1, head]
+                inside = keys.holds(index * block + lax.broadcasted_iota(jnp.int32, (1, block), 1))
+                use(Block(index, head, tokens, scales[:1], jnp.where(inside, scales[1:], 0.0)))
 
-            @pl.when((index + 1) * block > keys)  # Zero times a stale NaN is NaN.
-            def _() -> None:
-                live = index * block + lax.broadcasted_iota(jnp.int32, tokens.shape, 0) < keys
-                tokens[...] = jnp.where(live, tokens[...].astype(jnp.float32), 0.0).astype(tokens.dtype)
 
-            use(index, head, tokens)
+def clear_outside(keys: KeyRange, index: Int[Array, ""], tokens: Ref) -> None:
+    """Zeroes a block's tokens that lie outside the range, because zero times a stale NaN is NaN."""
+    block = tokens.shape[0]
+    overhangs = (index + 1) * block > keys.end
+
+    @pl.when(overhangs if keys.first is None else overhangs | (index * block < keys.first))
+    def clear() -> None:
+        inside = keys.holds(index * block + lax.broadcasted_iota(jnp.int32, tokens.shape, 0))
+        tokens[...] = jnp.where(inside, tokens[...].astype(jnp.float32), 0.0).astype(tokens.dtype)
 
 
 def attention_kernel(
     plan: Plan,
     scalars: Scalars,
     q: Ref,
-    pool: Ref,
+    source: Source,
     positions: Ref | None,
     out: Ref,
     logsumexp: Ref,
-    buffers: tuple[Ref, Ref],
+    buffers: Buffers,
     running: Softmax,
 ) -> None:
     """With `positions`, the pool holds gathered tokens, and a token's place in it is not its position."""
-    limit, keys = limits(plan, scalars)
+    visible, keys = seen_keys(plan, scalars)
     if positions is not None:
-        keys = jnp.where(keys > 0, scalars.stored[pl.program_id(1)], 0)
+        keys = KeyRange(None, jnp.where(keys.end > 0, scalars.stored[pl.program_id(1)], 0))
 
     def load(head: Int[Array, ""]) -> Softmax:
         return Softmax(*(ref[head] for ref in running))
@@ -125,19 +169,21 @@ def attention_kernel(
         for ref, value in zip(running, softmax, strict=True):
             ref[head] = value
 
-    def add_block(index: Int[Array, ""], head: Int[Array, ""], tokens: Ref) -> None:
+    def add_block(block: Block) -> None:
+        index, head, tokens, key_scales, value_scales = block
         at = block_positions(plan, index) if positions is None else positions[head, pl.ds(index, 1)]
-        scores = base_2_scores(q[head], tokens[:, : plan.lanes], at < limit, plan.dim)
-        store(head, load(head).add(scores, tokens[:, 2 * plan.dim - plan.lanes :]))
+        scores = base_2_scores(q[head], tokens[:, : plan.lanes], key_scales, visible.holds(at), plan.dim)
+        store(head, load(head).add(scores, tokens[:, 2 * plan.dim - plan.lanes :], value_scales))
 
     def finish(head: Int[Array, ""]) -> None:
         out[head], logsumexp[head] = load(head).finish()
 
     each_head = pl.loop(0, q.shape[0])
     each_head(lambda head: store(head, Softmax.empty(plan.tile, plan.lanes)))
-    # The live keys are shared out, not the capacity.
-    first, last = (ceil_div(ceil_div(keys, plan.block) * (pl.program_id(0) + i), plan.splits) for i in (0, 1))
-    for_each_block(scalars, pool, buffers, keys, (first, last), add_block)
+    # The splits share out the blocks that are seen, and not all those that the table has room for.
+    shares = (ceil_div(keys.blocks(plan.block) * (pl.program_id(0) + i), plan.splits) for i in (0, 1))
+    first, last = (keys.block(share, plan.block) for share in shares)
+    for_each_block(scalars, source, buffers, keys, (first, last), add_block)
     each_head(finish)
 
 
@@ -146,19 +192,22 @@ def scores_kernel(
     plan: Plan,
     scalars: Scalars,
     q: Ref,
-    pool: Ref,
+    source: Source,
     logsumexp: Ref,
     out: Ref,
-    buffers: tuple[Ref, Ref],
+    buffers: Buffers,
 ) -> None:
     """Here a split is a fixed run of blocks, so that its scores fit in vector memory."""
-    limit, keys = limits(plan, scalars)
+    visible, keys = seen_keys(plan, scalars)
     first = pl.program_id(0) * out.shape[1]
 
-    def score_block(index: Int[Array, ""], head: Int[Array, ""], tokens: Ref) -> None:
-        scores = base_2_scores(q[head], tokens[...], block_positions(plan, index) < limit, plan.dim)
+    def score_block(block: Block) -> None:
+        index, head, tokens, key_scales, _ = block
+        scores = base_2_scores(
+            q[head], tokens[...], key_scales, visible.holds(block_positions(plan, index)), plan.dim
+        )
         out[head, pl.ds(index - first, 1)] = reduce(probabilities(scores, logsumexp[head]), 0, keepdims=True)
 
     out[...] = jnp.zeros(out.shape, out.dtype)
-    last = jnp.minimum(first + out.shape[1], ceil_div(keys, plan.block))
-    for_each_block(scalars, pool, buffers, keys, (first, last), score_block)
+    last = jnp.minimum(first + out.shape[1], ceil_div(keys.end, plan.block))
+    for_each_block(scalars, source, buffers, keys, (first, last), score_block)

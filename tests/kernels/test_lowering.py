@@ -1,0 +1,34 @@
+"""The interpreters take shapes and operations that the devices refuse. Lowering checks those with no device."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from specjax_kernels import Pool, Rows
+from specjax_kernels.gpu import GpuBackend
+from specjax_kernels.tpu import TpuBackend
+
+
+@pytest.mark.parametrize(
+    ("backend", "platform", "chip", "call"),
+    [(GpuBackend(), "cuda", "NVIDIA H100", "triton"), (TpuBackend(), "tpu", "TPU v5 lite", "tpu_custom_call")],
+    ids=["gpu", "tpu"],
+)
+@pytest.mark.parametrize(("dim", "sparse"), [(128, False), (64, True)])
+def test_packed_int8_attention_with_a_window_and_scores_lowers(backend, platform, chip, call, dim, sparse):
+    def ints(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+    @jax.jit
+    def attend(q, pool, rows, selected):
+        return backend.attend(q, pool, rows, selected=selected, window=1000, scores=jnp.max)
+
+    q = jax.ShapeDtypeStruct((75, 6, dim), jnp.float32)
+    pages, scales = (9, 2, 128, 2 * dim), (9, 2, 128, 2)
+    pool = Pool(jax.ShapeDtypeStruct(pages, jnp.int8), jax.ShapeDtypeStruct(scales, jnp.float32))
+    rows = Rows(ints(3, 40), ints(3), ints(3), ints(3), width=50, offsets=ints(3))
+    device = AbstractDevice(device_kind=chip, num_cores=1, platform=platform)
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+        traced = attend.trace(q, pool, rows, ints(3, 2, 300) if sparse else None)
+        assert call in traced.lower(lowering_platforms=(platform,)).as_text()
