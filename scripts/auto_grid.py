@@ -22,8 +22,8 @@ from scripts.sparse.bench import SUMMARY, Bench, source
 from specjax import AutoLength, Decoder, FixedLength, ModelDrafter, NgramDrafter, OneOf, Params, State
 from specjax.core.generate import equal_shares
 from specjax.core.prefill import empty_state
+from specjax.core.tuner import Tuner
 from specjax.drafters.model import DraftCache
-from specjax.engine.control import Tuner
 from specjax.engine.runner import burst, unstacked
 from specjax.engine.scheduler import BURST_SECONDS
 from specjax.engine.settings import Settings

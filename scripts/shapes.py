@@ -16,12 +16,12 @@ from specjax.core.state import Params
 from specjax.engine.plan import Plan, make_plan
 from specjax.engine.presets import PRESETS
 from specjax.engine.sizing import token_budget
-from specjax.models.checkpoint import tensor_shapes
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
 from specjax.models.rope import Rope
 from specjax.models.shards import Read, build_model
 from specjax.models.transformer import Model
+from specjax.models.weights import tensor_shapes
 from specjax.networks.configs import BlockConfig, MemoryConfig
 from specjax_kernels import Backend
 from specjax_train.recipes import RECIPES

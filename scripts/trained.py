@@ -15,10 +15,9 @@ import specjax
 from scripts.sparse.bench import CONTEXT, LONGEST, SUMMARY, Bench, padded, source
 from scripts.sparse.race import TURN, Run, outputs
 from specjax import Decoder, Engine, FixedLength, Params, Request, State
+from specjax.core.commit import observe
 from specjax.core.generate import equal_shares
 from specjax.core.prefill import empty_state
-from specjax.core.state import read_tokens
-from specjax.core.step import observe
 from specjax.data import open_data
 from specjax.engine.plan import make_plan
 from specjax.engine.presets import PRESETS
@@ -29,6 +28,7 @@ from specjax.models.parallel import TensorParallel
 from specjax.networks.folder import open_drafter
 from specjax.networks.layers import for_decoding
 from specjax.utils.files import read_text
+from specjax.utils.tokens import read_tokens
 from specjax_train.memory import MemoryTask
 
 MT_BENCH = range(81, 161)

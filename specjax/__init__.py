@@ -2,11 +2,15 @@
 
 from specjax.auto.one_of import OneOf
 from specjax.auto.schedule import AutoLength
-from specjax.core.costs import Costs, expected_speedup
-from specjax.core.decoder import Decoder, Drafter
+from specjax.core.costs import Costs
+from specjax.core.decoder import Decoder
+from specjax.core.drafter import Drafter
 from specjax.core.generate import Generation, generate, prefill
+from specjax.core.schedule import FixedLength, Schedule
+from specjax.core.speed import expected_speedup
 from specjax.core.state import Info, Params, Proposal, Span, State
 from specjax.core.step import draft, step, verify
+from specjax.core.verifier import Verifier
 from specjax.drafters import (
     BlockDrafter,
     HybridDrafter,
@@ -19,13 +23,13 @@ from specjax.drafters import (
     WindowDrafter,
 )
 from specjax.engine import Completion, Engine, Logprob, Request, Stats, Update
+from specjax.kv.capacity import Capacity
 from specjax.kv.streamed import StreamedKV
-from specjax.kv.tables import Capacity
 from specjax.models.load import load_model
 from specjax.models.transformer import Model
 from specjax.networks.folder import load_drafter
 from specjax.sampling.settings import Sampling
-from specjax.schedules import AcceptanceLength, EntropyLength, FixedLength
+from specjax.schedules import AcceptanceLength, EntropyLength
 from specjax.text.tokenizer import Tokenizer, load_tokenizer
 from specjax.utils.errors import SpecjaxError
 from specjax.verifiers.sparse import SparseVerifier
@@ -56,6 +60,7 @@ __all__ = [
     "Request",
     "RunAhead",
     "Sampling",
+    "Schedule",
     "Span",
     "SparseVerifier",
     "SpecjaxError",
@@ -66,6 +71,7 @@ __all__ = [
     "TopPageDrafter",
     "TopTokenDrafter",
     "Update",
+    "Verifier",
     "WindowDrafter",
     "draft",
     "expected_speedup",

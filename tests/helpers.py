@@ -9,8 +9,11 @@ from safetensors.numpy import load_file, save_file
 import specjax
 from specjax.calibration.results import Calibration, Retrieval
 from specjax.core.costs import Work
-from specjax.kv import paged
-from specjax.models.transformer import TokenBatch, unembed
+from specjax.core.part import Needs
+from specjax.kv.paged import PagedKV
+from specjax.kv.tables import PageTable
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import unembed
 from specjax.utils.structs import part
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -44,7 +47,9 @@ class ScriptDrafter(specjax.Drafter):
 class Cheap:
     """Tells a controller that drafts are cheap, as they are only on a long context. Its pages are tiny too."""
 
-    preferred_page_size = 2
+    @property
+    def needs(self):
+        return super().needs | Needs(page_size=2)
 
     def drafting_work(self, params, lengths):
         return Work(passes=0.1), Work()
@@ -92,17 +97,15 @@ def all_logits(model, ids, chunk=None):
     chunk = chunk or length
     table = jnp.arange(batch * -(-length // 16)).reshape(batch, -1)
 
-    def one_chunk(pools, start):
+    def one_chunk(kv, start):
         tokens = jax.lax.dynamic_slice_in_dim(ids, start, chunk, axis=1)
-        block = TokenBatch(tokens, *(jnp.full(batch, each) for each in (start, chunk, length)))
-        pools, hidden, *_ = paged.extend(model, pools, table, block)
-        return pools, unembed(model, hidden, jnp.ones((batch, chunk), bool))
+        inputs = TokenBatch.of(tokens, *(jnp.full(batch, each) for each in (start, chunk, length)))
+        kv, outputs = kv.extend(model, PageTable.of(table), inputs)
+        return kv, inputs.unpack(unembed(model, outputs.hidden, inputs.live))
 
-    pools = paged.allocate(model, table.size, 16)
+    kv = PagedKV.allocate(model, table.size, 16)
     return (
-        jax.lax.scan(one_chunk, pools, jnp.arange(0, length, chunk))[1]
-        .swapaxes(0, 1)
-        .reshape(batch, length, -1)
+        jax.lax.scan(one_chunk, kv, jnp.arange(0, length, chunk))[1].swapaxes(0, 1).reshape(batch, length, -1)
     )
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from specjax.models.checkpoint import Checkpoint, open_checkpoint, tensor_shapes
+from specjax.models.checkpoint import Checkpoint, open_checkpoint
+from specjax.models.weights import tensor_shapes
 from specjax.text.tokenizer import load_tokenizer
 from specjax_kernels.host import cache_folder
 

@@ -18,7 +18,7 @@ import specjax
 from scripts.llama_cpp.peer import Peer
 from specjax.engine.source import Source
 from specjax.evaluation.trials import TimedEngine
-from specjax.kv.paged import bytes_per_token
+from specjax.kv.sizes import bytes_per_token
 from specjax.models.load import weight_bytes
 from specjax.models.parallel import TensorParallel
 

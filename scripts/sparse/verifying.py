@@ -15,13 +15,15 @@ import specjax
 from scripts.sparse.bench import LONGEST, SUMMARY, Bench, Passage, spread
 from scripts.sparse.race import race, ratios, show
 from specjax import Decoder, Params, Proposal, SparseVerifier, State
+from specjax.attention.heads import layers_of
 from specjax.attention.queries import no_queries
-from specjax.core.state import read_tokens
 from specjax.diagnostics.kernels import seconds_per_call
 from specjax.kv import paged
-from specjax.kv.scores import Reach, head_scores, layers_of
-from specjax.models.transformer import TokenBatch, unembed
+from specjax.kv.scores import Reach, head_scores
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import unembed
 from specjax.utils.structs import part
+from specjax.utils.tokens import read_tokens
 from specjax_kernels import Rows
 
 NEEDLES, ANSWER_TOKENS, SUMMARY_TOKENS, TIMED_TOKENS, TIMED_PAIRS = 12, 32, 48, 128, 15

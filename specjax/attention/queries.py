@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.models.parallel import BY_HEAD
-from specjax.models.transformer import Heads, Model
+from specjax.models.transformer import Model
 
 
 class LayerQueries(NamedTuple):
-    q: Heads  # after RoPE
+    q: Float[Array, "batch width heads dim"]  # after RoPE
     logsumexp: Float[Array, "batch width heads"]
 
 

@@ -1,6 +1,7 @@
 """Which keys a pass attends to. Every view leaves the KV where it is."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar, TypeAlias
 
 import jax
@@ -17,7 +18,7 @@ Keys: TypeAlias = Callable[[int], tuple[Rows, Selection | None]]
 
 @pytree
 class View:
-    """The whole context. Other views narrow it."""
+    """Attends to the whole context. Its subclasses attend to less."""
 
     spec: ClassVar[jax.P] = REPLICATED  # how its arrays lie on a split model's devices
 
@@ -25,7 +26,7 @@ class View:
         return lambda layer: (rows, None)
 
     def tokens_read(self, lengths: Int[Array, " batch"], layers: int) -> Float[Array, " batch"]:
-        """By rows of these lengths, on average over layers and heads."""
+        """How many keys rows of these lengths read, on average over layers and heads."""
         return lengths.astype(jnp.float32)
 
 
@@ -69,9 +70,11 @@ class SomePages(View):
     def keys(self, rows: Rows) -> Keys:
         few = select_pages(rows, self.pages, self.page_size)
         table = jnp.pad(few.table, ((0, 0), (0, rows.table.shape[1] - few.table.shape[1])))
-        mixed = Rows(
-            jnp.where(self.narrowed[:, None], table, rows.table),
-            *(jnp.where(self.narrowed, *either) for either in zip(few[1:], rows[1:], strict=True)),
+        mixed = replace(
+            rows,
+            table=jnp.where(self.narrowed[:, None], table, rows.table),
+            lengths=jnp.where(self.narrowed, few.lengths, rows.lengths),
+            starts=jnp.where(self.narrowed, few.starts, rows.starts),
         )
         return lambda layer: (rows if layer == self.dense_layer else mixed, None)
 

@@ -8,7 +8,7 @@ from specjax_kernels import Backend, Partial, Pool, Rows, merge, skip_pages
 
 def attend_before(backend: Backend, q: Heads, pool: Pool, rows: Rows, window: int | None) -> Partial:
     """Every query sees the same keys: the last `window` of its row's `length`."""
-    page_size = pool.shape[2]
+    page_size = pool.page_size
     if window is None or window >= rows.table.shape[1] * page_size:
         return backend.attend(q, pool, rows)
     first = (rows.lengths - window).clip(0)
@@ -18,5 +18,5 @@ def attend_before(backend: Backend, q: Heads, pool: Pool, rows: Rows, window: in
     loose = jnp.where(loose < (pages * page_size)[:, None], loose, -1)
     return merge(
         backend.attend(q, pool, skip_pages(rows, pages, page_size)),
-        backend.attend_selected(q, pool, rows, loose[:, None]),
+        backend.attend(q, pool, rows, selected=loose[:, None]),
     )

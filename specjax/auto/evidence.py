@@ -46,7 +46,7 @@ class Evidence(NamedTuple):
         return jnp.stack([looked_up, *(jnp.full_like(looked_up, kind) for kind in others)], axis=1)
 
     def chances(self, kinds: Int[Array, "batch sources width"]) -> Float[Array, "batch sources width"]:
-        """That each draft is accepted, if those before it are."""
+        """The chance that each draft is accepted, if those before it are."""
         priors = [*LOOKUP_PRIORS, *[DRAFTER_PRIOR] * (kinds.shape[1] - 1)]
         return jax.vmap(jnp.take)(self.own.rates(self.shared.rates(jnp.array([priors], jnp.float32))), kinds)
 

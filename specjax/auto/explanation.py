@@ -4,32 +4,36 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specjax.core.state import Decision
-from specjax.engine.results import Stats
+from specjax.core.state import Info
 
 LONG_BACKLOG = 256  # tokens
 
 
-class Account:
+class Explanation:
+    """Adds up one request's rounds."""
+
     def __init__(self, sources: Sequence[str]) -> None:
-        self._sources = sources
+        self._sources, self._rounds, self._streamed = sources, 0, False
         self._used = np.zeros((len(sources), 3), np.int64)  # rounds, drafted and accepted
         self._grounds = np.zeros((len(sources), 2))  # sums of forecast speed-ups, and of chances
         self._backlogs = np.zeros(len(sources))
 
-    def add(self, decision: Decision, row: int, drafted: int, accepted: int) -> None:
+    def add(self, info: Info, row: int, accepted: int) -> None:
+        decision, drafted = info.schedule, int(info.drafted[row])
+        self._rounds += 1
+        self._streamed |= bool(info.host_bytes_read[row])
         self._used[decision.sources[row]] += drafted > 0, drafted, accepted
         self._grounds += np.stack([decision.speedups, decision.chances[row]], axis=1)
         self._backlogs = np.asarray(decision.backlogs[row])
 
-    def explain(self, stats: Stats) -> str | None:
-        if not stats.rounds:
+    def explain(self) -> str | None:
+        if not self._rounds:
             return None
-        reasons = [self._reason(index, stats.rounds) for index in range(len(self._sources))]
-        if resting := stats.rounds - self._used[:, 0].sum():
+        reasons = [self._reason(index, self._rounds) for index in range(len(self._sources))]
+        if resting := self._rounds - self._used[:, 0].sum():
             reasons.append(f"no drafts in {resting}")
-        streamed = " History was streamed, since it did not fit the KV budget." * (stats.host_bytes_read > 0)
-        return f"Of {stats.rounds} rounds: {'; '.join(reasons)}.{streamed}"
+        streamed = " History was streamed, since it did not fit the KV budget." * self._streamed
+        return f"Of {self._rounds} rounds: {'; '.join(reasons)}.{streamed}"
 
     def _reason(self, index: int, total: int) -> str:
         (rounds, drafted, accepted), (speedup, chance) = self._used[index], self._grounds[index] / total

@@ -1,31 +1,52 @@
-"""Several drafters behind one, of which the schedule gives each row one in each round."""
+"""Several drafters behind one. In each round, the schedule assigns one of them to each row."""
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from specjax.auto.roofline import MOST_DRAFTERS
-from specjax.core.decoder import Drafter
-from specjax.core.drafter_checks import checked_observe, checked_propose
+from specjax.core.decoder import Decoder
+from specjax.core.drafter import Drafter, PagedCache
+from specjax.core.part import Needs
+from specjax.core.part_checks import checked_observe, checked_propose
+from specjax.core.schedule import Schedule
 from specjax.core.state import Params, Proposal, Span, State
 from specjax.drafters.ngram import NgramDrafter
-from specjax.kv.tables import Capacity, Compression
+from specjax.kv.capacity import Capacity
 from specjax.models.config import ModelConfig
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import part
 
-LOOKUP = NgramDrafter(min_match=1, max_match=12)
+MOST_DRAFTERS = 3  # besides lookup
+ONLY_TOGETHER = "several drafters and a schedule that chooses among them work only together"
+
+
+class Assignment(NamedTuple):
+    """The slot of `OneOf`."""
+
+    slots: tuple[Any, ...]  # one for each source
+    sources: Int[Array, " batch"]  # the one that drafts for each row
+    guesses: Int[Array, "batch drafts"]  # lookup's drafts, which the schedule has already had to find
+
+
+class AssigningSchedule(Schedule):
+    """A schedule whose `plan` calls `OneOf.assign`."""
+
+    def check(self, decoder: Decoder) -> None:
+        if not isinstance(decoder.drafter, OneOf):
+            raise SpecjaxError(ONLY_TOGETHER)
 
 
 @part
 class OneOf(Drafter):
-    """N-gram lookup, which is source 0, and these `drafters`. At most one of them may have weights."""
+    """N-gram lookup, which is source 0, and these `drafters`. They all see the same `params.drafter`."""
 
     drafters: tuple[Drafter, ...] = ()
-    can_pause: ClassVar[bool] = False
+    lookup: ClassVar[NgramDrafter] = NgramDrafter(min_match=1, max_match=12)
 
     def __post_init__(self) -> None:
         drafters = self.drafters if isinstance(self.drafters, tuple | list) else [None]
@@ -40,81 +61,106 @@ class OneOf(Drafter):
 
     @property
     def sources(self) -> tuple[Drafter, ...]:
-        return LOOKUP, *self.drafters
+        return self.lookup, *self.drafters
 
     @property
-    def needs_resident_kv(self) -> bool:  # type: ignore[override]
-        return any(each.needs_resident_kv for each in self.drafters)
+    def needs(self) -> Needs:
+        return functools.reduce(operator.or_, (each.needs for each in self.sources))
 
     @property
-    def rereads(self) -> int:  # type: ignore[override]
-        return max(each.rereads for each in self.sources)
+    def can_pause(self) -> bool:
+        return False
 
-    @property
-    def catches_up(self) -> bool:  # type: ignore[override]
-        return all(each.catches_up for each in self.sources)
+    def check(self, decoder: Decoder) -> None:
+        if not isinstance(decoder.schedule, AssigningSchedule):
+            raise SpecjaxError(ONLY_TOGETHER)
+        for each in self.drafters:
+            each.check(decoder)
 
-    def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
-        return tuple({layer: None for each in self.drafters for layer in each.watched_layers(config)})
+    def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
+        return tuple(layer for each in self.drafters for layer in each.query_layers(config))
 
-    def tapped_layers(self, params: Params) -> tuple[int, ...]:
-        return max((each.tapped_layers(params) for each in self.sources), key=len)
+    def hidden_layers(self, params: Params) -> tuple[int, ...]:
+        return tuple(layer for each in self.drafters for layer in each.hidden_layers(params))
 
-    def compression(self, params: Params) -> Compression:
-        return max((each.compression(params) for each in self.sources), key=lambda each: each.ratio)
+    def paged_cache(self, params: Params) -> PagedCache | None:
+        """The drafters share one page table, so a page holds an entry for each of them."""
+        caches = [cache for each in self.drafters if (cache := each.paged_cache(params))]
+        if len({cache.compression for cache in caches}) > 1:
+            raise SpecjaxError("the drafters of a OneOf share their pages, so they must compress alike")
+        return caches[0]._replace(entry_bytes=sum(cache.entry_bytes for cache in caches)) if caches else None
 
-    def init(self, params: Params, capacity: Capacity) -> tuple[Any, ...]:
-        return tuple(each.init(params, capacity) for each in self.sources)
+    def init(self, params: Params, capacity: Capacity) -> Assignment:
+        slots = tuple(each.init(params, capacity) for each in self.sources)
+        guesses = jnp.zeros((capacity.batch, capacity.drafts), jnp.int32)
+        return Assignment(slots, jnp.zeros(capacity.batch, jnp.int32), guesses)
 
-    def observe(self, params: Params, state: State, span: Span) -> State:
-        for index, source in enumerate(self.sources):
-            state, _ = in_slot(
-                state, index, lambda own, source=source: (checked_observe(source, params, own, span), None)
-            )
-        return state
-
-    def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
-        slots = zip(self.sources, state.drafter, strict=True)
-        return jnp.stack([each.cached(params, replace(state, drafter=slot)) for each, slot in slots]).min(0)
-
-    def backlogs(self, params: Params, state: State) -> Float[Array, "batch sources"]:
-        slots = zip(self.sources, state.drafter, strict=True)
-        return jnp.stack([each.backlog(params, replace(state, drafter=slot)) for each, slot in slots], axis=1)
+    def assign(self, state: State, sources: Int[Array, " batch"], guesses: Int[Array, "batch drafts"]) -> State:
+        return replace(state, drafter=Assignment(state.drafter.slots, sources, guesses))
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
-        chosen = state.schedule.decision.sources
-        whole = Proposal(state.schedule.guesses, wanted, drawn=jnp.zeros(len(wanted), jnp.bool_))
+        whole = Proposal(state.drafter.guesses, wanted, drawn=jnp.zeros(len(wanted), jnp.bool_))
         for index, drafter in enumerate(self.drafters, 1):
-            rows = chosen == index
-            state, own = in_slot(
-                state,
-                index,
-                lambda own, drafter=drafter, rows=rows: checked_propose(
-                    drafter, params, own, jnp.where(rows, wanted, 0), width
-                ),
+            rows = state.drafter.sources == index
+            after, own = checked_propose(
+                drafter, params, seen_by(state, index), jnp.where(rows, wanted, 0), width
             )
-            whole = merged(whole, own, rows)
+            state, whole = changed_by(state, index, after), merged(whole, own, rows)
         return state, whole
 
+    def observe(self, params: Params, state: State, span: Span) -> State:
+        for index, source in enumerate(self.sources):
+            state = changed_by(state, index, checked_observe(source, params, seen_by(state, index), span))
+        return state
 
-def in_slot(state: State, index: int, change: Callable[..., tuple[State, Any]]) -> tuple[State, Any]:
-    """A drafter sees its own slot as the whole of `state.drafter`."""
-    slots = list(state.drafter)
-    state, result = change(replace(state, drafter=slots[index]))
-    slots[index] = state.drafter
-    return replace(state, drafter=tuple(slots)), result
+    def forget(self, state: State, positions: Int[Array, " batch"]) -> State:
+        for index, source in enumerate(self.sources):
+            state = changed_by(state, index, source.forget(seen_by(state, index), positions))
+        return state
+
+    def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
+        return jnp.stack([each.cached(params, own) for each, own in self._each(state)]).min(0)
+
+    def backlogs(self, params: Params, state: State) -> Float[Array, "batch sources"]:
+        return jnp.stack([each.backlog(params, own) for each, own in self._each(state)], axis=1)
+
+    def _each(self, state: State) -> Iterator[tuple[Drafter, State]]:
+        return ((source, seen_by(state, index)) for index, source in enumerate(self.sources))
 
 
-def merged(whole: Proposal, own: Proposal, rows: Array) -> Proposal:
-    probs = whole.probs if own.probs is None else own.probs
-    if whole.probs is not None and own.probs is not None:
-        probs = jnp.where(rows[:, None, None], own.probs, whole.probs)
+def seen_by(state: State, index: int) -> State:
+    """A source sees its own slot as the whole of `state.drafter`."""
+    return replace(state, drafter=state.drafter.slots[index])
+
+
+def changed_by(before: State, index: int, after: State) -> State:
+    """Undoes `seen_by`, keeping what the source has changed."""
+    slots = list(before.drafter.slots)
+    slots[index] = after.drafter
+    return replace(after, drafter=before.drafter._replace(slots=tuple(slots)))
+
+
+def merged(whole: Proposal, own: Proposal, rows: Bool[Array, " batch"]) -> Proposal:
+    """Takes these rows from `own`, and the others from `whole`."""
+
+    def pick(new: Array | None, old: Array | None) -> Any:
+        """A source that gives no such field has zeros in its rows."""
+        if (given := old if new is None else new) is None:
+            return None
+        return jnp.where(
+            jnp.expand_dims(rows, range(1, given.ndim)), 0 if new is None else new, 0 if old is None else old
+        )
+
+    # `drawn` says which rows' probabilities count, so they are copied only if two sources have them.
+    only = own.probs if whole.probs is None else whole.probs
     return Proposal(
-        jnp.where(rows[:, None], own.tokens, whole.tokens),
-        jnp.where(rows, own.counts, whole.counts),
-        probs,
-        whole.kv_bytes_read + own.kv_bytes_read,
-        drawn=jnp.where(rows, own.probs is not None, whole.drawn),
+        pick(own.tokens, whole.tokens),
+        pick(own.counts, whole.counts),
+        only if own.probs is None or whole.probs is None else pick(own.probs, whole.probs),
+        jnp.where(rows, own.probs is not None, whole.drawn),
+        kv_bytes_read=whole.kv_bytes_read + own.kv_bytes_read,
+        entropies=pick(own.entropies, whole.entropies),
+        importance=pick(own.importance, whole.importance),
     )

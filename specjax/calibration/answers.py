@@ -10,22 +10,26 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.attention.queries import Queries
-from specjax.core.decoder import Decoder, Drafter
+from specjax.core.decoder import Decoder
+from specjax.core.drafter import Drafter
 from specjax.core.generate import prefill
-from specjax.core.state import Params, State, read_tokens
+from specjax.core.schedule import FixedLength
+from specjax.core.state import Params, State
 from specjax.core.step import step
-from specjax.kv import paged
-from specjax.models.transformer import Hidden, Model, TokenBatch
+from specjax.kv.paged import PagedKV, Taps
+from specjax.kv.tables import PageTable
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Hidden, Model
 from specjax.sampling.settings import Sampling
-from specjax.schedules import FixedLength
 from specjax.utils.progress import track
+from specjax.utils.tokens import read_tokens
 
 MOST_PROMPTS, LONGEST_PROMPT = 16, 8192  # Every head's attention to every token of them is held in memory.
 
 
 class Seen(NamedTuple):
-    pools: paged.Pools
-    table: Int[Array, "1 table_width"]
+    kv: PagedKV
+    table: PageTable
     hidden: Hidden
     queries: Queries
 
@@ -33,7 +37,7 @@ class Seen(NamedTuple):
 def answers(
     drafter: Drafter, params: Params, prompts: Sequence[Sequence[int]], tokens: int, doing: str
 ) -> Iterator[tuple[list[int], State, TokenBatch]]:
-    """Each prompt as it was run, the state after it, and a block of its last token and its answer.
+    """Yields each prompt as it was run, the state after it, and a batch of its last token and its answer.
 
     The drafter makes no drafts, but keeps its own state.
     """
@@ -42,8 +46,8 @@ def answers(
     width = max(map(len, cut))
     for prompt in track(cut, doing):
         padded, length = np.pad([prompt], ((0, 0), (0, width - len(prompt)))), np.array([len(prompt)])
-        state, block = answer(Decoder(drafter, FixedLength(0)), params, padded, length, tokens)
-        yield prompt, state, block
+        state, inputs = answer(Decoder(drafter, FixedLength(0)), params, padded, length, tokens)
+        yield prompt, state, inputs
 
 
 def without_middle(prompt: Sequence[int], longest: int) -> list[int]:
@@ -60,11 +64,10 @@ def answer(
         lambda state: state.active.any(), lambda state: step(decoder, params, state)[0], state
     )
     text = read_tokens(state.tokens, length - 1, tokens + 1)
-    return state, TokenBatch(text, length - 1, jnp.full(1, tokens + 1), length)
+    return state, TokenBatch.of(text, length - 1, jnp.full(1, tokens + 1), length)
 
 
-@jax.jit(donate_argnames="pools")
-def read(model: Model, pools: paged.Pools, table: Int[Array, "1 table_width"], block: TokenBatch) -> Seen:
-    everything = paged.Reading(watched=tuple(range(model.config.num_layers)))
-    pools, hidden, queries, _ = paged.extend(model, pools, table, block, everything)
-    return Seen(pools, table, hidden, queries)
+@jax.jit(donate_argnames="kv")
+def read(model: Model, kv: PagedKV, table: PageTable, inputs: TokenBatch) -> Seen:
+    kv, outputs = kv.extend(model, table, inputs, taps=Taps(queries=tuple(range(model.config.num_layers))))
+    return Seen(kv, table, outputs.hidden, outputs.queries)

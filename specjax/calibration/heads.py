@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from specjax.attention.budget import LEAST_TOKENS
+from specjax.attention.heads import HeadIds
 from specjax.calibration.results import Retrieval
 from specjax.calibration.traces import Trace
-from specjax.kv.scores import HeadIds
 from specjax.verifiers.sparse import choose_tokens
 from specjax_kernels import Backend
 

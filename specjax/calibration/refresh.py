@@ -5,17 +5,18 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from specjax.attention.queries import LayerQueries
 from specjax.attention.views import SomePages
 from specjax.calibration.answers import Seen, answers, read
 from specjax.core.state import Params
 from specjax.drafters.top_pages import TopPageDrafter, page_scores
-from specjax.kv import paged
+from specjax.kv.paged import PagedKV
 from specjax.kv.scores import Reach
-from specjax.models.transformer import Model, TokenBatch, unembed
-from specjax_kernels import Pool
+from specjax.kv.tables import PageTable
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Model, unembed
 
 ANSWER = 48
 DRAFTER = TopPageDrafter(tokens=4, share=0.1)
@@ -24,41 +25,44 @@ DRAFTER = TopPageDrafter(tokens=4, share=0.1)
 def find_refresh_layer(model: Model, prompts: Sequence[Sequence[int]]) -> int:
     """Each token of an answer is drafted on the pages that a layer's query before it would have chosen."""
     tokens, rates = min(ANSWER, model.config.context_length // 4), []
-    for _, state, block in answers(DRAFTER, Params(model), prompts, tokens, "Finding the refresh layer"):
-        seen = read(model, state.kv, state.page_tables.table, block)
+    for _, state, inputs in answers(DRAFTER, Params(model), prompts, tokens, "Finding the refresh layer"):
+        seen = read(model, state.kv, state.page_tables.target, inputs)
         layers = sorted(seen.queries.items())
-        choices = [scores_by_token(model, seen.pools[at], seen.table, queries, block) for at, queries in layers]
+        choices = [
+            scores_by_token(model, seen.kv.layers([at]), seen.table, queries, inputs) for at, queries in layers
+        ]
         for scores in choices:
-            seen, rate = acceptance(model, seen, block, scores)
+            seen, rate = acceptance(model, seen, inputs, scores)
             rates.append(float(rate))
     return int(np.reshape(rates, (-1, model.config.num_layers)).mean(0).argmax())
 
 
-def one_row_a_token(table: Int[Array, "1 table_width"], block: TokenBatch) -> tuple[Array, TokenBatch]:
-    count = block.tokens.shape[1] - 1
-    starts, ones = block.starts + 1 + jnp.arange(count), jnp.ones(count, jnp.int32)
-    return table.repeat(count, axis=0), TokenBatch(
-        block.tokens[0, 1:, None], starts, ones, block.prompt_lengths.repeat(count)
+def one_row_a_token(table: PageTable, inputs: TokenBatch) -> tuple[PageTable, TokenBatch]:
+    count = inputs.width - 1
+    starts, ones = inputs.starts + 1 + jnp.arange(count), jnp.ones(count, jnp.int32)
+    return table.at(jnp.zeros(count, jnp.int32)), TokenBatch.of(
+        inputs.tokens[1:, None], starts, ones, inputs.prompt_lengths.repeat(count)
     )
 
 
 @jax.jit
 def scores_by_token(
-    model: Model, pool: Pool, table: Int[Array, "1 table_width"], queries: LayerQueries, block: TokenBatch
+    model: Model, kv: PagedKV, table: PageTable, queries: LayerQueries, inputs: TokenBatch
 ) -> Float[Array, "tokens pages"]:
-    table, rows = one_row_a_token(table, block)
+    table, rows = one_row_a_token(table, inputs)
     before = LayerQueries(*(each[0, :-1, None] for each in queries))
-    return page_scores(model, (pool,), {0: before}, Reach(table, rows.starts, rows.counts))[0]
+    return page_scores(model, kv, {0: before}, Reach(table, rows.starts, rows.counts))[0]
 
 
 @jax.jit(donate_argnames="seen")
 def acceptance(
-    model: Model, seen: Seen, block: TokenBatch, scores: Float[Array, "tokens pages"]
+    model: Model, seen: Seen, inputs: TokenBatch, scores: Float[Array, "tokens pages"]
 ) -> tuple[Seen, Float[Array, ""]]:
     """The mean overlap of the sparse and the dense distribution, which is a sampled draft's chance."""
-    (table, rows), page_size = one_row_a_token(seen.table, block), seen.pools[0].shape[2]
+    (table, rows), page_size = one_row_a_token(seen.table, inputs), seen.kv.page_size
     pages = DRAFTER.choose_pages(model.backend, scores, rows.starts + 1, page_size)
-    reading = paged.Reading(SomePages(pages, rows.counts > 0, page_size, dense_layer=None))
-    pools, sparse, *_ = paged.extend(model, seen.pools, table, rows, reading)
-    both = (jax.nn.softmax(unembed(model, each, rows.live)) for each in (sparse, seen.hidden[0, 1:, None]))
-    return seen._replace(pools=pools), jnp.minimum(*both).sum(-1).mean()
+    kv, sparse = seen.kv.extend(
+        model, table, rows, SomePages(pages, rows.counts > 0, page_size, dense_layer=None)
+    )
+    both = (jax.nn.softmax(unembed(model, each, rows.live)) for each in (sparse.hidden, seen.hidden[1:]))
+    return seen._replace(kv=kv), jnp.minimum(*both).sum(-1).mean()

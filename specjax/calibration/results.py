@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from specjax.attention.heads import HeadIds, as_head_ids, check_heads
 from specjax.core.costs import Costs
-from specjax.kv.scores import HeadIds, as_head_ids, check_heads
 from specjax.models.config import ModelConfig
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_fields, check_keys, option

@@ -11,9 +11,12 @@ from jaxtyping import Array, Int
 from scipy.optimize import nnls
 
 from specjax.core.costs import Costs, Work
-from specjax.kv import paged
-from specjax.models.transformer import Model, TokenBatch, unembed
-from specjax.sampling.settings import top_token
+from specjax.kv.paged import PagedKV
+from specjax.kv.sizes import bytes_per_token
+from specjax.kv.tables import PageTable
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Model, unembed
+from specjax.sampling.filters import top_token
 from specjax.utils.free_memory import free_bytes
 from specjax.utils.progress import track
 from specjax_kernels import PAGE_SIZE
@@ -25,29 +28,29 @@ ON_A_CPU, ON_AN_ACCELERATOR = (4, 2**12), (64, 2**17)
 
 
 class Case(NamedTuple):
-    table: Int[np.ndarray, "batch table_width"]
-    block: TokenBatch
+    table: PageTable
+    inputs: TokenBatch
     work: Work
 
 
-@jax.jit(donate_argnames="pools")
+@jax.jit(donate_argnames="kv")
 def one_pass(
-    model: Model, pools: paged.Pools, table: Int[Array, "batch table_width"], block: TokenBatch
-) -> tuple[paged.Pools, Int[Array, "batch width"]]:
-    pools, hidden, *_ = paged.extend(model, pools, table, block)
-    return pools, top_token(unembed(model, hidden, block.live))
+    model: Model, kv: PagedKV, table: PageTable, inputs: TokenBatch
+) -> tuple[PagedKV, Int[Array, " tokens"]]:
+    kv, outputs = kv.extend(model, table, inputs)
+    return kv, top_token(unembed(model, outputs.hidden, inputs.live))
 
 
 @jax.jit(static_argnames="pages")
-def zeroed_pools(model: Model, pages: int) -> paged.Pools:
+def zeroed_kv(model: Model, pages: int) -> PagedKV:
     """Memory that was never written would read faster than real KV."""
-    return jax.tree.map(jnp.zeros_like, paged.allocate(model, pages, PAGE_SIZE))
+    return jax.tree.map(jnp.zeros_like, PagedKV.allocate(model, pages, PAGE_SIZE))
 
 
 def measure_costs(model: Model) -> Costs:
     """Sweeps go over every case in turn, so that drift in the machine touches all alike."""
     batch, keys = ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR
-    room = free_bytes(model.parallel.devices) // 2 // paged.bytes_per_token(model.parallel, model.dtype)
+    room = free_bytes(model.parallel.devices) // 2 // bytes_per_token(model.parallel, model.dtype)
     pages = max(2, min(room, keys) // PAGE_SIZE)
     cases = [
         make_case(pages, rows, *shape, full)
@@ -55,10 +58,10 @@ def measure_costs(model: Model) -> Costs:
         for shape in SHAPES
         for full in (0, pages // 2, pages - 1)
     ]
-    pools, times = zeroed_pools(model, pages), []
+    kv, times = zeroed_kv(model, pages), []
     for case in track(cases * (1 + SWEEPS), "Timing the target on this device"):
         start = time.perf_counter()
-        pools, _ = jax.block_until_ready(one_pass(model, pools, case.table, case.block))
+        kv, _ = jax.block_until_ready(one_pass(model, kv, case.table, case.inputs))
         times.append(time.perf_counter() - start)
     sweeps = np.reshape(times, (-1, len(cases)))[1:]  # The first compiles.
     return fit_costs([case.work for case in cases], np.median(sweeps, axis=0).tolist())
@@ -70,12 +73,17 @@ def make_case(pages: int, rows: int, width: int, count: int, full: int) -> Case:
     table = (np.arange(rows)[:, None] * max(1, pages // rows) + np.arange(pages)[None]) % pages
     fields: Any = np.ones((rows, width), np.int32), each * start, each * count, each * (start + width)
     work = Work.of_pass(count, start + count)
-    return Case(table.astype(np.int32), TokenBatch(*fields), Work().plus(work, rows)._replace(passes=1.0))
+    # On the host, as an engine passes them.
+    on_host = jax.device_get((PageTable.of(jnp.asarray(table, jnp.int32)), TokenBatch.of(*fields)))
+    return Case(on_host[0], on_host[1], work.batched(rows))
 
 
 def fit_costs(works: Sequence[Work], seconds: Sequence[float]) -> Costs:
     """Least squares on the relative errors, with no cost below zero."""
-    amounts = np.array(works, np.float64) / np.array(seconds)[:, None]
+    amounts = (
+        np.array([(each.passes, each.tokens, each.keys, each.pairs) for each in works], np.float64)
+        / np.array(seconds)[:, None]
+    )
     scale = amounts.max(0)
     fitted = nnls(amounts / scale, np.ones(len(works)))[0] / scale
     per_pass, per_token, per_key, per_pair = (float(f"{cost:.3g}") for cost in fitted)

@@ -14,7 +14,9 @@ from specjax.calibration.answers import Seen, answers, read
 from specjax.core.state import Params, State
 from specjax.drafters import ModelDrafter
 from specjax.kv.scores import Reach, each_heads_scores
-from specjax.models.transformer import Model, TokenBatch
+from specjax.kv.tables import PageTable
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Model
 from specjax_kernels import Pool
 
 ROUNDS, DRAFTS = 4, 4  # The answer is read as so many rounds, in which every draft is accepted.
@@ -35,11 +37,11 @@ class Trace(NamedTuple):
 
 @jax.jit(static_argnames="offsets")
 def by_round(
-    model: Model, pool: Pool, table: Array, queries: LayerQueries, cached: Array, offsets: range
+    model: Model, pool: Pool, table: PageTable, queries: LayerQueries, cached: Array, offsets: range
 ) -> Float[Array, "rounds heads context"]:
     """For each round's queries at these offsets, where 0 is the last kept token's."""
     places = (DRAFTS + 1) * np.arange(ROUNDS)[:, None] + np.array(offsets)
-    reach = Reach(table.repeat(ROUNDS, axis=0), cached, jnp.full(ROUNDS, len(offsets)))
+    reach = Reach(table.at(jnp.zeros(ROUNDS, jnp.int32)), cached, jnp.full(ROUNDS, len(offsets)))
     queries = LayerQueries(*(each[0, places] for each in queries))
     return each_heads_scores(model, pool, queries, reach, range(model.config.num_heads)).astype(jnp.bfloat16)
 
@@ -49,21 +51,23 @@ def traces(params: Params, prompts: Sequence[Sequence[int]]) -> list[Trace]:
     return [trace(params, *each) for each in answered]
 
 
-def trace(params: Params, prompt: Sequence[int], state: State, block: TokenBatch) -> Trace:
-    target = read(params.target, state.kv, state.page_tables.table, block)
-    draft = read(params.drafter, state.drafter.kv, state.page_tables.drafter_table, block)
+def trace(params: Params, prompt: Sequence[int], state: State, inputs: TokenBatch) -> Trace:
+    target = read(params.target, state.kv, state.page_tables.target, inputs)
+    draft = read(params.drafter, state.drafter.kv, state.page_tables.drafter, inputs)
     cached = len(prompt) + (DRAFTS + 1) * np.arange(ROUNDS, dtype=np.int32)
 
     def attention(model: Model, seen: Seen, offsets: range) -> np.ndarray:
         layers = sorted(seen.queries.items())
-        return np.stack([by_round(model, seen.pools[at], seen.table, q, cached, offsets) for at, q in layers])
+        return np.stack(
+            [by_round(model, seen.kv.pools[at], seen.table, q, cached, offsets) for at, q in layers]
+        )
 
     history = attention(params.target, target, range(1))
     needed = attention(params.target, target, range(1, DRAFTS + 2)).mean((0, 2), dtype=np.float32)
     # Any attention to distant tokens breaks ties, and decides alone if nothing was copied.
     worth = np.zeros(needed.shape[-1], np.float32)
     distant = slice(SINKS, len(prompt) - min(QUESTION, len(prompt) // 4))
-    worth[distant] = np.where(copied(prompt, np.asarray(block.tokens)[0, 1:].tolist()), 1.0, 1e-3)[distant]
+    worth[distant] = np.where(copied(prompt, np.asarray(inputs.tokens)[1:].tolist()), 1.0, 1e-3)[distant]
     return Trace(cached, history, attention(params.drafter, draft, range(1, DRAFTS + 1)), needed, worth)
 
 

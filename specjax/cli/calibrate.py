@@ -7,6 +7,7 @@ from typing import Annotated
 import jax
 import typer
 
+from specjax.attention.heads import HeadIds
 from specjax.calibration.answers import MOST_PROMPTS
 from specjax.calibration.results import Calibration, check_destination, write_calibration
 from specjax.cli import options as shared
@@ -15,7 +16,6 @@ from specjax.cli.rows import Row, read_requests
 from specjax.engine.request import encode
 from specjax.engine.settings import Settings
 from specjax.engine.source import Source, load_sources, make_calibrator
-from specjax.kv.scores import HeadIds
 from specjax.text.tokenizer import check_same_tokens
 from specjax.utils.errors import SpecjaxError
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from specjax.core.decoder import Decoder
-from specjax.core.state import Params, State
+from specjax.core.state import Params, Proposal, State
 from specjax.models.config import ModelConfig
 from specjax.models.transformer import Model
 from specjax.sampling.settings import RowSampling, Sampling, for_rows
@@ -60,6 +60,18 @@ def checked_prompts(
         live = np.arange(width) < ends.reshape(-1, 1)  # Padding may hold anything.
         check_values("prompts", np.where(live, jax.device_get(ids), 0), domain)
     return jnp.asarray(ids, jnp.int32), jnp.full(batch, counts, jnp.int32).clip(0, width)
+
+
+def checked_mask(
+    allowed: Any, proposal: Proposal, params: Params
+) -> Bool[Array, "batch width vocabulary"] | None:
+    if allowed is None:
+        return None
+    batch, drafts = proposal.tokens.shape
+    mask, shape = as_array(allowed), (batch, drafts + 1, params.target.config.vocab_size)
+    if mask.dtype != np.bool_ or mask.shape != shape:
+        raise SpecjaxError(f"allowed must be booleans of shape {list(shape)}, not {describe(allowed)}")
+    return jnp.asarray(mask)
 
 
 def checked_sampling(sampling: object, batch: int, config: ModelConfig) -> RowSampling:

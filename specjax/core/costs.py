@@ -1,23 +1,33 @@
-"""What a pass of the target costs, after ASPIRE's model of step time (arXiv:2609.17943)."""
+"""The cost model: how long some work for a model takes. It follows ASPIRE's (arXiv:2609.17943)."""
 
 import dataclasses
 from typing import NamedTuple
 
-from jaxtyping import Array, ArrayLike, Float
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
+from specjax.kv.sizes import bytes_per_token
+from specjax.models.load import weight_bytes
+from specjax.models.parallel import TensorParallel
 from specjax.utils.fields import check_fields, option
 from specjax.utils.structs import part
 
 Amount = Float[Array, "..."] | float
 
+# Operations in the time that it takes to read a byte: 5 to 11 on two EPYCs, and as published for an H100.
+ON_A_CPU, ON_AN_ACCELERATOR = 8, 250
+
 
 class Work(NamedTuple):
-    """One request's part in some passes, in units of the whole target."""
+    """What some passes do, in units of the whole target model."""
 
     passes: Amount = 0.0  # reads of the weights, which a batch shares
     tokens: Amount = 0.0
     keys: Amount = 0.0  # tokens of KV read
     pairs: Amount = 0.0  # of a query and a key
+    slots: Amount = 0.0  # places for tokens in the compiled pass, live or not
 
     @classmethod
     def of_pass(cls, tokens: Amount, keys: Amount) -> "Work":
@@ -25,6 +35,39 @@ class Work(NamedTuple):
 
     def plus(self, other: "Work", times: Amount = 1.0) -> "Work":
         return Work(*(own + times * more for own, more in zip(self, other, strict=True)))
+
+    def batched(self, rows: Amount) -> "Work":
+        """The work of so many like requests, which share each read of the weights."""
+        return Work().plus(self, rows)._replace(passes=self.passes)
+
+
+class Roofline(NamedTuple):
+    """The time for one unit of each kind of `Work`.
+
+    Reading the weights overlaps with the arithmetic on them. At an `overlap` of 1 the two times add up, and
+    the higher it is, the nearer their total comes to the larger of them.
+    """
+
+    per_pass: Amount
+    per_token: Amount
+    per_key: Amount
+    per_pair: Amount
+    per_slot: Amount = 0.0
+    overlap: int = 1
+
+    @classmethod
+    def predicted(cls, parallel: TensorParallel, weight_dtype: DTypeLike, kv_dtype: jnp.dtype) -> "Roofline":
+        """Follows from the model's shapes alone. Its unit of time is one read of the weights."""
+        byte = 1 / weight_bytes(parallel, weight_dtype)
+        operation = byte / (ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR)
+        token, pair = 2 * weight_bytes(parallel, jnp.int8) * operation, pair_operations(parallel) * operation
+        return cls(1.0, token, bytes_per_token(parallel, kv_dtype) * byte, pair, token / 12, overlap=3)
+
+    def time(self, work: Work) -> Amount:
+        reading, arithmetic = self.per_pass * work.passes, self.per_token * work.tokens
+        # The small term keeps the gradient finite where there is no work.
+        matmuls = (reading**self.overlap + arithmetic**self.overlap + 1e-12) ** (1 / self.overlap)
+        return matmuls + self.per_key * work.keys + self.per_pair * work.pairs + self.per_slot * work.slots
 
 
 @part
@@ -43,18 +86,11 @@ class Costs:
     def __post_init__(self) -> None:
         check_fields(self)
 
-    def seconds(self, work: Work, rows: Amount = 1.0) -> Amount:
-        """For a batch of so many like requests."""
-        own = self.per_token * work.tokens + self.per_key * work.keys + self.per_pair * work.pairs
-        return self.per_pass * work.passes + rows * own
+    @property
+    def roofline(self) -> Roofline:
+        return Roofline(self.per_pass, self.per_token, self.per_key, self.per_pair)
 
 
-def expected_speedup(acceptance: ArrayLike, drafts: ArrayLike, cost_ratio: ArrayLike) -> ArrayLike:
-    """SparseSpec-L's efficiency formula (arXiv:2607.27735), for numbers or arrays.
-
-    Args:
-        acceptance: The share of all drafts that are accepted.
-        drafts: Drafts a round.
-        cost_ratio: A draft's time over a verification's, which is taken to equal a plain step's.
-    """
-    return (acceptance * drafts + 1) / (cost_ratio * drafts + 1)
+def pair_operations(parallel: TensorParallel) -> int:
+    """What a query and a key cost one device: two products, and half as much again for the softmax."""
+    return 6 * parallel.config.num_layers * parallel.heads()[0].size * parallel.config.head_dim

@@ -1,24 +1,25 @@
 """Whole generations as pure functions: prefill, then a loop of `step`."""
 
 from dataclasses import replace
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from specjax.core.arguments import check_max_tokens, check_method, checked_prompts, checked_sampling
 from specjax.core.decoder import Decoder
-from specjax.core.prefill import admit, empty_state, prefill_chunk
-from specjax.core.state import Params, State, read_tokens
+from specjax.core.prefill import Admission, admit, empty_state, prefill_chunk
+from specjax.core.state import MAX_DRAFTS, Params, State
 from specjax.core.step import step
 from specjax.kv.allocator import Allocator
-from specjax.kv.tables import Capacity, PageTables
+from specjax.kv.capacity import Capacity
+from specjax.kv.tables import PageTables
 from specjax.sampling.settings import Sampling
 from specjax.utils.arrays import is_known
 from specjax.utils.errors import NonFiniteLogits, SpecjaxError
 from specjax.utils.structs import pytree
+from specjax.utils.tokens import read_tokens
 
 NOT_FINITE = (
     "the model's logits are NaN or infinite: its weights are damaged, or its values overflow the dtype; "
@@ -44,17 +45,13 @@ def equal_shares(
     """The least room in which every row can fill its context."""
     capacity = Capacity(batch, context, decoder.page_size, widest, drafts=decoder.max_drafts)
     pages, host_chunks, _ = decoder.store.reservations(capacity, context)[0]
-    capacity = replace(
-        capacity,
-        pages=batch * pages,
-        drafter_pages=batch * capacity.pages_for(context),
-        host_chunks=batch * host_chunks,
-    )
-    if decoder.drafter is not None:
-        capacity = capacity.compressed(decoder.drafter.compression(params))
+    capacity = replace(capacity, pages=batch * pages, host_chunks=batch * host_chunks)
+    if cache := decoder.paged_cache(params):
+        capacity = replace(capacity, drafter_pages=batch * capacity.pages_for(context))
+        capacity = capacity.compressed(cache.compression)
     allocator = Allocator(decoder.store, capacity)
-    rows = (allocator.take(row, context) for row in range(batch))
-    return capacity, jax.tree.map(lambda *each: np.concatenate(each), *rows)
+    rows: list[Any] = [allocator.take(row, context) for row in range(batch)]
+    return capacity, PageTables.stacked(rows)
 
 
 def prefill(
@@ -84,9 +81,14 @@ def prefill(
     rows = jnp.arange(batch)
     tokens = jnp.pad(prompts, ((0, 0), (0, context - width)))
     limits = lengths + min(int(max_tokens), context)
-    state = admit(state, rows, tokens, lengths, limits, settings, page_tables)
+    state = admit(
+        state,
+        rows,
+        Admission(tokens, lengths, lengths, limits, jnp.full_like(lengths, MAX_DRAFTS), settings),
+        page_tables,
+    )
     return lax.while_loop(
-        lambda state: (state.cached < state.prompt_lengths).any(),
+        lambda state: (state.unread > 0).any(),
         lambda state: prefill_chunk(decoder, params, state, rows, chunk)[0],
         state,
     )

@@ -1,26 +1,40 @@
 """Puts requests into rows of the state, and runs their prompts in chunks."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.auto.roofline import CORRECTIONS
+from specjax.core.commit import Allowed, commit, observe
 from specjax.core.decoder import Decoder
-from specjax.core.schedule import MAX_DRAFTS
-from specjax.core.state import DraftLimits, Info, Params, Span, State, no_drafts, read_tokens
-from specjax.core.step import commit, observe
+from specjax.core.part_checks import checked_state
+from specjax.core.state import Info, Params, Proposal, Span, State
 from specjax.kv.allocator import one_row
-from specjax.kv.tables import Capacity, PageTables
-from specjax.models.transformer import TokenBatch, unembed
+from specjax.kv.capacity import Capacity
+from specjax.kv.tables import PageTables
+from specjax.models.transformer import unembed
 from specjax.sampling.settings import RowSampling, Sampling, for_rows
+
+
+class Admission(NamedTuple):
+    """Requests for some rows. One of length 0 idles its row.
+
+    One that is longer than its prompt resumes: prefill catches up with its output, and emits nothing.
+    """
+
+    tokens: Int[Array, "rows context"]
+    lengths: Int[Array, " rows"]
+    prompt_lengths: Int[Array, " rows"]
+    limits: Int[Array, " rows"]
+    draft_limits: Int[Array, " rows"]
+    sampling: RowSampling
 
 
 def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
     zeros = jnp.zeros(capacity.batch, jnp.int32)
-    nowhere = one_row(decoder.store, capacity)
-    schedule = decoder.controller and decoder.controller.init(decoder, capacity.batch)
+    no_pages = PageTables.stacked([one_row(decoder.store, capacity)] * capacity.batch)
     return State(
         tokens=jnp.zeros((capacity.batch, capacity.context), jnp.int32),
         lengths=zeros,
@@ -29,63 +43,57 @@ def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
         cached=zeros,
         failed=zeros > 0,
         sampling=for_rows(Sampling(), capacity.batch),
-        draft_limits=DraftLimits(zeros + MAX_DRAFTS, zeros + MAX_DRAFTS, jnp.zeros(CORRECTIONS, jnp.float32)),
-        page_tables=jax.tree.map(lambda row: jnp.zeros((capacity.batch, *row.shape[1:]), row.dtype), nowhere),
+        draft_limits=zeros,
+        page_tables=jax.tree.map(jnp.asarray, no_pages),
         kv=decoder.store.allocate(params.target, capacity),
         drafter=None if decoder.drafter is None else decoder.drafter.init(params, capacity),
-        schedule=schedule,
+        schedule=decoder.schedule_in_use.init(decoder, params, capacity),
         verifier=decoder.verifier.init(params, capacity),
     )
 
 
-def admit(
-    state: State,
-    rows: Int[Array, " rows"],
-    tokens: Int[Array, "rows context"],
-    lengths: Int[Array, " rows"],
-    limits: Int[Array, " rows"],
-    sampling: RowSampling,
-    page_tables: PageTables,
-) -> State:
-    """Replaces some rows' requests. An empty prompt idles a row."""
-    return replace(
-        state,
-        tokens=state.tokens.at[rows].set(tokens),
-        lengths=state.lengths.at[rows].set(lengths),
-        prompt_lengths=state.prompt_lengths.at[rows].set(lengths),
-        limits=state.limits.at[rows].set(limits.clip(max=tokens.shape[1])),
-        cached=state.cached.at[rows].set(page_tables.reused),
-        failed=state.failed.at[rows].set(False),
-        sampling=jax.tree.map(lambda old, new: old.at[rows].set(new), state.sampling, sampling),
-        page_tables=jax.tree.map(lambda old, new: old.at[rows].set(new), state.page_tables, page_tables),
+def admit(state: State, rows: Int[Array, " rows"], requests: Admission, page_tables: PageTables) -> State:
+    """Replaces the requests of some rows. The page tables are those of the whole batch."""
+    page_tables = jax.tree.map(jnp.asarray, page_tables)
+    new = requests._asdict() | {
+        "limits": requests.limits.clip(max=state.tokens.shape[1]),
+        "cached": page_tables.target.reused[rows],
+        "failed": False,
+    }
+    fields = jax.tree.map(
+        lambda old, given: old.at[rows].set(given), {name: getattr(state, name) for name in new}, new
     )
+    return replace(state, page_tables=page_tables, **fields)
 
 
 def prefill_chunk(
-    decoder: Decoder, params: Params, state: State, rows: Int[Array, " rows"], width: int
+    decoder: Decoder,
+    params: Params,
+    state: State,
+    rows: Int[Array, " rows"],
+    width: int,
+    allowed: Allowed = None,
 ) -> tuple[State, Info]:
-    """Runs up to `width` more prompt tokens of some rows. A row whose prompt ends gets its first token."""
-    starts = state.cached[rows]
-    remaining = state.prompt_lengths[rows] - starts
-    counts = remaining.clip(0, width)
-    block = TokenBatch(
-        read_tokens(state.tokens[rows], starts, width), starts, counts, state.prompt_lengths[rows]
-    )
-    page_tables = jax.tree.map(lambda whole: whole[rows], state.page_tables)
-    extended, _ = decoder.store.extend(params.target, state.kv, page_tables, block, decoder.reading(params))
-    kv, hidden, queries, features = extended
+    """Runs up to `width` more of some rows' unread tokens. A new row whose prompt ends gets its first token."""
+    target, table, batch = params.target, state.page_tables.target.at(rows), len(state.tokens)
+    starts, unread = state.cached[rows], state.unread[rows]
+    counts = jnp.minimum(unread, state.page_tables.room[rows] - starts).clip(0, width)
+    inputs = state.inputs(starts, counts, width, rows)
+    kv, outputs = state.kv.extend(target, table, inputs, taps=decoder.taps(params))
     state = replace(state, cached=state.cached.at[rows].add(counts))
 
-    batch = len(state.tokens)
-    ended = jnp.zeros(batch, jnp.bool_).at[rows].set((counts > 0) & (counts == remaining))
-    ended &= state.lengths < state.limits
-    last = hidden[jnp.arange(len(rows)), (counts - 1).clip(0)]
-    last = jnp.zeros((batch, 1, hidden.shape[-1]), hidden.dtype).at[rows, 0].set(last)
-    state, info = commit(params, state, unembed(params.target, last, ended[:, None]), no_drafts(batch), ended)
+    ended = jnp.zeros(batch, jnp.bool_).at[rows].set((counts > 0) & (counts == unread))
+    ended &= (state.lengths == state.prompt_lengths) & (state.lengths < state.limits)
+    last = jnp.zeros((batch, outputs.hidden.shape[-1]), outputs.hidden.dtype)
+    logits = unembed(target, last.at[rows].set(inputs.last(outputs.hidden)), ended)
+    state, info = commit(params, state, logits[:, None], Proposal.empty(batch), ended, allowed)
     # Equal to `counts`, but known only after the pass: XLA would copy a store that it may write while reading.
     kept = jnp.minimum(counts, state.lengths[rows] - starts)
-    state = replace(state, kv=decoder.store.keep(params.target, kv, page_tables, starts, kept))
-    if decoder.controller:
-        state = decoder.controller.restart(decoder, params, state, rows)
-    span = Span(rows, block.tokens, starts, counts, is_prompt=True, queries=queries, features=features)
+    state = replace(state, kv=kv.commit(target, table, starts, kept))
+
+    restart = decoder.schedule_in_use.restart
+    state = checked_state(restart, state, restart(decoder, params, state, rows))
+    span = Span(
+        rows, inputs.unpack(inputs.tokens), starts, counts, True, outputs.hidden_states, outputs.queries
+    )
     return observe(decoder, params, state, span), info

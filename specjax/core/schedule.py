@@ -1,54 +1,67 @@
-"""What the decoder asks of a schedule."""
+"""The interface of a schedule, and the default one."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.core.state import Decision, Info, Params, Proposal, State
+from specjax.core.part import Part
+from specjax.core.state import MAX_DRAFTS, Info, Params, Proposal, State
+from specjax.kv.capacity import Capacity
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_fields
+from specjax.utils.structs import part
 
 if TYPE_CHECKING:
     from specjax.core.decoder import Decoder
 
-MAX_DRAFTS = 64
-WIDTHS = (1, 3, 5, 7)  # drafts that a controller chooses among; the target verifies one token more
 
+class Schedule(Part):
+    """Decides how many tokens each row drafts in a round. It cannot change the output's distribution.
 
-class Schedule(Protocol):
-    @property
-    def max_drafts(self) -> int:
-        """The width that a round is compiled for."""
+    Subclass it as a frozen dataclass with a field `max_drafts`, the width that rounds are compiled for.
+    Only `plan` is required.
+    """
 
-    def plan(self, state: State) -> Int[Array, " batch"]:
-        """How many drafts each row should make now."""
+    max_drafts: int
+    is_fixed: ClassVar[bool] = False  # If not, an engine couples a seeded request, so that its tokens repeat.
 
-
-class LearningSchedule:
-    """A schedule with a slot in the state, which holds at least each row's `lengths`."""
-
-    def init(self, decoder: "Decoder", batch: int) -> Any:
+    def plan(self, decoder: "Decoder", params: Params, state: State) -> tuple[State, Int[Array, " batch"]]:
+        """Returns the state, and how many drafts each row should make now."""
         raise NotImplementedError
 
-    def narrower_widths(self, batch: int) -> tuple[int, ...]:
-        """That rounds are also compiled for."""
-        raise NotImplementedError
+    def init(self, decoder: "Decoder", params: Params, capacity: Capacity) -> Any:
+        """Returns the first value of `state.schedule`."""
+        return None
 
     def restart(self, decoder: "Decoder", params: Params, state: State, rows: Int[Array, " rows"]) -> State:
-        """For rows that hold new requests."""
-        raise NotImplementedError
-
-    def prepare(self, decoder: "Decoder", params: Params, state: State) -> State:
-        """Before a round."""
+        """Learns that these rows hold new requests. It is called after each chunk of their prompts."""
         return state
 
-    def plan(self, state: State) -> Int[Array, " batch"]:
-        return state.schedule.lengths
+    def update(self, decoder: "Decoder", params: Params, state: State, proposal: Proposal, info: Info) -> State:
+        """Learns what a round accepted."""
+        return state
 
-    def observe(
-        self, decoder: "Decoder", params: Params, state: State, proposal: Proposal, info: Info
-    ) -> State:
-        """After a verification."""
-        raise NotImplementedError
-
-    def decision(self, state: State) -> Decision | None:
-        """For the last round's `Info`."""
+    def report(self, state: State) -> Any:
+        """Returns `Info.schedule` for the round that has just ended."""
         return None
+
+    def narrower_widths(self, batch: int) -> tuple[int, ...]:
+        """Further widths to compile for, so that short rounds cost less. A width of 0 skips the drafter."""
+        return ()
+
+
+@part
+class FixedLength(Schedule):
+    """Drafts `max_drafts` tokens a round, or fewer where a request has no room for them."""
+
+    max_drafts: int = 4
+    is_fixed: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if not 0 <= self.max_drafts <= MAX_DRAFTS:
+            raise SpecjaxError(f"the draft length must be from 0 to {MAX_DRAFTS}, not {self.max_drafts}")
+
+    def plan(self, decoder: "Decoder", params: Params, state: State) -> tuple[State, Int[Array, " batch"]]:
+        return state, jnp.full_like(state.lengths, self.max_drafts)

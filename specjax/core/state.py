@@ -8,11 +8,19 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.attention.queries import Queries
 from specjax.attention.views import View
+from specjax.kv.paged import HiddenStates, PagedKV
 from specjax.kv.tables import PageTables
-from specjax.models.transformer import Features, Model
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Model
+from specjax.sampling.acceptance import Candidates
+from specjax.sampling.filters import Scores
 from specjax.sampling.logprobs import Logprobs
+from specjax.sampling.penalties import penalize
 from specjax.sampling.settings import RowSampling
 from specjax.utils.structs import pytree, static
+from specjax.utils.tokens import read_tokens
+
+MAX_DRAFTS = 64  # in one round
 
 
 @pytree
@@ -24,20 +32,11 @@ class Params:
 
 
 @pytree
-class DraftLimits:
-    """What an engine has measured, which it sets between calls: caps on each row's drafting, and prices."""
-
-    drafts: Int[Array, " batch"]
-    ahead: Int[Array, " batch"]  # drafts for the next round, made during this one's verification
-    corrections: Float[Array, " prices"]  # the logarithms of measured over predicted prices
-
-
-@pytree
 class State:
     """A batch of requests between rounds.
 
-    `tokens`, `lengths`, `prompt_lengths`, `active`, `failed` and the `drafter` slot are public. The other
-    fields belong to the decoder and may change.
+    `tokens`, `lengths`, `prompt_lengths`, `active` and `failed` are public, and so are the three slots in which
+    the parts keep their own state. The other fields belong to the decoder and may change.
     """
 
     tokens: Int[Array, "batch context"]  # the prompt, the output, then scratch space for drafts
@@ -47,35 +46,64 @@ class State:
     cached: Int[Array, " batch"]  # tokens in `kv`: while decoding, all but the newest
     failed: Bool[Array, " batch"]  # rows that ended because the target's logits gave no distribution
     sampling: RowSampling
-    draft_limits: DraftLimits
+    draft_limits: Int[Array, " batch"]  # the most drafts in a round that each request allows
     page_tables: PageTables
-    kv: Any  # the store's own
+    kv: PagedKV
     drafter: Any
-    schedule: Any = None
-    verifier: Any = None
+    schedule: Any
+    verifier: Any
+
+    @property
+    def unread(self) -> Int[Array, " batch"]:
+        """The tokens that prefill has yet to run: a new row's prompt, or all but a resumed row's newest."""
+        return jnp.maximum(self.prompt_lengths, self.lengths - 1) - self.cached
+
+    @property
+    def max_lengths(self) -> Int[Array, " batch"]:
+        """The length that each row can reach in the pages that it has. The newest token needs no KV yet."""
+        return jnp.minimum(self.limits, self.page_tables.room + 1)
 
     @property
     def active(self) -> Bool[Array, " batch"]:
-        """Rows that are past prefill and have not ended."""
-        return (self.lengths > self.prompt_lengths) & (self.lengths < self.limits)
+        """The rows that decode in the next round: they are past prefill, have not ended and have room."""
+        return (self.lengths > self.prompt_lengths) & (self.unread <= 0) & (self.lengths < self.max_lengths)
 
     @property
     def room_for_drafts(self) -> Int[Array, " batch"]:
         """A round also emits the target's own token, so drafts never pass a row's limit or its pages."""
-        return jnp.where(self.active, self.limits - self.lengths - 1, 0)
+        return jnp.where(self.active, self.max_lengths - self.lengths - 1, 0)
+
+    def inputs(
+        self,
+        starts: Int[Array, " rows"],
+        counts: Int[Array, " rows"],
+        width: int,
+        rows: Int[Array, " rows"] | slice = slice(None),
+        max_tokens: int | None = None,
+    ) -> TokenBatch:
+        """The input of a pass that runs `counts` of the rows' tokens, from `starts` on."""
+        tokens = read_tokens(self.tokens[rows], starts, width)
+        return TokenBatch.of(tokens, starts, counts, self.prompt_lengths[rows], max_tokens)
+
+    def penalized(self, logits: Scores, starts: Int[Array, " batch"]) -> Scores:
+        """Applies each request's bias and penalties to the logits for its positions from `starts` on."""
+        return penalize(logits, self.sampling, self.tokens, self.prompt_lengths, starts)
 
 
 @pytree
 class Span:
-    """Tokens that the target has just run and kept: a chunk of prompt, or a round's accepted part."""
+    """Tokens that the target has just run and kept: a chunk of prompt, or the accepted part of a round."""
 
     rows: Int[Array, " rows"]  # which rows of the state
     tokens: Int[Array, "rows width"]
     starts: Int[Array, " rows"]  # 0 means that the row holds a new request
     counts: Int[Array, " rows"]
     is_prompt: bool = static()
-    queries: Queries = dataclasses.field(default_factory=dict)  # of the layers that some part watches
-    features: Features | None = None  # the inputs of the layers that the drafter taps
+    hidden_states: HiddenStates = dataclasses.field(default_factory=dict)  # of the layers that a part asked for
+    queries: Queries = dataclasses.field(default_factory=dict)  # likewise
+    # A round also has these, for every token that it ran.
+    logits: Float[Array, "rows width vocabulary"] | None = None
+    kv_bytes_read: Float[Array, " rows"] | float = 0.0
 
     def last_slots(self, size: int) -> Int[Array, "rows width"]:
         """Where the last `size` kept tokens go in a ring of that size, and -1 for the others."""
@@ -85,31 +113,21 @@ class Span:
 
 
 @pytree
-class Mix:
-    """Shares one pass of the target between rows that it verifies and rows that it drafts a token for."""
+class PassPlan:
+    """What each row does in the target's next pass. A row in neither set waits, unchanged."""
 
-    drafting: Bool[Array, " batch"]
     verifying: Bool[Array, " batch"]
-    view: View
-    room: int = static()  # tokens in the pass
+    drafting: Bool[Array, " batch"]  # These run only their newest draft, and commit nothing.
+    view: View | None = None  # None leaves it to the verifier.
+    max_tokens: int | None = static(default=None)  # in the whole pass, which is then packed
 
     @classmethod
-    def fitting(
-        cls,
-        drafting: Bool[Array, " batch"],
-        ready: Bool[Array, " batch"],
-        drafts: Int[Array, " batch"],
-        width: int,
-        view: View,
-    ) -> "Mix":
-        """A row runs under two tokens a pass on average. A ready row that finds no room waits, unchanged."""
-        room = 2 * len(drafts) + width
-        tokens = drafting.sum() + jnp.cumsum(jnp.where(ready, drafts + 1, 0))
-        return cls(drafting, ready & (tokens <= room), view, room)
+    def verifying_all(cls, state: State) -> "PassPlan":
+        return cls(state.active, jnp.zeros_like(state.active))
 
 
 @pytree
-class Proposal:
+class Proposal(Candidates):
     """Each row's first `count` tokens are its drafts.
 
     `probs` are the distributions that the drafts were drawn from, or None if they were not drawn at random.
@@ -117,34 +135,20 @@ class Proposal:
     Whether a draft is counted must not depend on its own drawn value, or sampling is no longer exact.
     """
 
-    tokens: Int[Array, "batch drafts"]
-    counts: Int[Array, " batch"]
-    probs: Float[Array, "batch drafts vocabulary"] | None = None
+    _: dataclasses.KW_ONLY
     kv_bytes_read: Float[Array, " batch"] | float = 0.0
+    # A schedule or a verifier may use these two, if the drafter gives them.
     entropies: Float[Array, "batch drafts"] | None = None  # of the drafting model, before any filter
     importance: Float[Array, "batch context"] | None = None  # the attention that the drafts gave each token
-    mix: Mix | None = None  # None has every active row verified
-    drawn: Bool[Array, " batch"] | bool = True  # the rows that `probs` speak for
+    plan: PassPlan | None = None  # None verifies every active row.
 
-    @property
-    def offered(self) -> Bool[Array, "batch drafts"]:
-        return jnp.arange(self.tokens.shape[1])[None] < self.counts[:, None]
+    @classmethod
+    def empty(cls, batch: int) -> "Proposal":
+        return cls(jnp.zeros((batch, 0), jnp.int32), jnp.zeros(batch, jnp.int32))
 
     def first(self, drafts: int) -> "Proposal":
         probs = None if self.probs is None else self.probs[:, :drafts]
         return dataclasses.replace(self, tokens=self.tokens[:, :drafts], probs=probs)
-
-
-@pytree
-class Decision:
-    """Which drafter each row was given in a round, and on what grounds."""
-
-    sources: Int[Array, " batch"]
-    chances: Float[Array, "batch sources"]  # that a source's first draft is accepted
-    backlogs: Float[Array, "batch sources"]
-    speedups: Float[Array, " sources"]  # forecast, had every row drafted with that source
-    cost: Float[Array, ""]  # predicted for the round as it ran; 0 if it also read a backlog
-    gradient: Float[Array, " prices"]  # of that cost, by the allowance's corrections
 
 
 @pytree
@@ -158,39 +162,15 @@ class Info:
     host_bytes_read: Float[Array, " batch"]  # the part of it that came from host memory
     drafting: Bool[Array, " batch"] | bool = False  # rows that drafted in this pass, and were not verified
     logprobs: Logprobs | None = None
-    decision: Decision | None = None
     failed: Bool[Array, " batch"] | bool = False  # rows that it ended, with no token of the target's own
+    schedule: Any = None  # what the schedule reports to its tuner
 
     @classmethod
     def idle(cls, batch: int, width: int) -> "Info":
         zeros, no_bytes = jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.float32)
         tokens, no_rows = jnp.zeros((batch, width), jnp.int32), jnp.zeros(batch, jnp.bool_)
-        logprobs = Logprobs.none(batch, width)
-        return cls(tokens, zeros, zeros, no_bytes, no_bytes, no_rows, logprobs, failed=no_rows)
+        return cls(tokens, zeros, zeros, no_bytes, no_bytes, no_rows, Logprobs.none(batch, width), no_rows)
 
     @property
     def accepted(self) -> Int[Array, " batch"]:
         return jnp.where(self.failed, self.emitted, jnp.maximum(self.emitted - 1, 0))
-
-
-def no_drafts(batch: int) -> Proposal:
-    return Proposal(jnp.zeros((batch, 0), jnp.int32), jnp.zeros(batch, jnp.int32))
-
-
-def read_tokens(
-    tokens: Int[Array, "batch context"], starts: Int[Array, " batch"], width: int
-) -> Int[Array, "batch width"]:
-    """`width` tokens of each row from its start. Past the buffer's end they are meaningless."""
-    return jnp.take_along_axis(tokens, starts[:, None] + jnp.arange(width)[None], axis=1, mode="clip")
-
-
-def write_tokens(
-    tokens: Int[Array, "batch context"],
-    starts: Int[Array, " batch"],
-    new: Int[Array, "batch width"],
-    counts: Int[Array, " batch"],
-) -> Int[Array, "batch context"]:
-    """Writes each row's first `count` new tokens. A scatter drops the rest; a slice update would clamp."""
-    offsets = jnp.arange(new.shape[1])[None]
-    columns = jnp.where(offsets < counts[:, None], starts[:, None] + offsets, tokens.shape[1])
-    return tokens.at[jnp.arange(len(tokens))[:, None], columns].set(new, mode="drop")

@@ -5,9 +5,9 @@ from specjax.drafters.block import BlockDrafter, HybridDrafter
 from specjax.drafters.memory import MemoryDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.ngram import NgramDrafter
-from specjax.drafters.self_drafting import WindowDrafter
 from specjax.drafters.top_pages import TopPageDrafter
 from specjax.drafters.top_tokens import TopTokenDrafter
+from specjax.drafters.window import WindowDrafter
 
 __all__ = [
     "BlockDrafter",

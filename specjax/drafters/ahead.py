@@ -1,21 +1,24 @@
 """A draft model that goes on drafting while the target verifies, as in SpecStream (arXiv:2609.33184)."""
 
-from dataclasses import replace
-from typing import ClassVar
+from dataclasses import KW_ONLY, replace
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int, Key
+from jaxtyping import Array, Float, Int, Key
 
 from specjax.core.costs import Work
-from specjax.core.decoder import Drafter
-from specjax.core.schedule import MAX_DRAFTS
-from specjax.core.state import Params, Proposal, Span, State, read_tokens, write_tokens
+from specjax.core.decoder import Decoder
+from specjax.core.drafter import Drafter, PagedCache
+from specjax.core.part import Needs
+from specjax.core.state import MAX_DRAFTS, Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys
 from specjax.drafters.model import DraftCache, Drafting, ModelDrafter
-from specjax.kv.tables import Capacity
-from specjax.sampling.settings import Use, round_keys
+from specjax.drafters.overlap import OverlapGate
+from specjax.kv.capacity import Capacity
+from specjax.sampling.keys import Use, round_keys
 from specjax.utils.fields import check_fields, option
+from specjax.utils.free_memory import link_speed
 from specjax.utils.structs import part, pytree
+from specjax.utils.tokens import read_tokens, write_tokens
 
 SERIAL = ModelDrafter()
 
@@ -26,7 +29,8 @@ class Ahead:
     lengths: Int[Array, " batch"]  # that a row has if all of its drafts were accepted; 0 for no guess
     tokens: Int[Array, "batch guess_and_drafts"]  # a guess at the target's own token, then drafts after it
     counts: Int[Array, " batch"]  # of those drafts
-    probs: Array
+    probs: Float[Array, "batch guess_and_drafts vocabulary"]
+    most: Int[Array, ""]  # drafts to make ahead, which a tuner may lower
 
 
 @part
@@ -36,14 +40,34 @@ class RunAhead(Drafter):
     The guess is that every draft is accepted and the target adds the token that the model would. Nothing
     in that work depends on the verification, nor the reverse. If the guess holds, the drafts are the ones
     that would have been drawn afterwards, with the same keys. Otherwise they are dropped.
+
+    If it is `gated`, an engine lets it draft ahead only while the target waits for streamed history.
     """
 
     max_drafts: int = option(7, 0, MAX_DRAFTS)  # made ahead
-    can_pause: ClassVar[bool] = False
-    catches_up: ClassVar[bool] = False
+    _: KW_ONLY
+    gated: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    @property
+    def needs(self) -> Needs:
+        return SERIAL.needs
+
+    @property
+    def can_pause(self) -> bool:
+        return False
+
+    def paged_cache(self, params: Params) -> PagedCache:
+        return SERIAL.paged_cache(params)
+
+    def tuner(self, decoder: Decoder, params: Params) -> OverlapGate | None:
+        # The devices share out each transfer, and each has a link of its own.
+        return OverlapGate(link_speed() * params.target.parallel.devices) if self.gated else None
+
+    def tune(self, state: State, values: Int[Array, ""]) -> State:
+        return replace(state, drafter=replace(state.drafter, most=values))
 
     def init(self, params: Params, capacity: Capacity) -> Ahead:
         zeros, width = jnp.zeros(capacity.batch, jnp.int32), self.max_drafts + 1
@@ -54,6 +78,7 @@ class RunAhead(Drafter):
             tokens,
             zeros,
             Drafts.none(params, capacity.batch, width).probs,
+            jnp.int32(self.max_drafts),
         )
 
     def observe(self, params: Params, state: State, span: Span) -> State:
@@ -76,16 +101,29 @@ class RunAhead(Drafter):
             return jnp.where(index == 0, guessing, draft_keys(state, hoped, index - 1))
 
         # Written to a copy of the tokens, which the verifier never sees.
-        imagined = replace(now.state, lengths=hoped - 1)
-        more = jnp.minimum(jnp.minimum(wanted, state.draft_limits.ahead), state.limits - hoped - 1)
-        start = Drafting.after(imagined, Drafts.of(jnp.zeros_like(wanted), state.drafter.probs))
+        guessed = replace(now.state, lengths=hoped - 1)
+        more = jnp.minimum(jnp.minimum(wanted, state.drafter.most), state.max_lengths - hoped - 1)
+        start = Drafting.after(guessed, Drafts.of(jnp.zeros_like(wanted), state.drafter.probs))
         later = SERIAL.draft_until(
             params, start, jnp.where(more > 0, more.clip(max=self.max_drafts) + 1, 0), keys
         )
         made = later.proposal()
-        ahead = Ahead(later.state.drafter, hoped, made.tokens, (made.counts - 1).clip(0), later.drafts.probs)
+        ahead = Ahead(
+            later.state.drafter,
+            hoped,
+            made.tokens,
+            (made.counts - 1).clip(0),
+            later.drafts.probs,
+            state.drafter.most,
+        )
         read = proposal.kv_bytes_read + made.kv_bytes_read
         return replace(now.state, drafter=ahead), replace(proposal, kv_bytes_read=read)
+
+    def forget(self, state: State, positions: Int[Array, " batch"]) -> State:
+        ahead = state.drafter
+        cache = SERIAL.forget(replace(state, drafter=ahead.cache), positions).drafter
+        lengths = jnp.where(positions < ahead.lengths, 0, ahead.lengths)
+        return replace(state, drafter=replace(ahead, cache=cache, lengths=lengths))
 
     def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
         return SERIAL.cached(params, replace(state, drafter=state.drafter.cache))

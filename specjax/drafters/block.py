@@ -3,38 +3,44 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.attention.window import attend_before
 from specjax.core.costs import Work
-from specjax.core.decoder import Drafter
-from specjax.core.state import Params, Proposal, Span, State, read_tokens
+from specjax.core.drafter import Drafter, PagedCache
+from specjax.core.part import Needs
+from specjax.core.state import Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
-from specjax.kv import paged
-from specjax.kv.tables import Capacity
+from specjax.kv.capacity import Capacity
+from specjax.kv.paged import PagedKV
+from specjax.kv.scores import Reach
+from specjax.kv.sizes import bytes_per_token, bytes_read
+from specjax.kv.tables import PageTable
 from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
-from specjax.models.transformer import Heads, Model, Pass, TokenBatch, embed
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Heads, Model, Pass, embed
 from specjax.networks.configs import BlockConfig
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import part
-from specjax_kernels import Partial, Rows, write
+from specjax.utils.tokens import read_tokens
+from specjax_kernels import Partial
 
 if TYPE_CHECKING:
     from specjax.networks.block import BlockNetwork
 
-Context = tuple[paged.Pools, Int[Array, "batch table_width"], Float[Array, "batch hidden"] | None]
+Context = tuple[PagedKV, PageTable, Float[Array, "batch hidden"] | None]
 
 
 class OnePassDrafter(Drafter):
-    """Its two kinds differ only in how they remember the context."""
+    """Drafts a block of tokens in one pass. Its two subclasses differ only in how they remember the context."""
 
     method: ClassVar[str]
     description: ClassVar[str] = "the trained drafter"
 
     def context(self, params: Params, state: State) -> Context:
-        """A pool for each attention sub-layer, their page table, and Mamba's seeds."""
+        """Returns a cache with a layer for each attention sub-layer, its page table, and Mamba's seeds."""
         raise NotImplementedError
 
     def network(self, params: Params) -> "BlockNetwork":
@@ -47,37 +53,36 @@ class OnePassDrafter(Drafter):
             raise SpecjaxError(f"the drafter does not fit the target: {reason}")
         return params.drafter
 
-    def tapped_layers(self, params: Params) -> tuple[int, ...]:
+    def hidden_layers(self, params: Params) -> tuple[int, ...]:
         return self.network(params).config.fusion_layers
+
+    def features(self, params: Params, span: Span) -> Float[Array, "rows width features"]:
+        return jnp.concatenate([span.hidden_states[layer] for layer in self.hidden_layers(params)], axis=-1)
 
     def logits(
         self, params: Params, state: State, live: Array, drafts: int
     ) -> Float[Array, "batch drafts own"]:
-        """For each row's next `drafts` tokens, before any Markov bias."""
+        """The logits for each row's next `drafts` tokens, before any Markov bias."""
         config = self.network(params).config
         # Where no row sees a later one, the rest of the block need not run.
         width = drafts + 1 if all(sight.is_causal for sight in config.sights) else config.block_size
-        anchors = TokenBatch(
-            read_tokens(state.tokens, state.cached, 1), state.cached, live * width, state.prompt_lengths
-        )
+        anchors = state.inputs(state.cached, live, 1)
 
         def on_device(
-            target: Model, network: "BlockNetwork", anchors: TokenBatch, pools: Any, *context: Any
+            target: Model, network: "BlockNetwork", anchors: TokenBatch, kv: PagedKV, *context: Any
         ) -> Array:
             (table, seeds), parallel = context, own_parallel(target, config)
+            reach = Reach(table, anchors.starts, anchors.counts * width)
 
             def attend(index: int, q: Heads) -> Partial:
-                rows = Rows(table, anchors.starts, anchors.starts, anchors.counts)
-                own = attend_before(
-                    target.backend, parallel.own_heads(q), pools[index], rows, config.sights[index].window
+                own = kv.attend(
+                    target.backend, index, parallel.own_heads(q), reach, config.sights[index].window
                 )
-                return Partial(*map(parallel.all_heads, own))
+                return jax.tree.map(parallel.all_heads, own)
 
-            angles, on = (
-                network.angles(anchors.starts, width, anchors.prompt_lengths),
-                Pass(target.backend, anchors.counts > 0),
-            )
-            return network(on, embed(target, anchors.tokens)[:, 0], seeds, angles, attend)[:, :drafts]
+            angles = network.angles(anchors.starts, width, anchors.prompt_lengths)
+            on = Pass(target.backend, anchors.live)
+            return network(on, embed(target, anchors.tokens), seeds, angles, attend)[:, :drafts]
 
         run = params.target.parallel.per_device(
             on_device, (SHARDED, REPLICATED, REPLICATED, SHARDED, REPLICATED, REPLICATED), REPLICATED
@@ -116,12 +121,12 @@ class OnePassDrafter(Drafter):
         config, target = params.drafter.config, params.target
         tokens = jnp.stack([lengths.clip(max=sight.window) for sight in config.sights]).astype(jnp.float32)
         parallel = own_parallel(target, config)
-        return tokens.mean(0) * (paged.bytes_per_token(parallel, target.dtype) * parallel.devices)
+        return tokens.mean(0) * (bytes_per_token(parallel, target.dtype) * parallel.devices)
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         config, target = params.drafter.config, params.target
         weights = config.pattern.count("mlp") / target.config.num_layers
-        keys = self.bytes_read(params, lengths) / paged.bytes_read(target, jnp.ones_like(lengths))
+        keys = self.bytes_read(params, lengths) / bytes_read(target, jnp.ones_like(lengths))
         return Work(), Work(weights, weights * config.block_size, keys, keys * config.block_size)
 
 
@@ -135,7 +140,10 @@ class HybridDrafter(OnePassDrafter):
     """H-Spec (arXiv:2609.24197). It reads the target's KV in place, and keeps one vector a request."""
 
     method: ClassVar[str] = "hspec"
-    needs_resident_kv: ClassVar[bool] = True
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(trained=self.method, resident_kv="H-Spec attends to the target's own cache, in place")
 
     def init(self, params: Params, capacity: Capacity) -> Float[Array, "batch hidden"]:
         return jnp.zeros((capacity.batch, self.network(params).config.layers.hidden_size), jnp.float32)
@@ -147,14 +155,14 @@ class HybridDrafter(OnePassDrafter):
             REPLICATED,
             REPLICATED,
         )
-        assert span.features is not None
-        fused = fuse(params.drafter, kept, span.features[jnp.arange(len(kept)), (span.counts - 1).clip(0)])
+        fused = fuse(
+            params.drafter, kept, self.features(params, span)[jnp.arange(len(kept)), (span.counts - 1).clip(0)]
+        )
         rows = jnp.where(kept, span.rows, len(state.drafter))
         return replace(state, drafter=state.drafter.at[rows].set(fused, mode="drop"))
 
     def context(self, params: Params, state: State) -> Context:
-        pools = tuple(state.kv[layer] for layer in params.drafter.config.kv_layers)
-        return pools, state.page_tables.table, state.drafter
+        return state.kv.layers(params.drafter.config.kv_layers), state.page_tables.target, state.drafter
 
 
 @part
@@ -162,33 +170,36 @@ class BlockDrafter(OnePassDrafter):
     """DFlash (arXiv:2602.06036). It turns the target's hidden states at every token into KV of its own."""
 
     method: ClassVar[str] = "dflash"
-    catches_up: ClassVar[bool] = False
 
-    def init(self, params: Params, capacity: Capacity) -> paged.Pools:
+    @property
+    def needs(self) -> Needs:
+        return Needs(trained=self.method, own_pages=True)
+
+    def paged_cache(self, params: Params) -> PagedCache:
+        parallel = own_parallel(params.target, self.network(params).config)
+        return PagedCache(bytes_per_token(parallel, params.target.dtype))
+
+    def init(self, params: Params, capacity: Capacity) -> PagedKV:
         like = replace(params.target, parallel=own_parallel(params.target, self.network(params).config))
-        return paged.allocate(like, capacity.drafter_pages, capacity.page_size)
+        return PagedKV.allocate(like, capacity.drafter_pages, capacity.page_size)
 
     def observe(self, params: Params, state: State, span: Span) -> State:
         backend, parallel = params.target.backend, own_parallel(params.target, params.drafter.config)
 
         def on_device(
-            network: "BlockNetwork", pools: Any, table: Array, kept: TokenBatch, features: Array
-        ) -> Any:
-            on, rows = (
-                Pass(backend, kept.live),
-                Rows(table, kept.starts + kept.counts, kept.starts, kept.counts),
-            )
-            angles = network.angles(kept.starts, kept.tokens.shape[1], kept.prompt_lengths)
-            layers = zip(pools, network.context(on, network.fuse(on, features), angles), strict=True)
-            return tuple(
-                write(pool, parallel.own_kv_heads(k), parallel.own_kv_heads(v), rows) for pool, (k, v) in layers
-            )
+            network: "BlockNetwork", kv: PagedKV, table: PageTable, kept: TokenBatch, features: Array
+        ) -> PagedKV:
+            on = Pass(backend, kept.unpack(kept.live))
+            angles = network.angles(kept.starts, kept.width, kept.prompt_lengths)
+            layers: Any = network.context(on, network.fuse(on, features), angles)
+            return kv.write(table, kept, jax.tree.map(lambda x: kept.pack(parallel.own_kv_heads(x)), layers))
 
-        kept = TokenBatch(span.tokens, span.starts, span.counts, state.prompt_lengths[span.rows])
+        kept = TokenBatch.of(span.tokens, span.starts, span.counts, state.prompt_lengths[span.rows])
         run = parallel.per_device(on_device, (REPLICATED, SHARDED, REPLICATED, REPLICATED, REPLICATED), SHARDED)
-        assert span.features is not None
-        table = state.page_tables.drafter_table[span.rows]
-        return replace(state, drafter=run(params.drafter, state.drafter, table, kept, span.features))
+        table = state.page_tables.drafter.at(span.rows)
+        return replace(
+            state, drafter=run(params.drafter, state.drafter, table, kept, self.features(params, span))
+        )
 
     def context(self, params: Params, state: State) -> Context:
-        return state.drafter, state.page_tables.drafter_table, None
+        return state.drafter, state.page_tables.drafter, None

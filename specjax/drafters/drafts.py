@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from specjax.core.state import Params, Proposal, State, read_tokens, write_tokens
-from specjax.sampling.penalties import penalize
-from specjax.sampling.settings import Use, round_keys, sample
+from specjax.core.state import Params, Proposal, State
+from specjax.sampling.filters import sample
+from specjax.sampling.keys import Use, round_keys
+from specjax.utils.tokens import read_tokens, write_tokens
 
 
 class Drafts(NamedTuple):
@@ -33,11 +34,14 @@ class Drafts(NamedTuple):
         return cls.of(jnp.zeros(batch, jnp.int32), probs)
 
     def charged(self, kv_bytes: Float[Array, " batch"]) -> "Drafts":
+        """Adds to the KV that was read to make them."""
         return self._replace(kv_bytes_read=self.kv_bytes_read + kv_bytes)
 
     def proposal(self, state: State) -> Proposal:
         tokens = read_tokens(state.tokens, state.lengths, self.probs.shape[1])
-        return Proposal(tokens, self.counts, self.probs, self.kv_bytes_read, entropies=self.entropies)
+        return Proposal(
+            tokens, self.counts, self.probs, kv_bytes_read=self.kv_bytes_read, entropies=self.entropies
+        )
 
 
 def draw_draft(
@@ -49,7 +53,7 @@ def draw_draft(
 ) -> tuple[State, Drafts]:
     """Adds one draft to each `drawing` row, under the request's own sampling settings."""
     ends, made = state.lengths + drafts.counts, drawing.astype(jnp.int32)
-    scores = penalize(logits, state, ends)[:, 0]
+    scores = state.penalized(logits, ends)[:, 0]
     token, distribution = sample(scores, state.sampling, keys)
     belief = jax.nn.softmax(scores)
     entropy = jax.scipy.special.entr(belief).sum(-1)
@@ -68,6 +72,6 @@ def draw_draft(
 def draft_keys(
     state: State, lengths: Int[Array, " batch"], index: Int[Array, " batch"]
 ) -> Key[Array, " batch"]:
-    """For a draft of the round that starts at `lengths`. A coupled row shares the target's noise."""
+    """The keys for a draft of the round that starts at `lengths`. A coupled row shares the target's noise."""
     own = round_keys(state.sampling, lengths, index + Use.DRAFT.value)
     return jnp.where(state.sampling.coupled, round_keys(state.sampling, lengths + index, Use.NEXT), own)

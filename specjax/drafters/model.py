@@ -9,32 +9,35 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from specjax.attention.heads import HeadIds, as_head_ids, check_heads, layers_of
 from specjax.attention.queries import Queries, no_queries, save
-from specjax.auto.roofline import pair_operations
-from specjax.core.costs import Work
-from specjax.core.decoder import Drafter
-from specjax.core.state import Params, Proposal, Span, State, read_tokens
+from specjax.core.costs import Work, pair_operations
+from specjax.core.drafter import Drafter, PagedCache
+from specjax.core.part import Needs
+from specjax.core.state import Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
-from specjax.kv import paged
-from specjax.kv.scores import HeadIds, Reach, as_head_ids, check_heads, head_scores, layers_of
-from specjax.kv.tables import Capacity
+from specjax.kv.capacity import Capacity
+from specjax.kv.paged import PagedKV, Taps
+from specjax.kv.scores import Reach
+from specjax.kv.sizes import bytes_per_token, bytes_read
 from specjax.models.load import weight_bytes
-from specjax.models.transformer import Hidden, Model, TokenBatch, unembed
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Model, unembed
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.structs import part, pytree
 
 # After a fully accepted round the model has seen neither its last draft nor the target's token.
 PASS_WIDTH = 2
 LAZY_PASS_WIDTH = 4  # It has also missed the rounds in which another drafted.
-# A draft pays if its chance is over the tokens that its time would otherwise give.
-TOKENS_A_PASS, HIGHEST_BAR = 2.5, 0.4
+# A draft pays if its chance of being kept exceeds the tokens that its time would otherwise give.
+TOKENS_A_PASS, HIGHEST_THRESHOLD = 2.5, 0.4
 CATCH_UP_PASSES = 4  # in one round, so that a long prompt does not stall the other rows
 
 
 @pytree
 class DraftCache:
     kv: Any
-    cached: Int[Array, " batch"]
+    cached: Int[Array, " batch"]  # the tokens in `kv`
 
 
 class Drafting(NamedTuple):
@@ -72,15 +75,15 @@ class ModelDrafter(Drafter):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "heads", as_head_ids(self.heads))
-        if not (isinstance(bar := self.min_confidence or 0, numbers.Real) and 0 <= float(bar) <= 1):
-            raise SpecjaxError(f"min_confidence must be from 0 to 1, or None, not {quoted(bar)}")
+        if not (isinstance(threshold := self.min_confidence or 0, numbers.Real) and 0 <= float(threshold) <= 1):
+            raise SpecjaxError(f"min_confidence must be from 0 to 1, or None, not {quoted(threshold)}")
 
     @property
-    def can_pause(self) -> bool:  # type: ignore[override]
-        return self.lazy
+    def needs(self) -> Needs:
+        return Needs(draft_model=True, own_pages=not self.lazy)
 
     @property
-    def catches_up(self) -> bool:  # type: ignore[override]
+    def can_pause(self) -> bool:
         return self.lazy
 
     @property
@@ -92,20 +95,26 @@ class ModelDrafter(Drafter):
             raise SpecjaxError("this drafter needs a draft model: pass Params(target, load_model(...))")
         return params.drafter
 
-    # These three are its cache, which a subclass may replace.
+    # These four are its cache, which a subclass may replace.
+    def paged_cache(self, params: Params) -> PagedCache:
+        model = self.model(params)
+        return PagedCache(bytes_per_token(model.parallel, model.dtype))
+
     def allocate(self, params: Params, capacity: Capacity) -> Any:
-        return paged.allocate(self.model(params), capacity.drafter_pages, capacity.page_size)
+        return PagedKV.allocate(self.model(params), capacity.drafter_pages, capacity.page_size)
 
     def extend(
         self,
         params: Params,
         state: State,
         rows: Int[Array, " rows"],
-        block: TokenBatch,
-        watched: tuple[int, ...] = (),
-    ) -> tuple[Any, Hidden, Queries]:
-        table, reading = state.page_tables.drafter_table[rows], paged.Reading(watched=watched)
-        return paged.extend(params.drafter, state.drafter.kv, table, block, reading)[:3]
+        inputs: TokenBatch,
+        query_layers: tuple[int, ...] = (),
+    ) -> tuple[Any, Float[Array, "rows hidden"], Queries]:
+        """Returns the new cache, the hidden state at each row's last token, and those layers' queries."""
+        table = state.page_tables.drafter.at(rows)
+        kv, outputs = state.drafter.kv.extend(params.drafter, table, inputs, taps=Taps(queries=query_layers))
+        return kv, inputs.last(outputs.hidden), outputs.queries
 
     def tokens_read(self, params: Params, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
         return lengths
@@ -113,7 +122,7 @@ class ModelDrafter(Drafter):
     def init(self, params: Params, capacity: Capacity) -> DraftCache:
         model = self.model(params)
         if model.parallel.mesh != params.target.parallel.mesh:
-            raise SpecjaxError("load the draft model with the target's tensor_parallel")
+            raise SpecjaxError("load the draft model with the target's tensor_parallel or mesh")
         check_heads(self.heads, model.config)
         return DraftCache(self.allocate(params, capacity), jnp.zeros(capacity.batch, jnp.int32))
 
@@ -121,17 +130,21 @@ class ModelDrafter(Drafter):
         cached, rows = state.drafter.cached, span.rows
         if self.lazy:  # Many rounds may pass before it drafts again, so it forgets rejected drafts now.
             kept = jnp.minimum(cached[rows], span.starts + span.counts)
-            valid = state.page_tables.drafter_reused[rows] if span.is_prompt else kept
+            valid = state.page_tables.drafter.reused[rows] if span.is_prompt else kept
             return replace(state, drafter=DraftCache(state.drafter.kv, cached.at[rows].set(valid)))
         if not span.is_prompt:  # The model ran the accepted drafts as it made them.
             return state
         counts = jnp.where(
             state.prompt_lengths[rows] < self.model(params).config.context_length, span.counts, 0
         )
-        kv, _, _ = self.extend(
-            params, state, rows, TokenBatch(span.tokens, span.starts, counts, state.prompt_lengths[rows])
-        )
+        inputs = TokenBatch.of(span.tokens, span.starts, counts, state.prompt_lengths[rows])
+        kv, _, _ = self.extend(params, state, rows, inputs)
         return replace(state, drafter=DraftCache(kv, cached.at[rows].set(span.starts + span.counts)))
+
+    def forget(self, state: State, positions: Int[Array, " batch"]) -> State:
+        return replace(
+            state, drafter=replace(state.drafter, cached=jnp.minimum(state.drafter.cached, positions))
+        )
 
     def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
         was_read = state.prompt_lengths < self.model(params).config.context_length
@@ -148,8 +161,8 @@ class ModelDrafter(Drafter):
         done = self.draft_until(params, start, wanted, lambda index: draft_keys(state, state.lengths, index))
         proposal = done.proposal()
         if self.heads:
-            reach = Reach(state.page_tables.drafter_table, state.cached, proposal.counts)
-            importance, read = head_scores(model, done.state.drafter.kv, done.queries, reach, self.heads)
+            reach = Reach(state.page_tables.drafter, state.cached, proposal.counts)
+            importance, read = done.state.drafter.kv.head_scores(model, done.queries, reach, self.heads)
             proposal = replace(proposal, importance=importance, kv_bytes_read=proposal.kv_bytes_read + read)
         return done.state, proposal
 
@@ -173,10 +186,7 @@ class ModelDrafter(Drafter):
             passes, state = carry
             row, cached = behind(state).argmax()[None], state.drafter.cached
             starts, counts = cached[row], (state.cached - cached)[row].clip(max=width)
-            block = TokenBatch(
-                read_tokens(state.tokens[row], starts, width), starts, counts, state.prompt_lengths[row]
-            )
-            kv, _, _ = self.extend(params, state, row, block)
+            kv, _, _ = self.extend(params, state, row, state.inputs(starts, counts, width, row))
             return passes + 1, replace(state, drafter=DraftCache(kv, cached.at[row].add(counts)))
 
         _, state = lax.while_loop(
@@ -188,8 +198,7 @@ class ModelDrafter(Drafter):
         small, target = self.model(params), params.target
         weights, keys = (
             weight_bytes(small.parallel, jnp.int8) / weight_bytes(target.parallel, jnp.int8),
-            paged.bytes_per_token(small.parallel, small.dtype)
-            / paged.bytes_per_token(target.parallel, target.dtype),
+            bytes_per_token(small.parallel, small.dtype) / bytes_per_token(target.parallel, target.dtype),
         )
         read = self.tokens_read(params, lengths).astype(jnp.float32)
         narrower = small.weight_dtype.itemsize / target.weight_dtype.itemsize
@@ -210,30 +219,30 @@ class ModelDrafter(Drafter):
         """Draws each row's draft `i` with `keys(i)`, until it has as many as are wanted."""
         model, rows, width = self.model(params), jnp.arange(len(wanted)), self.pass_width
         wanted = jnp.minimum(wanted, model.config.context_length - start.state.lengths + 1)
-        if (bar := self.min_confidence) is None:
-            bar = min(HIGHEST_BAR, TOKENS_A_PASS * float(self.drafting_work(params, wanted)[0].passes))
+        if (threshold := self.min_confidence) is None:
+            threshold = min(
+                HIGHEST_THRESHOLD, TOKENS_A_PASS * float(self.drafting_work(params, wanted)[0].passes)
+            )
 
         def unfinished(so_far: Drafting) -> Bool[Array, " batch"]:
             more = so_far.drafts.counts < wanted
-            return more & ~(so_far.drafts.confidence < bar) if bar else more
+            return more & ~(so_far.drafts.confidence < threshold) if threshold else more
 
         def one_pass(so_far: Drafting) -> Drafting:
             """Feeds each row the tokens that the model has not seen, and drafts where none remain."""
             state, drafts, saved = so_far
             cache, ends = state.drafter, state.lengths + drafts.counts
             counts = jnp.where(unfinished(so_far), (ends - cache.cached).clip(max=width), 0)
-            unseen = TokenBatch(
-                read_tokens(state.tokens, cache.cached, width), cache.cached, counts, state.prompt_lengths
-            )
+            unseen = state.inputs(cache.cached, counts, width)
             kv, hidden, queries = self.extend(params, state, rows, unseen, tuple(saved))
             state = replace(state, drafter=DraftCache(kv, cache.cached + counts))
             drafting = (counts > 0) & (state.drafter.cached == ends)
 
             last = drafting[:, None] & (jnp.arange(width)[None] == counts[:, None] - 1)
             saved = save(saved, rows, queries, jnp.where(last, drafts.counts[:, None], -1))
-            logits = unembed(model, hidden[rows, (counts - 1).clip(0)][:, None], drafting[:, None])
+            logits = unembed(model, hidden, drafting)[:, None]
             read = self.tokens_read(params, jnp.where(counts > 0, state.drafter.cached, 0))
-            logits, drafts = fit(logits, drafts.probs.shape[-1]), drafts.charged(paged.bytes_read(model, read))
+            logits, drafts = fit(logits, drafts.probs.shape[-1]), drafts.charged(bytes_read(model, read))
             return Drafting(*draw_draft(state, drafts, logits, drafting, keys(drafts.counts)), saved)
 
         return lax.while_loop(lambda so_far: unfinished(so_far).any(), one_pass, start)

@@ -5,11 +5,12 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.core.decoder import Drafter
-from specjax.core.state import Params, Proposal, State, read_tokens
+from specjax.core.drafter import Drafter
+from specjax.core.state import Params, Proposal, State
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_fields
 from specjax.utils.structs import part
+from specjax.utils.tokens import read_tokens
 
 MAX_MATCH = 32
 

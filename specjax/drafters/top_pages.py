@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,14 @@ from specjax.attention.budget import LEAST_TOKENS, best_positions
 from specjax.attention.queries import Queries, no_queries, save
 from specjax.attention.views import SomePages
 from specjax.core.costs import Work
-from specjax.core.state import Mix, Params, Proposal, Span, State
+from specjax.core.decoder import Decoder
+from specjax.core.part import Needs
+from specjax.core.state import Params, PassPlan, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
 from specjax.drafters.self_drafting import SelfDrafter, draft_once
-from specjax.kv import paged
-from specjax.kv.scores import Reach, layer_scores
-from specjax.kv.tables import Capacity
+from specjax.kv.capacity import Capacity
+from specjax.kv.paged import PagedKV, Taps
+from specjax.kv.scores import Reach
 from specjax.models.config import ModelConfig
 from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
@@ -26,17 +28,19 @@ from specjax.utils.fields import option
 from specjax.utils.structs import part
 from specjax_kernels import Backend
 
+PAGE_SIZE = 16  # tokens
 RECENT = 128  # tokens
 LEAST_PAGES = 3  # The newest two, since the last may be nearly empty, and one by score.
 
 
 class Progress(NamedTuple):
-    """It outlives a step, since a row may be in mid-draft when another is verified."""
+    """The drafter's slot. Drafts outlive a step, since a row may be in mid-draft when another is verified."""
 
     drafts: Drafts
     queries: Queries  # the refresh layer's last, and before it a verification's first
     unscored: Int[Array, "batch 2"]  # how many tokens each of those saw; 0 once the scores have it
     scores: Float[Array, "batch pages"]
+    drafting: Bool[Array, " batch"]  # the rows that draft in the target's next pass
 
 
 @part
@@ -54,10 +58,22 @@ class TopPageDrafter(SelfDrafter):
     refresh_layer: int | None = None  # by default the last but one; a negative one counts from the end
     synchronized: bool = False
 
-    preferred_page_size: ClassVar[int] = 16
-    can_pause: ClassVar[bool] = False
+    @property
+    def needs(self) -> Needs:
+        return super().needs | Needs(page_size=PAGE_SIZE)
 
-    def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
+    @property
+    def can_pause(self) -> bool:
+        return False
+
+    def check(self, decoder: Decoder) -> None:
+        if not (self.synchronized or decoder.lossless):
+            raise SpecjaxError(
+                "aspire drafts inside the pass that verifies other rows, and that pass cannot select both "
+                "pages and tokens; set synchronized=true to verify sparsely"
+            )
+
+    def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
         layers = config.num_layers
         layer = max(0, layers - 2) if self.refresh_layer is None else self.refresh_layer
         if not -layers <= layer < layers:
@@ -65,12 +81,13 @@ class TopPageDrafter(SelfDrafter):
         return (layer % layers,)
 
     def init(self, params: Params, capacity: Capacity) -> Progress:
-        batch, layers = capacity.batch, self.watched_layers(params.target.config)
+        batch, layers = capacity.batch, self.query_layers(params.target.config)
         return Progress(
             Drafts.none(params, batch, capacity.drafts),
             no_queries(params.target, layers, batch, 2),
             jnp.zeros((batch, 2), jnp.int32),
             jnp.zeros((batch, capacity.pages_for(capacity.context)), jnp.float32),
+            jnp.zeros(batch, jnp.bool_),
         )
 
     def observe(self, params: Params, state: State, span: Span) -> State:
@@ -90,7 +107,8 @@ class TopPageDrafter(SelfDrafter):
             save(progress.queries, rows, span.queries, slots),
             after_a_round(progress.unscored, unscored),
         )
-        return replace(state, drafter=Progress(drafts, queries, unscored, progress.scores))
+        state = replace(state, drafter=progress._replace(drafts=drafts, queries=queries, unscored=unscored))
+        return state if span.is_prompt or not self._shares_pass(state) else self._draw_from_pass(state, span)
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
@@ -104,28 +122,23 @@ class TopPageDrafter(SelfDrafter):
         def one_pass(state: State) -> State:
             drafting = behind(state)
             state, view = self._select(params, state, drafting)
-            reading = paged.Reading(view, self.watched_layers(params.target.config))
-            return self._advance(*draft_once(params, state, state.drafter.drafts, drafting, reading), drafting)
+            taps = Taps(queries=self.query_layers(params.target.config))
+            return self._advance(
+                *draft_once(params, state, state.drafter.drafts, drafting, view, taps), drafting
+            )
 
-        state, mix = lax.while_loop(none_to_verify, one_pass, state), None
-        if not self.synchronized and len(wanted) > 1:
-            drafting = behind(state)
-            state, view = self._select(params, state, drafting)
-            mix = Mix.fitting(drafting, state.active & ~drafting, state.drafter.drafts.counts, width, view)
-        return state, replace(state.drafter.drafts.proposal(state), mix=mix)
+        state = lax.while_loop(none_to_verify, one_pass, state)
+        if not self._shares_pass(state):
+            return state, state.drafter.drafts.proposal(state)
 
-    def resume_drafting(
-        self,
-        state: State,
-        drafting: Bool[Array, " batch"],
-        logits: Float[Array, "batch 1 vocabulary"],
-        queries: Queries,
-        kv_bytes_read: Float[Array, " batch"],
-    ) -> State:
-        drafts = state.drafter.drafts.charged(jnp.where(drafting, kv_bytes_read, 0.0))
-        keys = draft_keys(state, state.lengths, drafts.counts)
-        first = jax.tree.map(lambda each: each[:, :1], queries)
-        return self._advance(*draw_draft(state, drafts, logits, drafting, keys), first, drafting)
+        drafting = behind(state)
+        state, view = self._select(params, state, drafting)
+        # A row runs under two tokens a pass on average. One that is ready but finds no room waits.
+        ready, drafts, room = state.active & ~drafting, state.drafter.drafts, 2 * len(wanted) + width
+        tokens = drafting.sum() + jnp.cumsum(jnp.where(ready, drafts.counts + 1, 0))
+        plan = PassPlan(ready & (tokens <= room), drafting, view, room)
+        state = replace(state, drafter=state.drafter._replace(drafting=drafting))
+        return state, replace(drafts.proposal(state), plan=plan)
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         one_layer = lengths.astype(jnp.float32) / params.target.config.num_layers
@@ -150,6 +163,23 @@ class TopPageDrafter(SelfDrafter):
         size = min(table_width, max(LEAST_PAGES, -(-self.largest_budget(table_width * page_size) // page_size)))
         return best_positions(backend, scores, pinned, pages, counts, size)
 
+    def _shares_pass(self, state: State) -> bool:
+        """Whether some rows can draft in the pass that verifies others."""
+        batch, most_drafts = state.drafter.drafts.entropies.shape
+        return not self.synchronized and batch > 1 and most_drafts > 0
+
+    def _draw_from_pass(self, state: State, span: Span) -> State:
+        """Gives one more draft to each row that drafted in the target's pass."""
+        assert span.logits is not None
+        drafting, drafts = state.drafter.drafting, state.drafter.drafts
+        state = replace(state, drafter=state.drafter._replace(drafting=jnp.zeros_like(drafting)))
+        drafts = drafts.charged(jnp.where(drafting, span.kv_bytes_read, 0.0))
+        keys, first = (
+            draft_keys(state, state.lengths, drafts.counts),
+            jax.tree.map(lambda x: x[:, :1], span.queries),
+        )
+        return self._advance(*draw_draft(state, drafts, span.logits[:, :1], drafting, keys), first, drafting)
+
     def _pages_read(self, lengths: Int[Array, " batch"], page_size: int) -> Int[Array, " batch"]:
         return (-(-self.budget(lengths) // page_size)).clip(LEAST_PAGES)
 
@@ -165,11 +195,11 @@ class TopPageDrafter(SelfDrafter):
 
     def _select(self, params: Params, state: State, drafting: Bool[Array, " batch"]) -> tuple[State, SomePages]:
         """The pages for each row's next draft."""
-        page_size, lengths = state.kv[0].shape[2], state.cached + state.drafter.drafts.counts + 1
+        page_size, lengths = state.kv.page_size, state.cached + state.drafter.drafts.counts + 1
         needed = self._pages_read(lengths, page_size) * page_size < lengths
         state = self._rescore(params, state, drafting, needed)
         chosen = self.choose_pages(params.target.backend, state.drafter.scores, lengths, page_size)
-        (layer,) = self.watched_layers(params.target.config)
+        (layer,) = self.query_layers(params.target.config)
         return state, SomePages(chosen, drafting, page_size, layer if self.refresh else None)
 
     def _rescore(
@@ -178,17 +208,20 @@ class TopPageDrafter(SelfDrafter):
         progress, drafts = state.drafter, state.drafter.drafts
         unscored, scores = jnp.where(drafting[:, None], progress.unscored, 0), jnp.zeros_like(progress.scores)
         for slot, seen in enumerate(unscored.T):
-            reach = Reach(state.page_tables.table, seen, (needed & (seen > 0)).astype(jnp.int32))
+            reach = Reach(state.page_tables.target, seen, (needed & (seen > 0)).astype(jnp.int32))
             queries = jax.tree.map(lambda each, slot=slot: each[:, slot, None], progress.queries)
             more, bytes_read = page_scores(params.target, state.kv, queries, reach)
             scores, drafts = scores + more, drafts.charged(bytes_read)
         scores = jnp.where(unscored[:, :1] > 0, scores, progress.scores)
-        return replace(state, drafter=Progress(drafts, progress.queries, progress.unscored - unscored, scores))
+        return replace(
+            state,
+            drafter=progress._replace(drafts=drafts, unscored=progress.unscored - unscored, scores=scores),
+        )
 
 
 def page_scores(
-    model: Model, pools: paged.Pools, queries: Queries, reach: Reach
+    model: Model, kv: PagedKV, queries: Queries, reach: Reach
 ) -> tuple[Float[Array, "batch pages"], Float[Array, " batch"]]:
-    """In one layer. A token scores its highest probability in any head, and a page the sum over its tokens."""
-    (tokens,), bytes_read = layer_scores(model, pools, queries, reach, jnp.max)
-    return tokens.max(1).reshape(*reach.table.shape, -1).sum(-1), bytes_read
+    """A token scores its highest probability in any of a layer's heads, and a page its tokens' sum."""
+    (tokens,), bytes_read = kv.layer_scores(model, queries, reach, jnp.max)
+    return tokens.max(1).reshape(*reach.table.pages.shape, -1).sum(-1), bytes_read

@@ -1,7 +1,6 @@
 """SparseSpec-L's drafter (arXiv:2607.27735)."""
 
 from dataclasses import replace
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -10,10 +9,11 @@ from specjax.attention.budget import always_read
 from specjax.attention.queries import Queries, no_queries, save
 from specjax.attention.views import TokensByHead, View
 from specjax.core.costs import Work
+from specjax.core.part import Needs
 from specjax.core.state import Params, Span, State
 from specjax.drafters.self_drafting import SelfDrafter
-from specjax.kv.scores import Reach, layer_scores
-from specjax.kv.tables import Capacity
+from specjax.kv.capacity import Capacity
+from specjax.kv.scores import Reach
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import BY_HEAD, REPLICATED
 from specjax.utils.structs import part
@@ -29,13 +29,15 @@ class TopTokenDrafter(SelfDrafter):
     They are chosen afresh each round from the whole cache, so a dropped token can return.
     """
 
-    rereads: ClassVar[int] = QUERIES
+    @property
+    def needs(self) -> Needs:
+        return super().needs | Needs(prompt_tokens=QUERIES)
 
-    def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
+    def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
         return tuple(range(config.num_layers))
 
     def init(self, params: Params, capacity: Capacity) -> Queries:
-        return no_queries(params.target, self.watched_layers(params.target.config), capacity.batch, QUERIES)
+        return no_queries(params.target, self.query_layers(params.target.config), capacity.batch, QUERIES)
 
     def observe(self, params: Params, state: State, span: Span) -> State:
         return replace(state, drafter=save(state.drafter, span.rows, span.queries, span.last_slots(QUERIES)))
@@ -46,8 +48,8 @@ class TopTokenDrafter(SelfDrafter):
         target, cached, budget = params.target, state.cached, self.budget(state.cached)
         scored = (wanted > 0) & (budget < cached) & (cached >= QUERIES)
         # Only as far as the oldest query saw, so that their order does not matter. The rest are recent.
-        reach = Reach(state.page_tables.table, cached - QUERIES + 1, jnp.where(scored, QUERIES, 0))
-        scores, bytes_read = layer_scores(target, state.kv, state.drafter, reach, jnp.sum)
+        reach = Reach(state.page_tables.target, cached - QUERIES + 1, jnp.where(scored, QUERIES, 0))
+        scores, bytes_read = state.kv.layer_scores(target, state.drafter, reach, jnp.sum)
         size = self.largest_budget(scores.shape[-1]) + width
 
         def choose(scores: Array, pinned: Bool[Array, "batch context"], ends: Array, counts: Array) -> Array:

@@ -90,7 +90,7 @@ class Engine:
 
         self._context = self._settings.max_context or context  # Memory may hold less.
         # It refuses a layer that is not there.
-        self._preset.build(self._settings, UNMEASURED).watched_layers(self._target.config)
+        self._preset.build(self._settings, UNMEASURED).query_layers(self._target.config)
         self._scheduler: Scheduler | None = None
         self._unreported_compile_seconds = 0.0
         self._starting = threading.Lock()
@@ -160,7 +160,7 @@ class Engine:
                 runner = Runner(plan.decoder, params, plan.capacity, min(chunk, plan.capacity.context))
                 prefixes = plan.prefixes([source.config for source in self._sources])
                 self._unreported_compile_seconds = runner.compile_seconds
-                self._scheduler = Scheduler(runner, plan.allocator(), plan.controller(), prefixes)
+                self._scheduler = Scheduler(runner, plan.allocator(), prefixes)
             return self._scheduler
 
     def _calibration(self, params: Params) -> Calibration:
@@ -192,8 +192,8 @@ class Engine:
             note=past_drafter or self._plan.advice(limit),
         )
         text = TextStream(self._target.tokenizer, request.stop, prompt)
-        eos_ids, account = self._target.config.eos_ids, self._plan.account()
-        return RequestState(index, request, prompt, limit, eos_ids, text, stats, deliver, account)
+        eos_ids, explainers = self._target.config.eos_ids, self._start().tuners.explainers()
+        return RequestState(index, request, prompt, limit, eos_ids, text, stats, deliver, explainers)
 
     def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
         scheduler, outbox = self._start(), queue.SimpleQueue[Update | None]()

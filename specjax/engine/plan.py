@@ -7,21 +7,19 @@ from dataclasses import replace
 
 import jax
 
-from specjax.auto.explanation import Account
+from specjax.auto.pricing import self_drafting_can_pay
 from specjax.calibration.results import Calibration
 from specjax.core.decoder import Decoder
-from specjax.engine.control import STEADY_WIDTH, Tuner
 from specjax.engine.prefixes import Prefixes
 from specjax.engine.presets import UNMEASURED, Preset
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget, measure_budget, plan_memory
 from specjax.engine.source import Source, common_backend, with_dtype
 from specjax.kv.allocator import Allocator
-from specjax.kv.tables import Capacity, Reservation
+from specjax.kv.capacity import Capacity, Reservation
 from specjax.models.config import ModelConfig
 from specjax.networks.folder import DrafterFolder
 from specjax.utils.errors import SpecjaxError, TooLong
-from specjax.utils.free_memory import link_speed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,16 +39,6 @@ class Plan:
     def allocator(self) -> Allocator:
         return Allocator(self.decoder.store, self.capacity, prefer_resident=self.settings.offload != "always")
 
-    def controller(self) -> Tuner:
-        width: int | None = self.decoder.max_drafts
-        if self.preset.measures_width and self.settings.draft_length is None:
-            width = None if jax.process_count() == 1 else STEADY_WIDTH  # Hosts' clocks would disagree.
-        gated = self.settings.overlap == "auto" and self.preset.measures_width
-        # The devices share out each transfer, and each has a link of its own.
-        return Tuner(
-            self.capacity.batch, width, link_speed() * self.settings.tensor_parallel if gated else None
-        )
-
     def prefixes(self, configs: Sequence[ModelConfig]) -> Prefixes | None:
         ropes = [config.rope for config in configs]
         return Prefixes(self.decoder, self.capacity, ropes) if self.settings.prefix_cache else None
@@ -61,13 +49,8 @@ class Plan:
         token_bytes = (
             pages * budget.target_token + drafter_pages * budget.drafter_token * budget.compression.ratio
         )
-        on_host = chunks * getattr(self.decoder.store, "chunk", 0) * budget.target_token
+        on_host = chunks * self.decoder.store.chunk_size * budget.target_token
         return devices * self.capacity.page_size * token_bytes, devices * on_host
-
-    def account(self) -> Account | None:
-        """For one request."""
-        sources = self.decoder.drafter.sources if self.decoder.drafter else ()
-        return Account([each.description for each in sources]) if sources else None
 
     @functools.cached_property
     def _reservations(self) -> Callable[[int], list[Reservation]]:
@@ -80,7 +63,7 @@ class Plan:
             "set offload=auto" if self.decoder.store.is_resident else "lower offload_tail or prefill_chunk"
         )
         return "raise the KV budget if memory allows" + f", or {streaming}" * (
-            not self.decoder.needs_resident_kv
+            not self.decoder.needs.resident_kv
         )
 
     def advice(self, limit: int) -> str | None:
@@ -102,7 +85,7 @@ class Plan:
             if reservation.pages <= self.capacity.pages
         )
         if needed > self.capacity.host_chunks:
-            size = needed * self.decoder.store.chunk * self.budget.target_token  # type: ignore[attr-defined]
+            size = needed * self.decoder.store.chunk_size * self.budget.target_token
             remedy = self.advice(limit) or "shorten it, free some memory or raise host_kv_bytes"
             raise SpecjaxError(
                 f"not enough host memory for the history of {limit} tokens, answer included: {size:,} bytes "
@@ -150,11 +133,11 @@ def settle(preset: Preset, settings: Settings, budget: MemoryBudget, context: in
     It compiles self-drafting only if a full batch could gain from it.
     """
     fits = context * (budget.target_token + budget.drafter_token) <= budget.device
-    if settings.offload is None and not (fits or preset.build(settings, UNMEASURED).needs_resident_kv):
+    if settings.offload is None and not (fits or preset.build(settings, UNMEASURED).needs.resident_kv):
         settings = replace(settings, offload="auto")
-    if settings.self_draft == "auto" and settings.offload in (None, "never") and budget.prices:
+    if settings.self_draft == "auto" and settings.offload in (None, "never") and budget.target:
         keys = min(settings.batch_size * context, budget.device // budget.target_token)
-        if budget.prices.reading_kv_dominates(settings.batch_size, keys):
+        if self_drafting_can_pay(*budget.target, settings.batch_size, keys):
             settings = replace(settings, self_draft="always")
     return settings
 

@@ -10,7 +10,7 @@ import numpy as np
 from specjax.core.decoder import Decoder
 from specjax.engine.request_state import RequestState
 from specjax.kv.allocator import Prefix
-from specjax.kv.tables import Capacity
+from specjax.kv.capacity import Capacity
 from specjax.models.rope import DynamicScaling, Rope
 
 
@@ -23,9 +23,8 @@ class Prefixes:
     ropes: Sequence[Rope]  # of every model that has pages
 
     def wanted(self, job: RequestState) -> Prefix:
-        drafter, rereads = self.decoder.drafter, max(each.rereads for each in self.decoder.observers)
-        keys = self._keys(job, job.prompt[:-rereads])
-        return Prefix(keys, needs_drafters=drafter is not None and not drafter.catches_up)
+        needs = self.decoder.needs
+        return Prefix(self._keys(job, job.prompt[: -needs.prompt_tokens]), needs_drafters=needs.own_pages)
 
     def offered(self, job: RequestState) -> list[bytes]:
         """The KV from a lossy verification is not what a prefill of the same tokens would give."""

@@ -11,7 +11,7 @@ from specjax.auto.schedule import AutoLength
 from specjax.calibration.results import Calibration, Retrieval
 from specjax.core.costs import Costs
 from specjax.core.decoder import Decoder
-from specjax.core.schedule import WIDTHS
+from specjax.core.schedule import FixedLength
 from specjax.drafters import (
     BlockDrafter,
     HybridDrafter,
@@ -24,7 +24,7 @@ from specjax.drafters import (
     WindowDrafter,
 )
 from specjax.engine.settings import Settings
-from specjax.schedules import AcceptanceLength, EntropyLength, FixedLength
+from specjax.schedules import AcceptanceLength, EntropyLength, MeasuredLength
 from specjax.schedules.adaptive import NARROW, AdaptiveLength
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_keys
@@ -43,7 +43,6 @@ class Preset:
     is_sparse: bool = False
     calibrated: tuple[str, ...] = ()  # the fields of a `Calibration` that it reads
     offload: str = "never"  # unless the settings say otherwise
-    measures_width: bool = False  # the engine lowers the schedule's length as its clock advises
     is_automatic: bool = False  # it settles for itself what the settings leave open
 
     def needs(self, settings: Settings) -> list[str]:
@@ -55,7 +54,7 @@ class Preset:
         """Checked by the method's parts too, and with its own defaults."""
         settings = Settings(**given)
         decoder = self.build(settings, UNMEASURED)
-        if decoder.needs_resident_kv and settings.offload not in (None, "never"):
+        if decoder.needs.resident_kv and settings.offload not in (None, "never"):
             raise SpecjaxError(
                 f"method {self.name!r} reads the whole cache in place on the device; set offload=never"
             )
@@ -88,8 +87,9 @@ def with_draft_model(settings: Settings, _: Calibration, kind: type[ModelDrafter
 
 
 def specstream(settings: Settings, _: Calibration) -> Decoder:
-    schedule = fixed(settings, max(WIDTHS))
-    return Decoder(ModelDrafter() if settings.overlap == "never" else RunAhead(schedule.max_drafts), schedule)
+    schedule = MeasuredLength() if settings.draft_length is None else fixed(settings)
+    ahead = RunAhead(schedule.max_drafts, gated=settings.overlap == "auto")
+    return Decoder(ModelDrafter() if settings.overlap == "never" else ahead, schedule)
 
 
 def sparsespec_l(settings: Settings, calibration: Calibration) -> Decoder:
@@ -122,7 +122,7 @@ PRESETS = {
         Preset("plain", lambda s, _: Decoder()),
         Preset("ngram", lambda s, _: Decoder(NgramDrafter(s.ngram_min, s.ngram_max), fixed(s))),
         Preset("draft", with_draft_model, uses_draft_model=True),
-        Preset("specstream", specstream, uses_draft_model=True, offload="auto", measures_width=True),
+        Preset("specstream", specstream, uses_draft_model=True, offload="auto"),
         Preset("window", lambda s, _: Decoder(WindowDrafter(**budget(s)), fixed(s)), is_sparse=True),
         Preset("sparsespec-l", sparsespec_l, is_sparse=True, calibrated=("costs",)),
         Preset("aspire", aspire, is_sparse=True, calibrated=("costs", "refresh_layer")),

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from specjax.auto.explanation import Account
 from specjax.core.generate import NOT_FINITE
 from specjax.core.state import Info
+from specjax.core.tuner import Explainer
 from specjax.engine.request import Request
 from specjax.engine.results import Completion, Logprob, Stats, Update
 from specjax.sampling.settings import RowSampling, Sampling, for_rows
@@ -33,14 +33,14 @@ class RequestState:
         text: TextStream,
         stats: Stats,
         deliver: Deliver,
-        account: Account | None,
+        explainers: list[Explainer],
     ) -> None:
         self.index, self.request, self.prompt, self.limit, self.stats = index, request, prompt, limit, stats
         self.prefilled = 0
         self.output: list[int] = []
         self.finished = False
         self._eos_ids = () if request.ignore_eos else eos_ids
-        self._text, self._deliver, self._account = text, deliver, account
+        self._text, self._deliver, self._explainers = text, deliver, explainers
         self._logprobs: list[Logprob] | None = None if request.logprobs is None else []
         self._published, self._decode_start, self._clock_restarted = 0, 0.0, False
 
@@ -92,8 +92,8 @@ class RequestState:
         before, stats = len(self.output), self.stats
         text = self._keep(info, row)
         drafted, accepted = int(info.drafted[row]), len(self.output) - before - 1
-        if self._account and info.decision:
-            self._account.add(info.decision, row, drafted, accepted)
+        for explainer in self._explainers:
+            explainer.add(info, row, accepted)
         histogram = [*stats.acceptance_histogram, *[0] * (drafted + 1 - len(stats.acceptance_histogram))]
         histogram[accepted] += 1
         self.stats = replace(
@@ -138,7 +138,7 @@ class RequestState:
             ]
             self.stats = replace(
                 self.stats,
-                choice=self._account.explain(self.stats) if self._account else None,
+                choice=" ".join(filter(None, (each.explain() for each in self._explainers))) or None,
                 note="; ".join(filter(None, notes)) or None,
             )
             completion = Completion(

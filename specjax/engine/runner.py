@@ -14,10 +14,13 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.core.decoder import Decoder
-from specjax.core.prefill import admit, empty_state, prefill_chunk
-from specjax.core.state import DraftLimits, Info, Params, State
+from specjax.core.prefill import Admission, admit, empty_state, prefill_chunk
+from specjax.core.state import MAX_DRAFTS, Info, Params, State
 from specjax.core.step import step
-from specjax.kv.tables import Capacity, PageTables
+from specjax.engine.tuners import Tuners
+from specjax.kv.allocator import one_row
+from specjax.kv.capacity import Capacity
+from specjax.kv.tables import PageTables
 from specjax.models.parallel import REPLICATED
 from specjax.sampling.settings import RowSampling, Sampling, for_rows
 
@@ -26,10 +29,15 @@ PROGRAMS = ("prefill", "burst", "admit", "cached")
 
 
 def burst(
-    decoder: Decoder, params: Params, state: State, rounds: Int[Array, ""], draft_limits: DraftLimits
+    decoder: Decoder,
+    params: Params,
+    state: State,
+    rounds: Int[Array, ""],
+    page_tables: PageTables,
+    plans: Sequence[Any],
 ) -> tuple[State, Info]:
     """Up to `rounds` steps with their infos stacked. It ends when a row does, so the row can be refilled."""
-    state = replace(state, draft_limits=draft_limits)
+    state = decoder.tune(replace(state, page_tables=page_tables), plans)
     one_step = jax.jit(step)  # Shares one trace between the shapes and the loop.
     shapes = one_step.eval_shape(decoder, params, state)[1]
     infos = jax.tree.map(lambda info: jnp.zeros((MAX_BURST, *info.shape), info.dtype), shapes)
@@ -52,6 +60,17 @@ def unstacked(stacked: Info) -> list[Info]:
     return [info for info in infos if info.emitted.any() or info.failed.any()]
 
 
+def prefill_rows(
+    decoder: Decoder,
+    params: Params,
+    state: State,
+    rows: Int[Array, " rows"],
+    page_tables: PageTables,
+    width: int,
+) -> tuple[State, Info]:
+    return prefill_chunk(decoder, params, replace(state, page_tables=page_tables), rows, width)
+
+
 def cached(decoder: Decoder, params: Params, state: State) -> Int[Array, "batch 2"]:
     """The committed tokens in each row's pages: the target's, and the drafter's."""
     drafters = state.cached if decoder.drafter is None else decoder.drafter.cached(params, state)
@@ -65,36 +84,39 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
     same, everywhere = None, None
     if mesh is not None:
         same, everywhere = jax.tree.map(lambda leaf: leaf.sharding, state), jax.NamedSharding(mesh, REPLICATED)
+    tables = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state.page_tables)
     if name == "admit":
-        return jax.jit(admit, donate_argnums=0, out_shardings=same).trace(state, row, *request_arrays(state))
+        return jax.jit(admit, donate_argnums=0, out_shardings=same).trace(
+            state, row, request_arrays(state), tables
+        )
     if name == "cached":
         return jax.jit(functools.partial(cached, decoder), out_shardings=everywhere).trace(params, state)
     jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
     if name == "prefill":
-        return jit(functools.partial(prefill_chunk, decoder, width=chunk)).trace(params, state, row)
-    draft_limits = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state.draft_limits)
-    return jit(functools.partial(burst, decoder)).trace(params, state, np.int32(1), draft_limits)
+        return jit(functools.partial(prefill_rows, decoder, width=chunk)).trace(params, state, row, tables)
+    return jit(functools.partial(burst, decoder)).trace(
+        params, state, np.int32(1), tables, Tuners(decoder, params).plan()
+    )
 
 
-class Admission(NamedTuple):
+class RowRequest(NamedTuple):
     """One row's request. The default idles the row."""
 
     prompt: Sequence[int] = ()
     limit: int = 0
     sampling: RowSampling = for_rows(Sampling(), 1, np)
     page_tables: PageTables | None = None
+    draft_limit: int = MAX_DRAFTS
 
 
-def request_arrays(like: State, request: Admission = Admission()) -> tuple[Any, ...]:
-    """The arguments of `admit`, built on the host."""
-    tokens = zeros(like.tokens, 1)
+def request_arrays(like: State, request: RowRequest = RowRequest()) -> Admission:
+    """What `admit` takes, built on the host."""
+    tokens: Any = np.zeros((1, like.tokens.shape[1]), np.int32)
     tokens[0, : len(request.prompt)] = request.prompt
-    lengths, limits = np.array([[len(request.prompt)], [request.limit]], np.int32)
-    return tokens, lengths, limits, request.sampling, request.page_tables or zeros(like.page_tables, 1)
-
-
-def zeros(like: Any, rows: int) -> Any:
-    return jax.tree.map(lambda leaf: np.zeros((rows, *leaf.shape[1:]), leaf.dtype), like)
+    lengths, limits, drafts = np.array(
+        [[len(request.prompt)], [request.limit], [request.draft_limit]], np.int32
+    )
+    return Admission(tokens, lengths, lengths, limits, drafts, request.sampling)
 
 
 class Runner:
@@ -102,6 +124,8 @@ class Runner:
 
     def __init__(self, decoder: Decoder, params: Params, capacity: Capacity, chunk: int) -> None:
         self.decoder, self.params, self.capacity, self.chunk = decoder, params, capacity, chunk
+        self._rows = [one_row(decoder.store, capacity)] * capacity.batch
+        self.page_tables = PageTables.stacked(self._rows)
         start, self._learnt = time.perf_counter(), None
         self._empty_state = functools.partial(jax.jit(empty_state), decoder, params, capacity)
         # XLA compiles one program while Python traces the next.
@@ -132,18 +156,22 @@ class Runner:
         """The next use makes a new state, so two pools never coexist and an interrupt here loses nothing."""
         vars(self).pop("state", None)
 
-    def admit(self, row: int, request: Admission) -> None:
+    def admit(self, row: int, request: RowRequest) -> None:
+        self._rows[row] = request.page_tables or one_row(self.decoder.store, self.capacity)
+        self.page_tables = PageTables.stacked(self._rows)
         arrays = request_arrays(self.state, request)
-        self.state = self.admit_program(self.state, np.array([row], np.int32), *arrays)
+        self.state = self.admit_program(self.state, np.array([row], np.int32), arrays, self.page_tables)
 
     def cached(self, row: int) -> list[int]:
         return jax.device_get(self.cached_program(self.params, self.state))[row].tolist()
 
     def prefill(self, row: int) -> Info:
-        self.state, info = self.prefill_program(self.params, self.state, np.array([row], np.int32))
+        self.state, info = self.prefill_program(
+            self.params, self.state, np.array([row], np.int32), self.page_tables
+        )
         return jax.device_get(info)
 
-    def decode(self, rounds: int, draft_limits: DraftLimits) -> list[Info]:
+    def decode(self, rounds: int, plans: Sequence[Any]) -> list[Info]:
         most = np.int32(min(rounds, MAX_BURST))
-        self.state, stacked = self.burst_program(self.params, self.state, most, draft_limits)
+        self.state, stacked = self.burst_program(self.params, self.state, most, self.page_tables, plans)
         return unstacked(stacked)

@@ -11,11 +11,13 @@ from collections import deque
 import jax
 import numpy as np
 
-from specjax.engine.control import Tuner
+from specjax.core.state import MAX_DRAFTS
+from specjax.core.tuner import Load
 from specjax.engine.prefixes import Prefixes
 from specjax.engine.request_state import RequestState
 from specjax.engine.results import Update
-from specjax.engine.runner import Admission, Runner
+from specjax.engine.runner import RowRequest, Runner
+from specjax.engine.tuners import Tuners
 from specjax.kv.allocator import Allocator, Prefix
 from specjax.utils.hosts import agree
 
@@ -31,10 +33,9 @@ class Scheduler:
     Whichever caller waits in `next_update` drives the whole batch, or a server calls `advance`.
     """
 
-    def __init__(
-        self, runner: Runner, allocator: Allocator, controller: Tuner, prefixes: Prefixes | None
-    ) -> None:
-        self.runner, self.allocator, self.controller, self._prefixes = runner, allocator, controller, prefixes
+    def __init__(self, runner: Runner, allocator: Allocator, prefixes: Prefixes | None) -> None:
+        self.runner, self.allocator, self._prefixes = runner, allocator, prefixes
+        self.tuners = Tuners(runner.decoder, runner.params)
         self.waiting: deque[RequestState] = deque()
         self.running: dict[int, RequestState] = {}  # by row, in order of admission
         # For measurements: no row decodes while a prompt can be read, and clocks start with the first round.
@@ -99,10 +100,12 @@ class Scheduler:
             return False
         self.running[row] = job  # Before it leaves the queue, so that an interrupt cannot lose it.
         self.waiting.popleft()
-        job.skip_prefill(int(page_tables.reused[0]))
-        lengths_vary = self.controller.chooses_lengths or self.runner.decoder.controller is not None
+        job.skip_prefill(int(page_tables.target.reused[0]))
+        lengths_vary = not self.runner.decoder.schedule_in_use.is_fixed
         sampling = job.sampling(self._seeds.getrandbits(32), lengths_vary)
-        self.runner.admit(row, Admission(job.prompt, job.limit, sampling, page_tables))
+        self.runner.admit(
+            row, RowRequest(job.prompt, job.limit, sampling, page_tables, MAX_DRAFTS * job.request.speculation)
+        )
         return True
 
     def _publish(self, row: int) -> None:
@@ -112,7 +115,7 @@ class Scheduler:
     def _release(self, row: int, is_sound: bool = True) -> None:
         if is_sound:  # A failed row's pages may hold NaN.
             self._publish(row)
-        self.runner.admit(row, Admission())
+        self.runner.admit(row, RowRequest())
         self.allocator.release(row)
         del self.running[row]
 
@@ -129,14 +132,15 @@ class Scheduler:
         return count
 
     def _decode(self) -> None:
-        draft_limits = self.controller.plan({row: job for row, job in self.running.items() if job.output})
+        lengths = [len(job.prompt) + len(job.output) for job in self.running.values() if job.output]
+        plans = self.tuners.plan(Load(len(lengths), sum(lengths)))
         start = time.perf_counter()
         if self.prefill_first:
             for job in self.running.values():
                 job.restart_clock_once(start)
-        rounds = self.runner.decode(self._burst, draft_limits)
+        rounds = self.runner.decode(self._burst, plans)
         seconds = time.perf_counter() - start
-        self.controller.record(rounds, seconds)
+        self.tuners.record(rounds, seconds)
         self._burst = max(1, int(BURST_SECONDS * len(rounds) / seconds))
         if jax.process_count() > 1:  # Their clocks would disagree.
             self._burst = LOCKSTEP_BURST

@@ -7,13 +7,12 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from specjax.auto.roofline import Roofline
 from specjax.engine.settings import Settings
 from specjax.engine.source import Source
-from specjax.kv.paged import bytes_per_token
+from specjax.kv.capacity import Capacity, Compression
+from specjax.kv.sizes import bytes_per_token
 from specjax.kv.store import ResidentKV
 from specjax.kv.streamed import StreamedKV
-from specjax.kv.tables import Capacity, Compression
 from specjax.models.load import parse_dtype, weight_bytes
 from specjax.models.parallel import TensorParallel, make_mesh
 from specjax.networks.configs import TrainedConfig
@@ -36,7 +35,7 @@ class MemoryBudget:
     target_token: int
     drafter_token: int = 0  # for each of a request's tokens, after any compression
     compression: Compression = Compression()
-    prices: Roofline | None = None  # the target's, as predicted
+    target: tuple[TensorParallel, jnp.dtype] | None = None
 
 
 def token_budget(
@@ -47,9 +46,7 @@ def token_budget(
     splits = [*splits, *(TensorParallel(each, splits[0].mesh) for each in trained.paged)]
     compression = trained.compression
     target, drafter, *_ = *(bytes_per_token(parallel, dtype) for parallel in splits), 0
-    return MemoryBudget(
-        0, 0, target, -(-drafter // compression.ratio), compression, Roofline.predicted(splits[0], dtype, dtype)
-    )
+    return MemoryBudget(0, 0, target, -(-drafter // compression.ratio), compression, (splits[0], dtype))
 
 
 def measure_budget(

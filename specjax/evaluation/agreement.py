@@ -10,9 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.core.state import read_tokens
-from specjax.kv import paged
-from specjax.models.transformer import Model, TokenBatch, unembed
+from specjax.kv.paged import PagedKV
+from specjax.kv.tables import PageTable
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Model, unembed
+from specjax.utils.tokens import read_tokens
 from specjax_kernels import PAGE_SIZE
 
 
@@ -40,19 +42,17 @@ def logit_gap(target: Model, before: Sequence[int], prompt_length: int, plain: i
 def next_logits(
     model: Model, tokens: Int[Array, "1 context"], length: Int[Array, "1"], prompt_length: Int[Array, "1"]
 ) -> Float[Array, " vocabulary"]:
-    width, table = min(model.backend.prefill_chunk, tokens.size), jnp.arange(-(-tokens.size // PAGE_SIZE))[None]
+    width, pages = min(model.backend.prefill_chunk, tokens.size), -(-tokens.size // PAGE_SIZE)
+    table = PageTable.of(jnp.arange(pages)[None])
 
-    def read(index: Array, carry: tuple[paged.Pools, Array]) -> tuple[paged.Pools, Array]:
+    def read(index: Array, carry: tuple[PagedKV, Array]) -> tuple[PagedKV, Array]:
         starts = index[None] * width
-        block = TokenBatch(
+        inputs = TokenBatch.of(
             read_tokens(tokens, starts, width), starts, (length - starts).clip(max=width), prompt_length
         )
-        pools, hidden, *_ = paged.extend(model, carry[0], table, block)
-        return pools, hidden[:, block.counts - 1]
+        kv, outputs = carry[0].extend(model, table, inputs)
+        return kv, inputs.last(outputs.hidden)
 
-    start = (
-        paged.allocate(model, table.size, PAGE_SIZE),
-        jnp.zeros((1, 1, model.config.hidden_size), jnp.float32),
-    )
+    start = PagedKV.allocate(model, pages, PAGE_SIZE), jnp.zeros((1, model.config.hidden_size), jnp.float32)
     _, last = lax.fori_loop(0, -(-length[0] // width), read, start)
-    return unembed(model, last, jnp.ones((1, 1), jnp.bool_))[0, 0]
+    return unembed(model, last, jnp.ones(1, jnp.bool_))[0]

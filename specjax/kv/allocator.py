@@ -1,13 +1,12 @@
 """Hands out pages and host slots on the host, before a request's first pass."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
+from specjax.kv.capacity import Capacity, Reservation
 from specjax.kv.pages import Pages
 from specjax.kv.store import ResidentKV
-from specjax.kv.tables import Capacity, PageTables, Reservation
+from specjax.kv.tables import PageTable, PageTables
 
 
 class Prefix(NamedTuple):
@@ -61,7 +60,7 @@ class Allocator:
         counts = reservation.pages, for_drafter, reservation.host_chunks
         self._held[row] = list(map(Pages.take, self.pools, counts, found))
         reused = [len(each) * self.capacity.page_size for each in found[:2]]
-        return one_row(self.store, self.capacity, self._held[row], [reservation.tail, *reused])
+        return one_row(self.store, self.capacity, self._held[row], reused, reservation.tail)
 
     def publish(self, row: int, keys: Sequence[bytes], cached: Iterable[int]) -> None:
         """Offers a row's full pages to later requests, up to what the target and the drafter have `cached`."""
@@ -79,11 +78,11 @@ def one_row(
     store: ResidentKV,
     capacity: Capacity,
     held: Sequence[Sequence[int]] = ((), (), ()),
-    counts: Sequence[int] = (0, 0, 0),
+    reused: Sequence[int] = (0, 0),
+    tail: int = 0,
 ) -> PageTables:
-    """By default an idle row's. Tables repeat their pages; no pass writes past a row's limit."""
-    table_width = capacity.pages_for(capacity.context)
-    widths = table_width, table_width, max(1, store.reservations(capacity, capacity.context)[0].host_chunks)
-    tables = [np.resize(np.array(ids, np.int32), (1, width)) for ids, width in zip(held, widths, strict=True)]
-    fields: Any = *tables, *np.array(counts, np.int32)[:, None]
-    return PageTables(*fields)
+    """The tables of a row that holds these pages and host slots. By default it holds none."""
+    width = capacity.pages_for(capacity.context)
+    chunks = max(1, store.reservations(capacity, capacity.context)[0].host_chunks)
+    target = PageTable.of_row(width, chunks, held[0], reused[0], held[2], tail)
+    return PageTables.of(capacity, target, PageTable.of_row(width, 1, held[1], reused[1]))

@@ -3,16 +3,18 @@
 They move only as whole slices of the first axis: a TPU cannot compile a finer write, or a gather.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Int
 
-from specjax.kv import paged
+from specjax.kv.sizes import page_shape
 from specjax.models.parallel import SHARDED
 from specjax.models.transformer import Model
 from specjax.utils.structs import pytree, static
@@ -26,36 +28,40 @@ class History:
     All layers share one array, so that the same loop can go on to fetch for the next layer.
     """
 
-    halves: Shaped[Array, "layers_slots_halves pages kv_heads page_size key_and_value"]
+    halves: Pool  # with a further first axis, of layers by slots by halves
     layers: int = static()
 
     @property
     def slots(self) -> int:
-        return len(self.halves) // (2 * self.layers)
+        return len(self.halves.pages) // (2 * self.layers)
 
     @property
     def half_pages(self) -> int:
-        return self.halves.shape[1]
+        return self.halves.pages.shape[1]
 
     @property
     def page_size(self) -> int:
-        return self.halves.shape[3]
+        return self.halves.pages.shape[3]
 
     def half_bytes(self, model: Model) -> float:
-        """In one layer, for all devices together."""
-        return float(math.prod(self.halves.shape[1:]) * model.dtype.itemsize * model.parallel.devices)
+        """The bytes in half a chunk of one layer, on all devices together."""
+        sizes = (math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.halves))
+        return float(sum(sizes) * model.parallel.devices)
 
     def index(self, layer: Int[Array, ""] | int, slot: Int[Array, ""]) -> Int[Array, ""]:
         return 2 * (layer * self.slots + slot)
 
     def fetch(self, layer: Int[Array, ""] | int, slot: Int[Array, ""], half: int) -> Pool:
         index = self.index(layer, slot) + half
-        pages = lax.dynamic_index_in_dim(self.halves, index, keepdims=False, allow_negative_indices=False)
-        return jax.device_put(pages, jax.memory.Space.Device)
+        pick = functools.partial(
+            lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False
+        )
+        return jax.device_put(jax.tree.map(pick, self.halves), jax.memory.Space.Device)
 
     def buffer(self, halves: int) -> Pool:
         """Room on the device for so many halves."""
-        return jnp.zeros((halves * self.half_pages, *self.halves.shape[2:]), self.halves.dtype)
+        pages = halves * self.half_pages
+        return jax.tree.map(lambda leaf: jnp.zeros((pages, *leaf.shape[2:]), leaf.dtype), self.halves)
 
 
 class Chunks(NamedTuple):
@@ -77,25 +83,30 @@ class Chunks(NamedTuple):
 
 def allocate(model: Model, slots: int, chunk: int, page_size: int) -> History:
     layers = model.config.num_layers
-    shape = (layers * slots * 2, chunk // (2 * page_size), *paged.page_shape(model, page_size))
+    shape = (layers * slots * 2, chunk // (2 * page_size), *page_shape(model, page_size))
 
-    def on_host() -> Array:
+    def on_host() -> Pool:
         return jax.device_put(model.backend.allocate(1, shape, model.dtype)[0], jax.memory.Space.Host)
 
     return History(model.parallel.per_device(on_host, (), SHARDED)(), layers)
 
 
-def seal(history: History, pools: paged.Pools, table: Int[Array, "batch table_width"], due: Chunks) -> History:
+def seal(
+    history: History, pools: Sequence[Pool], table: Int[Array, "batch table_width"], due: Chunks
+) -> History:
     """Copies chunks from their rows' pages to their slots."""
     size = 2 * history.half_pages
 
-    def one_chunk(at: Int[Array, ""], halves: Array) -> Array:
+    def copy(halves: Array, pool: Array, pages: Int[Array, " size"], index: Int[Array, ""]) -> Array:
+        chunk = jnp.take(pool, pages, axis=0, mode="clip").reshape(2, *halves.shape[1:])
+        chunk = jax.device_put(chunk, jax.memory.Space.Host)
+        return lax.dynamic_update_slice_in_dim(halves, chunk, index, 0, allow_negative_indices=False)
+
+    def one_chunk(at: Int[Array, ""], halves: Pool) -> Pool:
         pages = table[due.rows[at], due.indices[at] * size + jnp.arange(size)]
         for layer, pool in enumerate(pools):
-            chunk = jnp.take(pool, pages, axis=0, mode="clip").reshape(2, *halves.shape[1:])
-            chunk = jax.device_put(chunk, jax.memory.Space.Host)
             index = history.index(layer, due.slots[at])
-            halves = lax.dynamic_update_slice_in_dim(halves, chunk, index, 0, allow_negative_indices=False)
+            halves = jax.tree.map(functools.partial(copy, pages=pages, index=index), halves, pool)
         return halves
 
     return replace(history, halves=lax.fori_loop(0, due.per_row.sum(), one_chunk, history.halves))

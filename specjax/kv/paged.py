@@ -1,122 +1,173 @@
-"""A model's KV in paged pools. Rolling back is a change of length: stale entries are never read."""
+"""A model's KV in pages on the device. Rolling back is a change of length: stale entries are never read."""
 
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Real
+from jaxtyping import Array, Float, Int
 
-from specjax.attention.packing import Packing
+from specjax.attention.heads import HeadIds
 from specjax.attention.queries import LayerQueries, Queries
 from specjax.attention.views import View
-from specjax.models.parallel import BY_HEAD, REPLICATED, SHARDED, TensorParallel
-from specjax.models.transformer import Features, Heads, Hidden, Model, TokenBatch, forward
+from specjax.attention.window import attend_before
+from specjax.kv import scores
+from specjax.kv.scores import Reach
+from specjax.kv.sizes import bytes_read, page_shape
+from specjax.kv.tables import PageTable
+from specjax.models.parallel import BY_HEAD, REPLICATED, SHARDED
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Heads, Hidden, Model, Projected, forward
+from specjax.utils.structs import pytree
 from specjax_kernels import Backend, Partial, Pool, Rows, Selection, write
+from specjax_kernels.reference import Reduce
 
-Pools: TypeAlias = tuple[Pool, ...]
-
-
-def bytes_per_token(parallel: TensorParallel, dtype: jnp.dtype) -> int:
-    """On each device."""
-    return parallel.config.num_layers * parallel.heads()[1].size * 2 * parallel.config.head_dim * dtype.itemsize
+HiddenStates: TypeAlias = dict[int, Float[Array, "batch width hidden"]]  # by layer
 
 
-def bytes_read(model: Model, tokens: Real[Array, " batch"]) -> Float[Array, " batch"]:
-    """What attention over so many tokens reads, on all devices together."""
-    return tokens.astype(jnp.float32) * (bytes_per_token(model.parallel, model.dtype) * model.parallel.devices)
+class Taps(NamedTuple):
+    """The layers whose queries, and whose inputs, a pass hands back."""
+
+    queries: tuple[int, ...] = ()
+    hidden_states: tuple[int, ...] = ()
 
 
-def page_shape(model: Model, page_size: int) -> tuple[int, int, int]:
-    """On each device."""
-    return model.parallel.heads()[1].size, page_size, 2 * model.config.head_dim
+class Outputs(NamedTuple):
+    """What a pass gives. Only the last layer's output stays packed."""
 
-
-def allocate(model: Model, pages: int, page_size: int) -> Pools:
-    layers, shape = model.config.num_layers, (pages, *page_shape(model, page_size))
-    return model.parallel.per_device(lambda: model.backend.allocate(layers, shape, model.dtype), (), SHARDED)()
-
-
-class Reading(NamedTuple):
-    """How a pass attends."""
-
-    view: View = View()
-    watched: tuple[int, ...] = ()  # layers whose queries it hands back
-    room: int | None = None  # the most live tokens that the block can have, if it should be packed
-    tapped: tuple[int, ...] = ()  # layers whose inputs it hands back
-
-    def bytes(self, model: Model, block: TokenBatch) -> Float[Array, " batch"]:
-        lengths = jnp.where(block.counts > 0, block.starts + block.counts, 0)
-        return bytes_read(model, self.view.tokens_read(lengths, model.config.num_layers))
-
-
-class Extended(NamedTuple):
-    kv: Any
-    hidden: Hidden
+    hidden: Float[Array, "tokens hidden"]
     queries: Queries
-    features: Features | None
+    hidden_states: HiddenStates
+    bytes_read: Float[Array, " batch"]
+    host_bytes_read: Float[Array, " batch"]  # the part of `bytes_read` that came from host memory
 
 
-def extend(
+@pytree
+class PagedKV:
+    """One pool of pages for each layer. Every part reaches a cache through these methods.
+
+    A pass is an `extend`, which is tentative, and then a `commit` of the tokens that were kept.
+    """
+
+    pools: tuple[Pool, ...]
+
+    @staticmethod
+    def allocate(model: Model, pages: int, page_size: int) -> "PagedKV":
+        layers, shape = model.config.num_layers, (pages, *page_shape(model, page_size))
+        on_device = model.parallel.per_device(
+            lambda: model.backend.allocate(layers, shape, model.dtype), (), SHARDED
+        )
+        return PagedKV(on_device())
+
+    @property
+    def page_size(self) -> int:
+        return self.pools[0].page_size
+
+    def extend(
+        self, model: Model, table: PageTable, inputs: TokenBatch, view: View = View(), taps: Taps = Taps()
+    ) -> tuple[Self, Outputs]:
+        """Runs the model on new tokens, stores their KV, and attends to the keys that the view selects."""
+
+        def on_device(model: Model, kv: Self, table: PageTable, inputs: TokenBatch, view: View) -> Any:
+            rows = inputs.rows(table.pages)
+            # Always true, but it puts the writes after any scoring for the view, so XLA copies no pool.
+            chosen = view.tokens_read(rows.lengths, 1) >= 0
+            rows = replace(rows, counts=jnp.where(chosen, rows.counts, 0))
+            keys = view.keys(rows)
+
+            def attend(_: None, layer: int, new: Projected) -> tuple[None, Pool, Partial]:
+                pool, attended = write_and_attend(model.backend, kv.pools[layer], new.heads, rows, *keys(layer))
+                return None, pool, attended
+
+            _, pools, *outputs = run_pass(model, inputs, attend, None, taps)
+            return replace(kv, pools=pools), *outputs
+
+        takes = SHARDED, SHARDED, REPLICATED, REPLICATED, view.spec
+        run = model.parallel.per_device(on_device, takes, (SHARDED, *PASS_SPECS))
+        kv, hidden, queries, hidden_states = run(model, self, table, inputs, view)
+        read = pass_bytes(model, inputs, view)
+        return kv, Outputs(hidden, queries, hidden_states, read, jnp.zeros_like(read))
+
+    def commit(
+        self, model: Model, table: PageTable, starts: Int[Array, " batch"], counts: Int[Array, " batch"]
+    ) -> Self:
+        """Learns that `counts` tokens from `starts` on will never be rolled back."""
+        return self
+
+    def layer_scores(
+        self, model: Model, queries: Queries, reach: Reach, reduce: Reduce
+    ) -> tuple[Float[Array, "layers batch kv_heads context"], Float[Array, " batch"]]:
+        """The attention that each token drew from saved queries in whole layers, and the bytes read."""
+        return scores.layer_scores(model, self.pools, queries, reach, reduce)
+
+    def head_scores(
+        self, model: Model, queries: Queries, reach: Reach, heads: HeadIds
+    ) -> tuple[Float[Array, "batch context"], Float[Array, " batch"]]:
+        """The attention that each token drew from saved queries in a few heads, and the bytes read."""
+        return scores.head_scores(model, self.pools, queries, reach, heads)
+
+    # A network that is not this cache's model uses the next three. Call the last two inside `per_device`.
+    def layers(self, layers: Sequence[int]) -> "PagedKV":
+        """The cache of only some layers. Nothing is copied."""
+        return PagedKV(tuple(self.pools[layer] for layer in layers))
+
+    def attend(
+        self,
+        backend: Backend,
+        layer: int,
+        q: Float[Array, "batch width heads dim"],
+        reach: Reach,
+        window: int | None,
+    ) -> Partial:
+        """Attends with queries that all follow the `reach`, to its last `window` tokens. Nothing is stored."""
+        rows = Rows(reach.table.pages, reach.lengths, reach.lengths, reach.counts, q.shape[1])
+        attended = attend_before(backend, q.reshape(-1, *q.shape[2:]), self.pools[layer], rows, window)
+        return jax.tree.map(rows.unpack, attended)
+
+    def write(self, table: PageTable, inputs: TokenBatch, layers: Sequence[tuple[Heads, Heads]]) -> Self:
+        """Stores the given keys and values of each layer for the tokens of `inputs`."""
+        rows, each = inputs.rows(table.pages), zip(self.pools, layers, strict=True)
+        return replace(self, pools=tuple(write(pool, k, v, rows) for pool, (k, v) in each))
+
+
+PASS_SPECS = REPLICATED, BY_HEAD, REPLICATED  # of the last three results of `run_pass`
+
+
+def run_pass(
     model: Model,
-    pools: Pools,
-    table: Int[Array, "batch table_width"],
-    block: TokenBatch,
-    reading: Reading = Reading(),
-) -> Extended:
-    """Runs a block of tokens, and stores their KV."""
+    inputs: TokenBatch,
+    attend: Callable[[Any, int, Projected], tuple[Any, Pool, Partial]],
+    carry: Any,
+    taps: Taps,
+) -> tuple[Any, tuple[Pool, ...], Hidden, Queries, HiddenStates]:
+    """One device's share of a pass. `attend` takes and gives a carry, and gives its layer's new pool."""
 
-    def on_device(model: Model, pools: Pools, table: Array, block: TokenBatch, view: View) -> tuple[Any, ...]:
-        rows = Rows(table, block.starts + block.counts, block.starts, block.counts)
-        # Always true, but it puts the writes after any scoring for the view: XLA would copy a pool to keep it.
-        chosen = view.tokens_read(rows.lengths, 1) >= 0
-        rows = rows._replace(counts=jnp.where(chosen, rows.counts, 0))
-        keys, packing, queries = view.keys(rows), Packing(block, reading.room), {}
+    def one_layer(carry: Any, layer: int, new: Projected) -> tuple[Any, tuple[Pool, LayerQueries], Heads]:
+        carry, pool, attended = attend(carry, layer, new)
+        return carry, (pool, LayerQueries(new.q, attended.logsumexp)), attended.out
 
-        def attend(pools: Pools, layer: int, *qkv: Heads) -> tuple[Pools, Heads]:
-            q, k, v = map(packing.unpack, qkv)
-            pools, attended = attend_layer(model.backend, pools, layer, q, k, v, rows, keys(layer))
-            if layer in reading.watched:
-                queries[layer] = LayerQueries(q, attended.logsumexp)
-            return pools, packing.pack(attended.out)
-
-        pools, hidden, features = forward(model, packing.block, attend, pools, reading.tapped)
-        return pools, packing.unpack(hidden), queries, jax.tree.map(packing.unpack, features)
-
-    run = model.parallel.per_device(
-        on_device,
-        (SHARDED, SHARDED, REPLICATED, REPLICATED, reading.view.spec),
-        (SHARDED, REPLICATED, BY_HEAD, REPLICATED),
-    )
-    return Extended(*run(model, pools, table, block, reading.view))
+    carry, by_layer, states = forward(model, inputs, one_layer, carry)
+    pools, queries = zip(*by_layer, strict=True)
+    saved = {at: jax.tree.map(inputs.unpack, queries[at]) for at in taps.queries}
+    return carry, pools, states[-1], saved, {at: inputs.unpack(states[at]) for at in taps.hidden_states}
 
 
-def attend_layer(
-    backend: Backend,
-    pools: Pools,
-    layer: int,
-    q: Heads,
-    k: Heads,
-    v: Heads,
-    rows: Rows,
-    keys: tuple[Rows, Selection | None] | None = None,
-) -> tuple[Pools, Partial]:
-    """Writes to `rows`, and attends to `keys`: by default all of those rows."""
-    pool, attended = write_and_attend(backend, pools[layer], q, k, v, rows, *(keys or (rows, None)))
-    return (*pools[:layer], pool, *pools[layer + 1 :]), attended
+def pass_bytes(model: Model, inputs: TokenBatch, view: View) -> Float[Array, " batch"]:
+    lengths = jnp.where(inputs.counts > 0, inputs.starts + inputs.counts, 0)
+    return bytes_read(model, view.tokens_read(lengths, model.config.num_layers))
 
 
 @jax.jit(static_argnums=0)
 def write_and_attend(
     backend: Backend,
     pool: Pool,
-    q: Heads,
-    k: Heads,
-    v: Heads,
+    qkv: tuple[Heads, Heads, Heads],
     rows: Rows,
     read: Rows,
-    selected: Selection | None,
+    selected: Selection | None = None,
 ) -> tuple[Pool, Partial]:
+    """It is jitted so that a deep model traces it once."""
+    q, k, v = qkv
     pool = write(pool, k, v, rows)
-    if selected is None:
-        return pool, backend.attend(q, pool, read)
-    return pool, backend.attend_selected(q, pool, read, selected)
+    return pool, backend.attend(q, pool, read, selected=selected)

@@ -1,6 +1,7 @@
 """Two ways to attend to history in host memory: while it arrives, or after all of it has."""
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +29,7 @@ class Reader:
     backend: Backend = static()
     history: History
     chunks: Chunks
-    queries: Int[Array, " batch"]
+    rows: Rows  # of the pass, which say where its queries lie
 
     def add(
         self,
@@ -40,7 +41,8 @@ class Reader:
     ) -> Partial:
         """Merges in attention over each row's first `halves`. All of history precedes every query."""
         lengths = halves * (self.history.half_pages * self.history.page_size)
-        rows = Rows(table.clip(max=len(pool) - 1), lengths, lengths, jnp.where(halves > 0, self.queries, 0))
+        table, counts = table.clip(max=pool.num_pages - 1), jnp.where(halves > 0, self.rows.counts, 0)
+        rows = replace(self.rows, table=table, lengths=lengths, starts=lengths, counts=counts)
         return merge(so_far, self.backend.attend(q, pool, rows))
 
 
@@ -54,18 +56,18 @@ class Pipeline(Reader):
 
     def owned(self, step: Int[Array, ""]) -> Bool[Array, "batch size"]:
         owners = lax.dynamic_slice_in_dim(self.chunks.rows, self.first + step * self.size, self.size)
-        return owners[None] == jnp.arange(len(self.queries))[:, None]
+        return owners[None] == jnp.arange(len(self.rows.counts))[:, None]
 
     def fetch(self, layer: Int[Array, ""] | int, step: Int[Array, ""], half: int, fetched: Array) -> Progress:
         slots = lax.dynamic_slice_in_dim(self.chunks.slots, self.first + step * self.size, self.size)
-        pool = jnp.concatenate([self.history.fetch(layer, slot, half) for slot in slots])
+        pool = joined([self.history.fetch(layer, slot, half) for slot in slots])
         return Progress(pool, fetched + self.owned(step).sum(1, dtype=jnp.int32))
 
     def consume(self, so_far: Partial, q: Heads, pool: Pool, step: Int[Array, ""]) -> Partial:
         seen, pages = self.owned(step).cumsum(1, dtype=jnp.int32), self.history.half_pages
         places = (seen[:, None] <= jnp.arange(self.size)[None, :, None]).sum(2, dtype=jnp.int32)
         table = places[..., None] * pages + jnp.arange(pages)[None, None]
-        return self.add(so_far, q, pool, table.reshape(len(q), -1), seen[:, -1])
+        return self.add(so_far, q, pool, table.reshape(len(seen), -1), seen[:, -1])
 
     def start(self, fetched: Array) -> Progress:
         idle = Progress(self.history.buffer(self.size), fetched)
@@ -96,6 +98,10 @@ class Pipeline(Reader):
         return lax.fori_loop(final, self.steps, functools.partial(one_cohort, more=False), carry)
 
 
+def joined(pools: list[Pool]) -> Pool:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *pools)
+
+
 def halfway(back: Progress, so_far: Partial, step: Int[Array, ""]) -> tuple[Progress, Partial, Int[Array, ""]]:
     """Makes the next fetch wait until the buffer that it fills has been read, and the other has arrived.
 
@@ -103,7 +109,7 @@ def halfway(back: Progress, so_far: Partial, step: Int[Array, ""]) -> tuple[Prog
     ignores barriers, so there the step takes a zero that it cannot know beforehand.
     """
     return lax.platform_dependent(
-        cpu=lambda: (back, so_far, step + jnp.isposinf(so_far.logsumexp[0, 0, 0]).astype(jnp.int32)),
+        cpu=lambda: (back, so_far, step + jnp.isposinf(so_far.logsumexp[0, 0]).astype(jnp.int32)),
         default=lambda: lax.optimization_barrier((back, so_far, step)),
     )
 
@@ -113,14 +119,14 @@ class Streamer(Reader):
     """Whole cohorts go first, then the chunks left over go singly. So no padding ever crosses the link."""
 
     def pipelines(self) -> list[Pipeline]:
-        size, total = min(COHORT, len(self.queries)), self.chunks.per_row.sum(dtype=jnp.int32)
-        shared = self.backend, self.history, self.chunks, self.queries
+        size, total = min(COHORT, len(self.rows.counts)), self.chunks.per_row.sum(dtype=jnp.int32)
+        shared = self.backend, self.history, self.chunks, self.rows
         cohorts, left = jnp.divmod(total, size)
         whole = Pipeline(*shared, jnp.int32(0), cohorts, size)
         return [whole] if size == 1 else [whole, Pipeline(*shared, total - left, left, 1)]
 
     def start(self) -> Progress:
-        buffers, fetched = [], jnp.zeros_like(self.queries)
+        buffers, fetched = [], jnp.zeros_like(self.rows.counts)
         for pipeline in self.pipelines():
             buffer, fetched = pipeline.start(fetched)
             buffers.append(buffer)
@@ -140,7 +146,7 @@ class Restorer(Reader):
 
     def start(self) -> Progress:
         most = min(len(self.chunks.slots), self.history.slots)
-        return Progress(self.history.buffer(2 * most), jnp.zeros_like(self.queries))
+        return Progress(self.history.buffer(2 * most), jnp.zeros_like(self.rows.counts))
 
     @jax.jit
     def attend(self, progress: Progress, layer: int, q: Heads, so_far: Partial) -> tuple[Progress, Partial]:
@@ -153,9 +159,10 @@ class Restorer(Reader):
                 [self.history.fetch(layer, chunks.slots[at], half) for half in (0, 1)],
             )
             first = firsts[row] + 2 * pages * chunks.indices[at]
-            pool = lax.dynamic_update_slice_in_dim(progress.buffers, jnp.concatenate(halves), first, 0)
+            put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+            pool = jax.tree.map(put, progress.buffers, joined(halves))
             return Progress(pool, progress.halves_fetched.at[row].add(len(halves)))
 
         progress = lax.fori_loop(0, chunks.per_row.sum(), restore, progress)
-        table = firsts[:, None] + jnp.arange(2 * pages * (len(chunks.slots) // len(q)))[None]
+        table = firsts[:, None] + jnp.arange(2 * pages * (len(chunks.slots) // len(firsts)))[None]
         return progress, self.add(so_far, q, progress.buffers, table, 2 * chunks.per_row)

@@ -2,29 +2,26 @@
 
 import math
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from specjax.kv import history, paged
+from specjax.attention.views import View
+from specjax.kv import history
+from specjax.kv.capacity import Capacity, Reservation
 from specjax.kv.history import Chunks, History
-from specjax.kv.readers import Restorer, Streamer
+from specjax.kv.paged import PASS_SPECS, Outputs, PagedKV, Taps, pass_bytes, run_pass, write_and_attend
+from specjax.kv.readers import Progress, Restorer, Streamer
 from specjax.kv.store import ResidentKV
-from specjax.kv.tables import Capacity, PageTables, Reservation
+from specjax.kv.tables import PageTable
 from specjax.models.parallel import REPLICATED, SHARDED
-from specjax.models.transformer import Heads, Model, TokenBatch, forward
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Model, Projected
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_fields
 from specjax.utils.structs import part, pytree, static
-from specjax_kernels import PAGE_SIZE, Rows, skip_pages
-
-
-@pytree
-class Tiers:
-    pools: paged.Pools
-    history: History
-    widest: int = static()  # a wider pass would lap its ring of pages
+from specjax_kernels import PAGE_SIZE, Partial, Pool, skip_pages
 
 
 @part
@@ -52,6 +49,10 @@ class StreamedKV(ResidentKV):
     def page_size(self) -> int:
         return math.gcd(PAGE_SIZE, self.chunk // 2)
 
+    @property
+    def chunk_size(self) -> int:
+        return self.chunk
+
     def reservations(self, capacity: Capacity, limit: int) -> list[Reservation]:
         # Beside the tail, a ring holds the chunk that is filling and the pass that is running.
         whole, spare = capacity.pages_for(limit), self.chunk + capacity.widest
@@ -63,60 +64,63 @@ class StreamedKV(ResidentKV):
             for tail in tails
         ]
 
-    def allocate(self, model: Model, capacity: Capacity) -> Tiers:
+    def allocate(self, model: Model, capacity: Capacity) -> "TieredKV":
         if model.backend.name == "tpu-interpreted":
             raise SpecjaxError(
                 "JAX's TPU interpreter cannot run with host memory; use gpu-interpreted to stream"
             )
         on_host = history.allocate(model, max(1, capacity.host_chunks), self.chunk, capacity.page_size)
-        return Tiers(super().allocate(model, capacity), on_host, capacity.widest)
+        return TieredKV(super().allocate(model, capacity).pools, on_host, self, capacity.widest)
 
-    def sealed(self, page_tables: PageTables, kept: Int[Array, " batch"]) -> Int[Array, " batch"]:
-        """How many chunks are on the host. Only kept tokens count, so a rollback never reaches them."""
-        return (kept - page_tables.tails).clip(0) // self.chunk
+
+@pytree
+class TieredKV(PagedKV):
+    """Each row's newest tokens in a ring of pages on the device, and its older ones in host memory."""
+
+    history: History
+    store: StreamedKV = static()
+    widest: int = static()  # A wider pass would lap its ring of pages.
 
     def extend(
-        self, model: Model, kv: Tiers, page_tables: PageTables, block: TokenBatch, reading: paged.Reading
-    ) -> tuple[paged.Extended, Float[Array, " batch"]]:
-        """It reads everything. A decoder refuses this store beside any part that would read otherwise."""
-        if block.tokens.shape[1] > kv.widest:
-            raise SpecjaxError(f"this state has room for {kv.widest - 1} drafts a round; propose fewer")
+        self, model: Model, table: PageTable, inputs: TokenBatch, view: View = View(), taps: Taps = Taps()
+    ) -> tuple[Self, Outputs]:
+        """Runs the model on new tokens, attending to the tail on the device and to each chunk on the host."""
+        if type(view) is not View:
+            raise SpecjaxError("streamed history is read whole, so a pass cannot select tokens from it")
+        if inputs.width > self.widest:
+            raise SpecjaxError(f"this state has room for {self.widest - 1} drafts a round; propose fewer")
 
-        def on_device(model: Model, kv: Tiers, page_tables: PageTables, block: TokenBatch) -> tuple[Any, ...]:
-            sealed = jnp.where(block.counts > 0, self.sealed(page_tables, block.starts), 0)
-            rows, page_size = (
-                Rows(page_tables.table, block.starts + block.counts, block.starts, block.counts),
-                kv.history.page_size,
-            )
-            tail = skip_pages(rows, sealed * (self.chunk // page_size), page_size)
-            chunks = Chunks.between(page_tables.host_slots, jnp.zeros_like(sealed), sealed)
-            reader = (Restorer if self.restore else Streamer)(model.backend, kv.history, chunks, block.counts)
+        def on_device(model: Model, kv: Self, table: PageTable, inputs: TokenBatch) -> Any:
+            sealed = jnp.where(inputs.counts > 0, kv._sealed(table, inputs.starts), 0)
+            rows = inputs.rows(table.pages)
+            tail = skip_pages(rows, sealed * (kv.store.chunk // kv.page_size), kv.page_size)
+            chunks = Chunks.between(table.host_slots, jnp.zeros_like(sealed), sealed)
+            reader = (Restorer if kv.store.restore else Streamer)(model.backend, kv.history, chunks, rows)
 
-            def attend(carry: Any, layer: int, q: Heads, k: Heads, v: Heads) -> tuple[Any, Heads]:
-                pools, attended = paged.attend_layer(model.backend, carry[0], layer, q, k, v, tail)
-                progress, attended = reader.attend(carry[1], layer, q, attended)
-                return (pools, progress), attended.out
+            def attend(progress: Progress, layer: int, new: Projected) -> tuple[Progress, Pool, Partial]:
+                pool, attended = write_and_attend(model.backend, kv.pools[layer], new.heads, tail, tail)
+                progress, attended = reader.attend(progress, layer, new.q, attended)
+                return progress, pool, attended
 
-            start = kv.pools, reader.start()
-            (pools, progress), hidden, features = forward(model, block, attend, start, reading.tapped)
-            return pools, hidden, features, progress.halves_fetched
+            progress, pools, *outputs = run_pass(model, inputs, attend, reader.start(), taps)
+            return pools, progress.halves_fetched, *outputs
 
-        run = model.parallel.per_device(
-            on_device, (SHARDED, SHARDED, REPLICATED, REPLICATED), (SHARDED, REPLICATED, REPLICATED, REPLICATED)
-        )
-        pools, hidden, features, halves = run(model, kv, page_tables, block)
-        from_host = halves.astype(jnp.float32) * kv.history.half_bytes(model)
-        return paged.Extended(replace(kv, pools=pools), hidden, {}, features), from_host
+        takes, gives = (SHARDED, SHARDED, REPLICATED, REPLICATED), (SHARDED, REPLICATED, *PASS_SPECS)
+        run = model.parallel.per_device(on_device, takes, gives)
+        pools, halves, hidden, queries, hidden_states = run(model, self, table, inputs)
+        from_host = halves.astype(jnp.float32) * self.history.half_bytes(model)
+        outputs = Outputs(hidden, queries, hidden_states, pass_bytes(model, inputs, view), from_host)
+        return replace(self, pools=pools), outputs
 
-    def keep(
-        self,
-        model: Model,
-        kv: Tiers,
-        page_tables: PageTables,
-        starts: Int[Array, " batch"],
-        counts: Int[Array, " batch"],
-    ) -> Tiers:
-        before, now = (self.sealed(page_tables, kept) for kept in (starts, starts + counts))
-        due = Chunks.between(page_tables.host_slots, before, now)
+    def commit(
+        self, model: Model, table: PageTable, starts: Int[Array, " batch"], counts: Int[Array, " batch"]
+    ) -> Self:
+        """Copies to the host each chunk that these tokens push out of the tail."""
+        before, now = (self._sealed(table, kept) for kept in (starts, starts + counts))
+        due = Chunks.between(table.host_slots, before, now)
         seal = model.parallel.per_device(history.seal, (SHARDED, SHARDED, REPLICATED, REPLICATED), SHARDED)
-        return replace(kv, history=seal(kv.history, kv.pools, page_tables.table, due))
+        return replace(self, history=seal(self.history, self.pools, table.pages, due))
+
+    def _sealed(self, table: PageTable, kept: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        """How many chunks are on the host. Only kept tokens count, so a rollback never reaches them."""
+        return (kept - table.tails).clip(0) // self.store.chunk

@@ -1,75 +1,68 @@
-"""How much room there is for KV, and where in it each request's lies."""
+"""Where each row's KV lies. The host fills these tables, so nothing is allocated under `jit`."""
 
-from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.utils.structs import part, pytree
-
-Count = TypeVar("Count", int, Array)
-
-
-class Compression(NamedTuple):
-    """A drafter's pages hold a request's first `sinks` tokens, and then one entry for every `ratio`."""
-
-    sinks: int = 0
-    ratio: int = 1
-
-    def held(self, tokens: Count) -> Count:
-        later = (tokens - self.sinks + abs(tokens - self.sinks)) // 2  # The maximum with 0, of ints or arrays.
-        return tokens - later + later // self.ratio
+from specjax.kv.capacity import Capacity
+from specjax_kernels import NO_PAGE
 
 
-@part
-class Capacity:
-    """The sizes that a decoder's state is compiled for. Only `batch` and `context` are public."""
+class PageTable(NamedTuple):
+    """One cache's pages for each row, in order, and then `NO_PAGE`. A ring's pages repeat to the end."""
 
-    batch: int
-    context: int  # tokens in one row: its prompt and its output
-    page_size: int
-    widest: int  # tokens that one row may run in one pass
-    # These three are shared by all rows.
-    pages: int = 0
-    drafter_pages: int = 0
-    host_chunks: int = 0
-    drafts: int = 0  # the most in one round
-    compression: Compression = Compression()
+    pages: Int[Array, "batch table_width"]
+    reused: Int[Array, " batch"]  # leading tokens that earlier requests left there; nothing writes to them
+    host_slots: Int[Array, "batch chunks"]  # where each chunk of history goes in host memory
+    tails: Int[Array, " batch"]  # how many of the newest tokens stay on the device
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+    @classmethod
+    def of(cls, pages: Int[Array, "batch table_width"]) -> "PageTable":
+        """A table for a cache that is on the device, and that no other request shares."""
+        zeros = jnp.zeros(len(pages), jnp.int32)
+        return cls(pages, zeros, zeros[:, None], zeros)
 
-    def drafter_pages_for(self, tokens: int) -> int:
-        return self.pages_for(self.compression.held(tokens)) if self.drafter_pages else 0
-
-    def compressed(self, compression: Compression) -> "Capacity":
-        """With only the drafter's pages that the same requests can then need."""
-        if compression.ratio == 1:
-            return self
-        capacity = replace(self, compression=compression)
-        shared = self.drafter_pages // compression.ratio + self.batch * (self.pages_for(compression.sinks) + 1)
-        return replace(
-            capacity, drafter_pages=min(shared, self.batch * capacity.drafter_pages_for(self.context))
+    @classmethod
+    def of_row(
+        cls,
+        width: int,
+        chunks: int = 1,
+        pages: Sequence[int] = (),
+        reused: int = 0,
+        host_slots: Sequence[int] = (),
+        tail: int = 0,
+    ) -> "PageTable":
+        """One row's table, on the host. By default the row has no pages."""
+        entries = np.resize(pages, width) if host_slots else [*pages, *[NO_PAGE] * (width - len(pages))]
+        fields: Any = (
+            np.array([each], np.int32) for each in (entries, reused, np.resize(host_slots, chunks), tail)
         )
+        return cls(*fields)
+
+    def at(self, rows: Int[Array, " rows"]) -> "PageTable":
+        return jax.tree.map(lambda whole: whole[rows], self)
 
 
-class Reservation(NamedTuple):
-    """One way to hold a request's target KV."""
+class PageTables(NamedTuple):
+    """The target's and the drafter's tables. A caller may pass longer ones between any two calls."""
 
-    pages: int
-    host_chunks: int
-    tail: int  # the newest tokens, which never leave the device
+    target: PageTable
+    drafter: PageTable
+    room: Int[Array, " batch"]  # tokens before either table's first `NO_PAGE`; a row waits there
 
+    @classmethod
+    def of(cls, capacity: Capacity, target: PageTable, drafter: PageTable) -> "PageTables":
+        """Both tables must be on the host."""
+        own, drafters = (
+            (np.asarray(each.pages) != NO_PAGE).sum(1) * capacity.page_size for each in (target, drafter)
+        )
+        room: Any = np.minimum(own, capacity.compression.tokens(drafters)) if capacity.drafter_pages else own
+        return cls(target, drafter, room.astype(np.int32))
 
-@pytree
-class PageTables:
-    """Each row's share, fixed at admission so that nothing is allocated under `jit`."""
-
-    # A row with fewer pages than it has tokens uses them as a ring: its table repeats them.
-    table: Int[Array, "batch table_width"]
-    drafter_table: Int[Array, "batch table_width"]
-    host_slots: Int[Array, "batch chunks"]
-    tails: Int[Array, " batch"]
-    # The prompt's first tokens, which earlier requests left in these pages. Nothing writes there.
-    reused: Int[Array, " batch"]
-    drafter_reused: Int[Array, " batch"]
+    @classmethod
+    def stacked(cls, rows: Sequence["PageTables"]) -> "PageTables":
+        return jax.tree.map(lambda *each: np.concatenate(each), *rows)

@@ -8,11 +8,12 @@ from pathlib import Path
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from specjax.models.checkpoint import Checkpoint, open_checkpoint, tensor_shapes
+from specjax.models.checkpoint import Checkpoint, open_checkpoint
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import TensorParallel, make_mesh
 from specjax.models.shards import build_model
 from specjax.models.transformer import Model
+from specjax.models.weights import tensor_shapes
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.free_memory import require_memory
 from specjax_kernels import PAGE_SIZE, Backend, select_backend

@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int
+
+Angles: TypeAlias = tuple[Float32[Array, "*tokens pairs"], Float32[Array, "*tokens pairs"]]  # cosines and sines
 
 
 @dataclass(frozen=True)
@@ -69,13 +72,16 @@ class DynamicScaling:
     original_length: int
 
     def at_lengths(
-        self, frequencies: Float32[np.ndarray, " pairs"], lengths: Int[Array, "batch width"]
-    ) -> Float32[Array, "batch width pairs"]:
-        excess = (lengths - self.original_length).astype(jnp.float32)[:, :, None]
+        self, frequencies: Float32[np.ndarray, " pairs"], lengths: Int[Array, "*tokens"]
+    ) -> Float32[Array, "*tokens pairs"]:
+        excess = (lengths - self.original_length).astype(jnp.float32)[..., None]
         stretch = 1 + product(jnp.maximum(excess, 0), jnp.float32(self.factor / self.original_length))
         # A base of theta * stretch ** (dim / (dim - 2)) keeps the first pair and slows the last by `stretch`.
-        powers = np.linspace(0, -1, len(frequencies), dtype=np.float32)[None, None, :]
-        return frequencies[None, None, :] * jnp.where(excess > 0, stretch**powers, 1.0)
+        powers = np.linspace(0, -1, len(frequencies), dtype=np.float32)
+        frequencies, powers = (
+            np.expand_dims(each, tuple(range(lengths.ndim))) for each in (frequencies, powers)
+        )
+        return frequencies * jnp.where(excess > 0, stretch**powers, 1.0)
 
 
 FixedScaling = LinearScaling | Llama3Scaling | YarnScaling
@@ -102,30 +108,30 @@ class Rope:
 
 
 def rotation(
-    rope: Rope, head_dim: int, positions: Int[Array, "batch width"], prompt_lengths: Int[Array, " batch"]
-) -> tuple[Float32[Array, "batch width pairs"], Float32[Array, "batch width pairs"]]:
+    rope: Rope, head_dim: int, positions: Int[Array, "*tokens"], prompt_lengths: Int[Array, "*#tokens"]
+) -> Angles:
     """The cosines and sines for `rotate`, computed once and shared by all layers.
 
     Only dynamic scaling reads `prompt_lengths`.
     """
     frequencies = rope.frequencies(head_dim)
     by_token = (
-        rope.scaling.at_lengths(frequencies, jnp.maximum(positions + 1, prompt_lengths[:, None]))
+        rope.scaling.at_lengths(frequencies, jnp.maximum(positions + 1, prompt_lengths))
         if isinstance(rope.scaling, DynamicScaling)
-        else frequencies[None, None, :]
+        else jnp.expand_dims(frequencies, range(positions.ndim))
     )
-    angles = positions.astype(jnp.float32)[:, :, None] * by_token
+    angles = positions.astype(jnp.float32)[..., None] * by_token
     return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)
 
 
 def rotate(
-    x: Float[Array, "batch width heads head_dim"],
-    cos: Float32[Array, "batch width pairs"],
-    sin: Float32[Array, "batch width pairs"],
-) -> Float[Array, "batch width heads head_dim"]:
-    """Rotate in float32 and return `x`'s dtype. Channel `i` pairs with channel `i + head_dim / 2`."""
+    x: Float[Array, "*tokens heads head_dim"],
+    cos: Float32[Array, "*tokens pairs"],
+    sin: Float32[Array, "*tokens pairs"],
+) -> Float[Array, "*tokens heads head_dim"]:
+    """Rotates in float32 and returns `x`'s dtype. Channel `i` pairs with channel `i + head_dim / 2`."""
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    cos, sin = cos[:, :, None, :], sin[:, :, None, :]
+    cos, sin = cos[..., None, :], sin[..., None, :]
     halves = product(first, cos) - product(second, sin), product(second, cos) + product(first, sin)
     return jnp.concatenate(halves, axis=-1).astype(x.dtype)
 

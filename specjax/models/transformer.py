@@ -1,7 +1,7 @@
 """The one transformer. It knows no cache: its caller supplies attention."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,29 +10,31 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
-from specjax.models.rope import rotate, rotation
+from specjax.models.rope import Angles, rotate, rotation
+from specjax.models.token_batch import TokenBatch
 from specjax.utils.structs import pytree, static
 from specjax_kernels import Backend, Weight
 
-Hidden: TypeAlias = Float[Array, "batch width hidden"]
-Heads: TypeAlias = Float[Array, "batch width heads dim"]
-# The inputs of some layers, side by side. The last layer's output counts as one more.
-Features: TypeAlias = Float[Array, "batch width features"]
-Live: TypeAlias = Bool[Array, "batch width"]
+# The leading axes are a flat run of tokens when decoding, and rows of one width in trained networks.
+Hidden: TypeAlias = Float[Array, "*tokens hidden"]
+Heads: TypeAlias = Float[Array, "*tokens heads dim"]
+Live: TypeAlias = Bool[Array, "*tokens"]
 Carry = TypeVar("Carry")
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
-class TokenBatch(NamedTuple):
-    """What one pass runs: each row's first `count` tokens, at positions from `start` on."""
+class Projected(NamedTuple):
+    """A layer's input, and one device's queries, keys and values for it."""
 
-    tokens: Int[Array, "batch width"]
-    starts: Int[Array, " batch"]
-    counts: Int[Array, " batch"]
-    prompt_lengths: Int[Array, " batch"]  # of the rows' requests, for dynamic RoPE
+    x: Hidden
+    q: Heads
+    k: Heads
+    v: Heads
 
     @property
-    def live(self) -> Live:
-        return jnp.arange(self.tokens.shape[1])[None] < self.counts[:, None]
+    def heads(self) -> tuple[Heads, Heads, Heads]:
+        return self.q, self.k, self.v
 
 
 class Pass(NamedTuple):
@@ -103,12 +105,12 @@ def project(backend: Backend, linear: Linear, x: Float[Array, "..."], live: Live
 # The two halves of a layer are jitted so that a deep model traces each of them once.
 @jax.jit(static_argnums=(0, 1))
 def before_attention(
-    parallel: TensorParallel, backend: Backend, layer: Layer, x: Hidden, angles: tuple[Array, Array], live: Live
+    parallel: TensorParallel, backend: Backend, layer: Layer, x: Hidden, angles: Angles, live: Live
 ) -> tuple[Heads, Heads, Heads]:
     config, (queries, keys) = parallel.config, parallel.heads()
     qkv = project(backend, layer.qkv, rms_norm(backend, x, layer.attention_norm, config.norm_eps), live)
     heads = qkv.reshape(*live.shape, -1, config.head_dim)
-    q, k, v = jnp.split(heads, [queries.size, queries.size + keys.size], axis=2)
+    q, k, v = jnp.split(heads, [queries.size, queries.size + keys.size], axis=-2)
     if layer.q_norm is not None and layer.k_norm is not None:
         q = rms_norm(backend, q, layer.q_norm, config.norm_eps)
         k = rms_norm(backend, k, layer.k_norm, config.norm_eps)
@@ -134,7 +136,7 @@ def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carr
     )
 
 
-def embed(model: Model, tokens: Int[Array, "batch width"]) -> Hidden:
+def embed(model: Model, tokens: Int[Array, "*tokens"]) -> Hidden:
     """An id past the vocabulary, which a partner model with more padding can emit, reads as the last."""
     size = model.parallel.vocabulary().size
     own = tokens.clip(0, model.config.vocab_size - 1) - model.parallel.device() * size
@@ -144,32 +146,63 @@ def embed(model: Model, tokens: Int[Array, "batch width"]) -> Hidden:
     return model.parallel.total(jnp.where(((own >= 0) & (own < size))[..., None], rows, 0.0))
 
 
-def forward(
+def run_layers(
     model: Model,
-    block: TokenBatch,
-    attend: Callable[[Carry, int, Heads, Heads, Heads], tuple[Carry, Heads]],
+    x: Hidden,
+    positions: Int[Array, "*tokens"],
+    prompt_lengths: Int[Array, "*#tokens"],
+    live: Live,
+    attend: Callable[[Carry, In, Projected, Angles], tuple[Carry, Out, Heads]],
     carry: Carry,
-    tapped: tuple[int, ...] = (),
-) -> tuple[Carry, Hidden, Features | None]:
-    """Runs the layers, threading `carry` through `attend(carry, layer index, q, k, v)`.
+    each: Iterable[In],
+    transform: Callable[[Any], Any] = lambda function: function,
+) -> tuple[Carry, list[Out], list[Hidden]]:
+    """The loop over layers, which works like an unrolled `lax.scan` of `attend` over `each`.
 
-    Call it inside `model.parallel.per_device`: `attend` is given one device's heads.
+    Call it inside `model.parallel.per_device`. `transform`, such as `jax.checkpoint`, wraps one layer.
+
+    Returns:
+        The last carry, what `attend` gave at each layer, and each layer's input followed by the last's output.
     """
     config, parallel, backend = model.config, model.parallel, model.backend
-    positions, live = block.starts[:, None] + jnp.arange(block.tokens.shape[1])[None], block.live
     angles = computed_once(
-        lambda: rotation(config.rope, config.head_dim, positions, block.prompt_lengths), live.any()
+        lambda: rotation(config.rope, config.head_dim, positions, prompt_lengths), live.any()
     )
-    xs = [embed(model, block.tokens)]
-    for index, layer in enumerate(model.layers):
-        carry, attended = attend(
-            carry, index, *before_attention(parallel, backend, layer, xs[-1], angles, live)
-        )
-        xs.append(after_attention(parallel, backend, layer, xs[-1], attended, live))
-    return carry, xs[-1], jnp.concatenate([xs[index] for index in tapped], axis=-1) if tapped else None
+
+    @transform
+    def one_layer(layer: Layer, carry: Carry, own: In, x: Hidden) -> tuple[Carry, Out, Hidden]:
+        projected = Projected(x, *before_attention(parallel, backend, layer, x, angles, live))
+        carry, out, attended = attend(carry, own, projected, angles)
+        return carry, out, after_attention(parallel, backend, layer, x, attended, live)
+
+    outs, states = [], [x]
+    for layer, own in zip(model.layers, each, strict=True):
+        carry, out, x = one_layer(layer, carry, own, x)
+        outs.append(out)
+        states.append(x)
+    return carry, outs, states
 
 
-def unembed(model: Model, x: Hidden, live: Live) -> Float[Array, "batch width vocabulary"]:
+def forward(
+    model: Model,
+    inputs: TokenBatch,
+    attend: Callable[[Carry, int, Projected], tuple[Carry, Out, Heads]],
+    carry: Carry,
+) -> tuple[Carry, list[Out], list[Hidden]]:
+    """Embeds the tokens and calls `run_layers`, giving `attend` each layer's index."""
+    return run_layers(
+        model,
+        embed(model, inputs.tokens),
+        inputs.positions,
+        inputs.pack(inputs.prompt_lengths[:, None]),
+        inputs.live,
+        lambda carry, layer, projected, _: attend(carry, layer, projected),
+        carry,
+        range(len(model.layers)),
+    )
+
+
+def unembed(model: Model, x: Hidden, live: Live) -> Float[Array, "*tokens vocabulary"]:
     def on_device(head: Linear, norm: Array, x: Hidden, live: Live) -> Array:
         own = project(model.backend, head, rms_norm(model.backend, x, norm, model.config.norm_eps), live)
         return model.parallel.joined(own)[..., : model.config.vocab_size]

@@ -13,14 +13,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.models.config import ModelConfig
-from specjax.models.rope import rotate, rotation
+from specjax.models.rope import Angles, rotate, rotation
 from specjax.models.transformer import Heads, Hidden, Pass
 from specjax.networks.configs import BlockConfig
 from specjax.networks.layers import Dense, Norm, zeros
 from specjax.networks.mamba import Mamba, MambaState
 from specjax_kernels import Partial, attend_block, merge
 
-Angles: TypeAlias = tuple[Array, Array]
 # From an attention sub-layer's number and its queries to their attention over the tokens before the anchor.
 AttendContext: TypeAlias = Callable[[int, Heads], Partial]
 
@@ -124,7 +123,9 @@ class BlockNetwork(nnx.Module):
         self, starts: Int[Array, " blocks"], width: int, prompt_lengths: Int[Array, " blocks"]
     ) -> Angles:
         layers = self.config.layers
-        return rotation(layers.rope, layers.head_dim, starts[:, None] + jnp.arange(width)[None], prompt_lengths)
+        return rotation(
+            layers.rope, layers.head_dim, starts[:, None] + jnp.arange(width)[None], prompt_lengths[:, None]
+        )
 
     def __call__(
         self,

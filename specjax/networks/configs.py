@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from specjax.kv.tables import Compression
+from specjax.kv.capacity import Compression
 from specjax.models.config import ModelConfig
 from specjax.utils.errors import SpecjaxError
 

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from specjax.core.schedule import MAX_DRAFTS
+from specjax.core.state import MAX_DRAFTS
 from specjax.models.config import ModelConfig, parse_config
 from specjax.models.json_files import Json, count, flag, section, wrong_value
 from specjax.networks.configs import SEED_MODES, BlockConfig, MambaConfig, MemoryConfig, Sight

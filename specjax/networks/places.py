@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from specjax.models.transformer import TokenBatch
+from specjax.models.token_batch import TokenBatch
 from specjax.networks.configs import MemoryConfig
 
 
@@ -20,11 +20,11 @@ class Places(NamedTuple):
         return cls(positions, jnp.zeros(positions.shape, jnp.bool_))
 
     @classmethod
-    def of_block(cls, config: MemoryConfig, block: TokenBatch) -> "Places":
-        """Its tokens, and then the slots that they complete."""
-        width, ends = block.tokens.shape[1], block.starts + block.counts
-        tokens = block.starts[:, None] + jnp.arange(width)[None]
-        earlier = (block.starts - config.sinks).clip(0) // config.ratio
+    def of_batch(cls, config: MemoryConfig, inputs: TokenBatch) -> "Places":
+        """The places of its tokens, and then of the slots that they complete."""
+        width, ends = inputs.width, inputs.starts + inputs.counts
+        tokens = inputs.starts[:, None] + jnp.arange(width)[None]
+        earlier = (inputs.starts - config.sinks).clip(0) // config.ratio
         numbers = earlier[:, None] + jnp.arange(-(-width // config.ratio))[None]
         positions = jnp.concatenate([tokens, config.sinks + (numbers + 1) * config.ratio - 1], axis=1)
         is_slot = jnp.broadcast_to(jnp.arange(positions.shape[1]) >= width, positions.shape)

@@ -5,14 +5,15 @@ but whose keys and values come from the adaptor.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from specjax.models.rope import rotate, rotation
+from specjax.models.rope import Angles, rotate
+from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import (
     Heads,
     Hidden,
@@ -20,18 +21,16 @@ from specjax.models.transformer import (
     Live,
     Model,
     Pass,
-    TokenBatch,
-    after_attention,
-    before_attention,
-    computed_once,
+    Projected,
     embed,
     rms_norm,
+    run_layers,
 )
 from specjax.networks.configs import MemoryConfig
 from specjax.networks.layers import Dense, zeros
 from specjax.networks.places import Places
 
-Carry = TypeVar("Carry")
+Cache = TypeVar("Cache")
 
 
 class SlotProjections(nnx.Module):
@@ -58,37 +57,43 @@ class Adaptor(nnx.Module):
     def __call__(
         self,
         model: Model,
-        block: TokenBatch,
-        attend: Callable[[Carry, Heads, Heads, Heads], tuple[Carry, Heads]],
-        caches: tuple[Carry, ...],
+        inputs: TokenBatch,
+        attend: Callable[[Cache, Heads, Heads, Heads], tuple[Cache, Heads]],
+        caches: tuple[Cache, ...],
         recompute: bool = False,
         skipped: Int[Array, "batch places"] | int = 0,
-    ) -> tuple[tuple[Carry, ...], Hidden]:
-        """Runs the frozen model on `Places.of_block`, and returns the hidden states of the tokens alone.
+    ) -> tuple[tuple[Cache, ...], Float[Array, "batch width hidden"]]:
+        """Runs the frozen model on `Places.of_batch`, and returns the hidden states of the tokens alone.
 
         Each layer has a cache of its own for `attend`. `skipped` moves the places' RoPE positions on.
         Call it inside `model.parallel.per_device`.
         """
-        config, places, width = model.config, Places.of_block(self.config, block), block.tokens.shape[1]
+        places, width = Places.of_batch(self.config, inputs), inputs.width
         live = places.positions >= 0
         # A slot takes the position of the token after it.
         positions = places.positions + places.is_slot.astype(jnp.int32) + skipped
-        angles = computed_once(
-            lambda: rotation(config.rope, config.head_dim, positions, block.prompt_lengths), live.any()
+        slots = jnp.broadcast_to(
+            self.slot_embedding.get_value(), (*live[:, width:].shape, model.config.hidden_size)
         )
-        slots = jnp.broadcast_to(self.slot_embedding.get_value(), (*live[:, width:].shape, config.hidden_size))
-        x = jnp.concatenate([embed(model, block.tokens), slots], axis=1)
+        x = jnp.concatenate([embed(model, inputs.unpack(inputs.tokens)), slots], axis=1)
 
-        def one_layer(layer: Layer, adapted: SlotProjections, cache: Carry, x: Hidden) -> tuple[Carry, Hidden]:
-            q, k, v = before_attention(model.parallel, model.backend, layer, x, angles, live)
-            slot_k, slot_v = adapted(model, layer, x[:, width:], live[:, width:])
+        def with_slots(
+            _: None, own: tuple[Layer, SlotProjections, Cache], new: Projected, angles: Angles
+        ) -> tuple[None, Cache, Heads]:
+            layer, adapted, cache = own
+            slot_k, slot_v = adapted(model, layer, new.x[:, width:], live[:, width:])
             slot_k = rotate(slot_k, *(each[:, width:] for each in angles))
-            k, v = (jnp.concatenate([own[:, :width], new], axis=1) for own, new in ((k, slot_k), (v, slot_v)))
-            cache, attended = attend(cache, q, k, v)
-            return cache, after_attention(model.parallel, model.backend, layer, x, attended, live)
+            k, v = (
+                jnp.concatenate([old[:, :width], more], axis=1)
+                for old, more in ((new.k, slot_k), (new.v, slot_v))
+            )
+            return None, *attend(cache, new.q, k, v)
 
-        run, updated = jax.jit(jax.checkpoint(one_layer) if recompute else one_layer), []  # One trace for all.
-        for layer, adapted, cache in zip(model.layers, self.layers, caches, strict=True):
-            cache, x = run(layer, adapted, cache, x)
-            updated.append(cache)
-        return tuple(updated), x[:, :width]
+        def traced_once(one_layer: Callable[..., Any]) -> Callable[..., Any]:
+            return jax.jit(jax.checkpoint(one_layer) if recompute else one_layer)
+
+        each = zip(model.layers, self.layers, caches, strict=True)
+        _, updated, states = run_layers(
+            model, x, positions, inputs.prompt_lengths[:, None], live, with_slots, None, each, traced_once
+        )
+        return tuple(updated), states[-1][:, :width]

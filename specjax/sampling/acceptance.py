@@ -9,19 +9,26 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.state import Proposal
-from specjax.sampling.settings import (
-    RowSampling,
-    Scores,
-    Use,
-    draw,
-    probabilities,
-    round_keys,
-    top_token,
-    well_defined,
-)
+from specjax.sampling.filters import Scores, draw, probabilities, top_token, well_defined
+from specjax.sampling.keys import Use, round_keys
+from specjax.sampling.settings import RowSampling
+from specjax.utils.structs import pytree
 
 SUM_TOLERANCE = 1e-3  # for the rounding of a float32 sum over a large vocabulary
+
+
+@pytree
+class Candidates:
+    """The drafts to judge: each row's first `count` tokens."""
+
+    tokens: Int[Array, "batch drafts"]
+    counts: Int[Array, " batch"]
+    probs: Float[Array, "batch drafts vocabulary"] | None = None  # that they were drawn from, if at random
+    drawn: Bool[Array, " batch"] | bool = True  # the rows for which `probs` hold
+
+    @property
+    def offered(self) -> Bool[Array, "batch drafts"]:
+        return jnp.arange(self.tokens.shape[1])[None] < self.counts[:, None]
 
 
 class Verdict(NamedTuple):
@@ -37,7 +44,7 @@ def leading_run(flags: Bool[Array, "batch width"]) -> Int[Array, " batch"]:
 
 def accept(
     logits: Scores,
-    proposal: Proposal,
+    proposal: Candidates,
     sampling: RowSampling,
     lengths: Int[Array, " batch"],
     penalized: Callable[[Scores], Scores] = lambda logits: logits,
@@ -73,7 +80,7 @@ def accept(
 
 
 def verify_block(
-    p: Scores, proposal: Proposal, uniforms: Float[Array, "batch width"]
+    p: Scores, proposal: Candidates, uniforms: Float[Array, "batch width"]
 ) -> tuple[Int[Array, " batch"], Float[Array, "batch vocabulary"]]:
     """Block verification (Sun et al., arXiv:2403.10444): the drafts kept, and weights for the next token.
 
@@ -95,7 +102,7 @@ def verify_block(
     return kept, residuals[jnp.arange(len(p)), kept]
 
 
-def draft_distributions(proposal: Proposal, vocabulary: int) -> tuple[Scores, Float[Array, "batch drafts"]]:
+def draft_distributions(proposal: Candidates, vocabulary: int) -> tuple[Scores, Float[Array, "batch drafts"]]:
     """What each draft was drawn from, and the chance that it had.
 
     Where `probs` are no distribution that could have given the draft, it counts as chosen without randomness,
@@ -116,7 +123,7 @@ def chances(probs: Scores, tokens: Int[Array, "batch drafts"]) -> Float[Array, "
 
 
 def agreeing_draws(
-    p: Scores, proposal: Proposal, sampling: RowSampling, lengths: Int[Array, " batch"]
+    p: Scores, proposal: Candidates, sampling: RowSampling, lengths: Int[Array, " batch"]
 ) -> Int[Array, " batch"]:
     """For coupled rows, the drafts that equal what plain decoding draws (Daliri et al., arXiv:2408.07978).
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.sampling.settings import Scores, top_token
+from specjax.sampling.filters import Scores, top_token
 
 MOST_LOGPROBS = 20  # alternatives at one position
 

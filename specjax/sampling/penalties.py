@@ -5,13 +5,20 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.core.state import State, read_tokens
-from specjax.sampling.settings import Scores
+from specjax.sampling.filters import Scores
+from specjax.sampling.settings import RowSampling
+from specjax.utils.tokens import read_tokens
 
 
-def penalize(logits: Scores, state: State, starts: Int[Array, " batch"]) -> Scores:
-    """The logits are for the positions from `starts` on. Each answers for all the tokens before it."""
-    sampling, (_, width, vocabulary) = state.sampling, logits.shape
+def penalize(
+    logits: Scores,
+    sampling: RowSampling,
+    tokens: Int[Array, "batch context"],
+    prompt_lengths: Int[Array, " batch"],
+    starts: Int[Array, " batch"],
+) -> Scores:
+    """The logits are for the positions from `starts` on. Each is penalised for all the tokens before it."""
+    _, width, vocabulary = logits.shape
     repetition, presence, frequency = (
         each[:, None, None]
         for each in (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
@@ -22,11 +29,11 @@ def penalize(logits: Scores, state: State, starts: Int[Array, " batch"]) -> Scor
         return jax.vmap(lambda ids, each: zeros.at[ids].add(each))(tokens, values.astype(jnp.float32))[:, None]
 
     def penalized() -> Scores:
-        places = jnp.arange(state.tokens.shape[1])[None]
-        is_prompt = places < state.prompt_lengths[:, None]
-        drafts = jax.nn.one_hot(read_tokens(state.tokens, starts, width), vocabulary, dtype=jnp.float32)
-        in_output = totals(state.tokens, ~is_prompt & (places < starts[:, None])) + drafts.cumsum(1) - drafts
-        seen = totals(state.tokens, is_prompt) + in_output > 0
+        places = jnp.arange(tokens.shape[1])[None]
+        is_prompt = places < prompt_lengths[:, None]
+        drafts = jax.nn.one_hot(read_tokens(tokens, starts, width), vocabulary, dtype=jnp.float32)
+        in_output = totals(tokens, ~is_prompt & (places < starts[:, None])) + drafts.cumsum(1) - drafts
+        seen = totals(tokens, is_prompt) + in_output > 0
         biased = logits + totals(sampling.biased_tokens, sampling.biases)
         lowered = jnp.where(seen, jnp.where(biased > 0, biased / repetition, biased * repetition), biased)
         return lowered - frequency * in_output - presence * in_output.clip(max=1)

@@ -1,8 +1,7 @@
 """Schedules decide how many tokens each row drafts in a round."""
 
-from specjax.core.fixed_length import FixedLength
-from specjax.core.schedule import Schedule
 from specjax.schedules.acceptance import AcceptanceLength
 from specjax.schedules.entropy import EntropyLength
+from specjax.schedules.measured import MeasuredLength
 
-__all__ = ["AcceptanceLength", "EntropyLength", "FixedLength", "Schedule"]
+__all__ = ["AcceptanceLength", "EntropyLength", "MeasuredLength"]

@@ -1,21 +1,21 @@
 """Schedules that give each request the draft length with the most expected tokens for its cost."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.costs import Costs, Work
-from specjax.core.schedule import MAX_DRAFTS, LearningSchedule
-from specjax.core.state import Info, Params, Proposal, State
+from specjax.core.decoder import Decoder
+from specjax.core.schedule import Schedule
+from specjax.core.speed import speeds
+from specjax.core.state import MAX_DRAFTS, Info, Params, Proposal, State
+from specjax.kv.capacity import Capacity
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_fields, option
 from specjax.utils.structs import part
-
-if TYPE_CHECKING:
-    from specjax.core.decoder import Decoder
 
 NARROW = 5  # drafts in the narrower of the two compiled verifications
 
@@ -26,7 +26,7 @@ class Choice(NamedTuple):
 
 
 @part
-class AdaptiveLength(LearningSchedule):
+class AdaptiveLength(Schedule):
     """A subclass says how likely each draft is to be accepted. Lengths follow only from earlier rounds."""
 
     max_drafts: int = option(16, 1, MAX_DRAFTS)
@@ -39,46 +39,47 @@ class AdaptiveLength(LearningSchedule):
             raise SpecjaxError(f"costs must be a Costs, not {quoted(self.costs)}")
 
     def prior(self, batch: int) -> Any:
+        """Returns what it believes of new requests."""
         raise NotImplementedError
 
     def updated(self, beliefs: Any, proposal: Proposal, info: Info) -> Any:
-        """After a verification. What it gives for a row without drafts is ignored."""
+        """Returns the beliefs after a verification. What it gives for a row without drafts is ignored."""
         raise NotImplementedError
 
     def chances(self, beliefs: Any) -> Float[Array, "batch max_drafts"]:
-        """That each draft is accepted, if those before it are."""
+        """The chance that each draft is accepted, if those before it are."""
         raise NotImplementedError
 
-    def init(self, decoder: "Decoder", batch: int) -> Choice:
-        return Choice(self.prior(batch), jnp.ones(batch, jnp.int32))
+    def init(self, decoder: Decoder, params: Params, capacity: Capacity) -> Choice:
+        return Choice(self.prior(capacity.batch), jnp.ones(capacity.batch, jnp.int32))
+
+    def plan(self, decoder: Decoder, params: Params, state: State) -> tuple[State, Int[Array, " batch"]]:
+        return state, state.schedule.lengths
 
     def narrower_widths(self, batch: int) -> tuple[int, ...]:
         return (NARROW,) if self.max_drafts > 2 * NARROW else ()
 
-    def restart(self, decoder: "Decoder", params: Params, state: State, rows: Int[Array, " rows"]) -> State:
+    def restart(self, decoder: Decoder, params: Params, state: State, rows: Int[Array, " rows"]) -> State:
         new = jnp.zeros(len(state.tokens), jnp.bool_).at[rows].set(True)
         return self._choose(decoder, params, state, new, self.prior(len(new)))
 
-    def observe(
-        self, decoder: "Decoder", params: Params, state: State, proposal: Proposal, info: Info
-    ) -> State:
+    def update(self, decoder: Decoder, params: Params, state: State, proposal: Proposal, info: Info) -> State:
         beliefs = self.updated(state.schedule.beliefs, proposal, info)
         return self._choose(decoder, params, state, info.drafted > 0, beliefs)
 
     def _choose(
-        self, decoder: "Decoder", params: Params, state: State, changed: Bool[Array, " batch"], beliefs: Any
+        self, decoder: Decoder, params: Params, state: State, changed: Bool[Array, " batch"], beliefs: Any
     ) -> State:
         assert decoder.drafter is not None
         beliefs = jax.tree.map(
             jax.vmap(jnp.where), jax.tree.map(lambda _: changed, beliefs), beliefs, state.schedule.beliefs
         )
-        tokens = 1 + jnp.cumsum(jnp.cumprod(self.chances(beliefs), axis=1), axis=1)
         works = decoder.drafter.drafting_work(params, state.lengths)
         each, once = jax.tree.map(lambda amount: jnp.full(changed.shape, amount, jnp.float32)[:, None], works)
         drafts = jnp.arange(1.0, self.max_drafts + 1, dtype=jnp.float32)[None]
         work = (
             Work.of_pass(drafts + 1, state.lengths.astype(jnp.float32)[:, None]).plus(once).plus(each, drafts)
         )
-        seconds = self.costs.seconds(work, state.active.sum().clip(1).astype(jnp.float32))
-        lengths = 1 + (seconds / tokens).argmin(1).astype(jnp.int32)
+        seconds = self.costs.roofline.time(work.batched(state.active.sum().clip(1).astype(jnp.float32)))
+        lengths = 1 + speeds(self.chances(beliefs), jnp.asarray(seconds)).argmax(1).astype(jnp.int32)
         return dataclasses.replace(state, schedule=Choice(beliefs, lengths))

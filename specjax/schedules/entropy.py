@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from specjax.core.schedule import MAX_DRAFTS
-from specjax.core.state import Info, Proposal
+from specjax.core.state import MAX_DRAFTS, Info, Proposal
 from specjax.schedules.adaptive import AdaptiveLength
 from specjax.utils.fields import option
 from specjax.utils.structs import part

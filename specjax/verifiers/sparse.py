@@ -1,18 +1,19 @@
 """Verification on a few tokens, after Dustin (arXiv:2606.24957). It is lossy."""
 
 from dataclasses import KW_ONLY, replace
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.attention.budget import LEAST_TOKENS, Budgeted, always_read, best_positions
+from specjax.attention.heads import HeadIds, as_head_ids, check_heads, layers_of
 from specjax.attention.queries import Queries, no_queries, save
 from specjax.attention.views import SomeTokens, View
-from specjax.core.decoder import Verifier
+from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, Span, State
-from specjax.kv.scores import HeadIds, Reach, as_head_ids, check_heads, head_scores, layers_of
-from specjax.kv.tables import Capacity
+from specjax.core.verifier import SELECTS_ANYWHERE, Verifier
+from specjax.kv.capacity import Capacity
+from specjax.kv.scores import Reach
 from specjax.models.config import ModelConfig
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import option
@@ -36,9 +37,6 @@ class SparseVerifier(Budgeted, Verifier):
     heads: HeadIds
     split: float = option(0.5, 0, 1)
 
-    lossless: ClassVar[bool] = False
-    needs_resident_kv: ClassVar[bool] = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "heads", as_head_ids(self.heads))
@@ -47,7 +45,11 @@ class SparseVerifier(Budgeted, Verifier):
                 "sparse verification needs some heads to score on; `specjax calibrate` finds them"
             )
 
-    def watched_layers(self, config: ModelConfig) -> tuple[int, ...]:
+    @property
+    def needs(self) -> Needs:
+        return Needs(resident_kv=SELECTS_ANYWHERE)
+
+    def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
         return layers_of(self.heads)
 
     def init(self, params: Params, capacity: Capacity) -> Queries:
@@ -60,10 +62,12 @@ class SparseVerifier(Budgeted, Verifier):
     def view(self, params: Params, state: State, proposal: Proposal) -> tuple[View, Float[Array, " batch"]]:
         target, cached, budget = params.target, state.cached, self.budget(state.cached)
         # Over all the keys: scores from a sparse pass could never bring a dropped token back.
-        reach = Reach(state.page_tables.table, cached, (state.active & (budget < cached)).astype(jnp.int32))
-        history, bytes_read = head_scores(target, state.kv, state.verifier, reach, self.heads)
+        reach = Reach(state.page_tables.target, cached, (state.active & (budget < cached)).astype(jnp.int32))
+        history, bytes_read = state.kv.head_scores(target, state.verifier, reach, self.heads)
         size = self.largest_budget(history.shape[1]) + proposal.tokens.shape[1] + 1
-        split = jnp.where(proposal.counts > 0, jnp.float32(self.split), 0.0)
+        # Among several drafters, the one that a row was given may not say what it attended to.
+        is_told = proposal.importance is not None and (proposal.importance != 0).any(1)
+        split = jnp.where((proposal.counts > 0) & is_told, jnp.float32(self.split), 0.0)
         chosen = choose_tokens(
             target.backend, history, proposal.importance, split, budget, cached, proposal.counts + 1, size
         )
@@ -80,7 +84,7 @@ def choose_tokens(
     own: Int[Array, " batch"],
     size: int,
 ) -> Int[Array, "batch size"]:
-    """A `budget` of the cached tokens, filled in tiers, and the round's `own`."""
+    """Chooses a `budget` of the cached tokens, in tiers, and adds the round's `own` tokens."""
     context = history.shape[1]
     pinned = always_read(budget, cached, RECENT, context)
     if lookahead is not None:

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from specjax.auto.roofline import ON_A_CPU, ON_AN_ACCELERATOR
 
 import specjax
 from specjax import AutoLength, Decoder, ModelDrafter, OneOf, Params, SpecjaxError
 from specjax.auto.evidence import DRAFTER_PRIOR, Evidence
-from specjax.auto.roofline import CORRECTIONS, ON_A_CPU, ON_AN_ACCELERATOR, Roofline
+from specjax.auto.pricing import CORRECTIONS
+from specjax.core.costs import Roofline
 from specjax.utils.structs import part
 from tests.decoding.test_sampling import EIGHT, SETTINGS, goodness_of_fit
 from tests.helpers import outputs, pad, prefill, run, step

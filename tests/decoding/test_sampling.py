@@ -15,7 +15,8 @@ from scipy import stats
 import specjax
 from specjax import Decoder, FixedLength, Params, Sampling
 from specjax.sampling.acceptance import accept
-from specjax.sampling.settings import for_rows, probabilities, top_token
+from specjax.sampling.filters import probabilities, top_token
+from specjax.sampling.settings import for_rows
 from specjax.utils.structs import part
 from tests.helpers import DECODERS, all_logits, outputs, run, sparse_decoders
 

@@ -9,7 +9,8 @@ import pytest
 
 import specjax
 from specjax import Decoder, FixedLength, Params, SparseVerifier, TopPageDrafter, TopTokenDrafter, WindowDrafter
-from specjax.models.transformer import TokenBatch, forward
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import forward
 from specjax.verifiers.sparse import choose_tokens
 from specjax_kernels import Backend
 from tests.helpers import CheapPages, outputs, pad, prefill, run, sparse_decoders, step

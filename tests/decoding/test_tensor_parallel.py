@@ -12,9 +12,9 @@ import pytest
 
 import specjax
 from specjax import Engine, Request
-from specjax.models.checkpoint import Weights
 from specjax.models.load import weight_bytes
 from specjax.models.parallel import TensorParallel, make_mesh
+from specjax.models.weights import Weights
 from tests.helpers import all_logits, counts, outputs, run, sparse_requests, sparse_settings
 
 pytestmark = [pytest.mark.thorough, pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")]

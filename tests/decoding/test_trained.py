@@ -11,7 +11,7 @@ from specjax.engine.plan import make_plan
 from specjax.engine.presets import PRESETS
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
-from specjax.kv.tables import Compression
+from specjax.kv.capacity import Compression
 from tests.helpers import TRAINED, all_free, tokens, traffic
 
 SETTINGS = {"dtype": "float32", "batch_size": 3, "page_size": 4, "prefill_chunk": 8}

@@ -5,9 +5,10 @@ import pytest
 
 from scripts.shapes import BFLOAT16, MODELS
 from specjax import Engine, prices
-from specjax.auto.roofline import CORRECTIONS, Roofline
+from specjax.auto.decision import Decision
+from specjax.auto.pricing import CORRECTIONS
 from specjax.auto.tuner import HOPEFUL_EVERY, PriceFilter
-from specjax.core.state import Decision
+from specjax.core.costs import Roofline
 from specjax.engine.engine import streams_history
 from specjax.models.parallel import TensorParallel
 from tests.helpers import all_free, tokens, traffic

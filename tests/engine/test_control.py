@@ -8,7 +8,7 @@ import pytest
 
 from specjax import Request
 from specjax.core.state import Info
-from specjax.engine.control import Tuner
+from specjax.core.tuner import Tuner
 
 JOBS = {0: SimpleNamespace(prompt=[0] * 1000, output=[], request=Request("Hello"))}
 LINK = 1e9

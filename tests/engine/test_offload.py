@@ -13,7 +13,7 @@ from specjax.engine.plan import make_plan
 from specjax.engine.presets import PRESETS
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
-from specjax.kv.paged import bytes_per_token
+from specjax.kv.sizes import bytes_per_token
 from specjax.models.parallel import TensorParallel
 from tests.helpers import REPETITIVE, all_free, ids, outputs, run, tokens, traffic
 

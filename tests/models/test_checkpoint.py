@@ -6,7 +6,8 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from specjax.models.checkpoint import open_checkpoint, tensor_shapes
+from specjax.models.checkpoint import open_checkpoint
+from specjax.models.weights import tensor_shapes
 from specjax.utils.errors import SpecjaxError
 from tests.expected import TINY
 from tests.tiny import write_checkpoint

@@ -6,7 +6,7 @@ import pytest
 
 import specjax
 from specjax.models import weights
-from specjax.models.checkpoint import tensor_shapes
+from specjax.models.weights import tensor_shapes
 from tests.expected import TINY
 from tests.helpers import all_logits
 from tests.models.test_checkpoint import change_tensors, open_weights

@@ -10,7 +10,8 @@ from flax import nnx
 
 import specjax
 from specjax import Decoder, FixedLength, Params
-from specjax.models.transformer import Pass, TokenBatch, unembed
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Pass, unembed
 from specjax.networks.configs import MambaConfig
 from specjax.networks.layers import with_values
 from specjax.networks.mamba import Mamba

@@ -11,14 +11,16 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.kv import paged
+from specjax.kv.paged import PagedKV, Taps
+from specjax.kv.tables import PageTable
 from specjax.models.config import ModelConfig
-from specjax.models.transformer import Heads, Hidden, Model, Pass, TokenBatch, embed, rms_norm
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Heads, Hidden, Model, Pass, embed, rms_norm
 from specjax.models.weights import EMBEDDING, HEAD, Weights
 from specjax.networks.block import BlockNetwork
 from specjax.networks.configs import BlockConfig, MambaConfig, Sight
 from specjax.sampling.acceptance import leading_run
-from specjax.sampling.settings import top_token
+from specjax.sampling.filters import top_token
 from specjax.utils.errors import SpecjaxError
 from specjax_kernels import PAGE_SIZE, Partial, from_stored
 from specjax_train.examples import Example
@@ -42,22 +44,23 @@ class Lesson(NamedTuple):
 def teach(network: BlockNetwork, target: Model, batch: Batch) -> Lesson:
     """The target writes its KV to pages, as it does when it decodes."""
     config, (rows, length) = network.config, batch.tokens.shape
-    block = TokenBatch(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
+    inputs = TokenBatch.of(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
     table = jnp.arange(rows * -(-length // PAGE_SIZE)).reshape(rows, -1)
-    pools, reading = paged.allocate(target, table.size, PAGE_SIZE), paged.Reading(tapped=config.fusion_layers)
-    pools, hidden, _, features = paged.extend(target, pools, table, block, reading)
-    assert features is not None
-    on = Pass(Differentiable(), block.live)
+    kv, outputs = PagedKV.allocate(target, table.size, PAGE_SIZE).extend(
+        target, PageTable.of(table), inputs, taps=Taps(hidden_states=config.fusion_layers)
+    )
+    features = jnp.concatenate([outputs.hidden_states[layer] for layer in config.fusion_layers], axis=-1)
+    hidden, live = inputs.unpack(outputs.hidden), inputs.unpack(inputs.live)
+    on = Pass(Differentiable(), live)
     if config.kv_layers is None:
-        angles = network.angles(block.starts, length, block.prompt_lengths)
+        angles = network.angles(inputs.starts, length, inputs.prompt_lengths)
         own = network.context(on, network.fuse(on, features), angles)
         context = [jnp.concatenate(pair, axis=-1).swapaxes(1, 2).astype(target.dtype) for pair in own]
     else:
-        pages = (from_stored(pools[layer])[table].swapaxes(1, 2) for layer in config.kv_layers)
+        pages = (from_stored(kv.pools[layer].pages)[table].swapaxes(1, 2) for layer in config.kv_layers)
         context = [each.reshape(rows, each.shape[1], -1, each.shape[-1])[:, :, :length] for each in pages]
-    context = [
-        jnp.where(block.live[:, None, :, None], each, 0) for each in context
-    ]  # Pages hold anything there.
+    # Past a row's length, its pages may hold anything.
+    context = [jnp.where(live[:, None, :, None], each, 0) for each in context]
     logits = network.lm_head(on, rms_norm(on.backend, hidden, target.norm, target.config.norm_eps))
     return Lesson(embed(target, batch.tokens), features, context, logits)
 
@@ -80,10 +83,10 @@ def block_logits(
         ends = anchors.repeat(config.block_size, axis=1)[..., None]
         window = config.sights[index].window or positions.size
         visible = (positions < ends) & (positions >= ends - window)
-        out, logsumexp = attend_masked(
+        attended = attend_masked(
             q.reshape(len(anchors), -1, *q.shape[2:]), lesson.context[index], visible[:, None]
         )
-        return Partial(out.reshape(q.shape), logsumexp.reshape(q.shape[:-1]))
+        return Partial(attended.out.reshape(q.shape), attended.logsumexp.reshape(q.shape[:-1]))
 
     def flat(values: Array) -> Array:
         return values.reshape(anchors.size, *values.shape[2:])

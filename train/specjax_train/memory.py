@@ -10,12 +10,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.models.config import ModelConfig
-from specjax.models.transformer import Heads, Hidden, Model, TokenBatch, unembed
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Heads, Hidden, Model, unembed
 from specjax.models.weights import EMBEDDING, Weights
 from specjax.networks.configs import MemoryConfig
 from specjax.networks.places import Places, visible
 from specjax.networks.slots import Adaptor
-from specjax.sampling.settings import top_token
+from specjax.sampling.filters import top_token
 from specjax.utils.errors import SpecjaxError
 from specjax_kernels import Backend
 from specjax_train.examples import Example
@@ -50,13 +51,13 @@ def stretches(config: MemoryConfig, length: int) -> tuple[np.ndarray, np.ndarray
 def hidden_states(
     adaptor: Adaptor,
     model: Model,
-    block: TokenBatch,
+    inputs: TokenBatch,
     recompute: bool = False,
     skipped: Int[Array, "batch places"] | int = 0,
 ) -> Hidden:
     """Of whole sequences, with no cache. No mask is ever as large as the sequence squared."""
-    config, (batch, length) = adaptor.config, block.tokens.shape
-    places, (queries, keys) = Places.of_block(config, block), stretches(config, length)
+    config, (batch, length) = adaptor.config, (len(inputs.counts), inputs.width)
+    places, (queries, keys) = Places.of_batch(config, inputs), stretches(config, length)
     # Where each place's output lies among the stretches'. A slot past the end takes any.
     back = np.zeros(places.positions.shape[1], np.int32)
     back[queries[queries >= 0]] = np.flatnonzero(queries >= 0)
@@ -73,7 +74,7 @@ def hidden_states(
         out = attend_masked(some(q, queries), tokens, visible(config, places_of(queries), places_of(keys))).out
         return cache, out.reshape(batch, -1, *q.shape[2:])[:, back]
 
-    return adaptor(model, block, attend, (None,) * config.num_layers, recompute, skipped)[1]
+    return adaptor(model, inputs, attend, (None,) * config.num_layers, recompute, skipped)[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,12 +122,12 @@ class MemoryTask(Task):
         }
 
     def measure(self, network: Adaptor, model: Model, batch: Batch) -> Sums:
-        block = TokenBatch(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
-        since = Places.of_block(self.config, block).positions[..., None] - batch.anchors[:, None]
+        inputs = TokenBatch.of(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
+        since = Places.of_batch(self.config, inputs).positions[..., None] - batch.anchors[:, None]
         since = jnp.where(batch.anchors[:, None] > 0, since, -1)
-        hidden = hidden_states(network, model, block, self.recompute, self.jump * (since >= 0).sum(-1))
+        hidden = hidden_states(network, model, inputs, self.recompute, self.jump * (since >= 0).sum(-1))
         losses, hits = next_token_losses(model, hidden, jnp.roll(batch.tokens, -1, axis=1))
-        counted = block._replace(counts=batch.lengths - 1).live
+        counted = jnp.arange(inputs.width)[None] < batch.lengths[:, None] - 1
         # No real window has a jump in it.
         counted &= ~((since >= 0) & (since < self.config.window)).any(-1)[:, : counted.shape[1]]
         run = accepted = jnp.pad(hits & counted, ((0, 0), (0, DRAFTS))).astype(jnp.int32)
@@ -144,7 +145,7 @@ def next_token_losses(
 
     @jax.checkpoint
     def score(one: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits = unembed(model, one[0][None, None], jnp.ones((1, 1), jnp.bool_))[0, 0]
+        logits = unembed(model, one[0][None], jnp.ones(1, jnp.bool_))[0]
         return jax.nn.logsumexp(logits) - logits[one[1]], top_token(logits) == one[1]
 
     flat = hidden.reshape(labels.size, -1), labels.ravel()

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from specjax.core.schedule import MAX_DRAFTS
+from specjax.core.state import MAX_DRAFTS
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_fields, choice, option
 

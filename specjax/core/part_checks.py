@@ -1,5 +1,6 @@
-"""Holds a drafter, which a user may have written, to its interface. Only shapes are read, while tracing."""
+"""Holds a part, which a user may have written, to its interface. Only shapes are read, while tracing."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.core.decoder import Drafter, Observer
+from specjax.core.decoder import Decoder
+from specjax.core.drafter import Drafter
+from specjax.core.part import Observer
 from specjax.core.state import Params, Proposal, Span, State
 from specjax.utils.arrays import INTEGERS, Domain, as_array, describe
 from specjax.utils.errors import SpecjaxError
@@ -17,10 +20,10 @@ def checked_propose(
     drafter: Drafter, params: Params, state: State, wanted: Int[Array, " batch"], width: int
 ) -> tuple[State, Proposal]:
     """The proposal is `width` wide, even if the drafter's is narrower."""
-    method, result = f"{type(drafter).__name__}.propose", drafter.propose(params, state, wanted, width)
+    method, result = name_of(drafter.propose), drafter.propose(params, state, wanted, width)
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise SpecjaxError(f"{method} must return (state, proposal), not {describe(result)}")
-    check_state(method, state, result[0])
+    checked_state(drafter.propose, state, result[0])
     proposal = checked_proposal(f"{method}'s proposal", result[1], params, len(wanted))
     if (missing := width - proposal.tokens.shape[1]) < 0:
         raise SpecjaxError(
@@ -38,9 +41,18 @@ def checked_propose(
 
 
 def checked_observe(observer: Observer, params: Params, state: State, span: Span) -> State:
-    result = observer.observe(params, state, span)
-    check_state(f"{type(observer).__name__}.observe", state, result)
-    return result
+    return checked_state(observer.observe, state, observer.observe(params, state, span))
+
+
+def checked_plan(decoder: Decoder, params: Params, state: State) -> tuple[State, Int[Array, " batch"]]:
+    plan, shape = decoder.schedule_in_use.plan, state.lengths.shape
+    if not (isinstance(result := plan(decoder, params, state), tuple | list) and len(result) == 2):
+        raise SpecjaxError(f"{name_of(plan)} must return (state, drafts), not {describe(result)}")
+    if not INTEGERS.has_dtype(wanted := as_array(result[1])) or wanted.shape not in ((), shape):
+        raise SpecjaxError(
+            f"{name_of(plan)} must plan whole numbers of shape {list(shape)}, not {describe(result[1])}"
+        )
+    return checked_state(plan, state, result[0]), jnp.full(shape, wanted, jnp.int32)
 
 
 def checked_proposal(name: str, proposal: object, params: Params, batch: int) -> Proposal:
@@ -68,17 +80,25 @@ def checked_proposal(name: str, proposal: object, params: Params, batch: int) ->
     return replace(proposal, tokens=tokens, counts=counts, probs=probs)
 
 
-def check_state(method: str, before: State, after: Any) -> None:
+def name_of(method: Any) -> str:
+    return f"{type(method.__self__).__name__}.{method.__name__}"
+
+
+def checked_state(changed_by: Callable[..., Any], before: State, after: Any) -> State:
     """A loop carries the state, so nothing in it may change its structure, shape or dtype."""
+    if after is before:
+        return before
+    method = name_of(changed_by)
     if not isinstance(after, State):
         raise SpecjaxError(
-            f"{method} must return the State, as dataclasses.replace(state, drafter=...), not {describe(after)}"
+            f"{method} must return the State, as dataclasses.replace(state, ...), not {describe(after)}"
         )
     structure: Any = jax.tree.structure(before)
     if jax.tree.structure(after) != structure:
-        raise SpecjaxError(f"{method} changed the structure of the state; state.drafter must keep init's")
+        raise SpecjaxError(f"{method} changed the structure of the state; a part's slot must keep init's")
     for (path, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True):
         was, now = jax.typeof(old), jax.typeof(new)
         if was.shape != now.shape or (was.dtype != now.dtype and not was.weak_type):
             leaf = f"state{jax.tree_util.keystr(path)}"
             raise SpecjaxError(f"{method} changed {leaf} from {was.str_short()} to {now.str_short()}")
+    return after

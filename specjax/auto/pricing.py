@@ -1,0 +1,93 @@
+"""What `auto` expects a round to cost. Shapes give a first guess, which its tuner corrects by the clock."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.auto.one_of import MOST_DRAFTERS, OneOf
+from specjax.core.costs import Roofline, Work
+from specjax.core.decoder import Decoder
+from specjax.core.state import Params, State
+from specjax.models.parallel import TensorParallel
+
+RATES = tuple(name for name in Roofline._fields if name.startswith("per_"))
+# The logarithms of measured over predicted times: one for each rate, then one for each drafter's whole cost.
+CORRECTIONS = len(RATES) + MOST_DRAFTERS
+HORIZON = 512  # the most tokens over which reading a backlog may pay off
+SHORT_BACKLOG = 16
+TYPICAL_WIDTH = 5
+
+
+def self_drafting_can_pay(parallel: TensorParallel, dtype: jnp.dtype, rows: int, keys: int) -> bool:
+    """Drafting on a part of the KV pays only if reading the KV outweighs all else in a verification."""
+    roofline = Roofline.predicted(parallel, dtype, dtype)
+    return bool(
+        roofline.time(Work(keys=keys))
+        > roofline.time(Work(1.0, TYPICAL_WIDTH * rows, 0.0, TYPICAL_WIDTH * keys))
+    )
+
+
+class RoundCosts(NamedTuple):
+    """Predicts the time of each way to run one round."""
+
+    works: list[tuple[Work, Work]]  # each source's, for a draft and once
+    catching_up: list[Work]  # A short backlog recurs whenever drafters take turns, so a round pays it in full.
+    keys: Float[Array, " batch"]  # 0 for a row that is not active
+    backlogs: Float[Array, "batch sources"]
+    widths: tuple[int, ...]
+    skips_dead_rows: bool
+    roofline: Roofline
+    factors: Float[Array, " drafters"]
+
+    @classmethod
+    def of(
+        cls,
+        decoder: Decoder,
+        params: Params,
+        state: State,
+        active: Bool[Array, " batch"],
+        backlogs: Float[Array, "batch sources"],
+        corrections: Array,
+    ) -> "RoundCosts":
+        assert isinstance(decoder.drafter, OneOf)
+        target, factors = params.target, jnp.exp(corrections)
+        predicted = Roofline.predicted(target.parallel, target.weight_dtype, target.dtype)
+        sources, short = decoder.drafter.sources, jnp.where(backlogs <= SHORT_BACKLOG, backlogs, 0.0)
+        return cls(
+            [each.drafting_work(params, state.lengths) for each in sources],
+            [each.catching_up_work(params, short[:, index]) for index, each in enumerate(sources)],
+            jnp.where(active, state.lengths, 0).astype(jnp.float32),
+            backlogs,
+            decoder.compiled_widths(len(active), decoder.max_drafts),
+            target.backend.skips_dead_rows,
+            predicted._replace(
+                **{rate: getattr(predicted, rate) * factors[at] for at, rate in enumerate(RATES)}
+            ),
+            factors[len(RATES) :],
+        )
+
+    def round(self, sources: Int[Array, " batch"], counts: Int[Array, " batch"]) -> Float[Array, ""]:
+        widths, drafts = jnp.array(self.widths), counts.astype(jnp.float32)
+        slots = len(counts) * (1 + widths[(widths >= counts.max()).argmax()].astype(jnp.float32))
+        tokens = jnp.where(self.keys > 0, drafts + 1, 0.0)
+        run = tokens.sum() if self.skips_dead_rows else slots
+        cost = jnp.asarray(self.roofline.time(Work(1.0, run, self.keys.sum(), tokens @ self.keys, slots)))
+        for index, (each, once) in enumerate(self.works[1:]):
+            own = jnp.where(sources == index + 1, drafts, 0.0)
+            passes, *rest = Work().plus(each, own).plus(once.plus(self.catching_up[index + 1]), own.clip(max=1))
+            cost += self.factors[index] * self.roofline.time(Work(jnp.max(passes), *map(jnp.sum, rest)))
+        return cost
+
+    def backlog_costs(self, room: Int[Array, " batch"]) -> Float[Array, "batch sources"]:
+        """The time to read a long backlog, for each token that will gain from it. Arithmetic bounds it.
+
+        Those tokens are taken to be no more than the backlog, since lookup may soon take over again.
+        """
+        unread = jnp.where(jnp.isfinite(self.backlogs) & (self.backlogs > SHORT_BACKLOG), self.backlogs, 0.0)
+        gaining = jnp.minimum(unread, room.clip(max=HORIZON)[:, None].astype(jnp.float32)).clip(1)
+        each = (
+            self.roofline.per_token * work.tokens + self.roofline.per_pair * work.pairs / 2
+            for work, _ in self.works
+        )
+        return unread / gaining * jnp.stack([jnp.broadcast_to(cost, self.keys.shape) for cost in each], axis=1)

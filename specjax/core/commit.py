@@ -1,0 +1,56 @@
+"""What follows a pass of the target, in prefill and in a round alike."""
+
+import functools
+from dataclasses import replace
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from specjax.core.decoder import Decoder
+from specjax.core.part_checks import checked_observe
+from specjax.core.state import Info, Params, Proposal, Span, State
+from specjax.sampling.acceptance import accept, leading_run
+from specjax.sampling.filters import Scores
+from specjax.sampling.logprobs import score
+from specjax.utils.tokens import write_tokens
+
+Allowed: TypeAlias = Bool[Array, "batch width vocabulary"] | None  # None allows every token.
+
+
+def commit(
+    params: Params,
+    state: State,
+    logits: Scores,
+    proposal: Proposal,
+    live: Bool[Array, " batch"],
+    allowed: Allowed = None,
+) -> tuple[State, Info]:
+    """The one place where tokens are chosen and rows end. `state.tokens` already holds the drafts."""
+    offsets = jnp.arange(logits.shape[1])[None]
+    masked = logits if allowed is None else jnp.where(allowed, logits, -jnp.inf)
+    penalized = functools.partial(state.penalized, starts=state.lengths)
+    kept, following, failed = accept(masked, proposal, state.sampling, state.lengths, penalized)
+    new = jnp.where(offsets < kept[:, None], jnp.pad(proposal.tokens, ((0, 0), (0, 1))), following[:, None])
+
+    is_eos = jnp.isin(new, jnp.array(params.target.config.eos_ids, jnp.int32))
+    before_eos = leading_run(~is_eos | state.sampling.ignore_eos[:, None])
+    failed &= live & (before_eos >= kept)
+    emitted = jnp.where(live, jnp.minimum(kept, before_eos) + (~failed).astype(jnp.int32), 0)
+    lengths = state.lengths + emitted
+    state = replace(
+        state,
+        tokens=write_tokens(state.tokens, state.lengths, new, emitted),
+        lengths=lengths,
+        limits=jnp.where(failed | (before_eos < emitted), lengths, state.limits),
+        failed=state.failed | failed,
+    )
+    logprobs = score(logits, new, jnp.where(live, state.sampling.logprobs, -1).max())
+    info = replace(Info.idle(*new.shape), tokens=new, emitted=emitted, drafted=proposal.counts)
+    return state, replace(info, logprobs=logprobs, failed=failed)
+
+
+def observe(decoder: Decoder, params: Params, state: State, span: Span) -> State:
+    for observer in decoder.observers:
+        state = checked_observe(observer, params, state, span)
+    return state

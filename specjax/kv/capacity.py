@@ -1,0 +1,70 @@
+"""How much room there is for KV, and how much of it a request takes."""
+
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from jaxtyping import Array
+
+from specjax.utils.structs import part
+
+Count = TypeVar("Count", int, Array, np.ndarray)
+
+
+class Compression(NamedTuple):
+    """A drafter's pages hold a request's first `sinks` tokens, and then one entry for every `ratio` tokens."""
+
+    sinks: int = 0
+    ratio: int = 1
+
+    def entries(self, tokens: Count) -> Count:
+        """The entries that so many tokens fill."""
+        later = self._past_sinks(tokens)
+        return tokens - later + later // self.ratio
+
+    def tokens(self, entries: Count) -> Count:
+        """The most tokens that so many entries can stand for."""
+        return entries + (self._past_sinks(entries) + (entries >= self.sinks)) * (self.ratio - 1)
+
+    def _past_sinks(self, count: Count) -> Count:
+        return (count - self.sinks + abs(count - self.sinks)) // 2  # The maximum with 0, of ints or arrays.
+
+
+@part
+class Capacity:
+    """The sizes that a decoder's state is compiled for. Only `batch` and `context` are public."""
+
+    batch: int
+    context: int  # tokens in one row: its prompt and its output
+    page_size: int
+    widest: int  # tokens that one row may run in one pass
+    # These three are shared by all rows.
+    pages: int = 0
+    drafter_pages: int = 0
+    host_chunks: int = 0
+    drafts: int = 0  # the most in one round
+    compression: Compression = Compression()
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def drafter_pages_for(self, tokens: int) -> int:
+        return self.pages_for(self.compression.entries(tokens)) if self.drafter_pages else 0
+
+    def compressed(self, compression: Compression) -> "Capacity":
+        """Keeps only as many of the drafter's pages as the same requests need under this compression."""
+        if compression.ratio == 1:
+            return self
+        capacity = replace(self, compression=compression)
+        shared = self.drafter_pages // compression.ratio + self.batch * (self.pages_for(compression.sinks) + 1)
+        return replace(
+            capacity, drafter_pages=min(shared, self.batch * capacity.drafter_pages_for(self.context))
+        )
+
+
+class Reservation(NamedTuple):
+    """One way to hold a request's target KV. With chunks on the host, its pages are used as a ring."""
+
+    pages: int
+    host_chunks: int
+    tail: int  # the newest tokens, which never leave the device
