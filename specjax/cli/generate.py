@@ -15,7 +15,6 @@ from specjax.cli import options as shared
 from specjax.cli.output import OrderedOutput, summary
 from specjax.cli.rows import Row, context_for, read_requests, tokenized
 from specjax.engine import Engine, Request
-from specjax.engine.engine import streams_history
 from specjax.engine.source import Source
 from specjax.utils.errors import NonFiniteLogits, SpecjaxError
 from specjax.utils.files import read_text
@@ -62,8 +61,10 @@ def generate(
     make_engine = functools.partial(Engine, target, draft_model=small, drafter=options.drafter, **settings)
     engine = make_engine()
     if input_file is None and isinstance(request := rows[0].request, Request):
-        engine.tokenize(request)  # A lone bad prompt is an error of the command, and spares the download.
-    if streams_history(engine) and "max_context" not in settings:  # It decides how the KV budget is split.
+        engine.setup.encode(request)  # A lone bad prompt is an error of the command, and spares the download.
+    if (
+        engine.setup.plan.streams_history and "max_context" not in settings
+    ):  # It decides how the KV budget is split.
         engine = make_engine(max_context=context_for(rows, target))
     rows = [tokenized(row, engine) for row in rows]
     if input_file is None and isinstance(rows[0].request, SpecjaxError):

@@ -36,6 +36,10 @@ class Plan:
         decoder = replace(self.preset.build(self.settings, calibration), store=self.decoder.store)
         return replace(self, decoder=decoder, capacity=replace(self.capacity, drafts=decoder.max_drafts))
 
+    @property
+    def streams_history(self) -> bool:
+        return not self.decoder.store.is_resident
+
     def allocator(self) -> Allocator:
         return Allocator(self.decoder.store, self.capacity, prefer_resident=self.settings.offload != "always")
 

@@ -77,7 +77,10 @@ class TimedEngine(Engine):
 
     def require_room(self, requests: Sequence[Request]) -> None:
         """Refuses requests that would queue for KV, or end early for lack of it, since fewer rows would run."""
-        plan, wanted = self._plan, self._settings.max_context or self._target.config.context_length
+        plan, wanted = (
+            self.setup.plan,
+            self.setup.settings.max_context or self.setup.target.config.context_length,
+        )
         limits = [min(len(self.tokenize(each)) + each.max_tokens, wanted) for each in requests]
         limits, allocator = sorted(limits)[-plan.capacity.batch :], plan.allocator()
         for row, limit in enumerate(limits):
@@ -102,7 +105,7 @@ class TimedEngine(Engine):
             for update in updates:
                 if update.error:
                     raise SpecjaxError(str(update.error))
-                held = max(held, self._plan.bytes_in(scheduler.allocator.taken))
+                held = max(held, self.setup.plan.bytes_in(scheduler.allocator.taken))
                 if update.completion:
                     arrivals.append(time.perf_counter())
                     done[update.index] = update.completion, arrivals[-1]

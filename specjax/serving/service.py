@@ -55,9 +55,13 @@ class Service(Engine):
 
     def __init__(self, model: str, *, name: str, max_queue: int, **settings: Any) -> None:
         super().__init__(model, **settings)
-        self.name, self.tokenizer, self.context = name, self._target.tokenizer, self._plan.capacity.context
-        self._most_jobs, self._unfinished = self._plan.capacity.batch + max_queue, set[RequestState]()
-        self.max_drafts = self._plan.decoder.max_drafts
+        self.name, self.tokenizer, self.context = (
+            name,
+            self.setup.target.tokenizer,
+            self.setup.plan.capacity.context,
+        )
+        self._most_jobs, self._unfinished = self.setup.plan.capacity.batch + max_queue, set[RequestState]()
+        self.max_drafts = self.setup.plan.decoder.max_drafts
         self.metrics = Metrics(name, self.max_drafts)
         self._woken, self._stopping = threading.Event(), False
         self._driver = threading.Thread(target=self._drive, name="specjax-driver", daemon=True)
@@ -88,9 +92,9 @@ class Service(Engine):
 
     @property
     def description(self) -> str:
-        plan = self._plan
+        plan = self.setup.plan
         resident = f"{plan.capacity.pages * plan.capacity.page_size:,} tokens of KV"
-        return f"{self._preset.name}, batch {plan.capacity.batch}, context {self.context:,}, {resident}"
+        return f"{self.setup.method}, batch {plan.capacity.batch}, context {self.context:,}, {resident}"
 
     @property
     def in_hand(self) -> int:

@@ -9,7 +9,6 @@ from specjax.auto.decision import Decision
 from specjax.auto.pricing import CORRECTIONS
 from specjax.auto.tuner import HOPEFUL_EVERY, PriceFilter
 from specjax.core.costs import Roofline
-from specjax.engine.engine import streams_history
 from specjax.models.parallel import TensorParallel
 from tests.helpers import all_free, tokens, traffic
 
@@ -61,7 +60,7 @@ def test_auto_is_the_default_repeats_a_seed_and_explains_itself(tiny_folder, com
 @pytest.mark.parametrize(("kv_tokens", "streams"), [(2048, False), (1024, True)])
 def test_history_streams_only_if_one_request_cannot_fit(tiny_folder, kv_tokens, streams):
     engine = Engine(tiny_folder(max_position_embeddings=2048), batch_size=4, kv_tokens=kv_tokens)
-    assert streams_history(engine) == streams
+    assert engine.setup.plan.streams_history == streams
 
 
 @pytest.mark.parametrize(
@@ -77,4 +76,4 @@ def test_self_drafting_is_offered_where_reading_kv_dominates(monkeypatch, platfo
 @pytest.mark.parametrize(("small", "method"), [(True, "draft"), (False, "ngram")])
 def test_a_draft_length_turns_auto_into_the_fixed_method_at_hand(tiny_folder, small, method):
     engine = Engine(tiny_folder(), draft_model=tiny_folder() if small else None, draft_length=3)
-    assert (engine._preset.name, engine._plan.decoder.max_drafts) == (method, 3)
+    assert (engine.setup.method, engine.setup.plan.decoder.max_drafts) == (method, 3)

@@ -229,7 +229,7 @@ def test_a_chat_with_no_text_is_refused(plain):
 def test_the_pool_shrinks_to_the_memory_at_hand(tiny_folder, monkeypatch):
     monkeypatch.setattr(sizing, "free_bytes", lambda devices: 4_000_000)
     engine = Engine(tiny_folder(max_position_embeddings=2**17), method="plain", batch_size=8)
-    assert engine._plan.capacity.context == 5120
+    assert engine.setup.plan.capacity.context == 5120
     with pytest.raises(SpecjaxError, match=r"holds 5120.*raise the KV budget"):
         engine.tokenize(ids([1] * 6000))
 
