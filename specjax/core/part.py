@@ -27,6 +27,7 @@ class Needs:
     page_size: int | None = None  # one that suits the part
     prompt_tokens: int = 1  # a prompt's last tokens, which it must observe even if their pages are cached
     own_pages: bool = False  # The target's cached pages are of no use without the part's own.
+    same_rounds: bool = False  # What it does depends on where earlier rounds ended, not only on the tokens.
 
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(
@@ -36,6 +37,7 @@ class Needs:
             min(filter(None, (self.page_size, other.page_size)), default=None),
             max(self.prompt_tokens, other.prompt_tokens),
             self.own_pages or other.own_pages,
+            self.same_rounds or other.same_rounds,
         )
 
 
@@ -62,7 +64,8 @@ class Observer(Part):
     @property
     def needs(self) -> Needs:
         """One that observes is shown every prompt from its start, unless it says that it can do with less."""
-        return Needs() if type(self).observe is Observer.observe else Needs(prompt_tokens=WHOLE_PROMPT)
+        observes = type(self).observe is not Observer.observe
+        return Needs(prompt_tokens=WHOLE_PROMPT, same_rounds=True) if observes else Needs()
 
     def init(self, params: Params, capacity: Capacity) -> Any:
         """Returns the first value of its slot in the state."""

@@ -60,7 +60,7 @@ class TopPageDrafter(SelfDrafter):
 
     @property
     def needs(self) -> Needs:
-        return super().needs | Needs(page_size=PAGE_SIZE)
+        return super().needs | Needs(page_size=PAGE_SIZE, same_rounds=True)
 
     @property
     def can_pause(self) -> bool:

@@ -1,4 +1,4 @@
-"""`auto` as pure functions. Prices are set by hand, so that no clock decides a test."""
+"""`auto` as pure functions. Costs are set by hand, so that no clock decides a test."""
 
 import dataclasses
 
@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from specjax.auto.roofline import ON_A_CPU, ON_AN_ACCELERATOR
 
 import specjax
 from specjax import AutoLength, Decoder, ModelDrafter, OneOf, Params, SpecjaxError
 from specjax.auto.evidence import DRAFTER_PRIOR, Evidence
-from specjax.auto.pricing import CORRECTIONS
-from specjax.core.costs import Roofline
+from specjax.auto.pricing import CORRECTIONS, RATES
+from specjax.core.costs import ON_A_CPU, ON_AN_ACCELERATOR
 from specjax.utils.structs import part
 from tests.decoding.test_sampling import EIGHT, SETTINGS, goodness_of_fit
 from tests.helpers import outputs, pad, prefill, run, step
@@ -25,16 +24,14 @@ TOKENS = 120
 
 
 def trace(params, prompts=PROMPTS, drafter=-4.0, arithmetic=-4.0, most=TOKENS, **sampling):
-    """Every round's info, and the outputs. The two prices are the logarithms of their corrections."""
+    """Every round's info, and the outputs. The two costs are the logarithms of their corrections."""
     corrections = np.zeros(CORRECTIONS, np.float32)
-    if jax.default_backend() != "cpu":  # The tests are written for a CPU's price of arithmetic.
+    if jax.default_backend() != "cpu":  # The tests are written for a CPU's cost of arithmetic.
         arithmetic += np.log(ON_AN_ACCELERATOR / ON_A_CPU)
-    corrections[[Roofline._fields.index(name) for name in ("token", "pair", "slot")]] = arithmetic
-    corrections[len(Roofline._fields)] = drafter
+    corrections[[RATES.index(name) for name in ("per_token", "per_pair", "per_slot")]] = arithmetic
+    corrections[len(RATES)] = drafter
     state = prefill(AUTO, params, *pad(prompts, 300), specjax.Sampling(**sampling), max_tokens=TOKENS)
-    state = dataclasses.replace(
-        state, draft_limits=dataclasses.replace(state.draft_limits, corrections=corrections)
-    )
+    state = AUTO.schedule.tune(state, corrections)
     state, infos = dataclasses.replace(state, limits=state.prompt_lengths + most), []
     while state.active.any():
         state, info = step(AUTO, params, state)
@@ -47,7 +44,7 @@ def trace(params, prompts=PROMPTS, drafter=-4.0, arithmetic=-4.0, most=TOKENS, *
 
 
 def used(infos, source):
-    return (infos.decision.sources == source) & (infos.drafted > 0)
+    return (infos.schedule.sources == source) & (infos.drafted > 0)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +58,7 @@ def strangers(tiny):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "coupled": True}], ids=["greedy", "seeded"])
-def test_whatever_the_prices_the_tokens_are_plains(twins, strangers, sampling):
+def test_whatever_the_costs_the_tokens_are_plains(twins, strangers, sampling):
     expected, rounds = outputs(run("plain", twins, PROMPTS, TOKENS, **sampling)), set()
     for params, drafter, arithmetic in ((twins, -4, -4), (twins, -2, -1), (strangers, -4, -4), (twins, 3, 3)):
         infos, made = trace(params, drafter=drafter, arithmetic=arithmetic, **sampling)
@@ -89,7 +86,7 @@ def test_a_useless_drafter_is_dropped(strangers):
 def test_nothing_is_drafted_where_every_token_costs_in_full(twins):
     infos, _ = trace(twins, drafter=0.0, arithmetic=3.0)
     assert not infos.drafted.any()
-    assert (infos.decision.speedups < 1.02).all()
+    assert (infos.schedule.speedups < 1.02).all()
 
 
 def test_a_prompt_is_read_only_if_the_answer_can_pay_for_it(twins):
@@ -104,13 +101,9 @@ def test_a_long_match_is_taken_over_the_models_draft(twins):
     """Each prompt is a cycle that the first new token continues, or breaks."""
     state = prefill(AUTO, twins, *pad([[5, 6, 7, 8] * 5] * 3, 300), specjax.Sampling(), max_tokens=TOKENS)
     corrections = jnp.zeros(CORRECTIONS).at[1:].set(-5.0)
-    state = dataclasses.replace(
-        state,
-        tokens=state.tokens.at[:, 20].set(jnp.array([5, 9, 5])),
-        draft_limits=dataclasses.replace(state.draft_limits, corrections=corrections),
-    )
-    _, info = step(AUTO, twins, state)
-    assert info.decision.sources.tolist() == [LOOKUP, MODEL, LOOKUP]
+    state = dataclasses.replace(state, tokens=state.tokens.at[:, 20].set(jnp.array([5, 9, 5])))
+    _, info = step(AUTO, twins, AUTO.schedule.tune(state, corrections))
+    assert info.schedule.sources.tolist() == [LOOKUP, MODEL, LOOKUP]
     assert info.drafted.all()
 
 
@@ -133,12 +126,10 @@ def test_evidence_fades_so_that_a_dropped_drafter_is_tried_again():
 def test_lookup_a_model_and_self_drafting_together_keep_the_distribution(tiny):
     @part
     class InTurn(AutoLength):
-        def prepare(self, decoder, params, state):
-            state = super().prepare(decoder, params, state)
+        def plan(self, decoder, params, state):
+            state, _ = super().plan(decoder, params, state)
             sources = (jnp.arange(len(state.tokens)) + state.lengths) % 3
-            decision = dataclasses.replace(state.schedule.decision, sources=sources)
-            outlook = state.schedule._replace(decision=decision, lengths=jnp.full_like(sources, 2))
-            return dataclasses.replace(state, schedule=outlook)
+            return decoder.drafter.assign(state, sources, state.schedule.guesses), 2
 
     decoder = Decoder(OneOf((ModelDrafter(lazy=True), specjax.WindowDrafter(4))), InTurn(2))
     params = Params(tiny(**EIGHT), tiny(**EIGHT, seed=1))

@@ -34,7 +34,7 @@ def test_no_sparse_program_copies_a_pool(tiny_folder, tmp_path, method):
     engine = specjax.Engine(folder, draft_model=folder, method=method, **settings)
     runner = engine._start().runner
     for program in (runner.burst_program, runner.prefill_program):
-        assert program.memory_analysis().temp_size_in_bytes < runner.state.kv[0].nbytes / 2
+        assert program.memory_analysis().temp_size_in_bytes < runner.state.kv.pools[0].pages.nbytes / 2
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
@@ -43,7 +43,7 @@ def test_no_program_copies_a_pool_or_a_weight(tiny_folder, backend):
     engine = specjax.Engine(folder, draft_model=folder, method="draft", backend=backend, prefill_chunk=16)
     engine.warm_up()
     runner = engine._scheduler.runner
-    one_pool, one_matrix = runner.state.kv[0].nbytes, 2048 * 512 * 2
+    one_pool, one_matrix = runner.state.kv.pools[0].pages.nbytes, 2048 * 512 * 2
     for program in (runner.burst_program, runner.prefill_program, runner.admit_program):
         memory = program.memory_analysis()
         assert memory.alias_size_in_bytes >= 4 * one_pool

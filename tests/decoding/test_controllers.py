@@ -59,5 +59,5 @@ def test_a_length_maximises_expected_tokens_over_the_batchs_cost(tiny, rows):
     draft = 1 + rows * (0.01 + 0.051 * 4)
     verification = 1 + rows * (0.01 * (drafts + 1) + 0.05 * keys + 0.001 * keys * (drafts + 1))
     speeds = (1 - 0.9 ** (drafts + 1)) / 0.1 / (drafts * draft + verification)
-    assert decoder.schedule.plan(state)[:rows].tolist() == (1 + speeds.argmax(1)).tolist()
+    assert decoder.schedule.plan(decoder, None, state)[1][:rows].tolist() == (1 + speeds.argmax(1)).tolist()
     assert len(set(speeds.argmax(1))) == rows

@@ -101,7 +101,7 @@ def test_the_nan_check_finds_none_in_memory_that_was_used_before(tiny):
         start = jax.jit(lambda params: specjax.prefill(Decoder(), params, [[9, 3]], max_tokens=2))
         for _ in range(4):
             state = start(Params(tiny()))
-            assert not any(np.asarray(pool)[:, :, 2:].any() for pool in state.kv)
+            assert not any(np.asarray(pool.pages)[:, :, 2:].any() for pool in state.kv.pools)
             del state
             [np.full(2**power, np.nan, np.float32) for power in range(10, 16) for _ in range(8)]
 

@@ -113,7 +113,7 @@ def test_streaming_and_drafting_ahead_keep_the_distribution(unlike):
 def test_sparse_drafts_and_their_controllers_keep_the_distribution(unlike, method):
     """The prompt is long enough to be scored."""
     decoder = sparse_decoders(4)[method]
-    if decoder.controller:
+    if not decoder.schedule.is_fixed:
         decoder = dataclasses.replace(decoder, schedule=dataclasses.replace(decoder.schedule, max_drafts=3))
     p_value, rate = goodness_of_fit(decoder, unlike, SETTINGS["top-p"], 5, batch=100, prompt=PROMPT * 2)
     assert p_value > 1e-3

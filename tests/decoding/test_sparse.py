@@ -40,14 +40,14 @@ def plain(params):
 def dense_attention(model, ids):
     """[layers, heads, query, key], from the whole text at once and with no kernel."""
 
-    def attend(found, layer, q, k, v):
-        k, v = (each.repeat(q.shape[2] // k.shape[2], axis=2) for each in (k, v))
-        scores = jnp.einsum("qhd,khd->hqk", q[0], k[0], precision="highest") * q.shape[-1] ** -0.5
+    def attend(_, layer, new):
+        q, k, v = (each.repeat(new.q.shape[1] // each.shape[1], axis=1) for each in new.heads)
+        scores = jnp.einsum("qhd,khd->hqk", q, k, precision="highest") * q.shape[-1] ** -0.5
         weights = jax.nn.softmax(scores, where=jnp.tri(len(ids), dtype=bool)[None])
-        return [*found, weights], jnp.einsum("hqk,khd->qhd", weights, v[0], precision="highest")[None]
+        return None, weights, jnp.einsum("hqk,khd->qhd", weights, v, precision="highest")
 
-    block = TokenBatch(jnp.array([ids]), *jnp.array([[0], [len(ids)], [len(ids)]]))
-    return np.array(jax.jit(lambda model: forward(model, block, attend, [])[0])(model))
+    inputs = TokenBatch.of(jnp.array([ids]), *jnp.array([[0], [len(ids)], [len(ids)]]))
+    return np.array(jax.jit(lambda model: forward(model, inputs, attend, None)[1])(model))
 
 
 def best(scores, count, pinned):
@@ -194,7 +194,7 @@ def test_parts_that_cannot_work_together_are_refused(params):
     prompt = np.ones((1, 4), np.int32)
     for message, call in {
         "cannot be streamed": lambda: Decoder(WindowDrafter(), store=specjax.StreamedKV()),
-        "both draft and verify": lambda: Decoder(WindowDrafter(), verifier=SparseVerifier(heads=HEADS)),
+        "synchronized=true": lambda: Decoder(TopPageDrafter(), verifier=SparseVerifier(heads=HEADS)),
         "tokens must be from 4": lambda: TopTokenDrafter(0),
         "pairs of": lambda: SparseVerifier(heads=[1, 2]),
         "no head 9": lambda: specjax.generate(

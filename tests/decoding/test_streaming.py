@@ -10,6 +10,7 @@ from jax.interpreters import partial_eval
 
 import specjax
 from specjax import Decoder, FixedLength, ModelDrafter, Params, RunAhead, StreamedKV
+from specjax_kernels import Pool
 from tests.helpers import ScriptDrafter, outputs, pad, prefill, run, step
 
 pytestmark = pytest.mark.thorough
@@ -43,7 +44,7 @@ def test_each_byte_of_history_crosses_once_a_round_whatever_is_rejected(tiny, an
     script[1, 7 + 3 :: 3] += 1
     decoder, params = Decoder(ScriptDrafter(), store=store), Params(tiny(), script % 64)
     state, rounds = prefill(decoder, params, *pad(RAGGED), max_tokens=31), np.zeros(3, int)
-    assert state.kv.history.halves.sharding.memory_kind == "pinned_host"
+    assert state.kv.history.halves.pages.sharding.memory_kind == "pinned_host"
     while state.active.any():
         expected = sealed(state) * np.asarray(state.active) * CHUNK_BYTES
         state, info = step(decoder, params, state)
@@ -57,8 +58,10 @@ def test_history_is_really_read_from_the_host(tiny):
     decoder, params = Decoder(store=STORE), Params(tiny())
     state = prefill(decoder, params, *pad(RAGGED[2:]), max_tokens=4)
     history = state.kv.history
-    noise = np.random.default_rng(0).standard_normal(history.halves.shape, np.float32)
-    spoiled = dataclasses.replace(history, halves=jax.device_put(9 * noise, history.halves.sharding))
+    noise = np.random.default_rng(0).standard_normal(history.halves.pages.shape, np.float32)
+    spoiled = dataclasses.replace(
+        history, halves=Pool(jax.device_put(9 * noise, history.halves.pages.sharding))
+    )
     other = dataclasses.replace(state, kv=dataclasses.replace(state.kv, history=spoiled))
     assert step(decoder, params, other)[1].tokens[0, 0] != step(decoder, params, state)[1].tokens[0, 0]
 
@@ -98,8 +101,8 @@ def test_work_done_ahead_is_kept_only_if_the_guess_holds(tiny, temperature):
     state = dataclasses.replace(
         state,
         tokens=state.tokens.at[2, 6].set((state.tokens[2, 6] + 1) % 64),  # The target chose another token.
-        draft_limits=dataclasses.replace(state.draft_limits, ahead=jnp.zeros(3, jnp.int32)),
     )
+    state = decoder.drafter.tune(state, jnp.int32(0))
     state, proposal = draft(decoder, twins, state)
     assert (proposal.kv_bytes_read > 0).tolist() == [False, True, True]
     assert verify(decoder, twins, state, proposal)[1].accepted.tolist() == [3, 3, 3]

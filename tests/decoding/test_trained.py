@@ -89,4 +89,4 @@ def test_no_program_copies_a_pool(tiny_folder, tiny_drafter, method):
         .runner
     )
     for program in (runner.burst_program, runner.prefill_program):
-        assert program.memory_analysis().temp_size_in_bytes < runner.state.kv[0].nbytes / 4
+        assert program.memory_analysis().temp_size_in_bytes < runner.state.kv.pools[0].pages.nbytes / 4

@@ -1,14 +1,15 @@
-"""What the engine adds to `auto`: measured prices, the choice of store, and an account of its choices."""
+"""What the engine adds to `auto`: measured costs, the choice of store, and an account of its choices."""
 
+import jax
 import numpy as np
 import pytest
 
 from scripts.shapes import BFLOAT16, MODELS
-from specjax import Engine, prices
+from specjax import Engine, Info
 from specjax.auto.decision import Decision
-from specjax.auto.pricing import CORRECTIONS
-from specjax.auto.tuner import HOPEFUL_EVERY, PriceFilter
-from specjax.core.costs import Roofline
+from specjax.auto.pricing import CORRECTIONS, self_drafting_can_pay
+from specjax.auto.tuner import OPTIMISTIC_EVERY, CostTuner
+from specjax.core.tuner import Load
 from specjax.models.parallel import TensorParallel
 from tests.helpers import all_free, tokens, traffic
 
@@ -16,28 +17,30 @@ SMALL_PAGES = {"dtype": "float32", "page_size": 4, "prefill_chunk": 8}
 
 
 @pytest.mark.parametrize("slow_start", [1, 1000])
-def test_the_filter_finds_relative_prices_through_drift_and_stalls(slow_start):
-    random, learner = np.random.default_rng(0), PriceFilter()
+def test_the_filter_finds_relative_costs_through_drift_and_stalls(slow_start):
+    random, learner = np.random.default_rng(0), CostTuner([])
     true = np.ones(CORRECTIONS)
-    true[[1, 5]] = 0.5, 2.0  # a token's price, and the first drafter's
+    true[[1, 5]] = 0.5, 2.0  # a token's cost, and the first drafter's
     mixes = np.zeros((3, CORRECTIONS))
     mixes[:, 0], mixes[1:, 1], mixes[2, 5] = 1, 1, 0.5
     for burst in range(1, 200):
-        mix, sent = mixes[burst % 3], np.exp(learner.corrections())
+        mix, sent = mixes[burst % 3], np.exp(learner.plan(Load()))
         machine = (
             0.03 * (1 + 0.2 * np.sin(burst / 15)) * random.uniform(0.95, 1.05) * (5 if burst % 37 == 0 else 1)
         )
         machine *= slow_start if burst == 1 else 2 if 80 < burst < 120 else 1
-        learner.record([Decision(*[None] * 4, mix @ sent, mix * sent)], machine * (mix @ true))
-        if burst > 12 and burst % HOPEFUL_EVERY:
+        learner.record(
+            [Info(*[None] * 5, schedule=Decision(*[None] * 4, mix @ sent, mix * sent))], machine * (mix @ true)
+        )
+        if burst > 12 and burst % OPTIMISTIC_EVERY:
             np.testing.assert_allclose(mixes @ sent / sent[0], mixes @ true, rtol=0.2, err_msg=str(burst))
 
 
 def test_now_and_then_the_extra_costs_of_drafting_are_put_low():
-    learner = PriceFilter()
-    *usual, hopeful = (learner.corrections() for _ in range(HOPEFUL_EVERY))
+    learner = CostTuner([])
+    *usual, optimistic = (learner.plan(Load()) for _ in range(OPTIMISTIC_EVERY))
     assert not np.any(usual)
-    assert (hopeful < 0).tolist() == [False, True, False, *[True] * (CORRECTIONS - 3)]
+    assert (optimistic < 0).tolist() == [False, True, False, *[True] * (CORRECTIONS - 3)]
 
 
 def test_auto_is_the_default_repeats_a_seed_and_explains_itself(tiny_folder, compilations):
@@ -68,9 +71,8 @@ def test_history_streams_only_if_one_request_cannot_fit(tiny_folder, kv_tokens, 
     [("gpu", 8, 32768, True), ("gpu", 1, 32768, False), ("gpu", 64, 512, False), ("cpu", 8, 32768, False)],
 )
 def test_self_drafting_is_offered_where_reading_kv_dominates(monkeypatch, platform, rows, context, pays):
-    monkeypatch.setattr(prices.jax, "default_backend", lambda: platform)
-    predicted = Roofline.predicted(TensorParallel(MODELS["Qwen3-8B"]), BFLOAT16, BFLOAT16)
-    assert predicted.reading_kv_dominates(rows, rows * context) == pays
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    assert self_drafting_can_pay(TensorParallel(MODELS["Qwen3-8B"]), BFLOAT16, rows, rows * context) == pays
 
 
 @pytest.mark.parametrize(("small", "method"), [(True, "draft"), (False, "ngram")])

@@ -30,7 +30,7 @@ def rotated(rope, vector, positions):
     """`vector` as it is at each of `positions`."""
     x = jnp.broadcast_to(vector, (1, len(positions), 1, len(vector)))
     return np.asarray(
-        rotate(x, *rotation(rope, len(vector), jnp.array([positions]), jnp.array([8192])))[0, :, 0]
+        rotate(x, *rotation(rope, len(vector), jnp.array([positions]), jnp.array([[8192]])))[0, :, 0]
     )
 
 
@@ -68,23 +68,25 @@ def test_dynamic_scaling_takes_the_prompts_length_and_then_each_tokens_own():
     lengths = np.array([[2048, 2049, 6001], [5000, 5000, 6001], [16384] * 3])
     bases = 10000.0 * (2.5 * lengths / 2048 - 1.5) ** (128 / 126)
     angles = positions[:, :, None] * bases[:, :, None] ** (-np.arange(0, 128, 2) / 128)
-    cos, sin = jitted_rotation(DYNAMIC, 128, positions, prompts)
+    cos, sin = jitted_rotation(DYNAMIC, 128, positions, prompts[:, None])
     errors = np.abs(np.asarray(cos) + 1j * np.asarray(sin) - np.exp(1j * angles))
     assert (errors < 1e-6 * angles + 1e-7).all()
 
 
 def test_dynamic_scaling_changes_no_bit_up_to_the_original_length():
     prompts, positions = np.array([0, 1, 2048, 2049]), np.tile(np.arange(2048), (4, 1))
-    ours, plain = (np.array(jitted_rotation(rope, 128, positions, prompts)) for rope in (DYNAMIC, PLAIN))
+    ours, plain = (
+        np.array(jitted_rotation(rope, 128, positions, prompts[:, None])) for rope in (DYNAMIC, PLAIN)
+    )
     assert (ours == plain).all(axis=(0, 2, 3)).tolist() == [True, True, True, False]
 
 
 @pytest.mark.rounding
 def test_a_dynamic_rotation_has_the_same_bits_in_any_batch_and_width():
     prompts, positions = np.arange(13401, 14784, 200), np.tile(np.arange(14000, 14009), (7, 1))
-    together = np.array(jitted_rotation(DYNAMIC, 128, positions, prompts))
+    together = np.array(jitted_rotation(DYNAMIC, 128, positions, prompts[:, None]))
     for row in range(7):
-        alone = jitted_rotation(DYNAMIC, 128, positions[[row], -1:], prompts[[row]])
+        alone = jitted_rotation(DYNAMIC, 128, positions[[row], -1:], prompts[[row], None])
         np.testing.assert_array_equal(alone, together[:, [row], -1:])
 
 
@@ -92,13 +94,13 @@ def test_a_dynamic_rotation_has_the_same_bits_in_any_batch_and_width():
 def test_other_scalings_do_not_read_the_prompts_length(rope):
     positions = np.array([[5, 4000]])
     np.testing.assert_array_equal(
-        rotation(rope, 8, positions, None), rotation(rope, 8, positions, np.array([8192]))
+        rotation(rope, 8, positions, None), rotation(rope, 8, positions, np.array([[8192]]))
     )
 
 
 def test_bfloat16_stays_bfloat16_under_strict_promotion():
     x, positions = jnp.ones((2, 3, 4, 8), jnp.bfloat16), jnp.ones((2, 3), jnp.int32)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        cos, sin = jitted_rotation(YARN, 8, positions, positions[:, 0])
+        cos, sin = jitted_rotation(YARN, 8, positions, positions[:, :1])
         result = rotate(x, cos, sin)
     assert (cos.shape, cos.dtype, result.shape, result.dtype) == ((2, 3, 4), jnp.float32, x.shape, x.dtype)

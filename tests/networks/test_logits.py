@@ -10,6 +10,7 @@ from flax import nnx
 
 import specjax
 from specjax import Decoder, FixedLength, Params
+from specjax.core.part import Needs
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Pass, unembed
 from specjax.networks.configs import MambaConfig
@@ -41,10 +42,10 @@ def in_training(network, target, tokens):
 
 
 @part
-class SmallPages(specjax.decoder.Verifier):
+class SmallPages(specjax.Verifier):
     """So that a window begins inside a page, and covers whole ones."""
 
-    preferred_page_size = 4
+    needs = Needs(page_size=4)
 
 
 def in_decoding(method, params):
@@ -115,8 +116,10 @@ def test_memory_in_training_matches_a_token_by_token_implementation(tiny_folder,
         tiny_drafter("memory", LONG),
         np.random.default_rng(0).integers(64, size=100, dtype=np.int32),
     )
-    block = TokenBatch(np.stack([tokens] * 2), np.zeros(2, np.int32), *[np.array([100, 70], np.int32)] * 2)
-    run = jax.jit(lambda model, adaptor: unembed(model, hidden_states(adaptor, model, block), block.live))
+    inputs = TokenBatch.of(np.stack([tokens] * 2), np.zeros(2, np.int32), *[np.array([100, 70], np.int32)] * 2)
+    run = jax.jit(
+        lambda model, adaptor: unembed(model, hidden_states(adaptor, model, inputs), inputs.unpack(inputs.live))
+    )
     whole, short = run(*load(folder, tiny_folder(**LONG), "reference"))
     expected = oracle.memory_logits(tiny_folder(**LONG), folder, tokens)
     np.testing.assert_allclose(whole, expected, **CLOSE)

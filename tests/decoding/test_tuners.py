@@ -1,28 +1,27 @@
-"""The controller, against a made-up clock."""
+"""SpecStream's two tuners, against a made-up clock."""
 
 import collections
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from specjax import Request
 from specjax.core.state import Info
-from specjax.core.tuner import Tuner
+from specjax.core.tuner import Load
+from specjax.drafters.overlap import OverlapGate
+from specjax.schedules.measured import LengthTuner
 
-JOBS = {0: SimpleNamespace(prompt=[0] * 1000, output=[], request=Request("Hello"))}
-LINK = 1e9
+LOAD, LINK = Load(rows=1, tokens=1000), 1e9
 
 
-def simulate(controller, bursts, seconds, rate=0.7, host_bytes=0.0):
-    """The (width, drafts ahead) of each burst."""
+def simulate(tuner, bursts, seconds, rate=0.7, host_bytes=0.0):
+    """The (width, drafts ahead) of each burst. A tuner decides one of them."""
     random, planned = np.random.default_rng(0), []
     for _ in range(bursts):
-        draft_limits = controller.plan(JOBS)
-        width, ahead = int(draft_limits.drafts[0]), int(draft_limits.ahead[0])
+        value = int(tuner.plan(LOAD))
+        width, ahead = (value, 0) if isinstance(tuner, LengthTuner) else (3, value)
         emitted = min(random.geometric(1 - rate), width + 1)
         info = Info(*map(np.array, ([[0]], [emitted], [width], [0.0], [host_bytes])))
-        controller.record([info], seconds(width, ahead) * random.uniform(0.99, 1.01))
+        tuner.record([info], seconds(width, ahead) * random.uniform(0.99, 1.01))
         planned.append((width, ahead))
     return planned
 
@@ -37,20 +36,20 @@ def usual(planned):
     ids=["useless", "streaming", "even"],
 )
 def test_the_width_follows_costs_and_acceptance(verify, rate, best):
-    planned = simulate(Tuner(1, None, None), 200, lambda width, _: verify + width, rate)
+    planned = simulate(LengthTuner(), 200, lambda width, _: verify + width, rate)
     assert usual(planned[100:])[0] == best
 
 
 def test_the_width_recovers_when_costs_change():
-    controller = Tuner(1, None, None)
-    assert usual(simulate(controller, 100, lambda width, _: width**2, 0.9))[0] == 1
-    assert usual(simulate(controller, 500, lambda width, _: 1 + width / 100, 0.9)[400:])[0] == 7
+    tuner = LengthTuner()
+    assert usual(simulate(tuner, 100, lambda width, _: width**2, 0.9))[0] == 1
+    assert usual(simulate(tuner, 500, lambda width, _: 1 + width / 100, 0.9)[400:])[0] == 7
 
 
 @pytest.mark.parametrize(("transfer", "ahead"), [(0.0, 0), (0.015, 0), (0.035, 2), (1.0, 3)])
 def test_drafting_ahead_is_bounded_by_the_slack(transfer, ahead):
     """Apart from its transfers, a round of four passes takes 40 ms."""
-    planned = simulate(Tuner(1, 3, LINK), 30, lambda *_: transfer + 0.04, host_bytes=transfer * LINK)
+    planned = simulate(OverlapGate(LINK), 30, lambda *_: transfer + 0.04, host_bytes=transfer * LINK)
     assert planned[0] == (3, 0)
     assert set(planned[10:]) == {(3, ahead)}
 
@@ -58,6 +57,6 @@ def test_drafting_ahead_is_bounded_by_the_slack(transfer, ahead):
 @pytest.mark.parametrize(("slowdown", "least", "most"), [(1.02, 0.95, 1), (1.08, 0.01, 0.05)])
 def test_drafting_ahead_backs_off_if_rounds_slow_by_over_five_percent(slowdown, least, most):
     planned = simulate(
-        Tuner(1, 3, LINK), 500, lambda _, ahead: slowdown if ahead else 1.0, host_bytes=0.9 * LINK
+        OverlapGate(LINK), 500, lambda _, ahead: slowdown if ahead else 1.0, host_bytes=0.9 * LINK
     )
     assert least <= np.mean([ahead > 0 for _, ahead in planned]) <= most
