@@ -33,8 +33,7 @@ from specjax.diagnostics import kernels
 from specjax.diagnostics.devices import diagnose
 from specjax.engine.plan import Plan
 from specjax.engine.presets import PRESETS
-from specjax.engine.runner import MAX_BURST, trace_program, unstacked
-from specjax.engine.scheduler import BURST_SECONDS
+from specjax.engine.runner import BURST_SECONDS, MAX_BURST, trace_program, unstacked
 from specjax.models.transformer import Model
 from specjax.sampling.settings import Sampling, for_rows
 from specjax.utils.free_memory import link_speed

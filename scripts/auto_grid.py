@@ -24,8 +24,7 @@ from specjax.core.generate import equal_shares
 from specjax.core.prefill import empty_state
 from specjax.core.tuner import Tuner
 from specjax.drafters.model import DraftCache
-from specjax.engine.runner import burst, unstacked
-from specjax.engine.scheduler import BURST_SECONDS
+from specjax.engine.runner import BURST_SECONDS, burst, unstacked
 from specjax.engine.settings import Settings
 from specjax.utils.files import read_text
 

@@ -86,7 +86,7 @@ def blocks(arguments: argparse.Namespace) -> None:
     for folder in arguments.drafters:
         config, params = (
             open_drafter(folder).config,
-            engines[f"{folder.name}, {arguments.drafts[0]}"]._start().runner.params,
+            engines[f"{folder.name}, {arguments.drafts[0]}"].core.params,
         )
         budget = token_budget([TensorParallel(target.config)], params.target.dtype, config)
         plan = make_plan(

@@ -151,5 +151,5 @@ def damaged_checkpoint(source, folder, name, where, value=np.nan):
 
 
 def all_free(engine):
-    scheduler = engine._scheduler
-    return not scheduler.running and not any(scheduler.allocator.taken)
+    stats = engine.core.stats()
+    return not stats.running and not any(stats.taken)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from specjax.cli import options as shared
+from specjax.engine import Engine
 from specjax.serving.endpoint import Endpoint
 from specjax.utils.errors import SpecjaxError, require_extra
 from specjax.utils.fields import scalar_types
@@ -51,14 +52,9 @@ def serve(
     if "logprobs" in options.defaults:
         raise SpecjaxError("logprobs is for each call to ask for; leave it out of the server's settings")
     keys = api_keys(api_key)
-    service = Service(
-        options.model,
-        name=endpoint.served_model_name or options.model,
-        max_queue=endpoint.max_queue,
-        draft_model=options.draft_model,
-        drafter=options.drafter,
-        **{"batch_size": shared.DEFAULT_BATCH} | options.settings,
-    )
+    settings = {"batch_size": shared.DEFAULT_BATCH} | options.settings
+    engine = Engine(options.model, draft_model=options.draft_model, drafter=options.drafter, **settings)
+    service = Service(engine, name=endpoint.served_model_name or options.model, max_queue=endpoint.max_queue)
     run(service, endpoint, options.defaults, keys)
 
 

@@ -1,4 +1,4 @@
-"""The stateful edge around the pure decoder: text, queues, pages and stop strings."""
+"""The mutable state around the pure decoder: a core that batches token ids, and `Engine`, which adds text."""
 
 from specjax.engine.engine import Engine
 from specjax.engine.request import Request

@@ -1,4 +1,4 @@
-"""Text in, text out."""
+"""The engine that users call. It adds tokenizing, text and stop strings to a core that knows only token ids."""
 
 import queue
 import threading
@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, overload
 
+from specjax.engine.core import EngineCore
+from specjax.engine.frontend import Frontend
 from specjax.engine.prompts import (
     Prompt,
     as_request,
@@ -14,7 +16,7 @@ from specjax.engine.prompts import (
     is_one_prompt,
     naming_prompt,
 )
-from specjax.engine.request import Request
+from specjax.engine.request import Request, core_request
 from specjax.engine.request_state import Deliver, RequestState
 from specjax.engine.results import Completion, Stats, Update
 from specjax.engine.runner import Runner
@@ -47,16 +49,26 @@ class Engine:
         **settings: Any,
     ) -> None:
         self.setup = Setup(model, draft_model=draft_model, drafter=drafter, **settings)
-        self._scheduler: Scheduler | None = None
+        self._frontend: Frontend | None = None
         self._unreported_compile_seconds = 0.0
         self._starting = threading.Lock()
+
+    @property
+    def frontend(self) -> Frontend:
+        """Runs the requests from `make_request`. Its first use loads the weights and compiles."""
+        return self._frontend or self._start()
+
+    @property
+    def core(self) -> EngineCore:
+        """The batch, in token ids. While other threads use the engine, hold `frontend.lock` to change it."""
+        return self.frontend.core
 
     def warm_up(self) -> None:
         """Loads the weights and compiles. Nothing compiles afterwards, whatever the requests."""
         self._start()
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        """The ids that the model would be given. Raises `SpecjaxError` if the request cannot run."""
+        """Returns the ids that the model would be given. Raises `SpecjaxError` if the request cannot run."""
         request = as_request(prompt)
         ids = self.setup.encode(request)
         self.setup.plan.require_room(len(ids), request.max_tokens)
@@ -88,47 +100,55 @@ class Engine:
         for_each_prompt(lambda each: plan.require_room(len(each[1]), each[0].max_tokens), tokenized)
         return self._run(tokenized)
 
-    def _start(self) -> Scheduler:
+    def make_request(
+        self, request: Request, prompt: list[int], deliver: Deliver, index: int = 0
+    ) -> RequestState:
+        """Prepares a request for `frontend.add`, for a caller that steps the engine itself.
+
+        `prompt` is what `tokenize` gave. The thread that steps calls `deliver` with each of the updates.
+        """
+        setup, core = self.setup, self.core
+        max_length = min(len(prompt) + request.max_tokens, core.capacity.context)
+        stats = Stats(
+            method=setup.method,
+            lossless=setup.lossless,
+            backend=core.params.target.backend.name,
+            prompt_tokens=len(prompt),
+            compile_seconds=self._unreported_compile_seconds,
+            note=setup.note(max_length),
+        )
+        in_tokens, text = (
+            core_request(request, prompt, max_length),
+            TextStream(setup.tokenizer, request.stop, prompt),
+        )
+        return RequestState(index, request, in_tokens, text, stats, deliver, core.tuners.explainers())
+
+    def _start(self) -> Frontend:
         with self._starting:
-            if self._scheduler is None:
+            if self._frontend is None:
                 loaded = self.setup.load()
                 runner = Runner(loaded.decoder, loaded.params, loaded.capacity, loaded.prefill_chunk)
                 self._unreported_compile_seconds = runner.compile_seconds
-                self._scheduler = Scheduler(runner, loaded.allocator, loaded.prefixes)
-            return self._scheduler
-
-    def _job(self, index: int, request: Request, prompt: list[int], deliver: Deliver) -> RequestState:
-        limit = min(len(prompt) + request.max_tokens, self.setup.plan.capacity.context)
-        stats = Stats(
-            method=self.setup.method,
-            lossless=self.setup.lossless,
-            backend=self._start().runner.params.target.backend.name,
-            prompt_tokens=len(prompt),
-            compile_seconds=self._unreported_compile_seconds,
-            note=self.setup.note(limit),
-        )
-        text = TextStream(self.setup.tokenizer, request.stop, prompt)
-        eos_ids, explainers = self.setup.config.eos_ids, self._start().tuners.explainers()
-        return RequestState(index, request, prompt, limit, eos_ids, text, stats, deliver, explainers)
+                self._frontend = Frontend(EngineCore(runner, Scheduler(loaded.allocator, loaded.prefixes)))
+            return self._frontend
 
     def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
-        scheduler, outbox = self._start(), queue.SimpleQueue[Update | None]()
-        jobs = [self._job(index, *request, outbox.put) for index, request in enumerate(requests)]
+        frontend, outbox = self.frontend, queue.SimpleQueue[Update | None]()
+        states = [self.make_request(*each, outbox.put, index) for index, each in enumerate(requests)]
         self._unreported_compile_seconds = 0.0
         try:
-            scheduler.waiting.extend(jobs)
-            unfinished, errors = len(jobs), list[SpecjaxError]()
+            frontend.add(states)
+            unfinished, errors = len(states), list[SpecjaxError]()
             while unfinished:
-                if (update := scheduler.next_update(outbox)) is None:
+                if (update := frontend.next_update(outbox)) is None:
                     raise RuntimeError(
                         "the batch was interrupted while another caller drove it; send the request again"
                     )
                 unfinished -= bool(update.completion or update.error)
                 if update.error:
-                    errors.append(naming_prompt(update.error, update.index, len(jobs)))
+                    errors.append(naming_prompt(update.error, update.index, len(states)))
                 yield update
-            if errors:  # Only now, so that the others are not lost.
+            if errors:  # Only now, so that the other requests' answers are not lost.
                 raise errors[0]
         finally:
-            for job in jobs:
-                job.abort()
+            frontend.abort(states)

@@ -1,4 +1,4 @@
-"""Which pages of KV one request can take over from another."""
+"""Decides which pages of KV one request can take over from another."""
 
 import dataclasses
 import hashlib
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from specjax.core.decoder import Decoder
-from specjax.engine.request_state import RequestState
+from specjax.engine.core_request import CoreRequest
 from specjax.kv.allocator import Prefix
 from specjax.kv.capacity import Capacity
 from specjax.models.rope import DynamicScaling, Rope
@@ -16,26 +16,43 @@ from specjax.models.rope import DynamicScaling, Rope
 
 @dataclasses.dataclass(frozen=True)
 class Prefixes:
-    """A page's key is a hash of the request's salt and of all the tokens up to the page's end."""
+    """A page's key is a hash of the request's `identity` and of all the tokens up to the page's end."""
 
     decoder: Decoder
     capacity: Capacity
     ropes: Sequence[Rope]  # of every model that has pages
+    weights_version: int = 0  # It rises whenever the engine is given new weights.
 
-    def wanted(self, job: RequestState) -> Prefix:
+    def wanted(self, request: CoreRequest) -> Prefix:
+        """The pages that a request may take over. It leaves out the last tokens, which the parts must see."""
         needs = self.decoder.needs
-        return Prefix(self._keys(job, job.prompt[: -needs.prompt_tokens]), needs_drafters=needs.own_pages)
+        reusable = request.tokens[: max(0, request.prefill_length - needs.prompt_tokens)]
+        return Prefix(self._keys(request, reusable), needs_drafters=needs.own_pages)
 
-    def offered(self, job: RequestState) -> list[bytes]:
-        """The KV from a lossy verification is not what a prefill of the same tokens would give."""
-        return self._keys(job, job.prompt + (job.output if self.decoder.lossless else []))
+    def offered(self, request: CoreRequest) -> list[bytes]:
+        """The keys of the pages that others may take over from a request.
 
-    def _keys(self, job: RequestState, tokens: Sequence[int]) -> list[bytes]:
+        A lossy verifier's output is left out, since its KV is not what a prefill of the same tokens gives.
+        """
+        return self._keys(request, request.tokens if self.decoder.lossless else request.prompt)
+
+    def identity(self, request: CoreRequest) -> bytes:
+        """Everything besides the tokens that two requests must have in common to share a page.
+
+        It is enough within one engine. A key that outlives the process needs a digest of the weights too.
+        """
         dynamic = (rope.scaling for rope in self.ropes if isinstance(rope.scaling, DynamicScaling))
-        stretched = any(len(job.prompt) > scaling.original_length for scaling in dynamic)
-        length = len(job.prompt) if stretched else 0  # It then sets the angles.
-        digest = hashlib.sha256(json.dumps([job.request.cache_salt, length]).encode())
-        size, keys = self.capacity.page_size, []
+        # Past its original context, dynamic RoPE takes its angles from the prompt's length.
+        is_stretched = any(len(request.prompt) > scaling.original_length for scaling in dynamic)
+        fields = {
+            "weights_version": self.weights_version,
+            "scope": request.cache_scope,
+            "rope_length": len(request.prompt) if is_stretched else 0,
+        }
+        return json.dumps(fields).encode()
+
+    def _keys(self, request: CoreRequest, tokens: Sequence[int]) -> list[bytes]:
+        digest, size, keys = hashlib.sha256(self.identity(request)), self.capacity.page_size, []
         for page in np.array(tokens[: len(tokens) // size * size], np.int32).reshape(-1, size):
             digest.update(page.tobytes())
             keys.append(digest.digest())

@@ -19,7 +19,7 @@ def is_chat(value: object) -> bool:
 
 
 def is_one_prompt(value: object) -> bool:
-    """A mapping or a table would iterate over its keys, which are no prompts."""
+    """A mapping or a table counts as one prompt, since iterating over it would give only its keys."""
     is_table = hasattr(value, "columns")
     return (
         isinstance(value, str | bytes | Mapping)

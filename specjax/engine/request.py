@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from specjax.core.state import MAX_DRAFTS
+from specjax.engine.core_request import CoreRequest
 from specjax.sampling.logprobs import MOST_LOGPROBS
-from specjax.sampling.settings import MOST_BIASES
+from specjax.sampling.settings import MOST_BIASES, Sampling
 from specjax.text.chat import is_blank
 from specjax.text.template import Ending
 from specjax.text.tokenizer import Tokenizer
@@ -68,14 +70,14 @@ class Request:
 
     @property
     def effective_temperature(self) -> float:
-        """A filter does nothing to greedy decoding, so one with no temperature samples at 1."""
+        """A request that gives a filter but no temperature samples at 1, since greedy decoding ignores it."""
         if self.temperature is not None:
             return self.temperature
         return 1.0 if self.top_k > 0 or self.top_p < 1 or self.min_p > 0 else 0.0
 
 
 def checked_bias(given: Any) -> dict[int, float]:
-    """JSON writes the ids as text, and a config file the biases too."""
+    """Takes ids and biases as text too, since JSON and config files write them so."""
     try:
         if len(given) <= MOST_BIASES and not any(isinstance(each, list | dict) for each in given.values()):
             bias = {int(str(token)): float(str(value)) for token, value in given.items()}
@@ -87,7 +89,7 @@ def checked_bias(given: Any) -> dict[int, float]:
 
 
 def request_from(row: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
-    """Tables export an empty cell as null, and whole numbers in such a column as 8.0."""
+    """Reads a row of a file. Tables write an empty cell as null, and whole numbers in its column as 8.0."""
     given = {key: row[key] for key in scalar_types(Request) if row.get(key) is not None}
     whole = {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
     return Request(**{**defaults, **given, **whole})
@@ -97,8 +99,33 @@ def with_ids(request: Request, ids: Sequence[int]) -> Request:
     return dataclasses.replace(request, prompt=None, messages=None, prompt_token_ids=ids)
 
 
+def core_request(request: Request, prompt: list[int], max_length: int) -> CoreRequest:
+    """The part of a request that the engine's core takes, which is all but its text and stop strings."""
+    sampling = Sampling(
+        temperature=request.effective_temperature,
+        top_k=min(request.top_k, 2**31 - 1),
+        top_p=request.top_p,
+        min_p=request.min_p,
+        repetition_penalty=request.repetition_penalty,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        logit_bias=request.logit_bias,
+        seed=int(request.seed or 0),
+        ignore_eos=request.ignore_eos,
+    )
+    return CoreRequest(
+        prompt,
+        max_length,
+        sampling,
+        is_seeded=request.seed is not None,
+        logprobs=request.logprobs,
+        max_drafts=MAX_DRAFTS if request.speculation else 0,
+        cache_scope=request.cache_salt,
+    )
+
+
 def encode(request: Request, tokenizer: Tokenizer, vocabulary: int, context: int) -> list[int] | None:
-    """None for a prompt that is plainly longer than the context, which would be slow to count."""
+    """Returns the prompt's ids, or None if it is so far past the context that counting would be slow."""
     if request.prompt is not None and (not request.prompt if request.raw else is_blank(request.prompt)):
         raise SpecjaxError("the prompt is empty; give some text")
     if isinstance(request.messages, str):

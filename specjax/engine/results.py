@@ -33,13 +33,13 @@ class Stats:
 
 
 def accepted_length(accepted: int, rounds: int) -> float:
-    """Tokens a round, the target's own included."""
+    """The mean number of tokens that a round gave, the target's own included."""
     return 1 + accepted / max(rounds, 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Logprob:
-    """The target's own, before any bias, penalty, temperature or filter."""
+    """A token's log-probability under the target, before any bias, penalty, temperature or filter."""
 
     token_id: int
     logprob: float
@@ -65,4 +65,5 @@ class Update:
     text: str
     completion: Completion | None = None
     logprobs: list[Logprob] | None = None  # if asked for, of the tokens since its last update
+    text_offsets: list[int] | None = None  # the character of the whole text at which each of those starts
     error: SpecjaxError | None = None  # why this request alone failed

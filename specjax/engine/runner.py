@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,21 @@ from jaxtyping import Array, Int
 
 from specjax.core.decoder import Decoder
 from specjax.core.prefill import Admission, admit, empty_state, prefill_chunk
-from specjax.core.state import MAX_DRAFTS, Info, Params, State
+from specjax.core.state import Info, Params, State
 from specjax.core.step import step
+from specjax.engine.core_request import CoreRequest
 from specjax.engine.tuners import Tuners
-from specjax.kv.allocator import one_row
 from specjax.kv.capacity import Capacity
 from specjax.kv.tables import PageTables
 from specjax.models.parallel import REPLICATED
-from specjax.sampling.settings import RowSampling, Sampling, for_rows
+from specjax.sampling.settings import Sampling, for_rows
+from specjax.utils.errors import SpecjaxError
 
-MAX_BURST = 16
+# Rounds go to the device in bursts of about this long, so that calls are few and text still flows.
+BURST_SECONDS = 0.1
+MAX_BURST = 16  # rounds
+LOCKSTEP_BURST = 8  # rounds, across several hosts, whose clocks would disagree
+IDLE_SAMPLING = for_rows(Sampling(), 1, np)
 PROGRAMS = ("prefill", "burst", "admit", "cached")
 
 
@@ -36,7 +41,7 @@ def burst(
     page_tables: PageTables,
     plans: Sequence[Any],
 ) -> tuple[State, Info]:
-    """Up to `rounds` steps with their infos stacked. It ends when a row does, so the row can be refilled."""
+    """Runs up to `rounds` steps, and stacks their infos. It stops once a row ends or runs out of pages."""
     state = decoder.tune(replace(state, page_tables=page_tables), plans)
     one_step = jax.jit(step)  # Shares one trace between the shapes and the loop.
     shapes = one_step.eval_shape(decoder, params, state)[1]
@@ -54,7 +59,7 @@ def burst(
 
 
 def unstacked(stacked: Info) -> list[Info]:
-    """A burst's rounds, on the host."""
+    """Fetches a burst's infos to the host, and returns one for each round that ran."""
     leaves, structure = jax.tree.flatten(jax.device_get(stacked))
     infos = (jax.tree.unflatten(structure, one) for one in zip(*leaves, strict=True))
     return [info for info in infos if info.emitted.any() or info.failed.any()]
@@ -78,7 +83,7 @@ def cached(decoder: Decoder, params: Params, state: State) -> Int[Array, "batch 
 
 
 def trace_program(name: str, decoder: Decoder, params: Params, state: State, chunk: int) -> jax.stages.Traced:
-    """One of `PROGRAMS`, over donated state if it changes any. The arguments may be mere shapes."""
+    """Traces one of `PROGRAMS`. Those that change the state donate it. The arguments may be only shapes."""
     row, mesh = np.zeros(1, np.int32), params.target.parallel.mesh
     # The state must come back laid out as it went in, and every host must be able to read the infos.
     same, everywhere = None, None
@@ -87,7 +92,7 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
     tables = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state.page_tables)
     if name == "admit":
         return jax.jit(admit, donate_argnums=0, out_shardings=same).trace(
-            state, row, request_arrays(state), tables
+            state, row, admission(state, None), tables
         )
     if name == "cached":
         return jax.jit(functools.partial(cached, decoder), out_shardings=everywhere).trace(params, state)
@@ -99,35 +104,30 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
     )
 
 
-class RowRequest(NamedTuple):
-    """One row's request. The default idles the row."""
-
-    prompt: Sequence[int] = ()
-    limit: int = 0
-    sampling: RowSampling = for_rows(Sampling(), 1, np)
-    page_tables: PageTables | None = None
-    draft_limit: int = MAX_DRAFTS
-
-
-def request_arrays(like: State, request: RowRequest = RowRequest()) -> Admission:
-    """What `admit` takes, built on the host."""
+def admission(like: State, request: CoreRequest | None) -> Admission:
+    """Builds on the host the arrays that put a request into a row. None leaves the row idle."""
     tokens: Any = np.zeros((1, like.tokens.shape[1]), np.int32)
-    tokens[0, : len(request.prompt)] = request.prompt
-    lengths, limits, drafts = np.array(
-        [[len(request.prompt)], [request.limit], [request.draft_limit]], np.int32
-    )
-    return Admission(tokens, lengths, lengths, limits, drafts, request.sampling)
+    counts, sampling = [0, 0, 0, 0], IDLE_SAMPLING
+    if request is not None:
+        tokens[0, : request.length] = request.tokens
+        counts = [request.length, len(request.prompt), request.max_length, request.max_drafts]
+        logprobs: Any = np.array([-1 if request.logprobs is None else request.logprobs], np.int32)
+        sampling = replace(for_rows(request.sampling, 1, np), logprobs=logprobs)
+    lengths, prompt_lengths, limits, draft_limits = np.array(counts, np.int32)[:, None]
+    return Admission(tokens, lengths, prompt_lengths, limits, draft_limits, sampling)
 
 
 class Runner:
-    """Compiles everything at construction. A compiled program refuses new shapes, so none compiles later."""
+    """Holds the state, and compiles every program at construction. Those refuse any other shapes.
+
+    It keeps no page tables: each call takes those of the whole batch.
+    """
 
     def __init__(self, decoder: Decoder, params: Params, capacity: Capacity, chunk: int) -> None:
         self.decoder, self.params, self.capacity, self.chunk = decoder, params, capacity, chunk
-        self._rows = [one_row(decoder.store, capacity)] * capacity.batch
-        self.page_tables = PageTables.stacked(self._rows)
-        start, self._learnt = time.perf_counter(), None
-        self._empty_state = functools.partial(jax.jit(empty_state), decoder, params, capacity)
+        self._burst_rounds = 1
+        self._schedule_state: Any = None  # what the schedule had learnt when the runner went to sleep
+        start = time.perf_counter()
         # XLA compiles one program while Python traces the next.
         with ThreadPoolExecutor() as pool:
             compiling = [
@@ -140,38 +140,55 @@ class Runner:
 
     @functools.cached_property
     def state(self) -> State:
-        state, learnt, self._learnt = self._empty_state(), self._learnt, None
+        """It is made at its first use, so an old pool of KV is freed before a new one is allocated."""
+        state = jax.jit(empty_state)(self.decoder, self.params, self.capacity)
+        learnt, self._schedule_state = self._schedule_state, None
         return state if learnt is None else replace(state, schedule=learnt)
 
-    def wait_for_state(self) -> None:
-        jax.block_until_ready(self.state)
-
-    def set_aside(self) -> None:
-        """Frees the KV of an idle engine, but keeps what its schedule has learnt."""
+    def sleep(self) -> None:
+        """Frees the state, but keeps what the schedule has learnt."""
         if "state" in vars(self):
-            self._learnt = self.state.schedule
+            self._schedule_state = self.state.schedule
         self.reset()
 
     def reset(self) -> None:
-        """The next use makes a new state, so two pools never coexist and an interrupt here loses nothing."""
+        """Frees the state. This takes one call, so an interrupt cannot leave it half done."""
         vars(self).pop("state", None)
 
-    def admit(self, row: int, request: RowRequest) -> None:
-        self._rows[row] = request.page_tables or one_row(self.decoder.store, self.capacity)
-        self.page_tables = PageTables.stacked(self._rows)
-        arrays = request_arrays(self.state, request)
-        self.state = self.admit_program(self.state, np.array([row], np.int32), arrays, self.page_tables)
+    def check_params(self, params: Params) -> None:
+        """Refuses weights that the compiled programs could not take in the place of the current ones."""
+        if jax.tree.structure(params) != jax.tree.structure(self.params):
+            raise SpecjaxError("new weights must be `Params` for the same models and backend as the old ones")
+        for (path, old), new in zip(
+            jax.tree.leaves_with_path(self.params), jax.tree.leaves(params), strict=True
+        ):
+            name, wanted, given = f"params{jax.tree_util.keystr(path)}", jax.typeof(old), jax.typeof(new)
+            if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
+                raise SpecjaxError(f"{name} must be {wanted.str_short()}, not {given.str_short()}")
+            are_placed = isinstance(old, jax.Array) and isinstance(new, jax.Array)
+            if are_placed and not new.sharding.is_equivalent_to(old.sharding, old.ndim):
+                raise SpecjaxError(f"{name} must lie on the devices as the old one does")
+
+    def admit(self, row: int, request: CoreRequest | None, page_tables: PageTables) -> None:
+        """Puts a request into a row, or with None leaves the row idle."""
+        arrays = admission(self.state, request)
+        self.state = self.admit_program(self.state, np.array([row], np.int32), arrays, page_tables)
 
     def cached(self, row: int) -> list[int]:
+        """Returns how many of a row's tokens are in the target's pages, and how many in the drafter's."""
         return jax.device_get(self.cached_program(self.params, self.state))[row].tolist()
 
-    def prefill(self, row: int) -> Info:
-        self.state, info = self.prefill_program(
-            self.params, self.state, np.array([row], np.int32), self.page_tables
-        )
+    def prefill(self, row: int, page_tables: PageTables) -> Info:
+        """Runs up to `chunk` more of a row's unread tokens."""
+        self.state, info = self.prefill_program(self.params, self.state, np.array([row], np.int32), page_tables)
         return jax.device_get(info)
 
-    def decode(self, rounds: int, plans: Sequence[Any]) -> list[Info]:
-        most = np.int32(min(rounds, MAX_BURST))
-        self.state, stacked = self.burst_program(self.params, self.state, most, self.page_tables, plans)
-        return unstacked(stacked)
+    def decode(self, page_tables: PageTables, plans: Sequence[Any]) -> tuple[list[Info], float]:
+        """Runs a burst, and returns its rounds and the seconds that they took."""
+        start, most = time.perf_counter(), np.int32(self._burst_rounds)
+        self.state, stacked = self.burst_program(self.params, self.state, most, page_tables, plans)
+        rounds = unstacked(stacked)
+        seconds = time.perf_counter() - start
+        in_time = min(max(1, int(BURST_SECONDS * len(rounds) / seconds)), MAX_BURST)
+        self._burst_rounds = in_time if jax.process_count() == 1 else LOCKSTEP_BURST
+        return rounds, seconds

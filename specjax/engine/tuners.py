@@ -24,5 +24,5 @@ class Tuners:
                 tuner.record(rounds, seconds)
 
     def explainers(self) -> list[Explainer]:
-        """Makes new ones, for one request."""
+        """Makes the explainers that follow one new request."""
         return [explainer for tuner in self.each if tuner and (explainer := tuner.explainer())]

@@ -58,30 +58,30 @@ class Trial:
         return accepted_length(int(self.total("accepted")), int(self.total("rounds")))
 
 
-class TimedEngine(Engine):
-    """An engine that holds its KV only while it is timed, so that any number can take turns on one device."""
+class TimedEngine:
+    """Times an `Engine`. It holds its KV only during a trial, so that any number can take turns on a device."""
 
     def __init__(self, model: str | Source, *, prefix_cache: bool = False, **settings: Any) -> None:
-        """Unless told otherwise, every prompt pays for its whole prefill."""
-        super().__init__(model, prefix_cache=prefix_cache, **settings)
+        """The arguments are `Engine`'s. Unless told otherwise, every prompt pays for its whole prefill."""
+        self.engine = Engine(model, prefix_cache=prefix_cache, **settings)
+
+    def tokenize(self, request: Request) -> list[int]:
+        return self.engine.tokenize(request)
 
     def get_ready(self) -> Stats:
         """Compiles, and runs each program once."""
-        stats = self.generate(Request(prompt_token_ids=[0], max_tokens=4, ignore_eos=True)).stats
-        self._start().set_aside()
+        stats = self.engine.generate(Request(prompt_token_ids=[0], max_tokens=4, ignore_eos=True)).stats
+        self.engine.core.sleep()
         return stats
 
     @property
     def target(self) -> Model:
-        return self._start().runner.params.target
+        return self.engine.core.params.target
 
     def require_room(self, requests: Sequence[Request]) -> None:
         """Refuses requests that would queue for KV, or end early for lack of it, since fewer rows would run."""
-        plan, wanted = (
-            self.setup.plan,
-            self.setup.settings.max_context or self.setup.target.config.context_length,
-        )
-        limits = [min(len(self.tokenize(each)) + each.max_tokens, wanted) for each in requests]
+        plan, context = self.engine.setup.plan, self.engine.setup.max_context
+        limits = [min(len(self.tokenize(each)) + each.max_tokens, context) for each in requests]
         limits, allocator = sorted(limits)[-plan.capacity.batch :], plan.allocator()
         for row, limit in enumerate(limits):
             if limit > plan.capacity.context or allocator.take(row, limit, limits[row + 1 :]) is None:
@@ -95,23 +95,24 @@ class TimedEngine(Engine):
 
         Under `steady` load, as many clients as there are rows each send a request when their last one ends.
         """
-        scheduler, done = self._start(), dict[int, tuple[Completion, float]]()
-        scheduler.prefill_first, before = not steady, (scheduler.rounds, scheduler.rows_decoded)
-        updates, held = self.stream(list(requests)), (0, 0)
-        scheduler.runner.wait_for_state()
+        core, plan, done = self.engine.core, self.engine.setup.plan, dict[int, tuple[Completion, float]]()
+        core.prefill_first, before = not steady, core.stats()
+        updates, held = self.engine.stream(list(requests)), (0, 0)
+        core.wake_up()
         start = time.perf_counter()
-        arrivals: list[float] = [start] * scheduler.runner.capacity.batch
+        arrivals: list[float] = [start] * core.capacity.batch
         try:
             for update in updates:
                 if update.error:
                     raise SpecjaxError(str(update.error))
-                held = max(held, self.setup.plan.bytes_in(scheduler.allocator.taken))
+                held = max(held, plan.bytes_in(core.stats().taken))
                 if update.completion:
                     arrivals.append(time.perf_counter())
                     done[update.index] = update.completion, arrivals[-1]
         finally:
-            scheduler.set_aside()
-        decoding = scheduler.rounds - before[0], scheduler.rows_decoded - before[1]
+            core.sleep()
+        after = core.stats()
+        decoding = after.rounds - before.rounds, after.rows_decoded - before.rows_decoded
         return Trial(answers_in_order(done, arrivals, steady), arrivals[-1] - start, *decoding, *held)
 
 

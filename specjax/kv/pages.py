@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 class Pages:
-    """A published page outlives its requests, until the pool needs it for another."""
+    """A page that is published under a key outlives its requests, until the pool needs it for other tokens."""
 
     def __init__(self, size: int) -> None:
         self.size, self._blank = size, list(range(size))
@@ -20,7 +20,7 @@ class Pages:
         return len(self._blank) + len(self._unheld)
 
     def find(self, keys: Sequence[bytes]) -> list[int]:
-        """The pages of as many leading keys as have one."""
+        """Returns the pages that are published under the keys, up to the first key that has none."""
         return [self._by_key[key] for key in itertools.takewhile(self._by_key.__contains__, keys)]
 
     def room(self, found: Sequence[int]) -> int:
@@ -28,6 +28,7 @@ class Pages:
         return self.free + sum(page in self._holders for page in found)
 
     def take(self, count: int, found: Sequence[int]) -> list[int]:
+        """Returns `count` pages: those `found`, then blank ones, then the cached ones longest unused."""
         for page in found:
             self._unheld.pop(page, None)
         pages = [*found, *self._blank[: count - len(found)]]
@@ -39,7 +40,7 @@ class Pages:
         return pages
 
     def publish(self, pages: Sequence[int], keys: Sequence[bytes]) -> None:
-        """Nothing may write to these pages again."""
+        """Lets later requests find full pages by their keys. Nothing may write to these pages again."""
         for page, key in zip(pages, keys, strict=False):
             if key not in self._by_key:
                 self._by_key[key], self._keys[page] = page, key
@@ -51,5 +52,5 @@ class Pages:
             del self._holders[page]
             if page in self._keys:
                 self._unheld[page] = None
-        # Reused first, so untouched memory stays untouched.
+        # They are handed out first, so that memory that has never been used stays untouched.
         self._blank[:0] = [page for page in unheld if page not in self._keys]

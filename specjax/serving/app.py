@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes of the OpenAI protocol."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ from specjax.serving.logprobs import Json
 from specjax.serving.protocol import Call, bad_request, read_call
 from specjax.serving.refusal import Refusal
 from specjax.serving.replies import Reply
-from specjax.serving.service import Order, Service
+from specjax.serving.service import Service, Submission
 from specjax.utils.errors import SpecjaxError, quoted
 
 LARGE_BODY = 2**20  # bytes
@@ -54,7 +54,7 @@ def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> A
         requests = []
         for index, prompt in enumerate(call.prompts):
             try:
-                ids = service.tokenize(prompt)
+                ids = service.engine.tokenize(prompt)
             except SpecjaxError as error:
                 param = "messages" if is_chat else "prompt"
                 raise bad_request(error, param, index if len(call.prompts) > 1 else None) from error
@@ -66,14 +66,14 @@ def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> A
         call, requests = await asyncio.get_running_loop().run_in_executor(
             one_at_a_time if len(data) > LARGE_BODY else None, prepare, data, is_chat, http.state.key_index
         )
-        order = service.submit(requests, arrival)
-        watchers.add(watcher := asyncio.create_task(cancel_on_disconnect(http, order)))
+        submission = service.submit(requests, arrival)
+        watchers.add(watcher := asyncio.create_task(cancel_on_disconnect(http, submission)))
         watcher.add_done_callback(watchers.discard)
-        reply = Reply(call, order.jobs, service.name, service.tokenizer, service.max_drafts)
+        reply = Reply(call, submission.states, service.name, service.tokenizer, service.max_drafts)
         if call.envelope.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(events(order, reply), headers=headers, media_type="text/event-stream")
-        return as_json(reply.whole([update async for updates, _ in order.news() for update in updates]))
+            return StreamingResponse(events(submission, reply), headers=headers, media_type="text/event-stream")
+        return as_json(reply.whole([update async for updates, _ in submission.batches() for update in updates]))
 
     app = fastapi.FastAPI(openapi_url=None, exception_handlers={Refusal: refuse, HTTPException: refuse})
     v1 = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(authorize)])
@@ -113,7 +113,7 @@ def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> A
 
 
 def guarded(app: ASGIApp, access: Access) -> ASGIApp:
-    """Around every route, and a browser's preflight too."""
+    """Checks the `Host` and `Origin` headers before every route, and before a browser's preflight too."""
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -126,19 +126,19 @@ def guarded(app: ASGIApp, access: Access) -> ASGIApp:
     return guard
 
 
-async def cancel_on_disconnect(http: fastapi.Request, order: Order) -> None:
-    """The server also reports a disconnect once the response has been sent."""
+async def cancel_on_disconnect(http: fastapi.Request, submission: Submission) -> None:
+    """Cancels a call when its client leaves. It always ends, since a sent response counts as a disconnect."""
     try:
         while (await http.receive())["type"] != "http.disconnect":
             pass
     finally:
-        order.cancel()
+        submission.cancel()
 
 
-async def events(order: Order, reply: Reply) -> AsyncIterator[str]:
+async def events(submission: Submission, reply: Reply) -> AsyncIterator[str]:
     try:
-        async for news in order.news():
-            yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in reply.chunks(*news))
+        async for updates, is_last in submission.batches():
+            yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in reply.chunks(updates, is_last))
     except Refusal as refusal:  # The status has already been sent.
         yield f"data: {json.dumps(refusal.body)}\n\n"
     yield "data: [DONE]\n\n"

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from specjax.engine import Logprob, Update
-from specjax.text.stream import TextStream
 from specjax.text.tokenizer import Tokenizer
 
 Json: TypeAlias = dict[str, Any]
@@ -23,17 +22,15 @@ def chat_logprobs(tokenizer: Tokenizer, logprobs: Sequence[Logprob]) -> Json:
 
 
 class CompletionLogprobs:
-    """They say where in the text each token starts, so a token waits until the text has come that far."""
+    """The completions route gives each token's offset in the text, so a token waits for its text to be sent."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._tokenizer, self._uncut = tokenizer, TextStream(tokenizer, prompt_ids=prompt)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._waiting: list[tuple[int, Logprob]] = []
         self._sent = 0  # characters
 
     def add(self, update: Update) -> Json:
-        for each in update.logprobs or ():
-            self._waiting.append((self._uncut.offset(each.token_id), each))
-            self._uncut.push(each.token_id)
+        self._waiting += zip(update.text_offsets or (), update.logprobs or (), strict=True)
         self._sent += len(update.text)
         count = sum(update.completion is not None or offset <= self._sent for offset, _ in self._waiting)
         ready, self._waiting = self._waiting[:count], self._waiting[count:]
@@ -41,9 +38,8 @@ class CompletionLogprobs:
             "tokens": [self._shown(each.token_id) for _, each in ready],
             "token_logprobs": [each.logprob for _, each in ready],
             "top_logprobs": [self._alternatives(each) for _, each in ready],
-            "text_offset": [
-                min(offset, self._sent) for offset, _ in ready
-            ],  # A stop string is not in the text.
+            # The tokens of a stop string would start past the end of the text.
+            "text_offset": [min(offset, self._sent) for offset, _ in ready],
         }
 
     def _alternatives(self, logprob: Logprob) -> dict[str, float]:

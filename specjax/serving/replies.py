@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 
 from specjax.engine import Update
@@ -14,13 +15,13 @@ from specjax.text.tokenizer import Tokenizer
 
 
 class Reply:
-    """`jobs` are the call's choices, in order."""
+    """The answer to one call. `states` has one request for each of its choices, in order."""
 
     def __init__(
-        self, call: Call, jobs: Sequence[RequestState], model: str, tokenizer: Tokenizer, drafts: int
+        self, call: Call, states: Sequence[RequestState], model: str, tokenizer: Tokenizer, drafts: int
     ) -> None:
-        self._call, self._jobs, self._tokenizer, self._drafts = call, jobs, tokenizer, drafts
-        self._completion_logprobs = [CompletionLogprobs(tokenizer, job.prompt) for job in jobs]
+        self._call, self._states, self._tokenizer, self._drafts = call, states, tokenizer, drafts
+        self._completion_logprobs = [CompletionLogprobs(tokenizer) for _ in states]
         self._begun = set[int]()
         prefix = "chatcmpl" if call.is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
@@ -30,7 +31,7 @@ class Reply:
         return self._body("chat.completion", choices) | {"usage": self._usage(), "metrics": self._metrics()}
 
     def chunks(self, updates: Sequence[Update], is_last: bool) -> list[Json]:
-        """One for each choice that has news. The stream's last chunk carries the metrics."""
+        """Returns a chunk for each choice that has updates. The stream's last chunk carries the metrics."""
         envelope, kind = self._call.envelope, "chat.completion.chunk"
         choices = []
         for update in joined(updates):
@@ -65,8 +66,11 @@ class Reply:
         return self._completion_logprobs[update.index].add(update)
 
     def _usage(self) -> Json:
-        prompts = [job.stats for job in self._jobs[:: self._call.envelope.n]]
-        read, made = sum(each.prompt_tokens for each in prompts), sum(len(job.output) for job in self._jobs)
+        prompts = [state.stats for state in self._states[:: self._call.envelope.n]]
+        read, made = (
+            sum(each.prompt_tokens for each in prompts),
+            sum(len(state.output) for state in self._states),
+        )
         return {
             "prompt_tokens": read,
             "completion_tokens": made,
@@ -75,8 +79,8 @@ class Reply:
         }
 
     def _metrics(self) -> Json:
-        """vLLM's fields, over all the choices, and what only specjax has to say."""
-        stats = [job.stats for job in self._jobs]
+        """Returns vLLM's counters, summed over the choices, and the fields that only specjax has."""
+        stats = [state.stats for state in self._states]
         rounds, drafted, accepted = (
             sum(getattr(each, name) for each in stats) for name in ("rounds", "drafted", "accepted")
         )
@@ -96,11 +100,14 @@ class Reply:
 
 
 def joined(updates: Sequence[Update]) -> Iterator[Update]:
-    """Each choice's updates as one."""
+    """Merges each choice's updates into one."""
     by_choice: dict[int, list[Update]] = {}
     for update in updates:
         by_choice.setdefault(update.index, []).append(update)
-    for index, own in sorted(by_choice.items()):
-        logprobs = None if own[0].logprobs is None else [one for each in own for one in each.logprobs or ()]
-        text = "".join(each.text for each in own)
-        yield Update(index=index, text=text, completion=own[-1].completion, logprobs=logprobs)
+    for _, own in sorted(by_choice.items()):
+        update = replace(own[-1], text="".join(each.text for each in own))
+        if update.logprobs is not None:
+            logprobs = [one for each in own for one in each.logprobs or ()]
+            offsets = [one for each in own for one in each.text_offsets or ()]
+            update = replace(update, logprobs=logprobs, text_offsets=offsets)
+        yield update

@@ -32,11 +32,11 @@ class DrainingServer(uvicorn.Server):
         self._service, self._drain_seconds = service, drain_seconds
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Uvicorn's own raises the signal again after the drain, which makes a clean end look like a kill."""
+        """Replaces Uvicorn's handler, which raises the signal again, so that a clean end looks like a kill."""
         if self.should_exit:
             os._exit(128 + sig)
         self.should_exit = True
-        if count := self._service.in_hand:
+        if count := self._service.unfinished_requests:
             say(f"finishing {count} requests within {self._drain_seconds:g} s; a second signal drops them")
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -71,14 +71,14 @@ def say(message: str) -> None:
 
 
 def run(service: Service, endpoint: Endpoint, defaults: Mapping[str, Any], keys: Sequence[str]) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the requests in hand have ended."""
+    """Serves until SIGTERM or Ctrl-C, and then until the unfinished requests have ended."""
     with listen(endpoint.host, endpoint.port) as listener:  # First: loading is slow, and the port may be taken.
         address, port, *_ = listener.getsockname()
         access = Access(endpoint, ipaddress.ip_address(address).is_loopback, keys)
         if not (keys or access.is_loopback):
             say("anyone who can reach this port can use it; set SPECJAX_API_KEY")
         with stderr_console().status("Loading and compiling"):
-            service.warm_up()
+            service.engine.warm_up()
         with service:
             app = make_app(service, defaults, access)
             options: Any = {"log_level": "warning", "lifespan": "off", "timeout_keep_alive": KEEP_ALIVE}

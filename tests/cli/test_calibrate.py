@@ -100,9 +100,9 @@ def test_later_runs_use_what_calibrate_found_on_the_users_prompts(cli, pair, sto
 
     engine = Engine(tiny_folder(), method="aspire", batch_size=3)
     assert engine.generate("hi").token_ids == Engine(tiny_folder(), method="plain").generate("hi").token_ids
-    assert engine._scheduler.runner.decoder.schedule.costs == result.costs
-    assert engine._scheduler.runner.decoder.drafter.refresh_layer == result.refresh_layer
-    assert engine._scheduler.runner.capacity.page_size == 16
+    assert engine.core.runner.decoder.schedule.costs == result.costs
+    assert engine.core.runner.decoder.drafter.refresh_layer == result.refresh_layer
+    assert engine.core.runner.capacity.page_size == 16
     with pytest.raises(SpecjaxError, match="was not made for"):
         Engine(tiny_folder(seed=1), method="aspire", calibration=tmp_path / "out.json").warm_up()
 

@@ -32,7 +32,7 @@ def test_no_sparse_program_copies_a_pool(tiny_folder, tmp_path, method):
     folder = tiny_folder(head_dim=128, max_position_embeddings=32768)
     settings = sparse_settings(tmp_path) | {"draft_length": None, "prefill_chunk": 16}
     engine = specjax.Engine(folder, draft_model=folder, method=method, **settings)
-    runner = engine._start().runner
+    runner = engine.core.runner
     for program in (runner.burst_program, runner.prefill_program):
         assert program.memory_analysis().temp_size_in_bytes < runner.state.kv.pools[0].pages.nbytes / 2
 
@@ -42,7 +42,7 @@ def test_no_program_copies_a_pool_or_a_weight(tiny_folder, backend):
     folder = tiny_folder(hidden_size=512, intermediate_size=2048, max_position_embeddings=32768)
     engine = specjax.Engine(folder, draft_model=folder, method="draft", backend=backend, prefill_chunk=16)
     engine.warm_up()
-    runner = engine._scheduler.runner
+    runner = engine.core.runner
     one_pool, one_matrix = runner.state.kv.pools[0].pages.nbytes, 2048 * 512 * 2
     for program in (runner.burst_program, runner.prefill_program, runner.admit_program):
         memory = program.memory_analysis()

@@ -75,7 +75,7 @@ def test_the_engine_gives_one_devices_tokens_with_a_drafter_of_fewer_heads(tiny_
     ours, solo = (engine.generate([Request(**row) for row in ROWS]) for engine in engines)
     assert [(c.token_ids, c.stats.accepted) for c in ours] == [(c.token_ids, c.stats.accepted) for c in solo]
     assert sum(each.stats.accepted for each in ours) > 0
-    for kv in (engines[0]._scheduler.runner.state.kv, engines[0]._scheduler.runner.state.drafter.kv):
+    for kv in (engines[0].core.runner.state.kv, engines[0].core.runner.state.drafter.kv):
         assert [shard.data.shape for shard in kv.pools[0].pages.addressable_shards] == [(8, 1, 16, 32)] * 4
 
 

@@ -81,12 +81,8 @@ def test_compressed_pages_admit_whatever_the_targets_do(limit):
 def test_no_program_copies_a_pool(tiny_folder, tiny_drafter, method):
     config = {"head_dim": 128, "max_position_embeddings": 32768}
     folder = tiny_folder(**config)
-    runner = (
-        Engine(
-            folder, draft_model=folder, drafter=tiny_drafter(method, config), method=method, prefill_chunk=16
-        )
-        ._start()
-        .runner
-    )
+    runner = Engine(
+        folder, draft_model=folder, drafter=tiny_drafter(method, config), method=method, prefill_chunk=16
+    ).core.runner
     for program in (runner.burst_program, runner.prefill_program):
         assert program.memory_analysis().temp_size_in_bytes < runner.state.kv.pools[0].pages.nbytes / 4

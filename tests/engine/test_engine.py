@@ -1,5 +1,5 @@
 import random
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ import pytest
 import specjax
 from specjax import Engine, Request, SpecjaxError
 from specjax.engine import sizing
+from specjax.engine.core_request import CoreRequest
 from tests.helpers import REPETITIVE, SMALL_PAGES, all_free, ids, outputs, run, tokens, traffic
 from tests.tiny import CHARACTERS, write_checkpoint
 
@@ -77,6 +78,8 @@ def test_a_stop_wins_over_the_cap_only_if_it_comes_first(plain, twins):
     early = twins.generate(ids(PROMPT, max_tokens=5, stop=reference.text[1:3]))
     assert (early.text, early.token_ids) == (reference.text[:1], reference.token_ids[:3])
     assert (early.finish_reason, early.stats.rounds, early.stats.accepted) == ("stop", 1, 1)
+    assert twins.generate(ids(PROMPT, stop=reference.text[1:3])).token_ids == early.token_ids
+    assert all_free(twins)
     late = twins.generate(ids(PROMPT, max_tokens=5, stop=[reference.text[3:7]]))
     assert (late.text, late.token_ids, late.finish_reason) == (
         reference.text[:5],
@@ -137,9 +140,59 @@ def test_unseeded_requests_all_differ(pair):
     assert len({tuple(each.token_ids) for each in completions}) == 16
 
 
+def test_the_core_runs_token_ids_and_frees_an_aborted_row_at_once(plain, pair):
+    core, expected = pair.core, plain.generate(ids(PROMPT, max_tokens=40)).token_ids
+    kept, dropped, queued = requests = [CoreRequest(PROMPT, len(PROMPT) + count) for count in (40, 60, 60)]
+    for request in requests:
+        core.add(request)
+    made = [core.step(), core.step()]
+    assert [[output.request for output in outputs] for outputs in made] == [[kept], [dropped]]
+    assert core.stats()[:3] == (2, 1, (11 + 16, 11 + 16, 0))
+    core.abort(dropped)
+    core.abort(queued)
+    assert core.stats()[:3] == (1, 0, (11, 11, 0))
+    own = made[0]
+    while core.running:
+        own += core.step()
+    assert [token for output in own for token in output.tokens] == kept.output == expected
+    assert [output.finish_reason for output in own] == [None] * (len(own) - 1) + ["length"]
+    assert all_free(pair)
+
+
+@pytest.mark.parametrize(("prompt", "max_length"), [([], 4), (PROMPT, 2), (PROMPT, 65)])
+def test_the_core_refuses_a_request_that_would_block_its_queue(pair, prompt, max_length):
+    with pytest.raises(SpecjaxError, match="cannot be continued"):
+        pair.core.add(CoreRequest(prompt, max_length))
+
+
+def test_new_weights_continue_a_running_request_and_share_no_old_page(plain, compilations):
+    core, prompt = plain.core, list(range(20, 40))
+    old = core.params
+    new = replace(old, target=jax.tree.map(lambda x: x * 1.5, old.target))
+    unchanged = plain.generate(ids(prompt, max_tokens=30)).token_ids
+    updates = plain.stream(ids(prompt, max_tokens=30))
+    next(updates)
+    before = [*next(iter(core.running)).output]
+    compilations.clear()
+    try:
+        core.set_params(new)
+        continued = list(updates)[-1].completion.token_ids
+        core.sleep()
+        cold = plain.generate(ids(prompt + before, max_tokens=30 - len(before))).token_ids
+    finally:
+        core.set_params(old)
+    assert continued == before + cold != unchanged
+    again = plain.generate(ids(prompt, max_tokens=30))
+    assert (again.token_ids, again.stats.cached_tokens, compilations) == (unchanged, 0, [])
+
+    halved = replace(old, target=jax.tree.map(lambda x: np.asarray(x, np.float16), old.target))
+    for wrong, cause in ((halved, "must be float32"), (replace(old, drafter=old.target), "the same models")):
+        with pytest.raises(SpecjaxError, match=cause):
+            core.set_params(wrong)
+
+
 def test_nan_in_freed_pages_does_not_reach_a_new_request(plain, pair):
-    pair.warm_up()
-    runner = pair._scheduler.runner
+    runner = pair.core.runner
     runner.state = jax.tree.map(lambda x: jnp.full_like(x, jnp.nan) if x.ndim == 4 else x, runner.state)
     assert pair.generate("hi", max_tokens=9).token_ids == plain.generate("hi", max_tokens=9).token_ids
 
@@ -167,7 +220,7 @@ def test_closing_a_stream_cancels_its_requests(pair):
     stream.close()
     pair.generate("a", max_tokens=1)
     assert all_free(pair)
-    assert not pair._scheduler.waiting
+    assert not pair.core.waiting
 
 
 def test_threads_can_share_an_engine(plain, pair):
@@ -177,19 +230,18 @@ def test_threads_can_share_an_engine(plain, pair):
 
 
 def test_a_second_thread_joins_the_running_batch(pair, monkeypatch):
-    pair.warm_up()
-    scheduler, together, late = pair._scheduler, [], []
-    decode = scheduler.runner.decode
+    core, together, late, queued = pair.core, [], [], threading.Event()
+    add, decode = pair.frontend.add, core.runner.decode
 
-    def decode_once_joined(rounds, draft_limits):
+    def decode_once_joined(*arguments):
         if not late:
+            monkeypatch.setattr(pair.frontend, "add", lambda states: (add(states), queued.set()))
             late.append(pool.submit(pair.generate, ids([2], max_tokens=5)))
-            while not scheduler.waiting:
-                time.sleep(0.001)
-        together.append(len(scheduler.running))
-        return decode(1, draft_limits)
+            assert queued.wait(30)
+        together.append(len(core.running))
+        return decode(*arguments)
 
-    monkeypatch.setattr(scheduler.runner, "decode", decode_once_joined)
+    monkeypatch.setattr(core.runner, "decode", decode_once_joined)
     with ThreadPoolExecutor(1) as pool:
         pair.generate(ids([1], max_tokens=40))
     assert (max(together), len(late[0].result().token_ids)) == (2, 5)
@@ -198,10 +250,10 @@ def test_a_second_thread_joins_the_running_batch(pair, monkeypatch):
 def test_an_interrupt_ends_the_running_requests_but_not_the_engine(plain, pair, monkeypatch):
     bystander = pair.stream(ids([1], max_tokens=60))
     next(bystander)
-    runner = pair._scheduler.runner
+    runner = pair.core.runner
 
-    def lose_the_state(rounds, draft_limits):
-        runner.burst_program(runner.params, runner.state, np.int32(1), draft_limits)
+    def lose_the_state(page_tables, plans):
+        runner.burst_program(runner.params, runner.state, np.int32(1), page_tables, plans)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

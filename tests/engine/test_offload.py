@@ -109,7 +109,7 @@ def test_no_program_copies_the_history(tiny_folder):
         folder, method="plain", offload="always", offload_chunk=256, offload_tail=4096, prefill_chunk=4
     )
     engine.warm_up()
-    runner = engine._scheduler.runner
+    runner = engine.core.runner
     for program in (runner.burst_program, runner.prefill_program, runner.admit_program):
         assert program.memory_analysis().temp_size_in_bytes < runner.state.kv.pools[0].nbytes
 

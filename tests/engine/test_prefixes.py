@@ -1,12 +1,15 @@
-"""Pages that requests share."""
+"""Pages that requests share, and rows that give theirs up and resume."""
 
 import collections
+import functools
+from dataclasses import replace
 
 import hypothesis
 import hypothesis.strategies as st
 import pytest
 
 from specjax import Engine
+from specjax.engine import runner
 from specjax.kv.pages import Pages
 from tests.helpers import all_free, ids, sparse_settings, tokens
 
@@ -30,6 +33,32 @@ def pair(make):
     return make(method="draft", batch_size=3, kv_tokens=1024)
 
 
+@pytest.fixture(scope="module")
+def engine_for(make, pair, tiny_drafter, tmp_path_factory):
+    @functools.cache
+    def engine(method):
+        if method in ("hspec", "dflash", "memory"):
+            trained_on = CONFIG | ({"num_hidden_layers": 1} if method == "memory" else {})
+            return make(method=method, drafter=tiny_drafter(method, trained_on))
+        if method == "streamed ngram":
+            return make(method="ngram", offload="auto", offload_chunk=32, prefill_chunk=8, kv_tokens=200)
+        settings = sparse_settings(tmp_path_factory.mktemp("calibration"))
+        return pair if method == "draft" else make(method=method, overlap="always", **settings)
+
+    return engine
+
+
+@pytest.fixture(scope="module")
+def auto(tiny_folder):
+    folder = tiny_folder(**CONFIG)
+    return Engine(folder, draft_model=folder, **SETTINGS | {"draft_length": None})
+
+
+@pytest.fixture
+def one_round_a_step(monkeypatch):
+    monkeypatch.setattr(runner, "BURST_SECONDS", 0)
+
+
 def test_a_prompt_drafts_alike_cold_warm_offloaded_and_in_any_chunks(make, pair):
     request = ids(BOOK, max_tokens=60)
     cold, warm = pair.generate(request), pair.generate(request)
@@ -49,8 +78,8 @@ def test_requests_that_run_together_share_a_prompt_that_fits_only_once(pair):
     assert all_free(pair)
 
 
-def test_beside_streamed_history_only_resident_requests_share(make, pair):
-    engine = make(method="ngram", offload="auto", offload_chunk=32, prefill_chunk=8, kv_tokens=200)
+def test_beside_streamed_history_only_resident_requests_share(engine_for, pair):
+    engine = engine_for("streamed ngram")
     requests = [ids(BOOK[:length], max_tokens=20) for length in (50, 50, 500, 500, 50, 50)]
     done = engine.generate(requests)
     assert tokens(done) == tokens(pair.generate(requests))
@@ -77,31 +106,116 @@ def test_a_page_is_shared_only_after_the_same_tokens(pair):
         ("memory", "nothing"),
     ],
 )
-def test_a_second_turn_is_what_it_would_be_cold(make, tiny_drafter, tmp_path, method, reused):
-    if method in ("hspec", "dflash", "memory"):
-        trained_on = CONFIG | ({"num_hidden_layers": 1} if method == "memory" else {})
-        engine = make(method=method, drafter=tiny_drafter(method, trained_on))
-    else:
-        engine = make(method=method, overlap="always", **sparse_settings(tmp_path))
+def test_a_second_turn_is_what_it_would_be_cold(engine_for, method, reused):
+    engine = engine_for(method)
+    engine.core.sleep()
     first = engine.generate(ids(BOOK[:70], max_tokens=30))
     turn = ids([*BOOK[:70], *first.token_ids, 5, 6], max_tokens=40)
     warm = engine.generate(turn)
-    engine._scheduler.set_aside()
+    engine.core.sleep()
     cold = engine.generate(turn)
     assert (outcome(warm), cold.stats.cached_tokens) == (outcome(cold), 0)
     assert warm.stats.cached_tokens in {"all": range(84, 100), "the prompt": [68], "nothing": [0]}[reused]
 
 
 @pytest.mark.thorough
-def test_autos_draft_model_reads_only_what_its_pages_lack(tiny_folder):
-    folder = tiny_folder(**CONFIG)
-    engine = Engine(folder, draft_model=folder, **SETTINGS | {"draft_length": None})
-    engine.generate(ids(BOOK[:40], max_tokens=1))  # The draft model is never asked, so has no pages.
-    updates = engine.stream(ids(BOOK[:42], max_tokens=9))
+def test_autos_draft_model_reads_only_what_its_pages_lack(auto):
+    auto.core.sleep()
+    auto.generate(ids(BOOK[:40], max_tokens=1))  # The draft model is never asked, so has no pages.
+    updates = auto.stream(ids(BOOK[:42], max_tokens=9))
     next(updates)
-    runner = engine._scheduler.runner
-    assert runner.cached(0) == [42, 0]
+    assert auto.core.runner.cached(0) == [42, 0]
     assert list(updates)[-1].completion.stats.cached_tokens == 40
+
+
+def preempted_often(engine, requests):
+    """Every fourth update preempts all rows, and every other such time the prefix cache is lost too."""
+    core, texts, done, preempted = engine.core, collections.defaultdict(str), {}, set()
+    for count, update in enumerate(engine.stream(requests)):
+        texts[update.index] += update.text
+        done[update.index] = update.completion
+        if count % 4 == 0:
+            preempted.update(core.running)
+            for request in list(core.running):
+                core.preempt(request)
+            assert all_free(engine)
+        if count % 8 == 4:
+            core.sleep()
+    assert len(preempted) == len(requests)
+    assert all(texts[index] == each.text for index, each in done.items())
+    assert all_free(engine)
+    return [done[index] for index in range(len(requests))]
+
+
+def requests_to_preempt(length=70):
+    penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.2}
+    options = [penalties, {"temperature": 1.0, "seed": 3}, {"temperature": 0.7, "seed": 4, **penalties}]
+    return [
+        ids(BOOK[at : at + length], max_tokens=40, ignore_eos=True, **each) for at, each in enumerate(options)
+    ]
+
+
+THOROUGH = ("specstream", "sparsespec-l", "aspire", "hspec", "dflash", "memory")
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["draft", "streamed ngram", *(pytest.param(each, marks=pytest.mark.thorough) for each in THOROUGH)],
+)
+def test_preemption_changes_no_token_and_no_draft(engine_for, method, one_round_a_step):
+    engine, requests = engine_for(method), requests_to_preempt(250 if method == "streamed ngram" else 70)
+    resumed, undisturbed = preempted_often(engine, requests), engine.generate(requests)
+    assert tokens(resumed) == tokens(undisturbed)
+    # Only a seeded row of aspire's replays its rounds. A greedy one may choose other pages for a round.
+    same_drafts = slice(method == "aspire", None)
+    assert list(map(outcome, resumed[same_drafts])) == list(map(outcome, undisturbed[same_drafts]))
+    assert all(each.stats.accepted < each.stats.drafted for each in resumed[1:2])
+    assert all(each.stats.host_bytes_read > 0 for each in resumed) == (method == "streamed ngram")
+
+
+@pytest.mark.thorough
+def test_preemption_changes_no_token_where_a_clock_chooses_the_drafts(auto, one_round_a_step):
+    requests = requests_to_preempt()
+    assert tokens(preempted_often(auto, requests)) == tokens(auto.generate(requests))
+
+
+def test_a_preempted_row_goes_first_and_prefills_only_what_the_cache_has_lost(pair, monkeypatch):
+    core, chunks = pair.core, []
+    core.sleep()
+    prefill = core.runner.prefill
+    monkeypatch.setattr(core.runner, "prefill", lambda *each: chunks.append(each) or prefill(*each))
+    updates = pair.stream([ids(each, max_tokens=90, ignore_eos=True) for each in (BOOK, BOOK[::-1])])
+    next(updates)
+    (first,), (second,) = core.running, core.waiting
+    for lose_the_cache, expected in ((False, 1), (True, 10)):
+        core.preempt(first)
+        if lose_the_cache:
+            core.sleep()
+        assert list(core.waiting) == [first, second]
+        chunks.clear()
+        length = len(first.output)
+        while len(first.output) == length:
+            pair.frontend.step()
+        assert len(chunks) == expected
+    assert [each.completion.stats.cached_tokens for each in updates if each.completion] == [0, 0]
+
+
+@pytest.mark.thorough
+def test_a_replay_that_strays_keeps_the_output_and_spoils_no_page(engine_for, pair, one_round_a_step):
+    engine = engine_for("aspire")
+    engine.core.sleep()
+    updates = engine.stream(ids(BOOK[:70], max_tokens=40, ignore_eos=True, temperature=1.0, seed=3))
+    shown = "".join(next(updates).text for _ in range(8))
+    (request,) = engine.core.running
+    before = [*request.output]
+    engine.core.sleep()
+    request.sampling = replace(request.sampling, seed=4)  # This stands for a change in rounding.
+    *_, last = rest = list(updates)
+    output = last.completion.token_ids
+    assert (output[: len(before)], len(output), request.preemptions) == (before, 40, 2)
+    assert shown + "".join(each.text for each in rest) == last.completion.text
+    turn = ids(BOOK[:70] + output, max_tokens=20)
+    assert engine.generate(turn).token_ids == pair.generate(turn).token_ids
 
 
 def test_dynamic_rope_shares_only_between_requests_with_the_same_angles(tiny_folder):

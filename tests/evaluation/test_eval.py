@@ -65,8 +65,9 @@ def test_it_reports_each_cell_and_goes_on_past_a_failed_one(evaluate, tiny, tmp_
 
     trials = next(each["trials"] for each in results(tmp_path / "out")[1:] if "difference" in str(each))
     request = next(each for each in trials[-1]["requests"] if "difference" in each)
+    untimed = (each.engine for each in engines.values())
     engine = next(
-        each for each in engines.values() if each.setup.method == "plain" and each.setup.settings.int8 == "none"
+        each for each in untimed if each.setup.method == "plain" and each.setup.settings.int8 == "none"
     )
     at, ids = request["difference"], engine.generate(request["prompt"], max_tokens=21).token_ids
     logits = all_logits(tiny(**MODEL), np.array([engine.tokenize(request["prompt"]) + ids[: at["position"]]]))[

@@ -3,7 +3,7 @@ import asyncio
 import jax
 import pytest
 
-from specjax import Request
+from specjax import Engine, Request
 from specjax.serving.logprobs import shown
 from specjax.serving.refusal import Refusal
 from specjax.serving.service import Service
@@ -11,13 +11,15 @@ from specjax.serving.service import Service
 
 def test_a_failed_batch_loses_its_requests_but_not_the_service(tiny_folder, monkeypatch, caplog):
     async def answer():
-        order = service.submit([(Request("a", max_tokens=5), [0])], arrival=0.0)
-        return [update async for updates, _ in order.news() for update in updates][-1].completion.token_ids
+        submission = service.submit([(Request("a", max_tokens=5), [0])], arrival=0.0)
+        return [update async for updates, _ in submission.batches() for update in updates][
+            -1
+        ].completion.token_ids
 
-    with Service(tiny_folder(), name="tiny", max_queue=0, method="plain") as service:
+    with Service(Engine(tiny_folder(), method="plain"), name="tiny", max_queue=0) as service:
         expected = asyncio.run(answer())
         with monkeypatch.context() as patch:
-            patch.setattr(service._scheduler.runner, "decode", lambda *_: 1 / 0)
+            patch.setattr(service.engine.core.runner, "decode", lambda *_: 1 / 0)
             with pytest.raises(Refusal, match="lost") as caught:
                 asyncio.run(answer())
         assert (caught.value.status, asyncio.run(answer()), service.is_healthy) == (500, expected, True)

@@ -1,0 +1,205 @@
+"""Continuous batching over token ids, as in vLLM's `EngineCore`."""
+
+import random
+import secrets
+import time
+from collections.abc import Collection
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from specjax.core.state import Info, Params
+from specjax.core.tuner import Load
+from specjax.engine.core_request import CoreOutput, CoreRequest, CoreStats, FinishReason
+from specjax.engine.runner import Runner
+from specjax.engine.scheduler import Scheduler
+from specjax.engine.tuners import Tuners
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.hosts import agree
+
+
+class EngineCore:
+    """Callers `add` requests, and call `step` for their tokens until none is left.
+
+    Only one thread may use it at a time, though any may read `stats`. If a call is interrupted or the device
+    fails, the batch's state may be lost, so the caller must `reset` it.
+    """
+
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self.runner, self._scheduler, self._allocator = runner, scheduler, scheduler.allocator
+        self.decoder, self.capacity = runner.decoder, runner.capacity
+        self.tuners = Tuners(runner.decoder, runner.params)
+        # For measurements: no row decodes while a prompt can be read, and clocks start with the first round.
+        self.prefill_first = False
+        self._prefill_budget = runner.chunk  # the tokens that may be prefilled before the next burst
+        self._rounds = self._rows_decoded = 0
+        self._seeds = random.Random(agree(secrets.randbits(63)))
+
+    @property
+    def params(self) -> Params:
+        return self.runner.params
+
+    @property
+    def running(self) -> Collection[CoreRequest]:
+        return self._scheduler.running.keys()
+
+    @property
+    def waiting(self) -> Collection[CoreRequest]:
+        return self._scheduler.waiting.keys()
+
+    def add(self, request: CoreRequest) -> None:
+        """Puts a new request at the back of the queue. One that could never run is refused."""
+        prompt, most = len(request.prompt), request.max_length
+        if not (0 < prompt < most and self._allocator.could_hold(most)):
+            raise SpecjaxError(f"a prompt of {prompt} tokens cannot be continued to {most} in this engine")
+        if not request.is_seeded:
+            request.sampling = replace(request.sampling, seed=self._seeds.getrandbits(32))
+        elif not self.decoder.schedule_in_use.is_fixed:
+            # Clocks and other rows decide its drafts, so only coupling lets the seed repeat its tokens.
+            request.sampling = replace(request.sampling, coupled=True)
+        request.replays = self._must_replay(request)
+        self._scheduler.waiting[request] = None
+
+    def abort(self, request: CoreRequest) -> None:
+        """Drops a request, and frees its row and pages. It does nothing to one that has already ended."""
+        self._scheduler.waiting.pop(request, None)
+        if request in self.running:
+            self._release(request)
+
+    def preempt(self, request: CoreRequest) -> None:
+        """Frees a running request's row and pages, and puts it at the front of the queue.
+
+        When it is admitted again it recomputes whatever KV the prefix cache has not kept, and goes on from
+        where it was. No token is emitted twice, and under a lossless method none changes.
+        """
+        if request in self.running:
+            self._release(request)
+            self._scheduler.requeue(request)
+
+    def step(self) -> list[CoreOutput]:
+        """Runs one chunk of a prompt, or one burst of rounds. The outputs are in the order of their making.
+
+        While any row decodes, prompts get about one chunk's worth of tokens between two bursts.
+        """
+        decoding = [request for request in self.running if not request.unread]
+        if not decoding or self.prefill_first:
+            self._prefill_budget = self.runner.chunk
+        if self._prefill_budget > 0 and (request := self._next_to_prefill()):
+            return self._prefill(request)
+        self._prefill_budget = self.runner.chunk
+        return self._decode(decoding) if decoding else []
+
+    def stats(self) -> CoreStats:
+        requests, pages = (len(self.running), len(self.waiting)), (self._allocator.taken, self._allocator.usage)
+        return CoreStats(*requests, *pages, self._rounds, self._rows_decoded)
+
+    def set_params(self, params: Params) -> None:
+        """Takes new weights of the same shapes, with no compilation. KV from the old ones is never read again.
+
+        Running requests keep the output that they have, and resume under the new weights.
+        """
+        self.runner.check_params(params)
+        self._preempt_all()
+        self._scheduler.raise_weights_version()
+        self.runner.params = params
+
+    def sleep(self) -> None:
+        """Frees the device's KV until the next step. Running requests are preempted."""
+        self._preempt_all()
+        self.runner.sleep()
+        self._scheduler.clear()
+
+    def wake_up(self) -> None:
+        """Allocates the device's KV now, so that the next step does not have to."""
+        jax.block_until_ready(self.runner.state)
+
+    def reset(self) -> None:
+        """Starts again from an empty batch. Running requests are dropped, and waiting ones stay."""
+        self.runner.reset()
+        self._scheduler.clear()
+
+    def _preempt_all(self) -> None:
+        for request in reversed(list(self.running)):  # So the queue keeps their order.
+            self.preempt(request)
+
+    def _must_replay(self, request: CoreRequest) -> bool:
+        """Whether only decoding its output again, and not a prefill of it, leads to the same later tokens.
+
+        A seed's tokens depend on the drafts unless it is coupled, and some parts' drafts depend on where
+        earlier rounds ended.
+        """
+        sampling = request.sampling
+        follows_drafts = (
+            request.is_seeded and request.max_drafts and sampling.temperature and not sampling.coupled
+        )
+        return bool(follows_drafts) and self.decoder.needs.same_rounds
+
+    def _next_to_prefill(self) -> CoreRequest | None:
+        """A request is admitted only when its turn comes, so that it can share the pages of the one before."""
+        for request in self.running:
+            if request.unread:
+                return request
+        if admitted := self._scheduler.admit():
+            self.runner.admit(self._scheduler.running[admitted], admitted, self._allocator.page_tables)
+        return admitted
+
+    def _prefill(self, request: CoreRequest) -> list[CoreOutput]:
+        start, count = time.perf_counter(), min(self.runner.chunk, request.unread)
+        info = self.runner.prefill(self._scheduler.running[request], self._allocator.page_tables)
+        request.unread -= count
+        self._prefill_budget -= count
+        if not request.output:
+            end = time.perf_counter()
+            request.prefill_seconds += end - start
+            request.decode_start = 0.0 if self.prefill_first else end
+        outputs = self._collect(info)
+        if request in self.running and not request.unread:
+            self._publish(request)
+        return outputs
+
+    def _decode(self, requests: list[CoreRequest]) -> list[CoreOutput]:
+        plans = self.tuners.plan(Load(len(requests), sum(request.length for request in requests)))
+        start = time.perf_counter()
+        for request in requests:
+            request.decode_start = request.decode_start or start
+        rounds, seconds = self.runner.decode(self._allocator.page_tables, plans)
+        self.tuners.record(rounds, seconds)
+        self._rounds += len(rounds)
+        self._rows_decoded += sum(int(((info.emitted > 0) | info.drafting).sum()) for info in rounds)
+        return [output for info in rounds for output in self._collect(info)]
+
+    def _collect(self, info: Info) -> list[CoreOutput]:
+        """Hands one pass's tokens to their requests, and releases those that it ended."""
+        outputs, emitted, failed = [], info.emitted.tolist(), np.asarray(info.failed).tolist()
+        for request, row in list(self._scheduler.running.items()):
+            tokens = info.tokens[row, : emitted[row]].tolist()
+            if failed[row]:
+                request.output += (new := [] if request.behind else tokens)
+                outputs.append(CoreOutput(request, new, "error", info, row))
+                self._release(request, publish=False)  # Its pages may hold NaN.
+            elif tokens and request.behind:
+                request.replay(tokens)
+                if not request.replays:  # Rounding changed a token, so its output has to be prefilled.
+                    self.preempt(request)
+            elif tokens:
+                request.output += tokens
+                outputs.append(CoreOutput(request, tokens, reason := self._finish_reason(request), info, row))
+                if reason:
+                    self._release(request)
+        return outputs
+
+    def _finish_reason(self, request: CoreRequest) -> FinishReason | None:
+        if request.output[-1] in self.params.target.config.eos_ids and not request.sampling.ignore_eos:
+            return "stop"
+        return "length" if request.length >= request.max_length else None
+
+    def _publish(self, request: CoreRequest) -> None:
+        if self._scheduler.prefixes and request.length >= self.capacity.page_size:
+            self._scheduler.publish(request, self.runner.cached(self._scheduler.running[request]))
+
+    def _release(self, request: CoreRequest, publish: bool = True) -> None:
+        if publish:
+            self._publish(request)
+        row = self._scheduler.release(request)
+        self.runner.admit(row, None, self._allocator.page_tables)
