@@ -185,7 +185,7 @@ def time_cases(cases: Sequence[Case], models: Sequence[Model]) -> Iterator[dict[
     ready = []
     with ThreadPoolExecutor() as pool:
         for method, load, bursts, settings, _ in cases:
-            own = models[: 1 + PRESETS[method].uses_draft_model]
+            own = models[: 1 + PRESETS[method].needs.draft_model]
             room = bursts * MAX_BURST * (DRAFTS + 1)
             plan = roomy_plan(method, own, load.context + room, batch_size=load.batch, **settings)
             params = params_for(method, own)
@@ -205,7 +205,7 @@ def round_cases(scale: Scale) -> Iterator[Case]:
     for preset in PRESETS.values():
         if preset.is_automatic:  # Its rounds are those of the others.
             continue
-        if preset.is_trained and importlib.util.find_spec("flax") is None:
+        if preset.needs.trained and importlib.util.find_spec("flax") is None:
             print(f"Leaving out {preset.name}, which needs Flax.", file=sys.stderr)
             continue
         settings: dict[str, Any] = {"draft_length": DRAFTS}

@@ -37,7 +37,7 @@ class Checker:
     def check(self, label: str, program: str, method: str, context: int = CONTEXT, **settings: Any) -> Program:
         """Compiles one of the engine's programs, and prints its row."""
         start, mesh = time.perf_counter(), self.hardware.mesh
-        models = self.models[: 1 + PRESETS[method].uses_draft_model]
+        models = self.models[: 1 + PRESETS[method].needs.draft_model]
         plan, params = (
             roomy_plan(method, models, context, batch_size=BATCH, **settings),
             params_for(method, models),

@@ -14,8 +14,11 @@ from specjax.calibration.results import Calibration, Retrieval
 from specjax.core.costs import Costs
 from specjax.core.state import Params
 from specjax.engine.plan import Plan, make_plan
+from specjax.engine.preset import UNMEASURED
 from specjax.engine.presets import PRESETS
+from specjax.engine.settings import Settings
 from specjax.engine.sizing import token_budget
+from specjax.engine.source import as_params
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
 from specjax.models.rope import Rope
@@ -55,7 +58,7 @@ def cut(name: str, layers: int | None) -> ModelConfig:
 
 def trained_config(method: str, models: Sequence[Model]) -> BlockConfig | MemoryConfig | None:
     """The default recipe's, if the method is a trained one."""
-    if not PRESETS[method].is_trained:
+    if not PRESETS[method].needs.trained:
         return None
     from specjax_train.methods import TASKS  # It needs Flax, unlike all else here.
 
@@ -82,9 +85,17 @@ def params_for(method: str, models: Sequence[Model]) -> Params:
     return Params(target, (*small, network) if small else network)
 
 
+def abstract_params(method: str, models: Sequence[Model]) -> Params:
+    if (config := trained_config(method, models)) is None:
+        return Params(*models)
+    from specjax.networks.tensors import abstract_network
+
+    return as_params(*models, abstract_network(config))
+
+
 def roomy_plan(method: str, models: Sequence[Model], context: int, **settings: Any) -> Plan:
     """What an engine would compile if memory were no object."""
-    budget = token_budget([model.parallel for model in models], models[0].dtype, trained_config(method, models))
+    budget = token_budget(PRESETS[method].build(Settings(), UNMEASURED), abstract_params(method, models))
     budget = dataclasses.replace(budget, device=2**50, host=2**50)
     plan = make_plan(PRESETS[method], PRESETS[method].settings(**settings), budget, context)
     # As many heads as a calibration gives. Random weights have no better ones.

@@ -20,11 +20,11 @@ from specjax.core.generate import equal_shares
 from specjax.core.prefill import empty_state
 from specjax.data import open_data
 from specjax.engine.plan import make_plan
+from specjax.engine.preset import UNMEASURED
 from specjax.engine.presets import PRESETS
 from specjax.engine.results import accepted_length
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import token_budget
-from specjax.models.parallel import TensorParallel
 from specjax.networks.folder import open_drafter
 from specjax.networks.layers import for_decoding
 from specjax.utils.files import read_text
@@ -88,7 +88,7 @@ def blocks(arguments: argparse.Namespace) -> None:
             open_drafter(folder).config,
             engines[f"{folder.name}, {arguments.drafts[0]}"].core.params,
         )
-        budget = token_budget([TensorParallel(target.config)], params.target.dtype, config)
+        budget = token_budget(PRESETS[config.method].build(Settings(), UNMEASURED), params)
         plan = make_plan(
             PRESETS[config.method],
             Settings(batch_size=256),

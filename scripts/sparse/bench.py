@@ -41,7 +41,7 @@ class Bench:
     def decoder(self, method: str, **settings: Any) -> Decoder:
         preset = PRESETS[method]
         given = preset.settings(**settings)
-        return preset.build(given, self.calibrator.complete(Calibration(), preset.needs(given)))
+        return preset.build(given, self.calibrator.complete(Calibration(), preset.to_calibrate(given)))
 
     def prompt(self, text: str, question: str) -> list[int]:
         return self.tokenizer.encode_chat([{"role": "user", "content": f"{text}\n\n{question}"}])

@@ -24,7 +24,7 @@ from specjax.sampling.settings import Sampling
 from specjax.utils.progress import track
 from specjax.utils.tokens import read_tokens
 
-MOST_PROMPTS, LONGEST_PROMPT = 16, 8192  # Every head's attention to every token of them is held in memory.
+MOST_PROMPTS, LONGEST_PROMPT = 16, 8192  # Each head's attention to all of their tokens is held in memory.
 
 
 class Seen(NamedTuple):
@@ -35,7 +35,7 @@ class Seen(NamedTuple):
 
 
 def answers(
-    drafter: Drafter, params: Params, prompts: Sequence[Sequence[int]], tokens: int, doing: str
+    drafter: Drafter | None, params: Params, prompts: Sequence[Sequence[int]], tokens: int, doing: str
 ) -> Iterator[tuple[list[int], State, TokenBatch]]:
     """Yields each prompt as it was run, the state after it, and a batch of its last token and its answer.
 

@@ -44,13 +44,13 @@ class Calibrator:
         return dataclasses.replace(given, **self._models("retrieval") | found)
 
     def _models(self, part: str) -> dict[str, Any]:
-        """Those that the part depends on."""
+        """The fingerprints of the models that this part of a calibration depends on."""
         return dict(
             zip(("target", "draft") if part == "retrieval" else ("target",), self.fingerprints, strict=False)
         )
 
     def _find(self, part: str) -> Any:
-        """Hosts must compile the same program, so all take the first one's result."""
+        """Finds or measures one part. All hosts take the first host's result, to compile the same program."""
         cache, name = Cache(cache_folder() / "calibration", ENTRY, MOST_BYTES), f"{part}-{self._key(part)}.json"
         found = ""
         if not self.afresh:
@@ -64,7 +64,7 @@ class Calibrator:
         return getattr(Calibration.from_json(found), part)
 
     def _if_usable(self, stored: bytes, part: str) -> str:
-        """Its JSON, or nothing if it is missing, damaged, or from a later release."""
+        """Returns the stored JSON, or an empty string if it is missing, damaged or from a later release."""
         try:
             found = Calibration.from_json(stored.decode(errors="replace"))
             models = (self.params.target, self.params.drafter)[: len(self._models(part))]

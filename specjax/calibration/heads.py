@@ -1,6 +1,7 @@
-"""Finds a pair's retrieval heads, layers and split, after Dustin (arXiv:2606.24957)."""
+"""Finds the heads on which a sparse verifier scores tokens, after Dustin (arXiv:2606.24957)."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -42,9 +43,13 @@ class Candidates:
 
 
 def find_retrieval(traces: Sequence[Trace]) -> Retrieval:
-    """The target's layer, then the draft's layers one at a time, then the split: each by attention recovery."""
+    """Chooses the target's layer, then any draft model's layers one at a time, and then the split.
+
+    Each choice is the one whose selected tokens recover the most of the verification's attention.
+    """
     target = Candidates([each.history for each in traces], traces)
-    draft = Candidates([each.lookahead for each in traces], traces)
+    lookaheads = [each.lookahead for each in traces if each.lookahead is not None]
+    draft = Candidates(lookaheads, traces) if lookaheads else None
     cached, needed = (np.concatenate([getattr(each, name) for each in traces]) for name in ("cached", "needed"))
     budget = (cached // BUDGET_SHARE).clip(LEAST_TOKENS).clip(max=cached)
     choose = jax.jit(choose_tokens, static_argnames=("backend", "size"))
@@ -54,20 +59,18 @@ def find_retrieval(traces: Sequence[Trace]) -> Retrieval:
     wanted = needed + copied * needed.sum() / max(copied.sum(), 1e-30)
 
     def recovery(layer: int, draft_layers: Sequence[int], split: float, mass: np.ndarray = wanted) -> float:
-        scores = target.scores([layer]), draft.scores(draft_layers)
+        scores = target.scores([layer]), draft.scores(draft_layers) if draft else None
         chosen = np.asarray(
             choose(Backend(), *scores, np.float32(split), budget, cached, 0 * cached, int(budget.max()))
         )
         return float((np.take_along_axis(mass, chosen, axis=1) * (chosen >= 0)).sum(1).mean())
 
     layer, layers = max(target.layers, key=lambda layer: recovery(layer, [], 0.0)), list[int]()
-    for _ in draft.layers[:DRAFT_LAYERS]:
-        unused = (each for each in draft.layers if each not in layers)
-        layers.append(max(unused, key=lambda each: recovery(layer, [*layers, each], 0.5)))
-    split = max(SPLITS, key=lambda split: recovery(layer, layers, split))
-    return Retrieval(
-        target_heads=target.heads([layer]),
-        draft_heads=draft.heads(layers),
-        split=split,
-        recovery=min(1.0, round(recovery(layer, layers, split, needed), 3)),
-    )
+    found = Retrieval(target_heads=target.heads([layer]), draft_heads=())
+    if draft is not None:
+        for _ in draft.layers[:DRAFT_LAYERS]:
+            unused = (each for each in draft.layers if each not in layers)
+            layers.append(max(unused, key=lambda each: recovery(layer, [*layers, each], 0.5)))
+        split = max(SPLITS, key=lambda split: recovery(layer, layers, split))
+        found = replace(found, draft_heads=draft.heads(layers), split=split)
+    return replace(found, recovery=min(1.0, round(recovery(layer, layers, found.split, needed), 3)))

@@ -16,7 +16,7 @@ from specjax.utils.fields import check_fields, check_keys, option
 from specjax.utils.files import read_text, write_text
 
 VERSION = 1
-# How every measured calibration begins, even one that was then cut short or indented.
+# Every measured calibration begins like this, even one that was then cut short or indented.
 _OPENING = re.compile(rb'\s*\{\s*"version":\s*1,\s*"target":\s*"[0-9a-f]{12}"')
 
 
@@ -50,8 +50,17 @@ class Calibration:
     def __post_init__(self) -> None:
         check_fields(self)
 
+    def for_models(self, count: int) -> "Calibration":
+        """Keeps the retrieval heads that serve the target alone, or the target and a draft model."""
+        if self.retrieval is None:
+            return self
+        if count == 1:
+            return dataclasses.replace(self, retrieval=dataclasses.replace(self.retrieval, draft_heads=()))
+        was_measured_alone = self.target is not None and self.draft is None and not self.retrieval.draft_heads
+        return dataclasses.replace(self, retrieval=None) if was_measured_alone else self
+
     def check_fits(self, configs: Sequence[ModelConfig], name: str) -> None:
-        """That the target, and the draft model if there is one, have its layers and heads."""
+        """Checks that the target, and the draft model if there is one, have its layers and heads."""
         try:
             if (self.refresh_layer or 0) >= configs[0].num_layers:
                 raise SpecjaxError(f"the model has no layer {self.refresh_layer}; calibrate for it")

@@ -1,4 +1,4 @@
-"""Where every head of both models looks while the target answers a prompt."""
+"""Records the attention of every head of the target, and of any draft model, while it answers a prompt."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Trace(NamedTuple):
 
     cached: Int[np.ndarray, " rounds"]
     history: Float[np.ndarray, "layers rounds heads context"]  # of the target's last kept token
-    lookahead: Float[np.ndarray, "draft_layers rounds draft_heads context"]  # of the drafts
+    lookahead: Float[np.ndarray, "draft_layers rounds draft_heads context"] | None  # of a draft model
     needed: Float[np.ndarray, "rounds context"]  # of the verification, on average over layers and heads
     worth: Float[np.ndarray, " context"]  # 1 where the answer was copied from
 
@@ -39,7 +39,7 @@ class Trace(NamedTuple):
 def by_round(
     model: Model, pool: Pool, table: PageTable, queries: LayerQueries, cached: Array, offsets: range
 ) -> Float[Array, "rounds heads context"]:
-    """For each round's queries at these offsets, where 0 is the last kept token's."""
+    """Returns the attention of each round's queries at these offsets. Offset 0 is the last kept token."""
     places = (DRAFTS + 1) * np.arange(ROUNDS)[:, None] + np.array(offsets)
     reach = Reach(table.at(jnp.zeros(ROUNDS, jnp.int32)), cached, jnp.full(ROUNDS, len(offsets)))
     queries = LayerQueries(*(each[0, places] for each in queries))
@@ -47,13 +47,18 @@ def by_round(
 
 
 def traces(params: Params, prompts: Sequence[Sequence[int]]) -> list[Trace]:
-    answered = answers(ModelDrafter(), params, prompts, ANSWER, "Finding the retrieval heads")
+    answered = answers(
+        None if params.drafter is None else ModelDrafter(),
+        params,
+        prompts,
+        ANSWER,
+        "Finding the retrieval heads",
+    )
     return [trace(params, *each) for each in answered]
 
 
 def trace(params: Params, prompt: Sequence[int], state: State, inputs: TokenBatch) -> Trace:
     target = read(params.target, state.kv, state.page_tables.target, inputs)
-    draft = read(params.drafter, state.drafter.kv, state.page_tables.drafter, inputs)
     cached = len(prompt) + (DRAFTS + 1) * np.arange(ROUNDS, dtype=np.int32)
 
     def attention(model: Model, seen: Seen, offsets: range) -> np.ndarray:
@@ -68,6 +73,9 @@ def trace(params: Params, prompt: Sequence[int], state: State, inputs: TokenBatc
     worth = np.zeros(needed.shape[-1], np.float32)
     distant = slice(SINKS, len(prompt) - min(QUESTION, len(prompt) // 4))
     worth[distant] = np.where(copied(prompt, np.asarray(inputs.tokens)[1:].tolist()), 1.0, 1e-3)[distant]
+    if params.drafter is None:
+        return Trace(cached, history, None, needed, worth)
+    draft = read(params.drafter, state.drafter.kv, state.page_tables.drafter, inputs)
     return Trace(cached, history, attention(params.drafter, draft, range(1, DRAFTS + 1)), needed, worth)
 
 

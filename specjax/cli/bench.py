@@ -9,7 +9,6 @@ import typer
 
 from specjax.cli import options as shared
 from specjax.cli.comparison import open_dataset, open_methods, show
-from specjax.engine.presets import PRESETS
 from specjax.engine.settings import Settings
 from specjax.evaluation.grid import Grid
 from specjax.evaluation.problems import Reader
@@ -26,6 +25,7 @@ def bench(
     method: shared.MethodsFlag = None,
     drafter: shared.DrafterFlag = None,
     draft_length: shared.DraftLengthFlag = None,
+    verifier: shared.VerifierFlag = None,
     kv_budget: shared.KvBudgetFlag = None,
     input_file: shared.InputFlag = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens a prompt (default 64).")] = None,
@@ -43,9 +43,7 @@ def bench(
     batch = Settings(**options.settings).batch_size
     shared.join(options)
     target, methods = open_methods(options, method or ())
-    if kv_budget is not None and not any(
-        PRESETS[each.settings["method"]].is_sparse for each in methods.values()
-    ):
+    if kv_budget is not None and not any(each.is_sparse for each in methods.values()):
         raise SpecjaxError("--kv-budget is for sparse methods; name one with --method, or leave it out")
 
     reader = Reader({"max_tokens": 64} | options.defaults, templates={})

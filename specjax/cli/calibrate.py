@@ -27,6 +27,9 @@ def calibrate(
     draft_model: Annotated[
         str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="Also find this pair's heads for dustin.")
     ] = None,
+    verifier: Annotated[
+        str | None, typer.Option(metavar="NAME", help="dustin: also find the heads of the target alone.")
+    ] = None,
     input_file: Annotated[
         str | None, typer.Option("--input", metavar="FILE", help="Rows of prompts, in place of generated ones.")
     ] = None,
@@ -54,7 +57,11 @@ def calibrate(
     prompts = [prompt_ids(row, sources[0]) for row in rows]
     params = load_sources(sources, settings)
     calibrator = make_calibrator(sources, params, prompts=prompts, afresh=True)
-    parts = ["costs", "refresh_layer", *(["retrieval"] if options.draft_model else [])]
+    parts = [
+        "costs",
+        "refresh_layer",
+        *(["retrieval"] if options.draft_model or settings.verifier == "dustin" else []),
+    ]
     result = calibrator.complete(Calibration(), parts[:1] if costs_only else parts)
     write(result.to_json() if as_json else describe(result))
     if out and jax.process_index() == 0:
@@ -84,13 +91,11 @@ def describe(result: Calibration) -> str:
     if result.refresh_layer is not None:
         lines.append(f"The refresh layer is {result.refresh_layer}.")
     if found := result.retrieval:
-        lines += [
-            f"The target's retrieval heads: {by_layer(found.target_heads)}.",
-            f"The draft model's: {by_layer(found.draft_heads)}.",
-        ]
-        lines.append(
-            f"The drafts fill {found.split:.1%} of the budget. Attention recovered: {found.recovery:.1%}."
-        )
+        lines.append(f"The target's retrieval heads: {by_layer(found.target_heads)}.")
+        if found.draft_heads:
+            lines.append(f"The draft model's: {by_layer(found.draft_heads)}.")
+        drafts = f"The drafts fill {found.split:.1%} of the budget. " if found.draft_heads else ""
+        lines.append(f"{drafts}Attention recovered: {found.recovery:.1%}.")
     return "\n".join(lines) + "\n"
 
 

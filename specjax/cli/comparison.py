@@ -1,7 +1,6 @@
 """What `eval` and `bench` share: their methods, their data, and their table."""
 
 import functools
-import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -10,6 +9,8 @@ from rich.table import Table
 
 from specjax.cli import options as shared
 from specjax.cli.output import write_json
+from specjax.cli.user_code import Importer, names_code
+from specjax.engine.preset import Preset
 from specjax.engine.presets import PRESETS
 from specjax.engine.source import Source
 from specjax.evaluation import columns
@@ -19,7 +20,7 @@ from specjax.evaluation.methods import Variant
 from specjax.evaluation.problems import Reader
 from specjax.evaluation.records import Record
 from specjax.text.tokenizer import check_same_tokens
-from specjax.utils.errors import SpecjaxError, printable, quoted
+from specjax.utils.errors import printable
 from specjax.utils.progress import stderr_console
 
 VARIANT_KEYS = {"draft_model": str, "drafter": str} | {
@@ -28,27 +29,31 @@ VARIANT_KEYS = {"draft_model": str, "drafter": str} | {
 
 
 def open_methods(options: shared.Options, named: Iterable[str]) -> tuple[Source, dict[str, Variant]]:
-    """The target, and `plain` with the methods named, or by default with the dense ones that can run."""
-    source, common = functools.cache(Source), dict(options.settings)
+    """Returns the target, and `plain` followed by the methods that are named or else by the default ones."""
+    source, importer, common = functools.cache(Source), Importer(), dict(options.settings)
     common |= {"draft_model": options.draft_model, "drafter": options.drafter}
-    configured, trained = common.pop("method", None), options.trained_for
-    runnable = [
-        name
-        for name, preset in PRESETS.items()
-        if name in (trained, "auto")
-        or not (preset.is_sparse or preset.is_trained or (preset.uses_draft_model and not options.draft_model))
-    ]
-    methods = {}
-    for label in [BASELINE, *(list(named) or ([configured] if configured else runnable))]:
-        try:
-            name, *assignments = shlex.split(label)
-        except ValueError as error:
-            raise SpecjaxError(f"a method is NAME, or 'NAME KEY=VALUE ...', not {quoted(label)}") from error
-        methods[label] = Variant.of(name, common, shared.assigned(assignments, VARIANT_KEYS), source)
+    configured, methods = common.pop("method", None), {}
+    for label in [BASELINE, *(list(named) or ([configured] if configured else default_methods(options)))]:
+        name, assignments = shared.split_label(label)
+        own = shared.assigned(assignments, VARIANT_KEYS)
+        method = importer.decoder(name, source(options.model).config) if names_code(name) else name
+        methods[label] = Variant.of(method, common, own, source)
     target = source(options.model)
     for small in {each.draft_model for each in methods.values() if each.draft_model}:
         check_same_tokens(target.tokenizer, small.tokenizer)
     return target, methods
+
+
+def default_methods(options: shared.Options) -> list[str]:
+    """The presets that are not sparse, and that can run with the given weights and verifier."""
+    trained, is_lossy = options.trained_for, options.settings.get("verifier") == "dustin"
+
+    def can_run(preset: Preset) -> bool:
+        lacks_weights = preset.needs.trained or (preset.needs.draft_model and not options.draft_model)
+        return not (lacks_weights or (is_lossy and preset.offload != "never"))
+
+    dense = (preset for preset in PRESETS.values() if not (preset.is_sparse or preset.verifier))
+    return [preset.name for preset in dense if preset.name in (trained, "auto") or can_run(preset)]
 
 
 def open_dataset(name: str, folder: Path, reader: Reader, target: Source, limit: int | None) -> Dataset:

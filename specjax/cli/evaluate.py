@@ -84,6 +84,7 @@ def evaluate(
     repeats: Annotated[int | None, typer.Option(help="Passes over the data (default 1).")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Default: the task's own, or 256.")] = None,
     draft_length: shared.DraftLengthFlag = None,
+    verifier: shared.VerifierFlag = None,
     kv_budget: shared.KvBudgetFlag = None,
     dtype: shared.DtypeFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,

@@ -13,8 +13,9 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from specjax.cli import options as shared
 from specjax.cli.output import OrderedOutput, summary
-from specjax.cli.rows import Row, context_for, read_requests, tokenized
+from specjax.cli.rows import Row, checked, context_for, read_requests, with_room
 from specjax.engine import Engine, Request
+from specjax.engine.request import with_ids
 from specjax.engine.source import Source
 from specjax.utils.errors import NonFiniteLogits, SpecjaxError
 from specjax.utils.files import read_text
@@ -34,6 +35,7 @@ def generate(
     draft_model: shared.DraftModelFlag = None,
     drafter: shared.DrafterFlag = None,
     draft_length: shared.DraftLengthFlag = None,
+    verifier: shared.VerifierFlag = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens to generate (default 256).")] = None,
     temperature: Annotated[
         float | None, typer.Option(help="0 is greedy. Default: 0, or 1 with a filter.")
@@ -54,22 +56,22 @@ def generate(
     options = shared.gather(config, assignments, flags)
     shared.check_method(options, kv_budget)
     rows = collect_rows(prompt, input_file, options.defaults)
-    settings = {"batch_size": min(len(rows), shared.DEFAULT_BATCH)} | options.settings
     shared.join(options)
+    options = shared.with_user_code(options, kv_budget)
+    settings = {"batch_size": min(len(rows), shared.DEFAULT_BATCH)} | options.settings
     target = Source(options.model)
     small = target if options.draft_model == options.model else options.draft_model
-    make_engine = functools.partial(Engine, target, draft_model=small, drafter=options.drafter, **settings)
-    engine = make_engine()
-    if input_file is None and isinstance(request := rows[0].request, Request):
-        engine.setup.encode(request)  # A lone bad prompt is an error of the command, and spares the download.
-    if (
-        engine.setup.plan.streams_history and "max_context" not in settings
-    ):  # It decides how the KV budget is split.
-        engine = make_engine(max_context=context_for(rows, target))
-    rows = [tokenized(row, engine) for row in rows]
-    if input_file is None and isinstance(rows[0].request, SpecjaxError):
-        raise rows[0].request
-    if run(engine, rows, as_json, is_batch=input_file is not None) < len(rows):
+    make_engine = functools.partial(
+        Engine, target, draft_model=small, drafter=options.drafter, decoder=options.decoder, **settings
+    )
+    engine, is_batch = make_engine(), input_file is not None
+    # Prompts are encoded before the plan, which may download the weights.
+    rows = checked(rows, lambda request: with_ids(request, engine.setup.encode(request)), is_batch)
+    if engine.setup.plan.streams_history and "max_context" not in settings:
+        # The context decides how the KV budget is split between the target and the drafter.
+        engine = make_engine(max_context=context_for(rows, target.config.context_length))
+    rows = checked(rows, functools.partial(with_room, engine.setup.plan), is_batch)
+    if run(engine, rows, as_json, is_batch) < len(rows):
         raise typer.Exit(1)
 
 
@@ -86,7 +88,7 @@ def collect_rows(prompt: str | None, input_file: str | None, defaults: dict[str,
 
 
 def run(engine: Engine, rows: Sequence[Row], as_json: bool, is_batch: bool) -> int:
-    """It returns how many rows were answered."""
+    """Answers the rows and prints them. It returns how many were answered."""
     good = {index: row.request for index, row in enumerate(rows) if isinstance(row.request, Request)}
     indices, console, completions = list(good), stderr_console(), []
     if good:

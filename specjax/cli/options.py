@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import shlex
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,9 +15,12 @@ import jax
 import typer
 import yaml
 
+from specjax.cli.user_code import Importer, names_code
 from specjax.engine.presets import PRESETS, choose_preset
 from specjax.engine.request import PROMPT_FIELDS, Request
 from specjax.engine.settings import Settings
+from specjax.engine.user_decoder import UserDecoder
+from specjax.models.checkpoint import open_checkpoint
 from specjax.networks.folder import open_drafter
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_keys, scalar_types
@@ -43,11 +47,18 @@ DraftModelFlag = Annotated[
 DrafterFlag = Annotated[
     str | None, typer.Option(metavar="HUB_ID_OR_DIR", help="A trained drafter, or a memory adaptor.")
 ]
-MethodFlag = Annotated[str | None, typer.Option(metavar="NAME", help=f"{', '.join(PRESETS)}.")]
+MethodFlag = Annotated[
+    str | None, typer.Option(metavar="NAME", help=f"{', '.join(PRESETS)}, or MODULE:NAME for your own.")
+]
+VerifierFlag = Annotated[
+    str | None, typer.Option(metavar="NAME", help="full, or dustin, which reads a few tokens and is lossy.")
+]
 MethodsFlag = Annotated[
     list[str] | None,
     typer.Option(
-        "--method", metavar="'NAME [KEY=VALUE]...'", help="May repeat. Default: all but the sparse ones."
+        "--method",
+        metavar="'NAME [KEY=VALUE]...'",
+        help="A preset or MODULE:NAME. May repeat. Default: all but the sparse presets.",
     ),
 ]
 DraftLengthFlag = Annotated[int | None, typer.Option(metavar="K", help="Fixes the drafts a round.")]
@@ -73,6 +84,7 @@ class Options:
     settings: dict[str, Any]
     defaults: dict[str, Any]  # for each request
     hosts: dict[str, Any]
+    decoder: UserDecoder | None = None  # once `with_user_code` has imported it
 
     @property
     def trained_for(self) -> str | None:
@@ -92,12 +104,32 @@ def assigned(assignments: Sequence[str], keys: Keys) -> dict[str, Any]:
 def gather_values(
     config: Path | None, assignments: Sequence[str] | None, flags: Mapping[str, Any], keys: Keys
 ) -> dict[str, Any]:
-    values = (read_config(config, keys) if config else {}) | assigned(assignments or (), keys)
+    values = read_config(config, keys) if config else {}
+    refuse_code(values, config)
+    values |= assigned(assignments or (), keys)
     values |= {key: value for key, value in flags.items() if value is not None}
     values = {key: value for key, value in values.items() if value is not None}
     if "model" not in values:
         raise SpecjaxError("no model was given; name a hub id or a folder with --model")
     return values
+
+
+def refuse_code(values: Mapping[str, Any], config: Path | None) -> None:
+    """People share config files as data, so one must never be able to run code."""
+    methods = values.get("methods")
+    labels = [values.get("method"), *(methods if isinstance(methods, list) else [methods])]
+    names = [split_label(each)[0] for each in labels if isinstance(each, str) and ":" in each]
+    for name in filter(names_code, [values.get("method"), *names]):
+        raise SpecjaxError(f"{config}: only the command line may name code; give {quoted(name)} with --method")
+
+
+def split_label(label: str) -> tuple[str, list[str]]:
+    """Splits a method of `bench` or `eval` into its name and its own assignments."""
+    try:
+        name, *assignments = shlex.split(label)
+    except ValueError as error:
+        raise SpecjaxError(f"a method is NAME, or 'NAME KEY=VALUE ...', not {quoted(label)}") from error
+    return name, assignments
 
 
 def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mapping[str, Any]) -> Options:
@@ -119,12 +151,26 @@ def sort_values(values: Mapping[str, Any]) -> Options:
 
 
 def check_method(options: Options, kv_budget_flag: int | None) -> None:
-    """Says which flags the method would leave unused."""
-    preset = choose_preset(Settings(**options.settings), options.draft_model is not None, options.trained_for)
-    if kv_budget_flag is not None and not (preset.is_sparse or preset.is_automatic):
+    """Refuses or reports the flags that the method would leave unused. Code is checked once it is imported."""
+    if names_code(options.settings.get("method")):
+        return
+    settings, own = Settings(**options.settings), options.decoder and options.decoder.preset
+    preset = choose_preset(settings, options.draft_model is not None, options.trained_for, own)
+    if kv_budget_flag is not None and not preset.uses_kv_budget(settings):
         raise SpecjaxError(f"method {preset.name!r} does not use --kv-budget; leave it out")
-    if options.draft_model and not preset.uses_draft_model:
+    if options.draft_model and not preset.needs.draft_model:
         print(f"specjax: method {preset.name!r} does not use the draft model", file=sys.stderr)
+
+
+def with_user_code(options: Options, kv_budget_flag: int | None) -> Options:
+    """Turns a method MODULE:NAME into a decoder. That code may start JAX, so hosts must have joined first."""
+    settings = dict(options.settings)
+    if not names_code(method := settings.pop("method", None)):
+        return options
+    decoder = Importer().decoder(method, open_checkpoint(options.model).config)
+    options = dataclasses.replace(options, settings=settings, decoder=decoder)
+    check_method(options, kv_budget_flag)
+    return options
 
 
 def join(options: Options) -> None:
@@ -178,14 +224,14 @@ def read_config(path: Path, keys: Keys) -> dict[str, Any]:
 
 
 def require_flat(key: str, value: Any) -> None:
-    """YAML's aliases can nest a few hundred bytes into gigabytes, which nothing may then spell out."""
+    """Refuses nested values, since YAML's aliases can expand a few hundred bytes into gigabytes."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     if any(isinstance(each, list | dict) for each in items):
         raise SpecjaxError(f"{quoted(key)} holds a list or a mapping inside another, which no key takes")
 
 
 def parse_assigned(text: str) -> Any:
-    """Text as it was typed, unless it is null, or a JSON list or object."""
+    """Returns the text as it was typed, unless it is null, a JSON list or a JSON object."""
     if text.startswith(("[", "{")) and isinstance(items := parse(text), list | dict):
         return items
     return None if text in NULLS else text
@@ -198,7 +244,7 @@ def typed(values: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
 
 
 def convert(key: str, value: Any, kind: type | None) -> Any:
-    """Text as the key's type. What does not convert is left for the key's own check to refuse."""
+    """Converts text to the key's type. Text that does not convert is left for the key's check to refuse."""
     if not isinstance(value, str):
         if kind is not None and value is not None:
             raise SpecjaxError(f"{key} takes one value, not a list or a mapping")

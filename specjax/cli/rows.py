@@ -2,17 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from specjax import data
 from specjax.data.containers import File
 from specjax.data.rows import reason_of
 from specjax.data.tally import LATER_TURNS
-from specjax.engine import Engine, Request
-from specjax.engine.request import encode, with_ids
+from specjax.engine import Request
+from specjax.engine.plan import Plan
 from specjax.engine.sizing import rounded_context
-from specjax.engine.source import Source
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.progress import stderr_console
 
@@ -60,22 +59,32 @@ def to_request(row: data.Row | data.BadRow, defaults: Mapping[str, Any]) -> Requ
         return error
 
 
-def context_for(rows: Iterable[Row], source: Source) -> int:
-    """A `max_context` that holds every good row."""
-    config, longest = source.config, 2
-    for request in (row.request for row in rows if isinstance(row.request, Request)):
-        with contextlib.suppress(SpecjaxError):  # The engine reports a bad row.
-            ids = encode(request, source.tokenizer, config.vocab_size, config.context_length)
-            longest = max(longest, config.context_length if ids is None else len(ids) + request.max_tokens)
-    return rounded_context(longest, config.context_length)
+def checked(rows: Iterable[Row], check: Callable[[Request], Request], is_batch: bool) -> list[Row]:
+    """Passes each good row's request through `check`. In a batch, an error spoils only its own row."""
+
+    def one(row: Row) -> Row:
+        try:
+            return (
+                dataclasses.replace(row, request=check(row.request))
+                if isinstance(row.request, Request)
+                else row
+            )
+        except SpecjaxError as error:
+            if not is_batch:
+                raise
+            return dataclasses.replace(row, request=error)
+
+    return list(map(one, rows))
 
 
-def tokenized(row: Row, engine: Engine) -> Row:
-    """The row with its prompt as token ids, or with the reason why the engine cannot run it."""
-    if isinstance(row.request, SpecjaxError):
-        return row
-    try:
-        ids = engine.tokenize(row.request)
-    except SpecjaxError as error:
-        return dataclasses.replace(row, request=error)
-    return dataclasses.replace(row, request=with_ids(row.request, ids))
+def with_room(plan: Plan, request: Request) -> Request:
+    """Returns an encoded request, if the plan has room for it."""
+    plan.require_room(len(request.prompt_token_ids or ()), request.max_tokens)
+    return request
+
+
+def context_for(rows: Iterable[Row], most: int) -> int:
+    """Returns a `max_context` that holds every good row, once the rows are encoded."""
+    requests = (row.request for row in rows if isinstance(row.request, Request))
+    lengths = (len(each.prompt_token_ids or ()) + each.max_tokens for each in requests)
+    return rounded_context(max(lengths, default=2), most)

@@ -33,6 +33,7 @@ def serve(
     draft_model: shared.DraftModelFlag = None,
     drafter: shared.DrafterFlag = None,
     draft_length: shared.DraftLengthFlag = None,
+    verifier: shared.VerifierFlag = None,
     dtype: shared.DtypeFlag = None,
     kv_budget: shared.KvBudgetFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
@@ -52,7 +53,8 @@ def serve(
     if "logprobs" in options.defaults:
         raise SpecjaxError("logprobs is for each call to ask for; leave it out of the server's settings")
     keys = api_keys(api_key)
-    settings = {"batch_size": shared.DEFAULT_BATCH} | options.settings
+    options = shared.with_user_code(options, kv_budget)
+    settings = {"batch_size": shared.DEFAULT_BATCH, "decoder": options.decoder} | options.settings
     engine = Engine(options.model, draft_model=options.draft_model, drafter=options.drafter, **settings)
     service = Service(engine, name=endpoint.served_model_name or options.model, max_queue=endpoint.max_queue)
     run(service, endpoint, options.defaults, keys)

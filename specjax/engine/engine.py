@@ -23,6 +23,7 @@ from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
 from specjax.engine.setup import Setup
 from specjax.engine.source import Source
+from specjax.engine.user_decoder import DecoderLike, UserDecoder
 from specjax.text.stream import TextStream
 from specjax.utils.errors import SpecjaxError
 
@@ -37,6 +38,8 @@ class Engine:
         model: The target's hub id or folder.
         draft_model: A smaller model with the same tokenizer.
         drafter: A trained drafter or memory adaptor, as a hub id or folder.
+        decoder: Your own `Decoder` in the place of a `method`, a pair of one and its weights, or a function
+            that returns either. The function is called now, with the target's config if it takes an argument.
         **settings: `method`, `draft_length`, `dtype`, `batch_size` and the others in docs/cli.md.
     """
 
@@ -46,9 +49,10 @@ class Engine:
         *,
         draft_model: str | Path | Source | None = None,
         drafter: str | Path | None = None,
+        decoder: DecoderLike | UserDecoder | None = None,
         **settings: Any,
     ) -> None:
-        self.setup = Setup(model, draft_model=draft_model, drafter=drafter, **settings)
+        self.setup = Setup(model, draft_model=draft_model, drafter=drafter, decoder=decoder, **settings)
         self._frontend: Frontend | None = None
         self._unreported_compile_seconds = 0.0
         self._starting = threading.Lock()

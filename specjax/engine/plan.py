@@ -1,4 +1,4 @@
-"""Settles what the settings leave open, from the method and the memory at hand."""
+"""Chooses an engine's store and the sizes of its caches, from its method and the memory at hand."""
 
 import dataclasses
 import functools
@@ -7,24 +7,21 @@ from dataclasses import replace
 
 import jax
 
-from specjax.auto.pricing import self_drafting_can_pay
 from specjax.calibration.results import Calibration
 from specjax.core.decoder import Decoder
 from specjax.engine.prefixes import Prefixes
-from specjax.engine.presets import UNMEASURED, Preset
+from specjax.engine.preset import UNMEASURED, Preset
 from specjax.engine.settings import Settings
-from specjax.engine.sizing import MemoryBudget, measure_budget, plan_memory
-from specjax.engine.source import Source, common_backend, with_dtype
+from specjax.engine.sizing import MemoryBudget, plan_memory
 from specjax.kv.allocator import Allocator
 from specjax.kv.capacity import Capacity, Reservation
 from specjax.models.config import ModelConfig
-from specjax.networks.folder import DrafterFolder
 from specjax.utils.errors import SpecjaxError, TooLong
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """It needs no weights, and no device memory."""
+    """What an engine will compile and allocate. Making a plan loads no weights and takes no device memory."""
 
     preset: Preset
     settings: Settings
@@ -62,7 +59,7 @@ class Plan:
 
     @property
     def remedy_for_context(self) -> str:
-        """For a context that the KV budget has shortened."""
+        """What the user can do about a context that the KV budget has shortened."""
         streaming = (
             "set offload=auto" if self.decoder.store.is_resident else "lower offload_tail or prefill_chunk"
         )
@@ -71,7 +68,7 @@ class Plan:
         )
 
     def advice(self, limit: int) -> str | None:
-        """For a request that has to stream only because the budget was split for longer ones."""
+        """Returns a remedy if a request has to stream only because the budget was split for longer ones."""
         capacity, budget = self.capacity, self.budget
         could_hold = budget.device // (capacity.page_size * (budget.target_token + budget.drafter_token))
         if self.settings.offload == "auto" and capacity.pages < capacity.pages_for(limit) <= could_hold:
@@ -104,26 +101,8 @@ def too_long(count: int | str, context: int, remedy: str) -> TooLong:
     )
 
 
-def plan_here(
-    preset: Preset, settings: Settings, sources: Sequence[Source], trained: DrafterFolder | None, context: int
-) -> Plan:
-    """For this machine's devices and these checkpoints."""
-    # Only the CPU has an int8 kernel of ours, and float32 is asked for to rule out rounding.
-    if preset.is_automatic and jax.default_backend() == "cpu" and settings.dtype != "float32":
-        settings = replace(settings, int8=settings.int8 or "drafter")
-    # What cannot fit at best is refused before it is downloaded. Only the weights tell their true size.
-    at_best = replace(settings, dtype="bfloat16") if settings.dtype == "auto" else settings
-    measure_budget(at_best, sources, context, trained)
-    for source in sources:
-        source.check_weights()
-    settings = with_dtype(settings, sources[0], common_backend(sources, settings, trained))
-    return make_plan(preset, settings, measure_budget(settings, sources, context, trained), context)
-
-
 def make_plan(preset: Preset, settings: Settings, budget: MemoryBudget, context: int) -> Plan:
-    if preset.is_automatic:
-        settings = settle(preset, settings, budget, context)
-    settings = replace(settings, offload=settings.offload or preset.offload)
+    settings = preset.for_memory(settings, budget, context)
     store, capacity = plan_memory(settings, budget, context, preset.build(settings, UNMEASURED).max_drafts)
     if settings.overlap == "auto" and not (capacity.host_chunks and can_overlap()):
         settings = replace(settings, overlap="never")
@@ -131,21 +110,6 @@ def make_plan(preset: Preset, settings: Settings, budget: MemoryBudget, context:
     return Plan(preset, settings, budget, decoder, capacity.compressed(budget.compression))
 
 
-def settle(preset: Preset, settings: Settings, budget: MemoryBudget, context: int) -> Settings:
-    """`auto` streams history only if a request could not fit alone, since a queue is faster than the link.
-
-    It compiles self-drafting only if a full batch could gain from it.
-    """
-    fits = context * (budget.target_token + budget.drafter_token) <= budget.device
-    if settings.offload is None and not (fits or preset.build(settings, UNMEASURED).needs.resident_kv):
-        settings = replace(settings, offload="auto")
-    if settings.self_draft == "auto" and settings.offload in (None, "never") and budget.target:
-        keys = min(settings.batch_size * context, budget.device // budget.target_token)
-        if self_drafting_can_pay(*budget.target, settings.batch_size, keys):
-            settings = replace(settings, self_draft="always")
-    return settings
-
-
 def can_overlap() -> bool:
-    """A CPU has no transfer to hide work behind, and several hosts cannot each follow a clock."""
+    """Whether drafting during transfers can pay. A CPU has no transfers, and hosts would disagree on times."""
     return jax.default_backend() != "cpu" and jax.process_count() == 1

@@ -1,4 +1,4 @@
-"""An engine's settings: what fixes its compiled programs. A request's own options are in `Request`."""
+"""An engine's settings, which fix its compiled programs. A request's own options are in `Request`."""
 
 import dataclasses
 
@@ -11,10 +11,11 @@ from specjax_kernels import BACKENDS, PAGE_SIZE
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """None leaves the choice to the method, the backend or the model."""
+    """docs/cli.md describes each field. None leaves the choice to the method, the backend or the model."""
 
     method: str | None = None
     draft_length: int | None = option(None, 0, MAX_DRAFTS)
+    verifier: str | None = choice(None, "full", "dustin")
     ngram_min: int = 2
     ngram_max: int = 4
     kv_budget: int | None = option(None, LEAST_TOKENS, 2**24)

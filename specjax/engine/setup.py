@@ -3,20 +3,38 @@
 import dataclasses
 import functools
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import jax.numpy as jnp
 
 from specjax.calibration.results import Calibration, read_calibration
 from specjax.core.decoder import Decoder
 from specjax.core.state import Params
-from specjax.engine.plan import Plan, plan_here, too_long
+from specjax.engine.plan import Plan, make_plan, too_long
 from specjax.engine.prefixes import Prefixes
-from specjax.engine.presets import UNMEASURED, choose_preset
+from specjax.engine.preset import UNMEASURED
+from specjax.engine.presets import choose_preset
 from specjax.engine.request import Request, encode
 from specjax.engine.settings import Settings
-from specjax.engine.source import Source, as_source, load_sources, make_calibrator
+from specjax.engine.sizing import MemoryBudget, measure_budget, tree_bytes
+from specjax.engine.source import (
+    Source,
+    as_params,
+    as_source,
+    common_backend,
+    load_sources,
+    make_calibrator,
+    with_dtype,
+)
+from specjax.engine.user_decoder import DecoderLike, UserDecoder
 from specjax.kv.allocator import Allocator
 from specjax.kv.capacity import Capacity
+from specjax.models.abstract import abstract_model
+from specjax.models.load import parse_dtype, weight_bytes
+from specjax.models.parallel import TensorParallel, make_mesh
+from specjax.models.transformer import Model
 from specjax.networks.folder import open_drafter
 from specjax.text.tokenizer import check_same_tokens
 from specjax.utils.errors import SpecjaxError
@@ -49,6 +67,7 @@ class Setup:
         *,
         draft_model: str | Path | Source | None = None,
         drafter: str | Path | None = None,
+        decoder: DecoderLike | UserDecoder | None = None,
         **settings: Any,
     ) -> None:
         for argument, name in {"model": model, "draft_model": draft_model, "drafter": drafter}.items():
@@ -62,20 +81,29 @@ class Setup:
             settings["calibration"] = str(settings["calibration"])
         self._drafter = None if drafter is None else open_drafter(drafter)
         trained = self._drafter.config if self._drafter else None
-        self._preset = choose_preset(
-            Settings(**settings), draft_model is not None, trained.method if trained else None
+        checked, target = Settings(**settings), functools.cache(lambda: as_source(model))
+        self._own = (
+            decoder if isinstance(decoder, UserDecoder | None) else UserDecoder(decoder, target().config)
         )
-        if trained is not None and not self._preset.is_automatic:
-            settings["draft_length"] = trained.checked_drafts(settings.get("draft_length"))
+        self._preset = choose_preset(
+            checked,
+            draft_model is not None,
+            trained.method if trained else None,
+            self._own and self._own.preset,
+        )
+        if trained is not None:
+            drafts = trained.checked_drafts(checked.draft_length)
+            if self._own is None and not self._preset.is_automatic:
+                settings["draft_length"] = drafts
         self.method = self._preset.name
         self.settings = self._preset.settings(**settings)
         path = self.settings.calibration
         self._given = Calibration() if path is None else read_calibration(Path(path).expanduser())
 
-        self.target = as_source(model)
+        self.target = target()
         self.config, self.tokenizer = self.target.config, self.target.tokenizer
         self.sources = [self.target]
-        if draft_model is not None and self._preset.uses_draft_model:
+        if draft_model is not None and self._preset.needs.draft_model:
             self.sources.append(self.target if draft_model == model else as_source(draft_model))
             check_same_tokens(self.tokenizer, self.sources[1].tokenizer)
         if self._drafter is not None:
@@ -101,7 +129,30 @@ class Setup:
     @functools.cached_property
     def plan(self) -> Plan:
         """The store and the sizes of the caches on this machine."""
-        return plan_here(self._preset, self.settings, self.sources, self._drafter, self.max_context)
+        preset, context = self._preset, self.max_context
+        settings = preset.for_devices(self.settings)
+        # A model that cannot fit even in 16 bits is refused before the download, which tells its true dtype.
+        self._measure(replace(settings, dtype="bfloat16") if settings.dtype == "auto" else settings)
+        for source in self.sources:
+            source.check_weights()
+        settings = with_dtype(settings, self.target, common_backend(self.sources, settings, self._drafter))
+        # The method may add a part once it knows the budget, and that part's state takes memory too.
+        settings = preset.for_memory(settings, self._measure(settings), context)
+        return make_plan(preset, settings, self._measure(settings), context)
+
+    def _measure(self, settings: Settings) -> MemoryBudget:
+        """Measures the memory for KV, with shapes in the place of the weights that are not loaded yet."""
+        dtype, mesh = parse_dtype(settings.dtype), make_mesh(settings.tensor_parallel)
+        shares = {source: TensorParallel(source.checkpoint.known_config(), mesh) for source in self.sources}
+        network, own = self._drafter and self._drafter.abstract(dtype), self._own
+        weights = tree_bytes(network) + (own.bytes_to_place(mesh) if own else 0)
+        for source, int8 in set(zip(self.sources, settings.rounded, strict=False)):
+            if not source.is_loaded(settings, int8):
+                weights += weight_bytes(shares[source], jnp.int8 if int8 else dtype)
+        models = (abstract_model(shares[source], dtype) for source in self.sources)
+        params = as_params(*models, network, own and own.weights)
+        decoder = self._preset.build(settings, UNMEASURED)
+        return measure_budget(settings, decoder, params, weights, self.max_context)
 
     @property
     def lossless(self) -> bool:
@@ -122,7 +173,8 @@ class Setup:
                 f"specjax: the KV budget limits a request to {context:,} tokens of {self.max_context:,}, "
                 f"answer included; {self.plan.remedy_for_context}"
             )
-        params = load_sources(self.sources, self.plan.settings, self._drafter)
+        own = self._own and self._own.placed(make_mesh(self.settings.tensor_parallel))
+        params = load_sources(self.sources, self.plan.settings, self._drafter, own)
         plan = self.plan.calibrated(self._calibration(params))
         chunk = self.settings.prefill_chunk or params.target.backend.prefill_chunk
         chunk = min(chunk, plan.capacity.widest, plan.capacity.context)
@@ -131,14 +183,21 @@ class Setup:
 
     def _calibration(self, params: Params) -> Calibration:
         """Takes what the method needs from the user's file, and finds or measures the rest."""
-        if not (parts := self._preset.needs(self.settings)):
-            return self._given
-        calibrator = make_calibrator(self.sources, params)
-        stored_for = (self._given.target, self._given.draft)
-        for source, own, stored in zip(self.sources, calibrator.fingerprints, stored_for, strict=False):
+        preset, settings, given = self._preset, self.plan.settings, self._given
+        if not (fields := preset.to_calibrate(settings)):
+            return given
+        # A draft model is calibrated with the target only if its attention will guide the verifier.
+        is_pair = (
+            len(self.sources) == 2 and isinstance(params.drafter, Model) and preset.scores_drafts(settings)
+        )
+        sources = self.sources[: 1 + is_pair]
+        calibrator = make_calibrator(sources, params if is_pair else Params(params.target))
+        for source, own, stored in zip(
+            sources, calibrator.fingerprints, (given.target, given.draft), strict=False
+        ):
             if stored not in (None, own):
                 raise SpecjaxError(
-                    f"{self.settings.calibration} was not made for {source.checkpoint.name}; "
+                    f"{settings.calibration} was not made for {source.checkpoint.name}; "
                     "run `specjax calibrate` for these models"
                 )
-        return calibrator.complete(self._given, parts)
+        return calibrator.complete(given.for_models(len(sources)), fields)

@@ -1,22 +1,21 @@
-"""Sizes the KV pools to a budget, which by default is the memory that the weights leave."""
+"""Adds up the memory that a decoder's parts declare, and sizes the KV pools to what is left."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from specjax.core.decoder import Decoder
+from specjax.core.drafter import PagedCache
+from specjax.core.state import Params
 from specjax.engine.settings import Settings
-from specjax.engine.source import Source
 from specjax.kv.capacity import Capacity, Compression
 from specjax.kv.sizes import bytes_per_token
 from specjax.kv.store import ResidentKV
 from specjax.kv.streamed import StreamedKV
-from specjax.models.load import parse_dtype, weight_bytes
-from specjax.models.parallel import TensorParallel, make_mesh
-from specjax.networks.configs import TrainedConfig
-from specjax.networks.folder import DrafterFolder
+from specjax.models.parallel import TensorParallel
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.free_memory import free_bytes, host_room, require_memory
 from specjax.utils.hosts import agree
@@ -28,7 +27,7 @@ SMALLEST_POOL = 1024  # tokens
 
 @dataclasses.dataclass(frozen=True)
 class MemoryBudget:
-    """Bytes, all for one device."""
+    """The bytes that one device has for KV, on itself and on the host, and the bytes that a token takes."""
 
     device: int
     host: int
@@ -38,56 +37,76 @@ class MemoryBudget:
     target: tuple[TensorParallel, jnp.dtype] | None = None
 
 
-def token_budget(
-    splits: Sequence[TensorParallel], dtype: jnp.dtype, trained: TrainedConfig | None
-) -> MemoryBudget:
-    """What a token costs with these models and this trained drafter, before any bytes are granted."""
-    trained = trained or TrainedConfig()
-    splits = [*splits, *(TensorParallel(each, splits[0].mesh) for each in trained.paged)]
-    compression = trained.compression
-    target, drafter, *_ = *(bytes_per_token(parallel, dtype) for parallel in splits), 0
-    return MemoryBudget(0, 0, target, -(-drafter // compression.ratio), compression, (splits[0], dtype))
+def token_budget(decoder: Decoder, params: Params) -> MemoryBudget:
+    """Returns what a token costs this decoder, with no memory granted yet. The params may be mere shapes."""
+    target, cache = params.target, decoder.paged_cache(params) or PagedCache(0)
+    return MemoryBudget(
+        device=0,
+        host=0,
+        target_token=bytes_per_token(target.parallel, target.dtype),
+        drafter_token=-(-cache.entry_bytes // cache.compression.ratio),
+        compression=cache.compression,
+        target=(target.parallel, target.dtype),
+    )
+
+
+def state_bytes(decoder: Decoder, params: Params, settings: Settings, context: int) -> int:
+    """What the parts hold for a whole batch, however short its requests are.
+
+    A sharded array is counted as if each device held all of it.
+    """
+    batch, page_size = settings.batch_size, settings.page_size
+    entry_bytes, compression = decoder.paged_cache(params) or PagedCache(0)
+    capacity = Capacity(batch, context, page_size, context, drafts=decoder.max_drafts, compression=compression)
+
+    def slots(params: Params) -> list[Any]:
+        schedule = decoder.schedule_in_use.init(decoder, params, capacity)
+        return [schedule, *(each.init(params, capacity) for each in decoder.observers)]
+
+    # A compressed cache also holds each row's sinks, and a page that is filling.
+    uncompressed = batch * (compression.sinks + page_size) * entry_bytes if compression.ratio > 1 else 0
+    return tree_bytes(jax.eval_shape(slots, params)) + uncompressed
+
+
+def tree_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def measure_budget(
-    settings: Settings, sources: Sequence[Source], context: int, trained: DrafterFolder | None = None
+    settings: Settings, decoder: Decoder, params: Params, weights: int, context: int
 ) -> MemoryBudget:
-    """What the settings ask for, or else what is free. It refuses what the devices cannot hold."""
-    dtype, devices = parse_dtype(settings.dtype), settings.tensor_parallel
-    splits = {
-        source: TensorParallel(source.checkpoint.known_config(), make_mesh(devices)) for source in sources
-    }
-    weights = sum(
-        weight_bytes(splits[source], jnp.int8 if int8 else dtype)
-        for source, int8 in set(zip(sources, settings.rounded, strict=False))
-        if not source.is_loaded(settings, int8)
+    """Grants the KV what the settings ask for, or else what is free. It refuses what the devices cannot hold.
+
+    The `params` may be mere shapes, and `weights` are the bytes of them that each device has yet to load.
+    """
+    costs, devices = token_budget(decoder, params), settings.tensor_parallel
+    token_bytes, state = (
+        costs.target_token + costs.drafter_token,
+        state_bytes(decoder, params, settings, context),
     )
-    costs = token_budget([splits[source] for source in sources], dtype, trained.config if trained else None)
-    tokens = costs.target_token + costs.drafter_token
-    if trained is not None:
-        weights += trained.weight_count * dtype.itemsize
-        unpaged = trained.config.unpaged_tokens(settings.page_size, settings.draft_length or 0)
-        weights += settings.batch_size * unpaged * costs.drafter_token * costs.compression.ratio
+    fixed = weights + state
 
     def in_whole_pages(count: int) -> int:
-        return (count + -count % settings.page_size) * tokens
+        return (count + -count % settings.page_size) * token_bytes
 
     if settings.kv_tokens is not None:
         device = in_whole_pages(settings.kv_tokens)
     elif settings.device_kv_bytes is not None:
         device = settings.device_kv_bytes
     else:
-        fitting = int(KV_SHARE * (free_bytes(devices) - weights) / tokens)
+        fitting = int(KV_SHARE * (free_bytes(devices) - fixed) / token_bytes)
         device = in_whole_pages(steady(max(SMALLEST_POOL, fitting)))
     device = min(device, settings.batch_size * in_whole_pages(context))
     remedy = "use a smaller model, more devices, or a lower kv_tokens or device_kv_bytes"
-    if dtype == jnp.float32:
+    if state > weights + device:
+        remedy = f"the decoder's own state takes {state / 1e9:.2f} GB, so lower batch_size or max_context"
+    elif params.target.dtype == jnp.float32:
         remedy = f"halve both with --dtype bfloat16, which rounds them, or {remedy}"
-    require_memory(weights + device, devices, f"the weights and {device // tokens} tokens of KV", remedy)
+    require_memory(fixed + device, devices, f"the weights and {device // token_bytes} tokens of KV", remedy)
 
     free = agree(host_room()) // min(devices, jax.local_device_count())
-    if jax.default_backend() == "cpu":  # It is all one memory.
-        free = max(0, free - weights - device)
+    if jax.default_backend() == "cpu":  # The device's memory is the host's.
+        free = max(0, free - fixed - device)
     host = steady(int(HOST_SHARE * free))
     if settings.host_kv_bytes is not None:
         host = min(settings.host_kv_bytes, steady(free))
@@ -95,13 +114,13 @@ def measure_budget(
 
 
 def steady(amount: int) -> int:
-    """Only its top three bits, so that drift in free memory rarely misses the compilation cache."""
+    """Rounds down to three significant bits, so that drift in free memory rarely causes a recompilation."""
     spare_bits = max(0, amount.bit_length() - 3)
     return amount >> spare_bits << spare_bits
 
 
 def rounded_context(needed: int, most: int) -> int:
-    """Rounded up, so that like runs share their programs."""
+    """Rounds a context up, so that runs of similar lengths share their compiled programs."""
     step = 1 << max(0, needed.bit_length() - 5)
     return min(needed + -needed % step, most)
 
@@ -109,7 +128,7 @@ def rounded_context(needed: int, most: int) -> int:
 def plan_memory(
     settings: Settings, budget: MemoryBudget, context: int, drafts: int
 ) -> tuple[ResidentKV, Capacity]:
-    """Room for every row's whole context if it fits. If not, requests stream, or queue for pages."""
+    """Makes room for every row's whole context if it fits. If not, requests stream or queue for pages."""
     page_size, token_bytes = settings.page_size, budget.target_token + budget.drafter_token
     pages = budget.device // (page_size * token_bytes)
     if pages * page_size < 2:
@@ -126,7 +145,10 @@ def plan_memory(
 def plan_streaming(
     settings: Settings, budget: MemoryBudget, capacity: Capacity, drafts: int
 ) -> tuple[StreamedKV, Capacity]:
-    """As many rings as the budget holds, each with a whole context for the draft model."""
+    """Fits as many streaming requests as the budget holds.
+
+    Each needs a ring of the target's pages on the device, and a whole context of the drafter's pages.
+    """
     page_size, whole = capacity.page_size, capacity.pages_for(capacity.context)
     target_page, drafter_page = page_size * budget.target_token, page_size * budget.drafter_token
     for chunk in chunk_sizes(settings):
@@ -137,7 +159,7 @@ def plan_streaming(
         if ring * target_page + whole * drafter_page <= budget.device:
             break
     else:
-        # No whole context fits, so take the longest that does: past one ring if it can be.
+        # No whole context fits, so shorten it to the longest that does, with streaming if a ring fits.
         resident = budget.device // (target_page + drafter_page)
         whole = resident if resident <= ring else (budget.device - ring * target_page) // drafter_page
         capacity, ring = replace(capacity, context=whole * page_size), min(ring, whole)
@@ -154,7 +176,7 @@ def plan_streaming(
 
 
 def chunk_sizes(settings: Settings) -> list[int]:
-    """To try in turn. A smaller chunk makes a smaller ring, but slower transfers and prefill."""
+    """The sizes to try in turn. A smaller chunk makes a smaller ring, but slower transfers and prefill."""
     step = 2 * settings.page_size
     if settings.offload_chunk is not None:
         return [settings.offload_chunk]

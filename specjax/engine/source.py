@@ -1,4 +1,4 @@
-"""A model as its user named it: config and tokenizer at once, weights on demand."""
+"""A model that a user has named. Its config and tokenizer are read at once, and its weights on demand."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ class Source:
         self._models: dict[tuple[str, int, bool, Backend], Model] = {}
 
     def check_weights(self) -> None:
-        """Downloads them if need be, and reads their headers."""
+        """Downloads the weights if need be, and reads their headers."""
         self.checkpoint.open_weights()
 
     def is_loaded(self, settings: Settings, int8: bool = False) -> bool:
@@ -50,27 +50,33 @@ def common_backend(sources: Sequence[Source], settings: Settings, trained: Draft
 
 
 def with_dtype(settings: Settings, target: Source, backend: Backend) -> Settings:
-    """The target's checkpoint decides for every model, since rounding a drafter cannot change the output."""
+    """Resolves `auto` by the target's checkpoint alone, since rounding a drafter cannot change the output."""
     return replace(settings, dtype=resolve_dtype(settings.dtype, target.checkpoint, backend).name)
 
 
-def load_sources(sources: Sequence[Source], settings: Settings, trained: DrafterFolder | None = None) -> Params:
-    """The target, and any draft model. A trained drafter belongs to the last of them."""
+def load_sources(
+    sources: Sequence[Source], settings: Settings, trained: DrafterFolder | None = None, own: Any = None
+) -> Params:
+    """Loads the target and any draft model. A trained drafter belongs to the last of them.
+
+    `own` are a user's weights, which are already on the devices.
+    """
     for source in sources:
-        source.check_weights()  # All of them, before the slow steps.
+        source.check_weights()  # A damaged file is found before any slow step.
     enable_compilation_cache()
     backend = common_backend(sources, settings, trained)
     settings = with_dtype(settings, sources[0], backend)
-    models = (
+    models = [
         source.load(settings, backend, int8) for source, int8 in zip(sources, settings.rounded, strict=False)
-    )
-    if trained is None:
-        return Params(*models)
-    network = trained.read(
-        sources[-1].checkpoint, parse_dtype(settings.dtype), backend, settings.tensor_parallel
-    )
-    target, *small = models
-    return Params(target, (*small, network) if small else network)
+    ]
+    options = parse_dtype(settings.dtype), backend, settings.tensor_parallel
+    return as_params(*models, trained and trained.read(sources[-1].checkpoint, *options), own)
+
+
+def as_params(target: Model, *others: Any) -> Params:
+    """`params.drafter` holds the others that are not None: a lone one as it is, and several as a tuple."""
+    given = tuple(each for each in others if each is not None)
+    return Params(target, given[0] if len(given) == 1 else given or None)
 
 
 def make_calibrator(sources: Sequence[Source], params: Params, **options: Any) -> Calibrator:

@@ -16,13 +16,14 @@ def digests(grid: Grid) -> Json:
     sources = dict.fromkeys([grid.target, *(each.draft_model for each in variants if each.draft_model)])
     drafters = dict.fromkeys(each.drafter for each in variants if each.drafter)
     calibrations = dict.fromkeys(filter(None, (each.settings.get("calibration") for each in variants)))
+    decoders = dict.fromkeys(each.decoder for each in variants if each.decoder)
     return {
         "rows": [each.digest() for each in grid.datasets],
         "prompts": digest(json.dumps(grid.datasets[0].reader.templates, sort_keys=True)),
         "models": {source.checkpoint.name: source.checkpoint.digest() for source in sources}
         | {name: open_drafter(name).digest() for name in drafters}
         | {name: digest(read_text(Path(name).expanduser())) for name in calibrations},
-    }
+    } | ({"decoders": {each.name: each.digest() for each in decoders}} if decoders else {})
 
 
 def digest(text: str) -> str:

@@ -19,7 +19,12 @@ from specjax.utils.files import parse, write_text
 RUN, SUMMARY, REPORT = "run.json", "summary.jsonl", "report.html"
 RECORD_KEYS = {"time", "version", "trials", *Key._fields}
 # The keys of a run that are digests, whose values would tell a user nothing.
-DIGESTS = {"rows": "other rows of data", "models": "other weights or model files", "prompts": "other templates"}
+DIGESTS = {
+    "rows": "other rows of data",
+    "models": "other weights or model files",
+    "prompts": "other templates",
+    "decoders": "other code or weights for a --method of your own",
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,19 +44,6 @@ class TrainedConfig:
         """The shapes that the kernels must serve, besides the frozen models'."""
         return ()
 
-    @property
-    def paged(self) -> tuple[ModelConfig, ...]:
-        """Those of them that have pages of their own."""
-        return ()
-
-    @property
-    def compression(self) -> Compression:
-        return Compression()
-
-    def unpaged_tokens(self, page_size: int, drafts: int) -> int:
-        """The draft model's tokens that each row holds however short its request."""
-        return 0
-
     def checked_drafts(self, asked: int | None) -> int | None:
         return asked
 
@@ -97,10 +84,6 @@ class BlockConfig(TrainedConfig):
     @property
     def attending(self) -> tuple[ModelConfig, ...]:
         return (self.layers,)
-
-    @property
-    def paged(self) -> tuple[ModelConfig, ...]:
-        return self.attending if self.kv_layers is None else ()
 
     def checked_drafts(self, asked: int | None) -> int:
         if asked is not None and asked > self.drafts:
@@ -144,9 +127,6 @@ class MemoryConfig(TrainedConfig):
     @property
     def compression(self) -> Compression:
         return Compression(self.sinks, self.ratio)
-
-    def unpaged_tokens(self, page_size: int, drafts: int) -> int:
-        return self.sinks + page_size + self.ring_size(drafts)
 
     def ring_size(self, drafts: int) -> int:
         """The window, and room for the tokens that a rejection takes back."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -41,11 +42,21 @@ class DrafterFolder:
         """Changes with its weights or its config."""
         return digest(self.files, ["config.json"], weight_files(self.files))
 
-    @functools.cached_property
-    def weight_count(self) -> int:
-        from specjax.networks.tensors import count_weights
+    def abstract(self, dtype: jnp.dtype) -> Any:
+        """Its network with shapes in the place of weights, for `jax.eval_shape`."""
+        from specjax.networks.layers import Matrix, with_values
 
-        return count_weights(self.config)
+        def shape(_: str, variable: Any) -> jax.ShapeDtypeStruct:
+            value = variable.get_value()
+            return jax.ShapeDtypeStruct(value.shape, dtype if isinstance(variable, Matrix) else value.dtype)
+
+        return with_values(self._abstract_network, shape)
+
+    @functools.cached_property
+    def _abstract_network(self) -> Any:
+        from specjax.networks.tensors import abstract_network
+
+        return abstract_network(self.config)
 
     def read(self, model: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int) -> Any:
         """Its network, whole on every device. `model` is the one that it was trained on."""

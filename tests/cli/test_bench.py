@@ -16,6 +16,13 @@ def test_by_default_it_takes_every_dense_method_that_can_run(tiny_folder):
     ]
 
 
+def test_a_shared_verifier_goes_to_every_method_but_the_baseline(tiny_folder):
+    flags = {"model": str(tiny_folder()), "draft_model": str(tiny_folder()), "verifier": "dustin"}
+    methods = open_methods(gather(None, [], flags), [])[1]
+    sparse = {name: each.is_sparse for name, each in methods.items()}
+    assert sparse == {"plain": False, "ngram": True, "draft": True, "auto": True}
+
+
 def test_bench_compares_each_method_with_plain(cli, tiny_folder, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "hello"}\n{"prompt": "good day"}')
     models = [

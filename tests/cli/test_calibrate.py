@@ -57,6 +57,20 @@ def test_a_first_run_calibrates_and_a_damaged_cache_heals(cli, pair, stored):
         assert path.read_text() == whole
 
 
+@pytest.mark.thorough
+def test_without_a_draft_model_the_heads_are_found_from_the_target_alone(cli, pair, stored, tiny_folder):
+    outcome = cli("generate", "hello there", *pair, "--method", "ngram", "--verifier", "dustin")
+    assert "finding the retrieval heads" in outcome.err and "(ngram, lossy," in outcome.err
+    (path,) = stored.iterdir()
+    found = read_calibration(path)
+    assert (found.draft, found.retrieval.draft_heads, len(found.retrieval.target_heads)) == (None, (), 4)
+
+    small = tiny_folder(num_hidden_layers=1)
+    engine = Engine(tiny_folder(), draft_model=small, method="dustin", calibration=path)
+    decoder = engine.setup.load().decoder
+    assert decoder.drafter.heads and decoder.verifier.heads == found.retrieval.target_heads
+
+
 @pytest.fixture
 def calibrate(cli, tiny_folder, stored, monkeypatch):
     """The command, with nothing to time."""
@@ -96,7 +110,7 @@ def test_later_runs_use_what_calibrate_found_on_the_users_prompts(cli, pair, sto
     outcome = cli("calibrate", *pair, "--input", tmp_path / "rows.jsonl", "--out", tmp_path / "out.json")
     result = read_calibration(tmp_path / "linked.json")
     assert outcome.status == 0 and f"recovered: {result.retrieval.recovery:.1%}" in outcome.out
-    assert len(result.retrieval.target_heads) == 4 and result.costs.seconds(Work.of_pass(1, 1)) > 0
+    assert len(result.retrieval.target_heads) == 4 and result.costs.roofline.time(Work.of_pass(1, 1)) > 0
 
     engine = Engine(tiny_folder(), method="aspire", batch_size=3)
     assert engine.generate("hi").token_ids == Engine(tiny_folder(), method="plain").generate("hi").token_ids
@@ -187,7 +201,7 @@ def test_a_fingerprint_follows_the_weights_and_not_the_name(tiny_folder, tmp_pat
 def test_the_fit_recovers_known_costs_and_never_goes_negative():
     works = [Work.of_pass(tokens, keys) for tokens in (1, 3, 9) for keys in (10, 2000, 4000)]
     costs = Costs(per_pass=0.01, per_token=0.002, per_key=1e-6, per_pair=3e-7)
-    assert timing.fit_costs(works, [costs.seconds(work) for work in works]) == costs
+    assert timing.fit_costs(works, [costs.roofline.time(work) for work in works]) == costs
     assert timing.fit_costs(works, [1 - 1e-5 * work.keys for work in works]).per_key == 0
 
 

@@ -122,7 +122,7 @@ def test_flags_override_set_which_overrides_the_config(tmp_path):
 )
 def test_shipped_configs_load(path):
     options = gather(path, [], {})
-    assert choose_preset(Settings(**options.settings), options.draft_model is not None).uses_draft_model
+    assert choose_preset(Settings(**options.settings), options.draft_model is not None).needs.draft_model
 
 
 @pytest.mark.parametrize(

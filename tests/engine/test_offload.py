@@ -15,6 +15,7 @@ from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
 from specjax.kv.sizes import bytes_per_token
 from specjax.models.parallel import TensorParallel
+from specjax.schedules.measured import LengthTuner
 from tests.helpers import REPETITIVE, all_free, ids, outputs, run, tokens, traffic
 
 TOKEN_BYTES = 512  # the tiny target's; its one-layer drafter takes half as much
@@ -58,7 +59,7 @@ def test_a_seeded_request_repeats_whatever_width_it_gets(specstream, monkeypatch
     seeded, results = ids([1, 2, 3], temperature=1.0, seed=42, max_tokens=40), []
     specstream.warm_up()
     for width in (1, 7):
-        monkeypatch.setattr(specstream._scheduler.controller._chooser, "choose", lambda _, width=width: width)
+        monkeypatch.setattr(LengthTuner, "_choose", lambda *_, width=width: width)
         own, other = specstream.generate([seeded, ids([4], max_tokens=60)])
         assert width - 1 < other.stats.drafted / other.stats.rounds <= width
         results.append(own.token_ids)
@@ -124,7 +125,7 @@ def test_a_split_model_streams_its_own_shares(tiny_folder, plain):
 
 
 def admitted(method, offload, device_bytes, limit=32768):
-    names = ["Qwen3-32B", "Qwen3-0.6B"][: 1 + PRESETS[method].uses_draft_model]
+    names = ["Qwen3-32B", "Qwen3-0.6B"][: 1 + PRESETS[method].needs.draft_model]
     budget = MemoryBudget(
         device_bytes, 2**42, *(bytes_per_token(TensorParallel(MODELS[name]), BFLOAT16) for name in names)
     )

@@ -1,0 +1,96 @@
+"""A preset builds a method's decoder from an engine's settings. The store and the verifier are settings too."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from specjax.attention.heads import HeadIds
+from specjax.auto.one_of import OneOf
+from specjax.calibration.results import Calibration, Retrieval
+from specjax.core.costs import Costs
+from specjax.core.decoder import Decoder
+from specjax.core.drafter import Drafter
+from specjax.core.part import Needs
+from specjax.core.verifier import Verifier
+from specjax.drafters import ModelDrafter
+from specjax.engine.settings import Settings
+from specjax.engine.sizing import MemoryBudget
+from specjax.utils.errors import SpecjaxError
+from specjax.verifiers.sparse import SparseVerifier
+
+# An engine plans its memory with this, before it has weights to measure. A measured one needs no more memory.
+UNMEASURED = Calibration(costs=Costs(), retrieval=Retrieval(target_heads=((0, 0),), draft_heads=()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    name: str
+    parts: Callable[[Settings, Calibration], Decoder]  # gives the drafter and the schedule
+    is_sparse: bool = False  # whether its drafter reads only `kv_budget` tokens
+    calibrated: tuple[str, ...] = ()  # the fields of a `Calibration` that `parts` reads
+    # These two hold unless the settings say otherwise.
+    offload: str = "never"
+    verifier: str | None = None
+    is_automatic: ClassVar[bool] = False
+
+    @property
+    def needs(self) -> Needs:
+        """What its parts declare at the default settings, such as which weights they take."""
+        return self.parts(Settings(), UNMEASURED).needs
+
+    def verifies_sparsely(self, settings: Settings) -> bool:
+        return (settings.verifier or self.verifier) == "dustin"
+
+    def uses_kv_budget(self, settings: Settings) -> bool:
+        return self.is_sparse or self.is_automatic or self.verifies_sparsely(settings)
+
+    def build(self, settings: Settings, calibration: Calibration) -> Decoder:
+        """Returns the decoder with the verifier that the settings name. The memory plan chooses its store."""
+        decoder = self.parts(settings, calibration)
+        if not self.verifies_sparsely(settings):
+            return decoder if settings.verifier is None else replace(decoder, verifier=Verifier())
+        found = calibration.retrieval
+        assert found is not None
+        verifier = SparseVerifier(**kv_budget(settings), heads=found.target_heads, split=found.split)
+        return replace(decoder, drafter=scoring_with(decoder.drafter, found.draft_heads), verifier=verifier)
+
+    def to_calibrate(self, settings: Settings) -> list[str]:
+        """The fields of a `Calibration` that `build` reads at these settings."""
+        settled = {"costs": settings.draft_length, "refresh_layer": settings.refresh_layer}
+        fields = [field for field in self.calibrated if settled.get(field) is None]
+        return [*fields, "retrieval"] if self.verifies_sparsely(settings) else fields
+
+    def scores_drafts(self, settings: Settings) -> bool:
+        """Whether a draft model's attention can guide a sparse verifier, so that its heads are calibrated."""
+        drafter = self.parts(settings, UNMEASURED).drafter
+        return scoring_with(drafter, ((0, 0),)) != drafter
+
+    def settings(self, **given: Any) -> Settings:
+        """Adds the method's defaults, and refuses settings with which its parts cannot work."""
+        settings = Settings(**given)
+        decoder = self.build(settings, UNMEASURED)
+        if (reason := decoder.needs.resident_kv) and (settings.offload or self.offload) != "never":
+            raise SpecjaxError(f"method {self.name!r} cannot stream history, since {reason}; set offload=never")
+        return settings if "page_size" in given else replace(settings, page_size=decoder.page_size)
+
+    def for_devices(self, settings: Settings) -> Settings:
+        """Settles what depends on the kind of device. It is called before memory is measured."""
+        return settings
+
+    def for_memory(self, settings: Settings, budget: MemoryBudget, context: int) -> Settings:
+        """Settles what depends on the memory at hand."""
+        return replace(settings, offload=settings.offload or self.offload)
+
+
+def kv_budget(settings: Settings) -> dict[str, Any]:
+    """The arguments of a sparse part. A number of tokens that is given without a share is the whole budget."""
+    given: dict[str, Any] = {} if settings.kv_budget is None else {"tokens": settings.kv_budget, "share": 0.0}
+    return given if settings.kv_share is None else given | {"share": settings.kv_share}
+
+
+def scoring_with(drafter: Any, heads: HeadIds) -> Drafter | None:
+    """Makes a draft model report what these heads attend to. Other drafters have no heads to choose."""
+    if isinstance(drafter, OneOf):
+        return replace(drafter, drafters=tuple(scoring_with(each, heads) or each for each in drafter.drafters))
+    return replace(drafter, heads=drafter.heads or heads) if type(drafter) is ModelDrafter else drafter
