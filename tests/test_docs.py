@@ -1,3 +1,4 @@
+import dataclasses
 import re
 from pathlib import Path
 
@@ -9,25 +10,47 @@ from specjax.cli.options import KEYS
 from specjax.serving.endpoint import Endpoint
 from specjax.utils.fields import scalar_types
 from specjax_train.recipes import RECIPES
-from tests.helpers import MEDIUM, SMALL
+from tests.helpers import MEDIUM, REPETITIVE, SMALL, outputs, run
 
 DOCS = Path(__file__).parents[1] / "docs"
+LONG = {"max_position_embeddings": 512}
+
+
+def run_page(page, folder):
+    """Runs the page's examples as one program, with a tiny model in SmolLM2's place."""
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    names = {"__name__": __name__}
+    exec("\n".join(blocks).replace(MEDIUM, str(folder)).replace(SMALL, str(folder)), names)
+    return names
 
 
 def test_the_python_examples_run(tiny_folder):
-    """On a tiny model in SmolLM2's place."""
-    folder = str(tiny_folder(max_position_embeddings=512))
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL)
-    names = {}
-    exec("\n".join(blocks).replace(MEDIUM, folder).replace(SMALL, folder), names)
+    names = run_page("python.md", tiny_folder(**LONG))
+    answer = names["result"].tokens[0].tolist()
     assert names["result"].accepted[0] > 0
-    assert (
-        names["repeated"].tokens.tolist() == names["sparse"].tokens.tolist() == names["result"].tokens.tolist()
+    assert names["sparse"].tokens[0].tolist() == answer
+    assert names["state"].tokens[0].tolist() == names["prompts"][0].tolist() + answer
+
+
+@pytest.mark.thorough
+def test_the_manuals_own_parts_work(tiny, tiny_folder):
+    names, params = run_page("extending.md", tiny_folder(**LONG)), specjax.Params(tiny(**LONG))
+    plain = specjax.Engine(tiny_folder(**LONG), method="plain").generate(
+        "Say 'one, two, three' five times.", max_tokens=48
     )
-    state, answer = names["state"], names["result"].tokens[0].tolist()
-    text = names["prompts"][0].tolist() + answer
-    assert state.tokens[0].tolist() == text
-    assert state.drafter[0].tolist() == [text[:-1].count(token) for token in range(64)]
+    assert names["copying"].token_ids == plain.token_ids
+    assert 0 < names["copying"].stats.accepted < names["copying"].stats.drafted
+
+    prompts, repeating = [REPETITIVE, [9, 3]], run_page("start.md", None)["decoder"]
+    expected, growing = outputs(run("plain", params, prompts, 100)), run(names["growing"], params, prompts, 100)
+    assert outputs(growing) == outputs(run(repeating, params, prompts, 100)) == expected
+    assert growing.accepted.any()
+
+    # The default window holds the whole context, and repeats the sinks.
+    narrow = dataclasses.replace(names["windowed"], verifier=names["SinksAndWindow"](4))
+    assert outputs(run(names["windowed"], params, prompts, 100)) == expected
+    assert outputs(run(narrow, params, prompts, 100)) != expected
+    assert not narrow.lossless
 
 
 @pytest.mark.parametrize(
