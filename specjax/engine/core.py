@@ -12,6 +12,7 @@ import numpy as np
 from specjax.core.state import Info, Params
 from specjax.core.tuner import Load
 from specjax.engine.core_request import CoreOutput, CoreRequest, CoreStats, FinishReason
+from specjax.engine.repeatability import drafts_vary, must_replay
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
 from specjax.engine.tuners import Tuners
@@ -33,6 +34,7 @@ class EngineCore:
         # For measurements: no row decodes while a prompt can be read, and clocks start with the first round.
         self.prefill_first = False
         self._prefill_budget = runner.chunk  # the tokens that may be prefilled before the next burst
+        self._drafts_vary = drafts_vary(runner.decoder, runner.params)
         self._rounds = self._rows_decoded = 0
         self._seeds = random.Random(agree(secrets.randbits(63)))
 
@@ -55,10 +57,9 @@ class EngineCore:
             raise SpecjaxError(f"a prompt of {prompt} tokens cannot be continued to {most} in this engine")
         if not request.is_seeded:
             request.sampling = replace(request.sampling, seed=self._seeds.getrandbits(32))
-        elif not self.decoder.schedule_in_use.is_fixed:
-            # Clocks and other rows decide its drafts, so only coupling lets the seed repeat its tokens.
+        elif self._drafts_vary:  # Only coupling then lets a seed repeat its tokens.
             request.sampling = replace(request.sampling, coupled=True)
-        request.replays = self._must_replay(request)
+        request.replays = must_replay(self.decoder, request)
         self._scheduler.waiting[request] = None
 
     def abort(self, request: CoreRequest) -> None:
@@ -78,7 +79,7 @@ class EngineCore:
             self._scheduler.requeue(request)
 
     def step(self) -> list[CoreOutput]:
-        """Runs one chunk of a prompt, or one burst of rounds. The outputs are in the order of their making.
+        """Runs one chunk of a prompt, or one burst of rounds. Returns the new tokens, a pass at a time.
 
         While any row decodes, prompts get about one chunk's worth of tokens between two bursts.
         """
@@ -122,18 +123,6 @@ class EngineCore:
     def _preempt_all(self) -> None:
         for request in reversed(list(self.running)):  # So the queue keeps their order.
             self.preempt(request)
-
-    def _must_replay(self, request: CoreRequest) -> bool:
-        """Whether only decoding its output again, and not a prefill of it, leads to the same later tokens.
-
-        A seed's tokens depend on the drafts unless it is coupled, and some parts' drafts depend on where
-        earlier rounds ended.
-        """
-        sampling = request.sampling
-        follows_drafts = (
-            request.is_seeded and request.max_drafts and sampling.temperature and not sampling.coupled
-        )
-        return bool(follows_drafts) and self.decoder.needs.same_rounds
 
     def _next_to_prefill(self) -> CoreRequest | None:
         """A request is admitted only when its turn comes, so that it can share the pages of the one before."""

@@ -45,7 +45,7 @@ class Trial:
 
     @property
     def decode_tokens_per_second(self) -> float:
-        """For each request."""
+        """The rate that one request sees, not that of the whole batch."""
         decoded = self.total("rounds") + self.total("accepted")
         return decoded / self.total("decode_seconds") if decoded else 0.0
 

@@ -21,7 +21,7 @@ class Access:
     keys: Sequence[str]
 
     def check_browser(self, headers: Mapping[str, str]) -> None:
-        """A server that other machines reach cannot know its names, unless it is told them."""
+        """Refuses a foreign `Host` or `Origin`. A public server checks `Host` only if it is told its names."""
         host, origin = headers.get("host"), headers.get("origin")
         if host is not None and (self.is_loopback or self.endpoint.allowed_hosts) and not self._is_own(host):
             message = f"this server does not answer to the host {quoted(host)}; add it to allowed_hosts"
@@ -33,7 +33,7 @@ class Access:
                 raise Refusal(403, message, code="origin_not_allowed")
 
     def key_index(self, headers: Mapping[str, str]) -> int | None:
-        """Which of the server's keys the caller has, or None if it asks for none."""
+        """Returns which of the server's keys the caller has, or None if it asks for none."""
         scheme, _, given = headers.get("authorization", "").partition(" ")
         matches = [hmac.compare_digest(given.encode(), key.encode()) for key in self.keys]
         if self.keys and not (scheme.lower() == "bearer" and any(matches)):

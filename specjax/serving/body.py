@@ -1,4 +1,4 @@
-"""A request's body, from the socket to a JSON object, in bounded time and memory.
+"""Reads a request's body from the socket into a JSON object, in bounded time and memory.
 
 Parsing holds the GIL, and a few bytes of JSON can become a hundred in Python. One emoji quadruples a text,
 which a chat template then copies several times. So a body is measured before it is parsed.
@@ -31,7 +31,7 @@ class Size(NamedTuple):
 
 
 async def read_body(http: fastapi.Request, limit: int) -> bytearray:
-    """It is refused as soon as it is announced or seen to be too long."""
+    """Refuses a body as soon as its header or its bytes show that it is too long."""
     too_large = f"the body is over {limit:,} bytes; shorten it, or raise max_body_bytes"
     if int(http.headers.get("content-length", 0)) > limit:
         raise Refusal(413, too_large)
@@ -82,7 +82,7 @@ def check_size(data: bytearray, is_chat: bool, context: int) -> None:
 
 
 def sizes(data: bytearray) -> Iterator[Size]:
-    """Of ever more of the JSON."""
+    """Yields the size of the JSON so far after each chunk, without parsing it."""
     values = containers = quotes = text = length = longest = 0
     chunk = b""
     for start in range(0, len(data), CHUNK):

@@ -34,13 +34,13 @@ class Endpoint:
 
 
 def host_name(host: str) -> str | None:
-    """A `Host` header without its port, or the brackets of an IPv6 address."""
+    """Returns a `Host` header without its port, or the brackets of an IPv6 address."""
     match = HOST.fullmatch(host.lower())
     return match["name"].strip("[]").removesuffix(".") if match else None
 
 
 def _entries(given: object, key: str, form: re.Pattern[str], example: str) -> list[str]:
-    """From a list, or from text with commas."""
+    """Reads the entries of a setting from a list, or from text with commas between them."""
     given = given.split(",") if isinstance(given, str) else given
     if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
         raise SpecjaxError(f"{key} must be text or a list of texts, such as {example}")

@@ -48,7 +48,7 @@ TURNED_OFF: dict[str, list[Any]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Envelope:
-    """The parameters that no engine sees."""
+    """The parameters that the server handles itself, and does not pass to the engine."""
 
     model: str | None = None
     n: int = option(1, 1, MOST_CHOICES)
@@ -69,7 +69,7 @@ class Call:
     prompts: list[Request]
 
     def choices(self, prompt: Request) -> list[Request]:
-        """Its `n` requests. The first keeps the seed."""
+        """Returns the `n` requests for one prompt. The first keeps the seed, and the others derive theirs."""
         seed, count = prompt.seed, self.envelope.n
         return [replace(prompt, seed=None if seed is None else seed + at * STRIDE) for at in range(count)]
 
@@ -102,7 +102,7 @@ def read_call(
 
 
 def cache_scope(body: Mapping[str, Any], key_index: int | None) -> str:
-    """Otherwise a caller could test guesses at another's prompt, by the tokens found in the cache."""
+    """Keeps callers' cached prefixes apart, so that none can test guesses at another's prompt."""
     labels = [body.get(name) for name in SCOPE]
     for name, label in zip(SCOPE, labels, strict=True):
         if not isinstance(label, str | int | None) or len(str(label)) > MAX_SALT_LENGTH:
@@ -111,7 +111,7 @@ def cache_scope(body: Mapping[str, Any], key_index: int | None) -> str:
 
 
 def bad_request(error: SpecjaxError, param: str | None = None, index: int | None = None) -> Refusal:
-    """A message about a parameter other than `param` begins with its name. `index` is a place in `param`."""
+    """Makes a 400 that blames `param[index]`, unless the message begins with another parameter's name."""
     first = str(error).split()[0].partition("[")[0]
     if first in {*CHAT, *COMPLETION, *STREAM_OPTIONS}:
         param, index = first, None
@@ -120,7 +120,7 @@ def bad_request(error: SpecjaxError, param: str | None = None, index: int | None
 
 
 def read_parameters(given: Mapping[str, Any], supported: set[str]) -> dict[str, Any]:
-    """With the stream's options among them. A null means that the parameter is not given."""
+    """Returns the given parameters, with those of `stream_options` among them. A null counts as not given."""
     body = {key: value for key, value in given.items() if value is not None and key not in IGNORED}
     for key, value in body.items():
         if key not in supported and value not in TURNED_OFF.get(key, ()):
@@ -143,7 +143,7 @@ def chat_logprobs(body: Mapping[str, Any], envelope: Envelope) -> int | None:
 
 
 def raw_prompts(prompt: Any) -> list[dict[str, Any]]:
-    """Text or token ids, or a list of either."""
+    """Reads a completion's `prompt`, which is text or token ids, or a list of either."""
     several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     if several and len(prompt) > MOST_CHOICES:
         raise SpecjaxError(f"prompt may list {MOST_CHOICES} prompts, not {len(prompt)}")

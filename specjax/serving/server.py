@@ -1,4 +1,4 @@
-"""The socket, the signals and the order of start-up."""
+"""Opens the socket, starts the server, and stops it on a signal."""
 
 import asyncio
 import ipaddress
@@ -25,7 +25,7 @@ STALL_SECONDS = 5  # How long a server that is stopping waits for a client to re
 
 
 class DrainingServer(uvicorn.Server):
-    """After a signal it finishes the requests in hand, for at most `drain_seconds`."""
+    """After a signal it finishes the running and queued requests, for at most `drain_seconds`."""
 
     def __init__(self, config: uvicorn.Config, service: Service, drain_seconds: float) -> None:
         super().__init__(config)
@@ -47,7 +47,7 @@ class DrainingServer(uvicorn.Server):
             dropping.cancel()
 
     async def _drop_laggards(self) -> None:
-        """Uvicorn waits for every connection to close. Dropping one cancels its requests."""
+        """Drops stalled and late clients, which cancels their requests. Uvicorn would wait for them forever."""
         deadline = time.monotonic() + self._drain_seconds
         unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and when the client last took some
         while True:

@@ -6,11 +6,19 @@ from dataclasses import replace
 
 import hypothesis
 import hypothesis.strategies as st
+import jax.numpy as jnp
 import pytest
 
+import specjax
 from specjax import Engine
 from specjax.engine import runner
+from specjax.engine.core import EngineCore
+from specjax.engine.core_request import CoreRequest
+from specjax.engine.prefixes import Prefixes
+from specjax.engine.scheduler import Scheduler
+from specjax.kv.allocator import Allocator
 from specjax.kv.pages import Pages
+from specjax.utils.structs import part
 from tests.helpers import all_free, ids, sparse_settings, tokens
 
 CONFIG = {"max_position_embeddings": 1024}
@@ -216,6 +224,47 @@ def test_a_replay_that_strays_keeps_the_output_and_spoils_no_page(engine_for, pa
     assert shown + "".join(each.text for each in rest) == last.completion.text
     turn = ids(BOOK[:70] + output, max_tokens=20)
     assert engine.generate(turn).token_ids == pair.generate(turn).token_ids
+
+
+@part
+class CountingDrafter(specjax.Drafter):
+    """Its drafts follow from the sum of the tokens that it has observed, and from the number of rounds."""
+
+    def init(self, params, capacity):
+        return jnp.zeros(capacity.batch, jnp.int32)
+
+    def observe(self, params, state, span):
+        kept = jnp.where(jnp.arange(span.tokens.shape[1])[None] < span.counts[:, None], span.tokens, 0)
+        earlier = jnp.where(span.starts > 0, state.drafter[span.rows], 0)
+        total = earlier + kept.sum(1, dtype=jnp.int32) + int(not span.is_prompt)
+        return replace(state, drafter=state.drafter.at[span.rows].set(total))
+
+    def propose(self, params, state, wanted, width):
+        return state, specjax.Proposal(state.drafter[:, None].repeat(width, 1) % 60, wanted)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("drafter", "reused"), [(CountingDrafter(), 0), (specjax.ModelDrafter(lazy=True), 596)]
+)
+def test_a_users_decoder_repeats_a_seed_cold_warm_and_preempted(pair, drafter, reused, one_round_a_step):
+    decoder, capacity = specjax.Decoder(drafter, specjax.FixedLength(3)), pair.core.capacity
+    scheduler = Scheduler(Allocator(decoder.store, capacity), Prefixes(decoder, capacity, []))
+    core = EngineCore(runner.Runner(decoder, pair.core.params, capacity, chunk=64), scheduler)
+
+    def run(preempt_at=()):
+        sampling = specjax.Sampling(temperature=3.0, seed=1, ignore_eos=True)
+        core.add(request := CoreRequest(BOOK, len(BOOK) + 200, sampling, is_seeded=True))
+        passes = 0
+        while core.running or core.waiting:
+            for _ in core.step():
+                if (passes := passes + 1) in preempt_at:
+                    core.sleep()
+        return request
+
+    cold, warm, preempted = run(), run(), run(preempt_at=(1, 5, 20))
+    assert cold.output == warm.output == preempted.output
+    assert (cold.cached_tokens, warm.cached_tokens, preempted.preemptions) == (0, reused, 3)
 
 
 def test_dynamic_rope_shares_only_between_requests_with_the_same_angles(tiny_folder):

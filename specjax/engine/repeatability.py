@@ -1,0 +1,23 @@
+"""Decides what a seeded request needs to give the same tokens each time, even if it is preempted.
+
+Sampled tokens depend on the drafts, unless the request is coupled. Coupling keeps fewer drafts, so it is used
+only where the drafts cannot be made to repeat.
+"""
+
+from specjax.core.decoder import Decoder
+from specjax.core.state import Params
+from specjax.engine.core_request import CoreRequest
+
+
+def drafts_vary(decoder: Decoder, params: Params) -> bool:
+    """Whether clocks, other rows or the prefix cache can change a request's drafts."""
+    # A drafter that can start without its pages makes no drafts until it has filled them.
+    may_lag = decoder.paged_cache(params) is not None and not decoder.needs.own_pages
+    return may_lag or not decoder.schedule_in_use.is_fixed
+
+
+def must_replay(decoder: Decoder, request: CoreRequest) -> bool:
+    """Whether a request has to resume by decoding its output again, since a prefill would change its drafts."""
+    sampling = request.sampling
+    is_sampled_with_drafts = request.max_drafts and sampling.temperature and not sampling.coupled
+    return bool(request.is_seeded and is_sampled_with_drafts and decoder.needs.same_rounds)
