@@ -89,16 +89,16 @@ class RequestState:
         drafted = int(info.drafted[row])
         histogram = [*stats.acceptance_histogram, *[0] * (drafted + 1 - len(stats.acceptance_histogram))]
         histogram[accepted] += 1
-        self.stats = replace(
-            stats,
-            acceptance_histogram=tuple(histogram),
-            rounds=stats.rounds + 1,
-            drafted=stats.drafted + drafted,
-            accepted=stats.accepted + accepted,
-            kv_bytes_read=stats.kv_bytes_read + int(info.kv_bytes_read[row]),
-            host_bytes_read=stats.host_bytes_read + int(info.host_bytes_read[row]),
-            decode_seconds=time.perf_counter() - output.request.decode_start,
-        )
+        counters = {
+            "acceptance_histogram": tuple(histogram),
+            "rounds": stats.rounds + 1,
+            "drafted": stats.drafted + drafted,
+            "accepted": stats.accepted + accepted,
+            "kv_bytes_read": stats.kv_bytes_read + int(info.kv_bytes_read[row]),
+            "host_bytes_read": stats.host_bytes_read + int(info.host_bytes_read[row]),
+            "decode_seconds": time.perf_counter() - output.request.decode_start,
+        }
+        self.stats = Stats(**vars(stats) | counters)  # `replace` is slower, and this runs in every round.
 
     def _complete(self, is_stopped: bool) -> Completion:
         notes = [self.stats.note]
@@ -118,9 +118,10 @@ class RequestState:
         )
 
     def _send(self, text: str, completion: Completion | None = None) -> None:
-        update = Update(index=self.index, text=text, completion=completion)
+        logprobs, offsets = None, None
         if self._logprobs is not None:
-            new = slice(self._delivered, None)
-            update = replace(update, logprobs=self._logprobs[new], text_offsets=self._text_offsets[new])
+            logprobs, offsets = self._logprobs[self._delivered :], self._text_offsets[self._delivered :]
         self._delivered = len(self.output)
-        self._deliver(update)
+        self._deliver(
+            Update(index=self.index, text=text, completion=completion, logprobs=logprobs, text_offsets=offsets)
+        )

@@ -157,7 +157,8 @@ class Runner:
 
     def check_params(self, params: Params) -> None:
         """Refuses weights that the compiled programs could not take in the place of the current ones."""
-        if len({jax.tree.structure(params), jax.tree.structure(self.params)}) > 1:
+        structure: Any = jax.tree.structure(params)
+        if structure != jax.tree.structure(self.params):
             raise SpecjaxError("new weights must be `Params` for the same models and backend as the old ones")
         for (path, old), new in zip(
             jax.tree.leaves_with_path(self.params), jax.tree.leaves(params), strict=True
