@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from specjax.core.generate import NOT_FINITE
 from specjax.core.tuner import Explainer
@@ -89,7 +89,7 @@ class RequestState:
         drafted = int(info.drafted[row])
         histogram = [*stats.acceptance_histogram, *[0] * (drafted + 1 - len(stats.acceptance_histogram))]
         histogram[accepted] += 1
-        counters = {
+        counters: dict[str, Any] = {
             "acceptance_histogram": tuple(histogram),
             "rounds": stats.rounds + 1,
             "drafted": stats.drafted + drafted,
