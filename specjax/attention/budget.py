@@ -15,7 +15,10 @@ LEAST_TOKENS = 4
 
 @part
 class Budgeted:
-    """A part that reads `tokens` of the context or a `share` of it, whichever is more, and its round's own."""
+    """A part that attends to only some of the context.
+
+    It reads `tokens` of the context or a `share` of it, whichever is more, and the tokens of the current round.
+    """
 
     tokens: int = option(256, LEAST_TOKENS, 2**24)
     share: float = option(0.1, 0, 1)
@@ -32,14 +35,17 @@ class Budgeted:
 
 
 def sinks(budget: Int[Array, " batch"]) -> Int[Array, " batch"]:
-    """The first tokens, on which most heads rest. A tiny budget still leaves room for others."""
+    """Returns the number of attention sinks: the first tokens, to which most heads attend strongly.
+
+    A tiny budget gets fewer, which leaves room for other tokens.
+    """
     return (budget // 4).clip(max=SINKS)
 
 
 def always_read(
     budget: Int[Array, " batch"], cached: Int[Array, " batch"], recent: int, context: int
 ) -> Bool[Array, "batch context"]:
-    """The sinks, the `recent` tokens, and all that the round adds."""
+    """Marks the tokens that are always read: the sinks, the `recent` tokens, and all that the round adds."""
     positions, first_recent = jnp.arange(context)[None], cached - (budget // 2).clip(max=recent)
     return (positions < sinks(budget)[:, None]) | (positions >= first_recent[:, None])
 
@@ -52,6 +58,9 @@ def best_positions(
     counts: Int[Array, " batch"],
     size: int,
 ) -> Int[Array, "batch size"]:
-    """`count` positions before each row's end, and then -1: the pinned ones and the best of the rest."""
+    """Selects `counts` positions before each row's end, padded with -1.
+
+    The pinned positions come first, and then those with the best scores.
+    """
     scores = jnp.where(scores > 0, scores, 0.0)  # A draft's NaN would outrank the pinned ones.
     return backend.top_positions(jnp.where(pinned, jnp.inf, scores), ends, counts, size)

@@ -15,7 +15,7 @@ def layers_of(heads: HeadIds) -> tuple[int, ...]:
 
 
 def as_head_ids(pairs: object) -> HeadIds:
-    """Takes any sequence of pairs, such as JSON's lists."""
+    """Checks and converts any sequence of (layer, head) pairs, such as lists read from JSON."""
     try:
         heads = np.array(pairs)
     except ValueError:

@@ -1,4 +1,7 @@
-"""Queries that a pass leaves behind. With the keys, they give its attention again at no further pass."""
+"""Queries saved from a forward pass.
+
+With the cached keys, they give its attention scores without another pass.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias

@@ -20,19 +20,19 @@ Keys: TypeAlias = Callable[[int], tuple[Rows, Selection | None]]
 class View:
     """Attends to the whole context. Its subclasses attend to less."""
 
-    spec: ClassVar[jax.P] = REPLICATED  # how its arrays lie on a split model's devices
+    spec: ClassVar[jax.P] = REPLICATED  # how its arrays are sharded under tensor parallelism
 
     def keys(self, rows: Rows) -> Keys:
         return lambda layer: (rows, None)
 
     def tokens_read(self, lengths: Int[Array, " batch"], layers: int) -> Float[Array, " batch"]:
-        """How many keys rows of these lengths read, on average over layers and heads."""
+        """Returns how many keys rows of these lengths read, on average over layers and heads."""
         return lengths.astype(jnp.float32)
 
 
 @pytree
 class SomeTokens(View):
-    """The same tokens in every layer and head."""
+    """Attends to the same selected tokens in every layer and head."""
 
     positions: Int[Array, "batch selected"]
 
@@ -45,7 +45,10 @@ class SomeTokens(View):
 
 @pytree
 class TokensByHead(View):
-    """Each layer and KV head has tokens of its own: as many as the others, and the same newest ones."""
+    """Attends to different tokens in each layer and KV head.
+
+    All of them select equally many tokens, and the same newest ones.
+    """
 
     positions: Int[Array, "layers batch kv_heads selected"]
 
@@ -60,7 +63,10 @@ class TokensByHead(View):
 
 @pytree
 class SomePages(View):
-    """The `narrowed` rows read only their `pages`, except in one layer. The other rows read everything."""
+    """Restricts the `narrowed` rows to their `pages`, except in `dense_layer`.
+
+    Other rows attend to everything.
+    """
 
     pages: Int[Array, "batch selected"]
     narrowed: Bool[Array, " batch"]

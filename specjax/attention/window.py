@@ -7,7 +7,7 @@ from specjax_kernels import Backend, Partial, Pool, Rows, merge, skip_pages
 
 
 def attend_before(backend: Backend, q: Heads, pool: Pool, rows: Rows, window: int | None) -> Partial:
-    """Every query sees the same keys: the last `window` of its row's `length`."""
+    """Attends to the last `window` tokens of each row. All of a row's queries see the same keys."""
     page_size = pool.page_size
     if window is None or window >= rows.table.shape[1] * page_size:
         return backend.attend(q, pool, rows)

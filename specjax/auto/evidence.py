@@ -25,7 +25,10 @@ class Tally(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """The kinds are lookup's, and then one for each other drafter."""
+    """Counts of tried and accepted drafts, by kind of draft.
+
+    Lookup has a kind for each range of match lengths, and each other drafter has one kind.
+    """
 
     own: Tally
     shared: Tally  # a new request starts from this
@@ -39,14 +42,17 @@ class Evidence(NamedTuple):
         return self._replace(own=jax.tree.map(lambda counts: counts.at[rows].set(0), self.own))
 
     def kinds(self, matched: Int[Array, " batch"], width: int) -> Int[Array, "batch sources width"]:
-        """Each looked-up draft that is accepted makes the next one's match longer."""
+        """Returns the kind of each source's draft at each position.
+
+        Each looked-up draft that is accepted makes the next one's match longer.
+        """
         lengths = matched[:, None] + jnp.arange(width)[None]
         looked_up = jnp.take(jnp.array(KIND_OF_MATCH), lengths, mode="clip")
         others = range(len(LOOKUP_PRIORS), self.own.tried.shape[1])
         return jnp.stack([looked_up, *(jnp.full_like(looked_up, kind) for kind in others)], axis=1)
 
     def chances(self, kinds: Int[Array, "batch sources width"]) -> Float[Array, "batch sources width"]:
-        """The chance that each draft is accepted, if those before it are."""
+        """Returns the chance that each draft is accepted, if those before it are."""
         priors = [*LOOKUP_PRIORS, *[DRAFTER_PRIOR] * (kinds.shape[1] - 1)]
         return jax.vmap(jnp.take)(self.own.rates(self.shared.rates(jnp.array([priors], jnp.float32))), kinds)
 

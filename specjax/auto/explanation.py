@@ -10,7 +10,7 @@ LONG_BACKLOG = 256  # tokens
 
 
 class Explanation:
-    """Adds up one request's rounds."""
+    """Collects statistics over one request's rounds, and turns them into a sentence."""
 
     def __init__(self, sources: Sequence[str]) -> None:
         self._sources, self._rounds, self._streamed = sources, 0, False

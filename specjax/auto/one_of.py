@@ -26,7 +26,7 @@ ONLY_TOGETHER = "several drafters and a schedule that chooses among them work on
 
 
 class Assignment(NamedTuple):
-    """The slot of `OneOf`."""
+    """The state that `OneOf` keeps in `state.drafter`."""
 
     slots: tuple[Any, ...]  # one for each source
     sources: Int[Array, " batch"]  # the one that drafts for each row
@@ -43,7 +43,10 @@ class AssigningSchedule(Schedule):
 
 @part
 class OneOf(Drafter):
-    """N-gram lookup, which is source 0, and these `drafters`. They all see the same `params.drafter`."""
+    """Drafts for each row with one of several sources: n-gram lookup (source 0), or one of `drafters`.
+
+    They all see the same `params.drafter`.
+    """
 
     drafters: tuple[Drafter, ...] = ()
     lookup: ClassVar[NgramDrafter] = NgramDrafter(min_match=1, max_match=12)
@@ -84,7 +87,10 @@ class OneOf(Drafter):
         return tuple(layer for each in self.drafters for layer in each.hidden_layers(params))
 
     def paged_cache(self, params: Params) -> PagedCache | None:
-        """The drafters share one page table, so a page holds an entry for each of them."""
+        """Combines the drafters' caches.
+
+        They share one page table, so a page holds an entry for each of them.
+        """
         caches = [cache for each in self.drafters if (cache := each.paged_cache(params))]
         if len({cache.compression for cache in caches}) > 1:
             raise SpecjaxError("the drafters of a OneOf share their pages, so they must compress alike")
@@ -131,7 +137,7 @@ class OneOf(Drafter):
 
 
 def seen_by(state: State, index: int) -> State:
-    """A source sees its own slot as the whole of `state.drafter`."""
+    """Returns the state as one source sees it, with its own slot as the whole of `state.drafter`."""
     return replace(state, drafter=state.drafter.slots[index])
 
 
@@ -146,7 +152,7 @@ def merged(whole: Proposal, own: Proposal, rows: Bool[Array, " batch"]) -> Propo
     """Takes these rows from `own`, and the others from `whole`."""
 
     def pick(new: Array | None, old: Array | None) -> Any:
-        """A source that gives no such field has zeros in its rows."""
+        """Merges one field of the two proposals. A source that lacks the field has zeros in its rows."""
         if (given := old if new is None else new) is None:
             return None
         return jnp.where(

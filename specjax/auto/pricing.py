@@ -1,4 +1,4 @@
-"""What `auto` expects a round to cost. Shapes give a first guess, which its tuner corrects by the clock."""
+"""Predicts the time of `auto`'s rounds from the models' shapes, with corrections that its tuner measures."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,10 @@ TYPICAL_WIDTH = 5
 
 
 def self_drafting_can_pay(parallel: TensorParallel, dtype: jnp.dtype, rows: int, keys: int) -> bool:
-    """Drafting on a part of the KV pays only if reading the KV outweighs all else in a verification."""
+    """Tells whether drafting on a part of the KV can be faster than plain decoding.
+
+    It can only if reading the KV takes longer than everything else in a verification.
+    """
     roofline = Roofline.predicted(parallel, dtype, dtype)
     return bool(
         roofline.time(Work(keys=keys))
@@ -31,7 +34,7 @@ def self_drafting_can_pay(parallel: TensorParallel, dtype: jnp.dtype, rows: int,
 class RoundCosts(NamedTuple):
     """Predicts the time of each way to run one round."""
 
-    works: list[tuple[Work, Work]]  # each source's, for a draft and once
+    works: list[tuple[Work, Work]]  # each source's work for each draft, and its work once a round
     catching_up: list[Work]  # A short backlog recurs whenever drafters take turns, so a round pays it in full.
     keys: Float[Array, " batch"]  # 0 for a row that is not active
     backlogs: Float[Array, "batch sources"]
@@ -80,9 +83,10 @@ class RoundCosts(NamedTuple):
         return cost
 
     def backlog_costs(self, room: Int[Array, " batch"]) -> Float[Array, "batch sources"]:
-        """The time to read a long backlog, for each token that will gain from it. Arithmetic bounds it.
+        """Returns the time to read a long backlog, divided among the tokens that will gain from it.
 
-        Those tokens are taken to be no more than the backlog, since lookup may soon take over again.
+        A backlog is the text that a drafter must read before it can draft, and reading it is compute-bound. The
+        tokens that gain are taken to be no more than the backlog, since lookup may soon take over again.
         """
         unread = jnp.where(jnp.isfinite(self.backlogs) & (self.backlogs > SHORT_BACKLOG), self.backlogs, 0.0)
         gaining = jnp.minimum(unread, room.clip(max=HORIZON)[:, None].astype(jnp.float32)).clip(1)

@@ -25,14 +25,14 @@ from specjax.utils.structs import part
 NARROW = 2  # drafts in a batch's narrower verification
 # A plan takes every draft whose chance of being kept is over some threshold. These are the ones tried.
 THRESHOLDS = (0.0, 0.1, 0.17, 0.24, 0.31, 0.38, 0.45, 0.52, 0.6, 0.68, 0.76, 0.84, 0.92)
-LEAST_GAIN = 1.02  # over no drafts, since the costs are not exact
+LEAST_GAIN = 1.02  # the speed-up that a plan must promise, since the costs are not exact
 
 
 class AutoState(NamedTuple):
     evidence: Evidence
     corrections: Float[Array, " corrections"]  # from the tuner
-    # The rest is of the present round.
-    guesses: Int[Array, "batch max_drafts"]  # lookup's
+    # The remaining fields describe the current round.
+    guesses: Int[Array, "batch max_drafts"]  # the drafts that n-gram lookup found
     matched: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
     decision: Decision
@@ -40,7 +40,10 @@ class AutoState(NamedTuple):
 
 @part
 class AutoLength(AssigningSchedule):
-    """The schedule for `OneOf`. It weighs what each request has accepted lately against the round's cost."""
+    """Chooses each row's source in a `OneOf`, and its draft length.
+
+    It weighs each request's recent acceptance rates against the round's cost.
+    """
 
     max_drafts: int = option(7, 1, MAX_DRAFTS)
 
@@ -91,7 +94,8 @@ class AutoLength(AssigningSchedule):
         own, places = state.schedule, jnp.arange(self.max_drafts)[None]
         decision, evidence = own.decision, own.evidence
         chosen = jax.nn.one_hot(decision.sources, len(decision.speedups), dtype=jnp.bool_)
-        # Lookup is judged by the new tokens whether or not it drafted, so it needs no probes.
+        # Lookup's guesses are scored against the new tokens even if it did not draft, so it needs no trial
+        # rounds.
         new = jnp.take(info.tokens, places[0], axis=1, mode="clip")
         known = (places < info.emitted[:, None]) & (own.matched > 0)[:, None]
         right = jnp.repeat(info.accepted[:, None], chosen.shape[1], axis=1)
@@ -121,7 +125,10 @@ def choices(decoder: Decoder) -> OneOf:
 def best_plan(
     costs: RoundCosts, chances: Float[Array, "batch sources width"], room: Int[Array, " batch"]
 ) -> tuple[Int[Array, " batch"], Int[Array, " batch"], Float[Array, " sources"]]:
-    """Each row's source and drafts in the plan of most tokens for its time, and each source's best alone."""
+    """Finds the plan that is expected to give the most tokens per unit of time.
+
+    Returns each row's source, its number of drafts, and the best speed-up that each source could give alone.
+    """
     (batch, count, width), nothing = chances.shape, jnp.zeros_like(room)
     places, rows = jnp.arange(width)[None, None], (costs.keys > 0).sum().clip(1).astype(jnp.float32)
     possible = jnp.isfinite(costs.backlogs)

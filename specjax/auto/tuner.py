@@ -1,4 +1,4 @@
-"""Corrects `auto`'s predicted costs by the clock, from the rounds that requests run anyway."""
+"""Corrects `auto`'s predicted costs with the measured times of the rounds that requests run anyway."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,11 @@ ALWAYS_PAID = [RATES.index(name) for name in ("per_pass", "per_key")]
 
 
 class CostTuner(Tuner):
-    """An extended Kalman filter. Its last variable is the machine's speed, which drifts and decides nothing."""
+    """Estimates the corrections to the predicted costs with an extended Kalman filter.
+
+    The filter's last variable is the machine's overall speed, which drifts and has no effect on the choice of
+    plan.
+    """
 
     def __init__(self, sources: Sequence[str]) -> None:
         self._sources = sources
@@ -34,7 +38,11 @@ class CostTuner(Tuner):
         return Explanation(self._sources)
 
     def plan(self, load: Load) -> Any:
-        """Returns the corrections. Some are optimistic, or a cost once put too high would never be tested."""
+        """Returns the corrections for the next burst of rounds.
+
+        Now and then they are optimistic, since a drafter whose cost was overestimated would otherwise never be
+        measured again.
+        """
         self._bursts += 1
         doubt = np.sqrt(self._covariance.diagonal()[:-1]).clip(max=FIRST_DOUBT)
         doubt[ALWAYS_PAID] = 0

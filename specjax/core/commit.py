@@ -1,4 +1,4 @@
-"""What follows a pass of the target, in prefill and in a round alike."""
+"""Chooses and stores tokens after a forward pass of the target, both in prefill and in a round."""
 
 import functools
 from dataclasses import replace
@@ -26,7 +26,10 @@ def commit(
     live: Bool[Array, " batch"],
     allowed: Allowed = None,
 ) -> tuple[State, Info]:
-    """The one place where tokens are chosen and rows end. `state.tokens` already holds the drafts."""
+    """Appends the accepted drafts and the target's next token to each live row, and ends finished rows.
+
+    No other function chooses output tokens or ends rows. `state.tokens` already holds the drafts.
+    """
     offsets = jnp.arange(logits.shape[1])[None]
     masked = logits if allowed is None else jnp.where(allowed, logits, -jnp.inf)
     penalized = functools.partial(state.penalized, starts=state.lengths)

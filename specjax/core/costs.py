@@ -16,17 +16,18 @@ from specjax.utils.structs import part
 
 Amount = Float[Array, "..."] | float
 
-# Operations in the time that it takes to read a byte: 5 to 11 on two EPYCs, and as published for an H100.
+# The operations that a device does while it reads one byte: 5 to 11 as measured on two EPYC CPUs, and the
+# published figure for an H100.
 ON_A_CPU, ON_AN_ACCELERATOR = 8, 250
 
 
 class Work(NamedTuple):
-    """What some passes do, in units of the whole target model."""
+    """An amount of work in forward passes, in units of the whole target model."""
 
     passes: Amount = 0.0  # reads of the weights, which a batch shares
     tokens: Amount = 0.0
     keys: Amount = 0.0  # tokens of KV read
-    pairs: Amount = 0.0  # of a query and a key
+    pairs: Amount = 0.0  # query-key pairs in attention
     slots: Amount = 0.0  # places for tokens in the compiled pass, live or not
 
     @classmethod
@@ -37,7 +38,7 @@ class Work(NamedTuple):
         return Work(*(own + times * more for own, more in zip(self, other, strict=True)))
 
     def batched(self, rows: Amount) -> "Work":
-        """The work of so many like requests, which share each read of the weights."""
+        """Returns the work of `rows` such requests in one batch, which share each read of the weights."""
         return Work().plus(self, rows)._replace(passes=self.passes)
 
 
@@ -57,7 +58,7 @@ class Roofline(NamedTuple):
 
     @classmethod
     def predicted(cls, parallel: TensorParallel, weight_dtype: DTypeLike, kv_dtype: jnp.dtype) -> "Roofline":
-        """Follows from the model's shapes alone. Its unit of time is one read of the weights."""
+        """Estimates the rates from the model's shapes alone. The unit of time is one read of the weights."""
         byte = 1 / weight_bytes(parallel, weight_dtype)
         operation = byte / (ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR)
         token, pair = 2 * weight_bytes(parallel, jnp.int8) * operation, pair_operations(parallel) * operation
@@ -92,5 +93,8 @@ class Costs:
 
 
 def pair_operations(parallel: TensorParallel) -> int:
-    """What a query and a key cost one device: two products, and half as much again for the softmax."""
+    """Returns the operations that one query-key pair costs a device.
+
+    They are two products, and half as much again for the softmax.
+    """
     return 6 * parallel.config.num_layers * parallel.heads()[0].size * parallel.config.head_dim

@@ -1,4 +1,4 @@
-"""A decoder is a choice of parts."""
+"""Defines `Decoder`, which combines a drafter, a schedule, a KV store and a verifier."""
 
 import functools
 import numbers
@@ -24,7 +24,7 @@ NO_DRAFTS = FixedLength(0)
 
 @part
 class Decoder:
-    """How to decode. Without a drafter it is plain decoding, through the same loop."""
+    """Says how to decode. Without a drafter it is plain decoding, which runs through the same loop."""
 
     drafter: Drafter | None = None
     schedule: Schedule = FixedLength()
@@ -56,7 +56,7 @@ class Decoder:
 
     @property
     def schedule_in_use(self) -> Schedule:
-        """With no drafter, there is nothing to schedule."""
+        """The schedule, or one of no drafts if there is no drafter."""
         return NO_DRAFTS if self.drafter is None else self.schedule
 
     @property
@@ -69,7 +69,7 @@ class Decoder:
 
     @property
     def lossless(self) -> bool:
-        """Only the verifier decides what is emitted."""
+        """Whether the output is distributed exactly as the target's own. Only the verifier affects this."""
         return self.verifier.lossless
 
     @property
@@ -88,7 +88,7 @@ class Decoder:
         return tuple(sorted({layer for each in self.observers for layer in each.query_layers(config)}))
 
     def taps(self, params: Params) -> Taps:
-        """What each pass of the target must hand back to the parts."""
+        """Returns the layers whose queries and hidden states each pass of the target must give to the parts."""
         config = params.target.config
         layers, last = (
             {layer for each in self.observers for layer in each.hidden_layers(params)},
@@ -101,7 +101,7 @@ class Decoder:
         return Taps(self.query_layers(config), tuple(sorted(layers)))
 
     def compiled_widths(self, batch: int, drafts: int) -> tuple[int, ...]:
-        """The numbers of drafts that a round is compiled for, up to `drafts`."""
+        """Returns the numbers of drafts that a round is compiled for, up to `drafts`."""
         return (*(width for width in self.schedule_in_use.narrower_widths(batch) if width < drafts), drafts)
 
     def tuners(self, params: Params) -> list[Tuner | None]:

@@ -33,21 +33,24 @@ class Drafter(Observer):
         raise NotImplementedError
 
     def forget(self, state: State, positions: Int[Array, " batch"]) -> State:
-        """Learns that the caller has replaced its drafts from these positions on."""
+        """Drops what depends on its drafts from these positions on, which the caller has replaced."""
         return state
 
     def paged_cache(self, params: Params) -> PagedCache | None:
-        """Declares its pages, if it has any. Whatever else `init` returns is counted as memory for each row."""
+        """Describes the drafter's own paged KV, if it has any.
+
+        Whatever else `init` returns is counted as a fixed amount of memory for each row.
+        """
         return None
 
     def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
-        """The committed tokens for which its pages, if it has any, would serve another request."""
+        """Returns how many of each row's committed tokens another request could reuse from its pages."""
         return state.cached
 
     # The rest is for schedules that weigh what drafts cost against the tokens that they expect.
     @property
     def can_pause(self) -> bool:
-        """Whether it keeps up through rounds in which it is not asked to draft."""
+        """Whether the drafter still works after rounds in which it was not asked to draft."""
         return True
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
@@ -55,9 +58,9 @@ class Drafter(Observer):
         return Work(), Work()
 
     def backlog(self, params: Params, state: State) -> Float[Array, " batch"]:
-        """The tokens that it must read before it can draft, or infinity where it never can."""
+        """Returns how many tokens the drafter must read before it can draft, or infinity where it never can."""
         return jnp.zeros(len(state.tokens), jnp.float32)
 
     def catching_up_work(self, params: Params, backlog: Float[Array, " batch"]) -> Work:
-        """The work that a short backlog adds to a round."""
+        """Returns the work that a short backlog adds to a round."""
         return Work()

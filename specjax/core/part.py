@@ -22,7 +22,7 @@ class Needs:
     """What a part asks of an engine before any weights are loaded. `|` gives what several ask together."""
 
     draft_model: bool = False  # a smaller model, in `params.drafter`
-    trained: str | None = None  # a drafter that was trained for this method, likewise
+    trained: str | None = None  # the method whose trained drafter must be in `params.drafter`
     resident_kv: str | None = None  # why the target's history cannot be streamed, if it cannot
     page_size: int | None = None  # one that suits the part
     prompt_tokens: int = 1  # a prompt's last tokens, which it must observe even if their pages are cached
@@ -50,11 +50,11 @@ class Part:
         """Raises `SpecjaxError`, with the reason, if it cannot work beside the decoder's other parts."""
 
     def tuner(self, decoder: "Decoder", params: Params) -> Tuner | None:
-        """Makes the part's half on the host, if it has one. Only an engine calls this."""
+        """Makes the part's `Tuner`, which runs on the host, if it has one. Only an engine calls this."""
         return None
 
     def tune(self, state: State, values: Any) -> State:
-        """Puts what its tuner planned into its slot."""
+        """Stores the values from the tuner's `plan` in the part's slot of the state."""
         return state
 
 
@@ -63,7 +63,10 @@ class Observer(Part):
 
     @property
     def needs(self) -> Needs:
-        """One that observes is shown every prompt from its start, unless it says that it can do with less."""
+        """By default, a part that overrides `observe` needs to see every prompt from its first token.
+
+        A part that can do with less overrides this property.
+        """
         observes = type(self).observe is not Observer.observe
         return Needs(prompt_tokens=WHOLE_PROMPT, same_rounds=True) if observes else Needs()
 
@@ -72,13 +75,13 @@ class Observer(Part):
         return None
 
     def observe(self, params: Params, state: State, span: Span) -> State:
-        """Learns of tokens that the target kept, after each chunk of a prompt and after each round."""
+        """Receives the tokens that the target kept, after each chunk of a prompt and after each round."""
         return state
 
     def hidden_layers(self, params: Params) -> tuple[int, ...]:
-        """The target's layers whose inputs it needs in `span.hidden_states`. -1 is the last one's output."""
+        """Names the target's layers whose inputs go in `span.hidden_states`. -1 is the last layer's output."""
         return ()
 
     def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
-        """The target's layers whose queries it needs in `span.queries`."""
+        """Names the target's layers whose queries go in `span.queries`."""
         return ()

@@ -1,4 +1,7 @@
-"""Holds a part, which a user may have written, to its interface. Only shapes are read, while tracing."""
+"""Checks that a part, which a user may have written, follows its interface.
+
+The checks read only shapes and dtypes, while tracing.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +22,7 @@ from specjax.utils.errors import SpecjaxError
 def checked_propose(
     drafter: Drafter, params: Params, state: State, wanted: Int[Array, " batch"], width: int
 ) -> tuple[State, Proposal]:
-    """The proposal is `width` wide, even if the drafter's is narrower."""
+    """Calls the drafter's `propose`, checks the result, and pads the proposal to `width`."""
     method, result = name_of(drafter.propose), drafter.propose(params, state, wanted, width)
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise SpecjaxError(f"{method} must return (state, proposal), not {describe(result)}")
@@ -56,7 +59,10 @@ def checked_plan(decoder: Decoder, params: Params, state: State) -> tuple[State,
 
 
 def checked_proposal(name: str, proposal: object, params: Params, batch: int) -> Proposal:
-    """In the dtypes that a round computes with. One row is never taken for all."""
+    """Checks a proposal's shapes, and casts it to the dtypes that a round computes with.
+
+    An array of one row is refused rather than broadcast to the batch.
+    """
     if not isinstance(proposal, Proposal):
         raise SpecjaxError(f"{name} must be a Proposal, not {describe(proposal)}")
 
@@ -85,7 +91,7 @@ def name_of(method: Any) -> str:
 
 
 def checked_state(changed_by: Callable[..., Any], before: State, after: Any) -> State:
-    """A loop carries the state, so nothing in it may change its structure, shape or dtype."""
+    """Checks that a part kept the state's structure, shapes and dtypes, which a loop's carry must."""
     if after is before:
         return before
     method = name_of(changed_by)

@@ -19,9 +19,10 @@ from specjax.sampling.settings import RowSampling, Sampling, for_rows
 
 
 class Admission(NamedTuple):
-    """Requests for some rows. One of length 0 idles its row.
+    """The requests that `admit` puts into some rows. A request of length 0 leaves its row idle.
 
-    One that is longer than its prompt resumes: prefill catches up with its output, and emits nothing.
+    A request whose length exceeds its prompt's is resumed: prefill also runs its earlier output, and emits
+    nothing.
     """
 
     tokens: Int[Array, "rows context"]

@@ -24,7 +24,9 @@ class Schedule(Part):
     """
 
     max_drafts: int
-    is_fixed: ClassVar[bool] = False  # If not, an engine couples a seeded request, so that its tokens repeat.
+    # If the length is not fixed, an engine sets `Sampling.coupled` for seeded requests, so that their tokens
+    # repeat.
+    is_fixed: ClassVar[bool] = False
 
     def plan(self, decoder: "Decoder", params: Params, state: State) -> tuple[State, Int[Array, " batch"]]:
         """Returns the state, and how many drafts each row should make now."""
@@ -35,11 +37,14 @@ class Schedule(Part):
         return None
 
     def restart(self, decoder: "Decoder", params: Params, state: State, rows: Int[Array, " rows"]) -> State:
-        """Learns that these rows hold new requests. It is called after each chunk of their prompts."""
+        """Resets the schedule for rows that hold new requests.
+
+        It is called after each chunk of their prompts.
+        """
         return state
 
     def update(self, decoder: "Decoder", params: Params, state: State, proposal: Proposal, info: Info) -> State:
-        """Learns what a round accepted."""
+        """Updates the schedule's state with the outcome of a round."""
         return state
 
     def report(self, state: State) -> Any:
@@ -47,7 +52,10 @@ class Schedule(Part):
         return None
 
     def narrower_widths(self, batch: int) -> tuple[int, ...]:
-        """Further widths to compile for, so that short rounds cost less. A width of 0 skips the drafter."""
+        """Returns smaller draft widths to compile as well, so that short rounds cost less.
+
+        A width of 0 skips the drafter.
+        """
         return ()
 
 

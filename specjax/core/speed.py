@@ -12,12 +12,15 @@ Values = TypeVar("Values", Array, np.ndarray)
 
 
 def chances_kept(chances: Values) -> Values:
-    """A draft is kept only if all before it are. `chances` are for each one, given that they were."""
+    """Returns the probability that each draft is kept, which needs all earlier drafts to be kept too.
+
+    `chances` are the probabilities for each draft, given that the earlier ones were kept.
+    """
     return chances.cumprod(-1)
 
 
 def speeds(chances: Values, times: Values) -> Values:
-    """The expected tokens for each unit of time, in rounds of one draft, two drafts and so on."""
+    """Returns the expected tokens for each unit of time, in rounds of one draft, two drafts and so on."""
     return (1 + chances_kept(chances).cumsum(-1)) / times
 
 

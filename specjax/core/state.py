@@ -81,7 +81,7 @@ class State:
         rows: Int[Array, " rows"] | slice = slice(None),
         max_tokens: int | None = None,
     ) -> TokenBatch:
-        """The input of a pass that runs `counts` of the rows' tokens, from `starts` on."""
+        """Builds the input of a pass that runs `counts` of the rows' tokens, from `starts` on."""
         tokens = read_tokens(self.tokens[rows], starts, width)
         return TokenBatch.of(tokens, starts, counts, self.prompt_lengths[rows], max_tokens)
 
@@ -100,13 +100,16 @@ class Span:
     counts: Int[Array, " rows"]
     is_prompt: bool = static()
     hidden_states: HiddenStates = dataclasses.field(default_factory=dict)  # of the layers that a part asked for
-    queries: Queries = dataclasses.field(default_factory=dict)  # likewise
+    queries: Queries = dataclasses.field(default_factory=dict)  # of the layers that a part asked for
     # A round also has these, for every token that it ran.
     logits: Float[Array, "rows width vocabulary"] | None = None
     kv_bytes_read: Float[Array, " rows"] | float = 0.0
 
     def last_slots(self, size: int) -> Int[Array, "rows width"]:
-        """Where the last `size` kept tokens go in a ring of that size, and -1 for the others."""
+        """Returns the index in a ring buffer of `size` for each of the last `size` kept tokens.
+
+        The other tokens get -1.
+        """
         offsets, counts = jnp.arange(self.tokens.shape[1])[None], self.counts[:, None]
         last = (offsets < counts) & (offsets >= counts - size)
         return jnp.where(last, (self.starts[:, None] + offsets) % size, -1)
@@ -128,7 +131,7 @@ class PassPlan:
 
 @pytree
 class Proposal(Candidates):
-    """Each row's first `count` tokens are its drafts.
+    """The drafts for one round: each row's first `counts` tokens.
 
     `probs` are the distributions that the drafts were drawn from, or None if they were not drawn at random.
     Where they are no distribution, such as NaN or log-probabilities, they are ignored.
@@ -138,7 +141,7 @@ class Proposal(Candidates):
     _: dataclasses.KW_ONLY
     kv_bytes_read: Float[Array, " batch"] | float = 0.0
     # A schedule or a verifier may use these two, if the drafter gives them.
-    entropies: Float[Array, "batch drafts"] | None = None  # of the drafting model, before any filter
+    entropies: Float[Array, "batch drafts"] | None = None  # of the drafter's logits, before any filter
     importance: Float[Array, "batch context"] | None = None  # the attention that the drafts gave each token
     plan: PassPlan | None = None  # None verifies every active row.
 
@@ -153,7 +156,7 @@ class Proposal(Candidates):
 
 @pytree
 class Info:
-    """What one round did. Each row gained its first `emitted` tokens."""
+    """The outcome of one round. Each row gained the first `emitted` of its `tokens`."""
 
     tokens: Int[Array, "batch width"]
     emitted: Int[Array, " batch"]
@@ -162,7 +165,7 @@ class Info:
     host_bytes_read: Float[Array, " batch"]  # the part of it that came from host memory
     drafting: Bool[Array, " batch"] | bool = False  # rows that drafted in this pass, and were not verified
     logprobs: Logprobs | None = None
-    failed: Bool[Array, " batch"] | bool = False  # rows that it ended, with no token of the target's own
+    failed: Bool[Array, " batch"] | bool = False  # rows that ended because the logits gave no distribution
     schedule: Any = None  # what the schedule reports to its tuner
 
     @classmethod

@@ -96,7 +96,10 @@ def judge(
 def run_target(
     decoder: Decoder, params: Params, state: State, proposal: Proposal, rows: PassPlan, allowed: Allowed
 ) -> tuple[State, Info]:
-    """One pass of the target. A row that is verified runs its newest token and all of its drafts."""
+    """Runs the target once and commits the result.
+
+    A verified row runs its newest token and all of its drafts.
+    """
     target, table = params.target, state.page_tables.target
     starts = state.cached + jnp.where(rows.drafting, proposal.counts, 0)
     counts = jnp.where(rows.verifying, proposal.counts + 1, rows.drafting.astype(jnp.int32))
@@ -130,7 +133,10 @@ def run_target(
 def at_least(
     needed: Int[Array, ""], widths: Sequence[int], run: Callable[[int, State], tuple[State, Info]], state: State
 ) -> tuple[State, Info]:
-    """Runs at the first width that is enough. Loops of one turn or none, unlike branches, never copy the KV."""
+    """Calls `run` with the first of `widths` that is at least `needed`.
+
+    Each width is a loop of one iteration or none, because XLA copies the KV for a branch but not for a loop.
+    """
     if len(widths) == 1:
         return run(widths[0], state)
     idle = Info.idle(len(state.tokens), widths[-1] + 1)

@@ -1,4 +1,4 @@
-"""A tuner is the half of a part that runs on the host, where there is a clock."""
+"""Tuners adjust a part from measured times. They run on the host, since compiled code has no clock."""
 
 import math
 import statistics
@@ -27,9 +27,10 @@ class Explainer(Protocol):
 
 
 class Tuner:
-    """An engine passes `plan`'s arrays to the part's `tune`, runs a burst of rounds, and calls `record`.
+    """Adjusts a part between bursts, which are the rounds that an engine runs in one call to the device.
 
-    Across several hosts `record` is never called, since their clocks would disagree.
+    The engine passes `plan`'s arrays to the part's `tune`, runs a burst, and calls `record`. Across several
+    hosts `record` is never called, since their clocks would disagree.
     """
 
     def plan(self, load: Load) -> Any:
@@ -37,7 +38,7 @@ class Tuner:
         raise NotImplementedError
 
     def record(self, rounds: Sequence[Info], seconds: float) -> None:
-        """Learns that these rounds, of which there is at least one, took so long."""
+        """Records that these rounds, of which there is at least one, took `seconds` in all."""
         raise NotImplementedError
 
     def explainer(self) -> Explainer | None:
@@ -45,7 +46,7 @@ class Tuner:
 
 
 class RoundTimes:
-    """The median time of the last few rounds of each kind."""
+    """Tracks the median time of the last few rounds of each kind."""
 
     def __init__(self) -> None:
         self._samples: defaultdict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=2 * SAMPLES - 1))
@@ -62,5 +63,8 @@ class RoundTimes:
 
 
 def size_class(load: Load, host_bytes: float) -> tuple[int, ...]:
-    """Rounds whose rows, tokens and bytes from the host fall in the same half-octaves take about as long."""
+    """Returns a key that is the same for rounds that should take about equally long.
+
+    Rows, tokens and bytes from the host are each put in buckets that grow by a factor of the square root of 2.
+    """
     return tuple(int(2 * math.log2(1 + each)) for each in (*load, host_bytes))

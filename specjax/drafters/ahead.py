@@ -26,7 +26,7 @@ SERIAL = ModelDrafter()
 @pytree
 class Ahead:
     cache: DraftCache
-    lengths: Int[Array, " batch"]  # that a row has if all of its drafts were accepted; 0 for no guess
+    lengths: Int[Array, " batch"]  # each row's length if all of its drafts are accepted; 0 for no guess
     tokens: Int[Array, "batch guess_and_drafts"]  # a guess at the target's own token, then drafts after it
     counts: Int[Array, " batch"]  # of those drafts
     probs: Float[Array, "batch guess_and_drafts vocabulary"]
@@ -44,7 +44,7 @@ class RunAhead(Drafter):
     If it is `gated`, an engine lets it draft ahead only while the target waits for streamed history.
     """
 
-    max_drafts: int = option(7, 0, MAX_DRAFTS)  # made ahead
+    max_drafts: int = option(7, 0, MAX_DRAFTS)  # the most drafts to make ahead
     _: KW_ONLY
     gated: bool = False
 
@@ -132,7 +132,7 @@ class RunAhead(Drafter):
         return SERIAL.drafting_work(params, lengths)
 
     def _resume(self, state: State, wanted: Int[Array, " batch"], width: int) -> Drafting:
-        """A round's start, with the drafts made ahead where the guess held."""
+        """Returns the start of a round, with the drafts that were made ahead in rows where the guess held."""
         ahead, newest = state.drafter, read_tokens(state.tokens, (state.lengths - 1).clip(0), 1)[:, 0]
         held = (ahead.lengths == state.lengths) & (ahead.tokens[:, 0] == newest)
         ready = jnp.where(held, jnp.minimum(ahead.counts, wanted), 0)

@@ -62,7 +62,7 @@ class OnePassDrafter(Drafter):
     def logits(
         self, params: Params, state: State, live: Array, drafts: int
     ) -> Float[Array, "batch drafts own"]:
-        """The logits for each row's next `drafts` tokens, before any Markov bias."""
+        """Returns the logits for each row's next `drafts` tokens, before any Markov bias."""
         config = self.network(params).config
         # Where no row sees a later one, the rest of the block need not run.
         width = drafts + 1 if all(sight.is_causal for sight in config.sights) else config.block_size
@@ -131,7 +131,10 @@ class OnePassDrafter(Drafter):
 
 
 def own_parallel(target: Model, config: BlockConfig) -> TensorParallel:
-    """Every device runs the whole network, but holds and reads only its share of the KV."""
+    """Returns how the drafter's KV is sharded.
+
+    Every device runs the whole network, but holds and reads only its share of the KV.
+    """
     return TensorParallel(config.layers, target.parallel.mesh)
 
 

@@ -34,7 +34,7 @@ class Drafts(NamedTuple):
         return cls.of(jnp.zeros(batch, jnp.int32), probs)
 
     def charged(self, kv_bytes: Float[Array, " batch"]) -> "Drafts":
-        """Adds to the KV that was read to make them."""
+        """Adds `kv_bytes` to the count of KV bytes that were read to make these drafts."""
         return self._replace(kv_bytes_read=self.kv_bytes_read + kv_bytes)
 
     def proposal(self, state: State) -> Proposal:
@@ -57,7 +57,7 @@ def draw_draft(
     token, distribution = sample(scores, state.sampling, keys)
     belief = jax.nn.softmax(scores)
     entropy = jax.scipy.special.entr(belief).sum(-1)
-    # A model whose logits are NaN knows nothing, and must not spoil a controller's running means.
+    # NaN logits count as maximum entropy, so that they do not spoil a schedule's running means.
     lost = jnp.isnan(entropy)
     entropy, top = jnp.where(lost, math.log(scores.shape[-1]), entropy), jnp.where(lost, 0.0, belief.max(-1))
     place = jnp.arange(len(ends)), jnp.where(drawing, drafts.counts, drafts.probs.shape[1])
@@ -72,6 +72,9 @@ def draw_draft(
 def draft_keys(
     state: State, lengths: Int[Array, " batch"], index: Int[Array, " batch"]
 ) -> Key[Array, " batch"]:
-    """The keys for a draft of the round that starts at `lengths`. A coupled row shares the target's noise."""
+    """Returns the random keys for draft `index` of the round that starts at `lengths`.
+
+    A coupled row gets the key that the target will use at that position.
+    """
     own = round_keys(state.sampling, lengths, index + Use.DRAFT.value)
     return jnp.where(state.sampling.coupled, round_keys(state.sampling, lengths + index, Use.NEXT), own)

@@ -32,7 +32,10 @@ class Memory(NamedTuple):
 
 @part
 class MemoryDrafter(ModelDrafter):
-    """`ModelDrafter`, but `params.drafter` is a draft model and its adaptor, as `load_drafter` gives them."""
+    """Drafts with a draft model whose older context is compressed into slots.
+
+    `params.drafter` holds the model and its adaptor, as `load_drafter` gives them.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,7 +61,7 @@ class MemoryDrafter(ModelDrafter):
         return tuple(map(Memory, super().allocate(params, capacity).pools, rings.pools))
 
     def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
-        """No other request can share its pages, which are of no use without the row's own ring."""
+        """Returns zeros: no other request can reuse these pages, which need the row's own ring."""
         return jnp.zeros_like(state.cached)
 
     def tokens_read(self, params: Params, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
@@ -124,7 +127,10 @@ def remember(
 
 
 def write_ring(rings: Pool, rows: Int[Array, " rows"], k: Heads, v: Heads, inputs: TokenBatch) -> Pool:
-    """A ring is one page, which a row's table repeats. Of tokens that would lap it, only the last are kept."""
+    """Writes new KV to each row's ring buffer, which is one page that the row's table repeats.
+
+    If there are more tokens than the ring holds, only the last are written.
+    """
     ring, skipped = rings.page_size, (inputs.counts - rings.page_size).clip(0)
     if inputs.width > ring:
         kept = (skipped[:, None] + jnp.arange(ring)[None])[..., None, None]

@@ -28,7 +28,7 @@ from specjax.utils.structs import part, pytree
 
 # After a fully accepted round the model has seen neither its last draft nor the target's token.
 PASS_WIDTH = 2
-LAZY_PASS_WIDTH = 4  # It has also missed the rounds in which another drafted.
+LAZY_PASS_WIDTH = 4  # A lazy model has also missed the rounds in which another source drafted.
 # A draft pays if its chance of being kept exceeds the tokens that its time would otherwise give.
 TOKENS_A_PASS, HIGHEST_THRESHOLD = 2.5, 0.4
 CATCH_UP_PASSES = 4  # in one round, so that a long prompt does not stall the other rows
@@ -41,15 +41,15 @@ class DraftCache:
 
 
 class Drafting(NamedTuple):
-    """Progress within a round."""
+    """The carry of the loop that draws one round's drafts."""
 
     state: State
     drafts: Drafts
-    queries: Queries  # that each draft was drawn from
+    queries: Queries  # the queries of the pass that each draft was drawn from
 
     @classmethod
     def after(cls, state: State, drafts: Drafts) -> "Drafting":
-        """Forgets whatever the model saw past these drafts: the last round's rejected ones, say."""
+        """Starts after these drafts, dropping later tokens from the model's cache, such as rejected drafts."""
         seen = jnp.minimum(state.drafter.cached, (state.lengths + drafts.counts - 1).clip(0))
         return cls(replace(state, drafter=DraftCache(state.drafter.kv, seen)), drafts, {})
 
@@ -95,7 +95,7 @@ class ModelDrafter(Drafter):
             raise SpecjaxError("this drafter needs a draft model: pass Params(target, load_model(...))")
         return params.drafter
 
-    # These four are its cache, which a subclass may replace.
+    # The next four methods manage the draft model's cache, which a subclass may replace.
     def paged_cache(self, params: Params) -> PagedCache:
         model = self.model(params)
         return PagedCache(bytes_per_token(model.parallel, model.dtype))
@@ -175,7 +175,8 @@ class ModelDrafter(Drafter):
     ) -> tuple[State, Int[Array, " batch"]]:
         """Reads backlogs in wide passes, a row at a time. A row that is still behind makes no drafts yet."""
         backend = self.model(params).backend
-        # Most backlogs are short. Where arithmetic is scarce, even the dead tokens of a pass cost.
+        # Most backlogs are short, so the pass is narrower on a backend where compute is scarce and even padding
+        # takes time.
         width = min(backend.prefill_chunk // (4 if backend.skips_dead_rows else 1), state.tokens.shape[1])
 
         def behind(state: State) -> Bool[Array, " batch"]:
@@ -249,6 +250,9 @@ class ModelDrafter(Drafter):
 
 
 def fit(logits: Float[Array, "batch 1 own"], vocabulary: int) -> Float[Array, "batch 1 vocabulary"]:
-    """Models that share a tokenizer may pad their embeddings to different sizes."""
+    """Pads or cuts logits to the target's vocabulary size.
+
+    Models that share a tokenizer may pad their embeddings to different sizes.
+    """
     missing = max(0, vocabulary - logits.shape[-1])
     return jnp.pad(logits[..., :vocabulary], ((0, 0), (0, 0), (0, missing)), constant_values=-jnp.inf)

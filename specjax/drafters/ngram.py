@@ -17,7 +17,10 @@ MAX_MATCH = 32
 
 @part
 class NgramDrafter(Drafter):
-    """Takes the longest match of `min_match` to `max_match` tokens, and of those the latest."""
+    """Drafts the tokens that followed an earlier occurrence of the row's last tokens.
+
+    It takes the longest match of `min_match` to `max_match` tokens, and of those the latest.
+    """
 
     min_match: int = 2
     max_match: int = 4
@@ -38,7 +41,7 @@ class NgramDrafter(Drafter):
         return state, Proposal(drafts, jnp.where(matched > 0, wanted, 0))
 
     def look_up(self, state: State, width: int) -> tuple[Int[Array, "batch width"], Int[Array, " batch"]]:
-        """What followed each row's match, and the match's length, or 0."""
+        """Returns the tokens that followed each row's match, and the match's length (0 for none)."""
         tokens, lengths = state.tokens, state.lengths
         context = tokens.shape[1]
         sources = jnp.arange(context, dtype=jnp.int32)[None]  # where a continuation would be copied from

@@ -13,7 +13,7 @@ LONGEST_WAIT = 4096  # bursts
 
 
 class OverlapGate(Tuner):
-    """Gives the target priority: drafting ahead gets only the time of the transfers, and stops if rounds slow.
+    """Limits drafting ahead to the time that the target waits for transfers, and pauses it if rounds slow.
 
     Args:
         link_speed: Bytes a second from the host, over all devices.

@@ -24,7 +24,9 @@ RECENT = 64
 
 @part
 class TopTokenDrafter(SelfDrafter):
-    """Each layer and KV head drafts on the tokens that the target's last 16 kept queries attended to most.
+    """Drafts with the target, on the tokens that its last 16 kept queries attended to most.
+
+    Each layer and KV head has its own selection.
 
     They are chosen afresh each round from the whole cache, so a dropped token can return.
     """

@@ -12,18 +12,18 @@ Count = TypeVar("Count", int, Array, np.ndarray)
 
 
 class Compression(NamedTuple):
-    """A drafter's pages hold a request's first `sinks` tokens, and then one entry for every `ratio` tokens."""
+    """How a drafter compresses its KV: it keeps the first `sinks` tokens, then one entry per `ratio`."""
 
     sinks: int = 0
     ratio: int = 1
 
     def entries(self, tokens: Count) -> Count:
-        """The entries that so many tokens fill."""
+        """Returns how many cache entries this many tokens fill."""
         later = self._past_sinks(tokens)
         return tokens - later + later // self.ratio
 
     def tokens(self, entries: Count) -> Count:
-        """The most tokens that so many entries can stand for."""
+        """Returns the most tokens that this many cache entries can hold."""
         return entries + (self._past_sinks(entries) + (entries >= self.sinks)) * (self.ratio - 1)
 
     def _past_sinks(self, count: Count) -> Count:

@@ -23,7 +23,9 @@ from specjax_kernels import Pool
 
 @pytree
 class History:
-    """A chunk is kept as two halves, so that a loop over chunks can fill two buffers in turn.
+    """Holds chunks of every layer's KV in host memory.
+
+    A chunk is kept as two halves, so that a loop over chunks can fill two buffers in turn.
 
     All layers share one array, so that the same loop can go on to fetch for the next layer.
     """
@@ -44,7 +46,7 @@ class History:
         return self.halves.pages.shape[3]
 
     def half_bytes(self, model: Model) -> float:
-        """The bytes in half a chunk of one layer, on all devices together."""
+        """Returns the bytes in half a chunk of one layer, on all devices together."""
         sizes = (math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.halves))
         return float(sum(sizes) * model.parallel.devices)
 
@@ -59,13 +61,13 @@ class History:
         return jax.device_put(jax.tree.map(pick, self.halves), jax.memory.Space.Device)
 
     def buffer(self, halves: int) -> Pool:
-        """Room on the device for so many halves."""
+        """Allocates a device buffer for this many half chunks."""
         pages = halves * self.half_pages
         return jax.tree.map(lambda leaf: jnp.zeros((pages, *leaf.shape[2:]), leaf.dtype), self.halves)
 
 
 class Chunks(NamedTuple):
-    """Some of the rows' chunks: every row's first, then every row's second, and so on. The rest is padding."""
+    """A list of chunks, ordered as every row's first, then every row's second, and so on, and then padding."""
 
     rows: Int[Array, " most"]
     indices: Int[Array, " most"]  # within the row

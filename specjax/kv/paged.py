@@ -27,14 +27,17 @@ HiddenStates: TypeAlias = dict[int, Float[Array, "batch width hidden"]]  # by la
 
 
 class Taps(NamedTuple):
-    """The layers whose queries, and whose inputs, a pass hands back."""
+    """Names the layers whose queries and hidden states a forward pass returns."""
 
     queries: tuple[int, ...] = ()
     hidden_states: tuple[int, ...] = ()
 
 
 class Outputs(NamedTuple):
-    """What a pass gives. Only the last layer's output stays packed."""
+    """The results of a forward pass.
+
+    `hidden` is packed like its `TokenBatch`, and the others have a batch axis.
+    """
 
     hidden: Float[Array, "tokens hidden"]
     queries: Queries
@@ -92,24 +95,24 @@ class PagedKV:
     def commit(
         self, model: Model, table: PageTable, starts: Int[Array, " batch"], counts: Int[Array, " batch"]
     ) -> Self:
-        """Learns that `counts` tokens from `starts` on will never be rolled back."""
+        """Marks `counts` tokens from `starts` on as final, so that they will never be rolled back."""
         return self
 
     def layer_scores(
         self, model: Model, queries: Queries, reach: Reach, reduce: Reduce
     ) -> tuple[Float[Array, "layers batch kv_heads context"], Float[Array, " batch"]]:
-        """The attention that each token drew from saved queries in whole layers, and the bytes read."""
+        """Returns the attention that saved queries give each token in whole layers, and the bytes read."""
         return scores.layer_scores(model, self.pools, queries, reach, reduce)
 
     def head_scores(
         self, model: Model, queries: Queries, reach: Reach, heads: HeadIds
     ) -> tuple[Float[Array, "batch context"], Float[Array, " batch"]]:
-        """The attention that each token drew from saved queries in a few heads, and the bytes read."""
+        """Returns the attention that saved queries give each token in a few heads, and the bytes read."""
         return scores.head_scores(model, self.pools, queries, reach, heads)
 
     # A network that is not this cache's model uses the next three. Call the last two inside `per_device`.
     def layers(self, layers: Sequence[int]) -> "PagedKV":
-        """The cache of only some layers. Nothing is copied."""
+        """Returns the cache of only some layers. Nothing is copied."""
         return PagedKV(tuple(self.pools[layer] for layer in layers))
 
     def attend(
@@ -120,7 +123,10 @@ class PagedKV:
         reach: Reach,
         window: int | None,
     ) -> Partial:
-        """Attends with queries that all follow the `reach`, to its last `window` tokens. Nothing is stored."""
+        """Attends to the last `window` cached tokens within `reach`, with queries that come after all of them.
+
+        Nothing is stored.
+        """
         rows = Rows(reach.table.pages, reach.lengths, reach.lengths, reach.counts, q.shape[1])
         attended = attend_before(backend, q.reshape(-1, *q.shape[2:]), self.pools[layer], rows, window)
         return jax.tree.map(rows.unpack, attended)
@@ -141,7 +147,10 @@ def run_pass(
     carry: Any,
     taps: Taps,
 ) -> tuple[Any, tuple[Pool, ...], Hidden, Queries, HiddenStates]:
-    """One device's share of a pass. `attend` takes and gives a carry, and gives its layer's new pool."""
+    """Runs one device's share of a forward pass.
+
+    `attend` takes a carry, and returns the next carry, its layer's new pool and its attention.
+    """
 
     def one_layer(carry: Any, layer: int, new: Projected) -> tuple[Any, tuple[Pool, LayerQueries], Heads]:
         carry, pool, attended = attend(carry, layer, new)
@@ -167,7 +176,10 @@ def write_and_attend(
     read: Rows,
     selected: Selection | None = None,
 ) -> tuple[Pool, Partial]:
-    """It is jitted so that a deep model traces it once."""
+    """Writes one layer's new KV and computes its attention.
+
+    It is jitted so that a deep model traces it once.
+    """
     q, k, v = qkv
     pool = write(pool, k, v, rows)
     return pool, backend.attend(q, pool, read, selected=selected)

@@ -29,7 +29,7 @@ class Reader:
     backend: Backend = static()
     history: History
     chunks: Chunks
-    rows: Rows  # of the pass, which say where its queries lie
+    rows: Rows  # the rows of the pass, which say where its queries are
 
     def add(
         self,
@@ -39,7 +39,10 @@ class Reader:
         table: Int[Array, "batch pages"],
         halves: Int[Array, " batch"],
     ) -> Partial:
-        """Merges in attention over each row's first `halves`. All of history precedes every query."""
+        """Merges attention over each row's first `halves` half chunks into `so_far`.
+
+        No causal mask is needed, since all of the history precedes every query.
+        """
         lengths = halves * (self.history.half_pages * self.history.page_size)
         table, counts = table.clip(max=pool.num_pages - 1), jnp.where(halves > 0, self.rows.counts, 0)
         rows = replace(self.rows, table=table, lengths=lengths, starts=lengths, counts=counts)
@@ -48,7 +51,10 @@ class Reader:
 
 @pytree
 class Pipeline(Reader):
-    """Streams `steps` cohorts of `size` chunks, from the `first` chunk on. One buffer fills as one is read."""
+    """Streams `steps` cohorts (groups) of `size` chunks, from chunk `first` on.
+
+    One buffer fills while the other is read.
+    """
 
     first: Int[Array, ""]
     steps: Int[Array, ""]
@@ -77,7 +83,10 @@ class Pipeline(Reader):
     def attend(
         self, ready: Progress, layer: Int[Array, ""], q: Heads, so_far: Partial, is_last: bool
     ) -> tuple[Progress, Partial]:
-        """`ready` holds this layer's first halves going in, and the next layer's coming out."""
+        """Attends to this pipeline's chunks in one layer, and prefetches for the next layer.
+
+        `ready` holds this layer's first half chunks, and the returned `Progress` holds the next layer's.
+        """
 
         def one_cohort(
             step: Array, carry: tuple[Progress, Partial], more: bool = True
@@ -116,7 +125,10 @@ def halfway(back: Progress, so_far: Partial, step: Int[Array, ""]) -> tuple[Prog
 
 @pytree
 class Streamer(Reader):
-    """Whole cohorts go first, then the chunks left over go singly. So no padding ever crosses the link."""
+    """Attends to history while it arrives from the host.
+
+    Full cohorts go first and the remaining chunks go one at a time, so that no padding is ever transferred.
+    """
 
     def pipelines(self) -> list[Pipeline]:
         size, total = min(COHORT, len(self.rows.counts)), self.chunks.per_row.sum(dtype=jnp.int32)
@@ -142,7 +154,10 @@ class Streamer(Reader):
 
 @pytree
 class Restorer(Reader):
-    """The paper's baseline. It needs device memory for one whole layer's history."""
+    """Copies a layer's whole history to the device before attending, which is the SpecStream paper's baseline.
+
+    It needs device memory for all of that history.
+    """
 
     def start(self) -> Progress:
         most = min(len(self.chunks.slots), self.history.slots)

@@ -21,7 +21,7 @@ from specjax_kernels.reference import Reduce
 
 
 class Reach(NamedTuple):
-    """Each row's first `count` queries read its first `length` tokens."""
+    """Says which keys some queries read: each row's first `counts` queries read its first `lengths` tokens."""
 
     table: PageTable
     lengths: Int[Array, " batch"]
@@ -38,7 +38,7 @@ class Reach(NamedTuple):
 def layer_scores(
     model: Model, pools: Sequence[Pool], queries: Queries, reach: Reach, reduce: Reduce
 ) -> tuple[Float[Array, "layers batch kv_heads context"], Float[Array, " batch"]]:
-    """Probabilities reduced over the queries and each GQA group, and the bytes read for them."""
+    """Returns attention probabilities, reduced over the queries and each GQA group, and the bytes read."""
 
     @jax.jit
     def one_layer(pool: Pool, queries: LayerQueries, reach: Reach) -> Array:
@@ -57,7 +57,9 @@ def layer_scores(
 def each_heads_scores(
     model: Model, pool: Pool, queries: LayerQueries, reach: Reach, heads: Sequence[int]
 ) -> Float[Array, "batch heads context"]:
-    """Scores some query heads of one layer, reading no other head's keys. A row with queries sums to 1.
+    """Scores some query heads of one layer, reading no other head's keys.
+
+    Each head's scores are scaled to sum to 1 in rows that have queries.
 
     That scaling also makes up for a logsumexp that was taken over only some of the keys.
     """
@@ -85,7 +87,7 @@ def each_heads_scores(
 def head_scores(
     model: Model, pools: Sequence[Pool], queries: Queries, reach: Reach, heads: HeadIds
 ) -> tuple[Float[Array, "batch context"], Float[Array, " batch"]]:
-    """Attention summed over a few heads, and the bytes read for it."""
+    """Returns attention summed over a few heads, and the bytes read for it."""
     by_layer = [
         each_heads_scores(
             model, pools[layer], queries[layer], reach, [head for at, head in heads if at == layer]

@@ -26,7 +26,7 @@ class ResidentKV:
         return 0
 
     def reservations(self, capacity: Capacity, limit: int) -> list[Reservation]:
-        """The ways to hold a request of `limit` tokens, from the fewest pages to the most."""
+        """Returns the ways to hold a request of `limit` tokens, from the fewest pages to the most."""
         return [Reservation(capacity.pages_for(limit), host_chunks=0, tail=limit)]
 
     def allocate(self, model: Model, capacity: Capacity) -> PagedKV:

@@ -26,7 +26,7 @@ from specjax_kernels import PAGE_SIZE, Partial, Pool, skip_pages
 
 @part
 class StreamedKV(ResidentKV):
-    """Seals the target's KV into host memory `chunk` tokens at a time, and streams it back for each pass.
+    """Moves the target's KV to host memory `chunk` tokens at a time, and streams it back for each pass.
 
     The newest `tail` tokens always stay on the device. With `restore`, a layer's whole history is copied
     back before attention starts: the baseline that streaming is compared with.
@@ -122,5 +122,5 @@ class TieredKV(PagedKV):
         return replace(self, history=seal(self.history, self.pools, table.pages, due))
 
     def _sealed(self, table: PageTable, kept: Int[Array, " batch"]) -> Int[Array, " batch"]:
-        """How many chunks are on the host. Only kept tokens count, so a rollback never reaches them."""
+        """Returns how many chunks are on the host. Only kept tokens count, so a rollback never reaches them."""
         return (kept - table.tails).clip(0) // self.store.chunk

@@ -22,7 +22,7 @@ class PageTable(NamedTuple):
 
     @classmethod
     def of(cls, pages: Int[Array, "batch table_width"]) -> "PageTable":
-        """A table for a cache that is on the device, and that no other request shares."""
+        """Makes a table for a cache that is on the device, and that no other request shares."""
         zeros = jnp.zeros(len(pages), jnp.int32)
         return cls(pages, zeros, zeros[:, None], zeros)
 
@@ -36,7 +36,7 @@ class PageTable(NamedTuple):
         host_slots: Sequence[int] = (),
         tail: int = 0,
     ) -> "PageTable":
-        """One row's table, on the host. By default the row has no pages."""
+        """Makes one row's table, on the host. By default the row has no pages."""
         entries = np.resize(pages, width) if host_slots else [*pages, *[NO_PAGE] * (width - len(pages))]
         fields: Any = (
             np.array([each], np.int32) for each in (entries, reused, np.resize(host_slots, chunks), tail)
@@ -56,7 +56,7 @@ class PageTables(NamedTuple):
 
     @classmethod
     def of(cls, capacity: Capacity, target: PageTable, drafter: PageTable) -> "PageTables":
-        """Both tables must be on the host."""
+        """Combines two tables, which must be on the host, and works out each row's `room`."""
         own, drafters = (
             (np.asarray(each.pages) != NO_PAGE).sum(1) * capacity.page_size for each in (target, drafter)
         )

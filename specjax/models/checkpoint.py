@@ -39,7 +39,7 @@ class Checkpoint:
         return self.files.folder
 
     def open_weights(self) -> Weights:
-        """Download the weights if need be, and check every tensor's header against the config."""
+        """Downloads the weights if need be, and checks every tensor's header against the config."""
         return self._weights
 
     @functools.cached_property
@@ -47,18 +47,22 @@ class Checkpoint:
         return Weights(weight_files(self.files), self.config)
 
     def known_config(self) -> ModelConfig:
-        """`Weights.config`, or the stated one while no weights are on disk."""
+        """Returns `Weights.config` if weights are on disk, and otherwise the config as its files state it."""
         return self.open_weights().config if any(self.folder.glob("*.safetensors")) else self.config
 
     def digest(self) -> str:
-        """Changes with any weight, the config, the tokenizer or the chat template. It reads them all."""
+        """Returns a hash of all the weights, the config, the tokenizer and the chat template."""
         optional = [*TOKENIZER_CONFIGS, "chat_template.jinja"]
         find_model(self.files.source, *TOKENIZERS, "config.json", optional=optional)
         tokenizer = [*filter(self.files.has, TOKENIZERS)][:1]
         return digest(self.files, [*_CONFIGS, *tokenizer, *optional], weight_files(self.files))
 
     def fingerprint(self) -> str:
-        """The same under any name or dtype, and in every release: calibrations and drafters store it."""
+        """Returns a short id of the model, from a sample of its weights.
+
+        It is the same under any name or dtype, and must not change between releases, since calibrations and
+        drafters store it.
+        """
         weights, config = self.open_weights(), self.config
         hashed = hashlib.sha256(f"{config.num_layers} {config.num_heads} {config.num_kv_heads}".encode())
         # A fine-tune may touch only one kind of tensor, so each kind is sampled, in three layers.
@@ -103,7 +107,10 @@ def _explain_missing_weights(files: ModelFiles) -> str:
 
 
 def open_checkpoint(source: str | Path) -> Checkpoint:
-    """Read the config of a folder or hub id. No weights move, so a bad request can be refused cheaply."""
+    """Reads the config of a folder or hub id.
+
+    No weights are downloaded, so a bad request is refused cheaply.
+    """
     files = find_model(source, "config.json", optional=["generation_config.json"])
     config = read_json(files.folder / "config.json")
     generation_config = read_optional_json(files.folder / "generation_config.json")

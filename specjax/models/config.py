@@ -57,7 +57,7 @@ _UNSUPPORTED_KEYS = {
 
 
 def parse_config(config: Json, generation_config: Json | None = None) -> ModelConfig:
-    """Read config.json and generation_config.json. What cannot be computed exactly is refused by name."""
+    """Parses config.json and generation_config.json, and refuses by name any setting that is not supported."""
     family = _family(config)
     defaults = _FAMILY_DEFAULTS[family]
     eos_ids = _eos_ids(config, generation_config or {}, defaults)
@@ -98,7 +98,10 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
 
 
 def _within_first_chunk(config: Json, length: int) -> int:
-    """Dual chunk attention, as in Qwen2.5-1M, is ordinary attention up to its first clamped position."""
+    """Limits a context length to the range in which dual chunk attention equals ordinary attention.
+
+    Qwen2.5-1M uses it, and the two agree up to its first clamped position.
+    """
     if not (chunks := section(config, "dual_chunk_attention_config")):
         return length
     size = count(chunks, "chunk_size")
@@ -163,7 +166,7 @@ def _refuse_sliding_window(config: Json, family: str, model: ModelConfig) -> Non
 
 
 def _eos_ids(config: Json, generation_config: Json, defaults: Json) -> tuple[int, ...]:
-    """Chat models often list their end of turn in only one of the two files, so both count."""
+    """Returns the end-of-sequence ids from both files, since chat models often list one in only one of them."""
     sources = [source for source in (config, generation_config) if "eos_token_id" in source] or [defaults]
     ids = [token for source in sources for token in _as_list(source.get("eos_token_id"))]
     for token in ids:

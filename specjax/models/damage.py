@@ -7,7 +7,10 @@ from safetensors import SafetensorError, safe_open
 
 
 def looks_damaged(path: Path) -> bool:
-    """The file is a link to a blob that is named by its hash. Weights are too large to hash at each start."""
+    """Tells whether a cached file differs from the hash that names its blob.
+
+    Weights are too large to hash at each start, so they are only opened.
+    """
     if path.suffix == ".safetensors":
         try:
             with safe_open(path, framework="numpy"):

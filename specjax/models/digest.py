@@ -13,7 +13,7 @@ HASHING_THREADS = 8
 
 
 def digest(files: ModelFiles, names: Sequence[str], weights: Sequence[Path]) -> str:
-    """Of the named files that exist, and of every value of every tensor, however they are sharded."""
+    """Hashes the named files that exist, and every value of every tensor, however they are sharded."""
     hashed = hashlib.sha256()
     for name in filter(files.has, names):
         hashed.update(name.encode() + hashlib.sha256(read_bytes(files.folder / name)).digest())

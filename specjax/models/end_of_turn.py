@@ -10,7 +10,7 @@ TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_
 
 
 def tokenizer_eos_id(files: ModelFiles, known: tuple[int, ...]) -> int | None:
-    """The id of `eos_token`, if there is one. `known` are the ids that already end the output."""
+    """Returns the id of `eos_token`, if there is one. `known` are the ids that already end the output."""
     find_model(files.source, "config.json", optional=TOKENIZER_CONFIGS, if_reachable=True)
     config, token_map, added = (read_optional_json(files.folder / name) for name in TOKENIZER_CONFIGS)
     if not (token := _content(config.get("eos_token")) or _content(token_map.get("eos_token"))):
@@ -32,7 +32,7 @@ def tokenizer_eos_id(files: ModelFiles, known: tuple[int, ...]) -> int | None:
 
 
 def _content(token: object) -> str | None:
-    """A token is written as its text, or as an object that holds it."""
+    """Returns a token's text. A config writes it either as a string or as an object that holds one."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
 

@@ -29,7 +29,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """Read a UTF-8 file, with or without a byte-order mark, or a UTF-16 one as PowerShell saves it."""
+    """Reads a UTF-8 file, with or without a byte-order mark, or a UTF-16 one as PowerShell saves it."""
     data = read_bytes(path)
     try:
         return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -58,7 +58,10 @@ def refuse_lfs_pointer(path: Path, first_bytes: bytes) -> None:
 
 
 def count(fields: Json, key: str, default: int | None = None) -> int:
-    """The positive integer at `key`. Here and below, null means the default, and no default is an error."""
+    """Returns the positive integer at `key`.
+
+    Here and below, null means the default, and no default is an error.
+    """
     value = _lookup(fields, key, default)
     if not _is_positive(value) or value != int(value):
         raise wrong_value(key, value, "a positive integer")

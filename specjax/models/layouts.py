@@ -23,14 +23,14 @@ _INTERNLM2_MODULES = {
 
 
 def stored_name(config: ModelConfig, name: str) -> str:
-    """Tensors that are stored fused share a name."""
+    """Returns the checkpoint's name for a tensor. Tensors that are stored fused share a name."""
     if config.layout == "llama":
         return name
     return ".".join(_INTERNLM2_MODULES.get(module, module) for module in name.split("."))
 
 
 def fused_rows(config: ModelConfig, name: str) -> Int[np.ndarray, " rows"] | None:
-    """The rows that `name` takes up in a fused tensor, or None if it is stored on its own."""
+    """Returns the rows that `name` takes up in a fused tensor, or None if it is stored on its own."""
     # For each KV head in turn, wqkv holds its query heads, then its key, then its value.
     heads = {"q_proj": slice(-2), "k_proj": slice(-2, -1), "v_proj": slice(-1, None)}.get(name.split(".")[-2])
     if config.layout == "llama" or heads is None:

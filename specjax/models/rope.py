@@ -62,7 +62,7 @@ class YarnScaling:
 
 @dataclass(frozen=True)
 class DynamicScaling:
-    """Dynamic NTK: raises the base once the text is longer than the original context, by how much it is.
+    """Dynamic NTK scaling, which raises RoPE's base the more that the text exceeds the original context.
 
     As in Transformers' `generate`, a prompt's tokens take the prompt's length, and a later token the length
     that it brings the text to. So a token's keys do not depend on how many others share its pass.
@@ -94,7 +94,7 @@ class Rope:
     scaling: Scaling | None = None
 
     def frequencies(self, head_dim: int) -> Float32[np.ndarray, " pairs"]:
-        """Radians per position, for each pair of channels, before any dynamic scaling."""
+        """Returns radians per position, for each pair of channels, before any dynamic scaling."""
         frequencies = self.theta ** (-np.arange(0, head_dim, 2) / head_dim)
         if isinstance(self.scaling, FixedScaling):
             slowed = self.scaling.slowed_share(frequencies, self.theta)
@@ -103,14 +103,14 @@ class Rope:
 
     @property
     def amplitude(self) -> float:
-        """YaRN lengthens queries and keys, to keep attention as sharp over more tokens."""
+        """The factor by which YaRN scales queries and keys, to keep attention as sharp over more tokens."""
         return self.scaling.attention_factor if isinstance(self.scaling, YarnScaling) else 1.0
 
 
 def rotation(
     rope: Rope, head_dim: int, positions: Int[Array, "*tokens"], prompt_lengths: Int[Array, "*#tokens"]
 ) -> Angles:
-    """The cosines and sines for `rotate`, computed once and shared by all layers.
+    """Returns the cosines and sines for `rotate`, which all layers share.
 
     Only dynamic scaling reads `prompt_lengths`.
     """
@@ -137,5 +137,8 @@ def rotate(
 
 
 def product(a: Float32[Array, "..."], b: Float32[Array, "..."]) -> Float32[Array, "..."]:
-    """The maximum keeps it out of a fused multiply-add, which XLA forms differently at different widths."""
+    """Multiplies so that the rounding is the same at every width.
+
+    The maximum keeps the product out of a fused multiply-add, which XLA forms differently at different widths.
+    """
     return jnp.maximum(a * b, jnp.finfo(jnp.float32).min)

@@ -37,7 +37,10 @@ def parse_rope(config: Json, max_positions: int) -> Rope:
 
 
 def context_length(rope: Rope, max_positions: int) -> int:
-    """Linear and YaRN configs often keep the length before scaling; Llama 3's state the length after."""
+    """Returns the context length after RoPE scaling.
+
+    Linear and YaRN configs often state the length before scaling, while Llama 3's state the length after.
+    """
     if isinstance(rope.scaling, DynamicScaling):
         return round(max_positions * max(rope.scaling.factor, _DYNAMIC_REACH))
     if isinstance(rope.scaling, LinearScaling | YarnScaling):
@@ -46,7 +49,10 @@ def context_length(rope: Rope, max_positions: int) -> int:
 
 
 def _gather_settings(config: Json) -> Json:
-    """Merge every place where a setting may stand. Later ones win, as in Transformers."""
+    """Merges RoPE's settings from every place where a config may hold them.
+
+    Later ones win, as in Transformers.
+    """
     settings = _without_nulls({key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")})
     newer, older = section(config, "rope_parameters"), section(config, "rope_scaling")
     # Adding rope_scaling to a newer config, as model cards advise, must not lose its theta.

@@ -59,7 +59,7 @@ class TokenBatch:
         return self._layout.pack(whole, len(self.tokens))
 
     def unpack(self, x: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "batch width *rest"]:
-        """Past a row's count, the values are meaningless."""
+        """Gives packed values a row each. Past a row's count, the values are meaningless."""
         return self._layout.unpack(x)
 
     def last(self, x: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "batch *rest"]:

@@ -1,4 +1,7 @@
-"""The one transformer. It knows no cache: its caller supplies attention."""
+"""The transformer that every model family runs on.
+
+It has no cache of its own: its caller supplies attention.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -38,7 +41,10 @@ class Projected(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """How one call of a trained network computes. `live` covers the leading axes of its inputs."""
+    """The backend and the mask of real tokens for one call of a trained network.
+
+    `live` covers the leading axes of the inputs.
+    """
 
     backend: Backend
     live: Bool[Array, "*leading"]
@@ -129,7 +135,10 @@ def after_attention(
 
 
 def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carry:
-    """XLA would fuse `compute` into every layer. On a CPU it ignores barriers, but not conditionals."""
+    """Calls `compute` in a way that keeps XLA from repeating it inside every layer.
+
+    On a CPU, XLA ignores optimization barriers, so a conditional is used there.
+    """
     return lax.platform_dependent(
         cpu=lambda: lax.cond(needed, compute, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(compute))),
         default=lambda: lax.optimization_barrier(compute()),
@@ -137,7 +146,10 @@ def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carr
 
 
 def embed(model: Model, tokens: Int[Array, "*tokens"]) -> Hidden:
-    """An id past the vocabulary, which a partner model with more padding can emit, reads as the last."""
+    """Looks up the tokens' embeddings.
+
+    An id past the vocabulary, which a paired model with more padding can emit, reads as the last id.
+    """
     size = model.parallel.vocabulary().size
     own = tokens.clip(0, model.config.vocab_size - 1) - model.parallel.device() * size
     table, ids = model.embedding, own.clip(0, size - 1)
@@ -157,7 +169,7 @@ def run_layers(
     each: Iterable[In],
     transform: Callable[[Any], Any] = lambda function: function,
 ) -> tuple[Carry, list[Out], list[Hidden]]:
-    """The loop over layers, which works like an unrolled `lax.scan` of `attend` over `each`.
+    """Runs the model's layers, like an unrolled `lax.scan` of `attend` over `each`.
 
     Call it inside `model.parallel.per_device`. `transform`, such as `jax.checkpoint`, wraps one layer.
 

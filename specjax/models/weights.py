@@ -29,7 +29,7 @@ _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped
 
 
 def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
-    """Every tensor of the model by its name in a Llama checkpoint. Matrices are [outputs, inputs]."""
+    """Returns each tensor's shape, by its name in a Llama checkpoint. Matrices are [outputs, inputs]."""
     hidden, inner = config.hidden_size, config.intermediate_size
     queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
 
@@ -59,7 +59,10 @@ def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
 
 
 def _stored_shapes(config: ModelConfig) -> dict[str, Shape]:
-    """Every tensor by the checkpoint's own name. A fused one has the rows of all its parts."""
+    """Returns each tensor's shape, by the checkpoint's own name.
+
+    A fused tensor has the rows of all its parts.
+    """
     shapes: dict[str, Shape] = {}
     for name, (rows, *columns) in tensor_shapes(config).items():
         stored = stored_name(config, name)
@@ -102,14 +105,14 @@ class Weights:
         return _DTYPES[self._headers[stored_name(self.config, name)].dtype]
 
     def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> np.ndarray:
-        """A copy of a tensor, or of a block of it, in the stored dtype. Slices clamp as NumPy's do."""
+        """Returns a copy of a tensor, or of a block of it, in the stored dtype. Slices clamp as NumPy's do."""
         header, own_rows = self._headers[stored_name(self.config, name)], fused_rows(self.config, name)
         if own_rows is None:
             return read_block(header, rows, columns)
         return np.concatenate([read_block(header, run, columns) for run in _runs(own_rows[rows])])
 
     def read_rows(self, name: str, rows: Int[np.ndarray, " rows"]) -> np.ndarray:
-        """Of the embedding, or of the head, tied or not."""
+        """Reads some rows of the embedding, or of the output head, whether or not the two are tied."""
         return self.read(EMBEDDING if self.config.tied_head else name, slice(rows.max() + 1))[rows]
 
 
@@ -153,7 +156,7 @@ def check_headers(
 
 
 def _runs(rows: Int[np.ndarray, " rows"]) -> list[slice]:
-    """`rows` as slices of consecutive rows, of which there is always one."""
+    """Splits `rows` into slices of consecutive rows. There is always at least one slice."""
     runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
     return [slice(run[0], run[-1] + 1) if run.size else slice(0) for run in runs]
 
@@ -168,7 +171,7 @@ def read_block(header: Header, rows: slice = _ALL, columns: slice = _ALL) -> np.
 
 
 def read_in_blocks(header: Header) -> Iterator[np.ndarray]:
-    """A whole tensor, a few megabytes of rows at a time."""
+    """Reads a whole tensor, a few megabytes of rows at a time."""
     rows, *rest = header.shape or (1,)
     step = max(1, _VALUES_IN_A_BLOCK // max(1, math.prod(rest)))
     return (read_block(header, slice(start, start + step)) for start in range(0, rows, step))

@@ -108,14 +108,14 @@ class BlockNetwork(nnx.Module):
         return jnp.arange(self.config.vocabulary) + self.d2t.get_value()
 
     def fuse(self, on: Pass, features: Float[Array, "*rows features"]) -> Float[Array, "*rows hidden"]:
-        """What the drafter makes of the target's hidden states at a token."""
+        """Combines the target's hidden states from several layers into one vector for each token."""
         if len(self.fc_norm):
             each = zip(self.fc_norm, jnp.split(features, len(self.fc_norm), axis=-1), strict=True)
             features = jnp.concatenate([norm(on, one) for norm, one in each], axis=-1)
         return self.hidden_norm(on, self.fc(on, features))
 
     def context(self, on: Pass, fused: Hidden, angles: Angles) -> list[tuple[Heads, Heads]]:
-        """The keys and values that DFlash keeps, for each attention sub-layer."""
+        """Returns the keys and values that DFlash keeps, for each attention sub-layer."""
         attending = (layer.self_attn for layer in self.layers if layer.kind == "attention")
         return [attention.keys_and_values(on, fused, angles) for attention in attending]
 
@@ -135,7 +135,7 @@ class BlockNetwork(nnx.Module):
         angles: Angles,
         attend: AttendContext,
     ) -> Float[Array, "blocks drafts vocabulary"]:
-        """Logits before any Markov bias, from the anchors' embeddings. `angles` sets the block's width.
+        """Returns logits before any Markov bias, from the anchors' embeddings. `angles` sets the block's width.
 
         `seeds` are the fused states of the tokens just before the anchors.
         """

@@ -58,8 +58,8 @@ class BlockConfig(TrainedConfig):
     block_size: int
     vocabulary: int
     mask_token: int
-    fusion_layers: tuple[int, ...]  # whose inputs it is given
-    kv_layers: tuple[int, ...] | None = None  # whose KV it reads; None if it keeps its own
+    fusion_layers: tuple[int, ...]  # the target's layers whose inputs it is given
+    kv_layers: tuple[int, ...] | None = None  # the target's layers whose KV it reads; None if it has its own
     mamba: MambaConfig | None = None
     markov_rank: int = 0
     norms_each_feature: bool = False
@@ -91,7 +91,7 @@ class BlockConfig(TrainedConfig):
         return self.drafts if asked is None else asked
 
     def misfit(self, target: ModelConfig) -> str | None:
-        """Why it cannot draft for this model, if its shape tells."""
+        """Returns why the drafter's shapes do not fit this target, or None if they do."""
         shared = ["hidden_size", "vocab_size", *["num_kv_heads", "head_dim"] * (self.kv_layers is not None)]
         for size in shared:
             if getattr(self.layers, size) != getattr(target, size):
@@ -129,7 +129,7 @@ class MemoryConfig(TrainedConfig):
         return Compression(self.sinks, self.ratio)
 
     def ring_size(self, drafts: int) -> int:
-        """The window, and room for the tokens that a rejection takes back."""
+        """Returns the ring buffer's size: the window, and room for the tokens that a rejection takes back."""
         size = self.window + drafts
         return size + -size % 16
 

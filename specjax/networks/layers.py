@@ -17,7 +17,10 @@ Tensor = np.ndarray | Array
 
 
 class Matrix(nnx.Param):
-    """`[outputs, inputs]`. Unlike other weights it is computed in 16 bits, and packed for decoding."""
+    """A weight of shape `[outputs, inputs]`.
+
+    Unlike other weights it is computed in 16 bits, and packed for decoding.
+    """
 
 
 def ones(*shape: int) -> nnx.Param:
@@ -42,7 +45,7 @@ class Dense(nnx.Module):
         return project(on.backend, linear, x, on.rows_of(x))
 
     def rows(self, on: Pass, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
-        """The matrix as a table."""
+        """Looks up rows of the matrix, as in an embedding table."""
         return on.backend.take(self.weight.get_value(), ids)
 
 
@@ -60,7 +63,7 @@ def variables(network: nnx.Module) -> Iterator[tuple[str, nnx.Variable]]:
 
 
 def with_values(network: Network, value: Callable[[str, nnx.Variable], Any]) -> Network:
-    """A copy, with `value(name, variable)` in each variable."""
+    """Returns a copy of the network, with `value(name, variable)` in each variable."""
     copy = nnx.clone(network)
     for name, variable in variables(copy):
         variable.set_value(value(name, variable))
@@ -70,7 +73,7 @@ def with_values(network: Network, value: Callable[[str, nnx.Variable], Any]) -> 
 def for_decoding(
     network: Network, read: Callable[[str], Tensor], backend: Backend, dtype: jnp.dtype
 ) -> Network:
-    """A network of that shape on the host, with its matrices as `backend` wants them."""
+    """Fills a copy of the network with tensors from `read`, on the host, with matrices packed for `backend`."""
 
     def value(name: str, variable: nnx.Variable) -> Any:
         tensor = np.asarray(read(name))

@@ -98,7 +98,10 @@ def _ids(config: Json, key: str) -> tuple[int, ...]:
 
 
 def describe_drafter(config: BlockConfig | MemoryConfig, name: str, fingerprint: str, model: Json) -> Json:
-    """What `parse_drafter` reads back. The last three describe the model that it is trained on."""
+    """Returns the config.json that `parse_drafter` reads.
+
+    The last three arguments describe the model that the drafter is trained on.
+    """
     ours = {OURS: {"version": VERSION, "model": name, "fingerprint": fingerprint}}
     if isinstance(config, MemoryConfig):
         return ours | {"memory": dataclasses.asdict(config)}
@@ -160,7 +163,7 @@ def _describe_layers(layers: ModelConfig, window: int | None, model: Json) -> Js
 
 
 def stored_name(config: BlockConfig | MemoryConfig, name: str) -> str:
-    """A variable's name in the checkpoint. DFlash numbers whole layers there, not sub-layers."""
+    """Returns a variable's name in the checkpoint. DFlash numbers whole layers there, not sub-layers."""
     if config.method != "dflash":
         return name
     name = name.replace("mlp_norm", "post_attention_layernorm")

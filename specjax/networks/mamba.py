@@ -22,9 +22,10 @@ def parallel_scan(
     c: Float[Array, "blocks width heads state"],
     start: MambaState,
 ) -> Float[Array, "blocks width heads dim"]:
-    """`S[t] = exp(-step[t] rate) S[t-1] + step[t] x[t] b[t]'` and `y[t] = S[t] c[t]`, for every `t` at once.
+    """Computes the state-space recurrence for every position `t` at once.
 
-    This is the scan's dual form: a masked matrix over the block, which never builds the later states.
+    The recurrence is `S[t] = exp(-step[t] rate) S[t-1] + step[t] x[t] b[t]'` and `y[t] = S[t] c[t]`. This is
+    the scan's dual form: a masked matrix over the block, which never builds the later states.
     """
     causal = jnp.tri(x.shape[1], dtype=jnp.bool_)[None, :, :, None]
     faded = jnp.cumsum(steps * rates, axis=1)
@@ -37,7 +38,7 @@ def parallel_scan(
 
 
 class CausalConvolution(nnx.Module):
-    """Each channel by itself, with nothing before the block."""
+    """Convolves each channel by itself, with zeros before the start of the block."""
 
     def __init__(self, channels: int, taps: int, rngs: nnx.Rngs) -> None:
         bound = taps**-0.5

@@ -1,4 +1,7 @@
-"""Which memory slots a block of tokens has, and who sees whom. Training and decoding share these rules."""
+"""Where memory slots lie among tokens, and the attention mask over both.
+
+Training and decoding share these rules.
+"""
 
 from typing import NamedTuple
 
@@ -10,7 +13,10 @@ from specjax.networks.configs import MemoryConfig
 
 
 class Places(NamedTuple):
-    """Where queries or keys stand. A slot stands with the token that it follows, and -1 is nowhere."""
+    """The positions of queries or keys.
+
+    A slot has the position of the token that it follows, and -1 is padding.
+    """
 
     positions: Int[Array, "batch places"]
     is_slot: Bool[Array, "batch places"]
@@ -21,7 +27,7 @@ class Places(NamedTuple):
 
     @classmethod
     def of_batch(cls, config: MemoryConfig, inputs: TokenBatch) -> "Places":
-        """The places of its tokens, and then of the slots that they complete."""
+        """Returns the places of the batch's tokens, and then of the slots that they complete."""
         width, ends = inputs.width, inputs.starts + inputs.counts
         tokens = inputs.starts[:, None] + jnp.arange(width)[None]
         earlier = (inputs.starts - config.sinks).clip(0) // config.ratio
@@ -35,7 +41,10 @@ class Places(NamedTuple):
 
 
 def visible(config: MemoryConfig, queries: Places, keys: Places) -> Bool[Array, "batch 1 queries keys"]:
-    """All see the sinks, the window and earlier slots. A slot sees itself, but the token beside it does not."""
+    """Returns the attention mask. Every query sees the sinks, the window and earlier slots.
+
+    A slot also sees itself, but the token at the same position does not see it.
+    """
     here, there = queries.positions[:, :, None], keys.positions[:, None]
     tokens = (there <= here) & ((there < config.sinks) | (there > here - config.window))
     slots = (there < here) | ((there == here) & queries.is_slot[:, :, None])

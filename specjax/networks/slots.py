@@ -39,7 +39,10 @@ class SlotProjections(nnx.Module):
         self.v_proj = Dense(config.hidden_size, config.kv_size, rngs, config.has_bias)
 
     def __call__(self, model: Model, layer: Layer, x: Hidden, live: Live) -> tuple[Heads, Heads]:
-        """This device's heads, before RoPE. The norms are the frozen model's."""
+        """Returns the slots' keys and values for this device's heads, before RoPE.
+
+        The norms are the frozen model's.
+        """
         config, on = model.config, Pass(model.backend, live)
         x = rms_norm(on.backend, x, layer.attention_norm, config.norm_eps)
         k, v = (

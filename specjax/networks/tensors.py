@@ -1,4 +1,4 @@
-"""Between a network's variables and the tensors of its checkpoint."""
+"""Converts between a network's variables and the tensors of its checkpoint."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from specjax.utils.errors import SpecjaxError
 from specjax_kernels import Backend
 
 OWN_EMBEDDING, OWN_HEAD, MASK = "embed_tokens.weight", "lm_head.weight", "mask_embedding"
-# They serve training, or repeat what `d2t` says.
+# These tensors are only for training, or repeat what `d2t` says.
 UNUSED = ("t2d", "confidence_head.", "verifier_")
 SAMPLE = slice(256)
 
@@ -41,7 +41,10 @@ def count_weights(config: BlockConfig | MemoryConfig) -> int:
 
 
 def to_tensors(network: Any, model: Weights) -> dict[str, np.ndarray]:
-    """All that the checkpoint holds. Other engines expect a copy of the target's embedding in it."""
+    """Returns the tensors to save in a checkpoint.
+
+    They include a copy of the target's embedding, which other engines expect.
+    """
     config = network.config
     tensors = {stored_name(config, name): np.array(each.get_value()) for name, each in variables(network)}
     if isinstance(config, MemoryConfig):
@@ -56,7 +59,10 @@ def to_tensors(network: Any, model: Weights) -> dict[str, np.ndarray]:
 
 
 class StoredDrafter:
-    """Checked safetensors files. What a checkpoint may leave out comes from its model's weights."""
+    """A drafter's safetensors files, checked against its config.
+
+    Tensors that a checkpoint may leave out come from its model's weights.
+    """
 
     def __init__(self, config: BlockConfig | MemoryConfig, paths: Sequence[Path], model: Weights) -> None:
         self._config, self._model, self._network = config, model, abstract_network(config)
@@ -73,7 +79,10 @@ class StoredDrafter:
         check_headers(self._headers, shapes, paths[0].parent)
 
     def shares_vocabulary(self) -> bool:
-        """The embedding and the head are frozen copies, so a few of their rows tell which model it was."""
+        """Tells whether the drafter was trained on this model's vocabulary.
+
+        Its embedding and head are frozen copies of the model's, so comparing a few rows is enough.
+        """
         if isinstance(self._config, MemoryConfig):
             return True
         copies = (
@@ -109,7 +118,10 @@ class StoredDrafter:
         )
 
     def _read_ids(self, config: BlockConfig, folder: Path) -> np.ndarray:
-        """The target's id for each of its own. `d2t` holds the differences."""
+        """Returns the target's token id for each id of the drafter's vocabulary.
+
+        `d2t` holds the differences.
+        """
         ids, header = np.arange(config.vocabulary), self._headers.pop("d2t", None)
         if header is None and config.vocabulary == config.layers.vocab_size:
             return ids

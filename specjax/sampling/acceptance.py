@@ -23,7 +23,8 @@ class Candidates:
 
     tokens: Int[Array, "batch drafts"]
     counts: Int[Array, " batch"]
-    probs: Float[Array, "batch drafts vocabulary"] | None = None  # that they were drawn from, if at random
+    # the distributions that they were drawn from, if they were sampled
+    probs: Float[Array, "batch drafts vocabulary"] | None = None
     drawn: Bool[Array, " batch"] | bool = True  # the rows for which `probs` hold
 
     @property
@@ -34,11 +35,11 @@ class Candidates:
 class Verdict(NamedTuple):
     kept: Int[Array, " batch"]  # drafts
     following: Int[Array, " batch"]  # the target's own token after them
-    failed: Bool[Array, " batch"]  # its logits there give no distribution, so that token is meaningless
+    failed: Bool[Array, " batch"]  # the target's logits gave no distribution, so `following` is meaningless
 
 
 def leading_run(flags: Bool[Array, "batch width"]) -> Int[Array, " batch"]:
-    """How many flags are set before the first that is not."""
+    """Counts the true flags in each row before the first false one."""
     return jnp.pad(flags, ((0, 0), (0, 1))).argmin(-1).astype(jnp.int32)
 
 
@@ -49,7 +50,10 @@ def accept(
     lengths: Int[Array, " batch"],
     penalized: Callable[[Scores], Scores] = lambda logits: logits,
 ) -> Verdict:
-    """How many drafts each row keeps, and the token that follows them. `logits` has a position for that too."""
+    """Decides how many drafts each row keeps, and chooses the token that follows them.
+
+    `logits` has one position more than the drafts, for that token.
+    """
     batch, drafts = proposal.tokens.shape
     rows = jnp.arange(batch)
 
@@ -82,9 +86,10 @@ def accept(
 def verify_block(
     p: Scores, proposal: Candidates, uniforms: Float[Array, "batch width"]
 ) -> tuple[Int[Array, " batch"], Float[Array, "batch vocabulary"]]:
-    """Block verification (Sun et al., arXiv:2403.10444): the drafts kept, and weights for the next token.
+    """Returns how many drafts are kept, and the weights from which to draw the next token.
 
-    A draft that fails alone is still kept if the target likes those after it well enough.
+    This is block verification (Sun et al., arXiv:2403.10444): a draft that would be rejected alone is still
+    kept if the drafts after it are likely enough under the target.
     """
     offered, (q, q_draft) = proposal.offered, draft_distributions(proposal, p.shape[-1])
     p_draft = chances(p, proposal.tokens)
@@ -103,7 +108,7 @@ def verify_block(
 
 
 def draft_distributions(proposal: Candidates, vocabulary: int) -> tuple[Scores, Float[Array, "batch drafts"]]:
-    """What each draft was drawn from, and the chance that it had.
+    """Returns the distribution that each draft was drawn from, and the draft's probability in it.
 
     Where `probs` are no distribution that could have given the draft, it counts as chosen without randomness,
     which is exact however it was chosen. Each position is judged alone: a later one follows from its draw.
@@ -117,7 +122,7 @@ def draft_distributions(proposal: Candidates, vocabulary: int) -> tuple[Scores, 
 
 
 def chances(probs: Scores, tokens: Int[Array, "batch drafts"]) -> Float[Array, "batch drafts"]:
-    """Of each token at its own position. An id outside the vocabulary has none."""
+    """Returns each token's probability at its own position. An id outside the vocabulary has probability 0."""
     rows, positions = jnp.indices(tokens.shape)
     return jnp.where(tokens < 0, 0.0, probs.at[rows, positions, tokens].get(mode="fill", fill_value=0))
 
@@ -125,7 +130,7 @@ def chances(probs: Scores, tokens: Int[Array, "batch drafts"]) -> Float[Array, "
 def agreeing_draws(
     p: Scores, proposal: Candidates, sampling: RowSampling, lengths: Int[Array, " batch"]
 ) -> Int[Array, " batch"]:
-    """For coupled rows, the drafts that equal what plain decoding draws (Daliri et al., arXiv:2408.07978).
+    """Counts the drafts of coupled rows that equal what plain decoding draws (Daliri et al., arXiv:2408.07978).
 
     Their drafter used the same noise at each position, so the two often agree.
     """

@@ -30,7 +30,10 @@ def keep_top(weights: Scores, enough: Callable[[Bool[Array, "..."]], Bool[Array,
 
 
 def probabilities(logits: Scores, sampling: RowSampling) -> Scores:
-    """The distribution after temperature and the filters. It is one-hot if greedy, or not `well_defined`."""
+    """Returns the distribution after temperature and the filters.
+
+    It is one-hot for a greedy row, and where the logits are not `well_defined`.
+    """
     temperature = sampling.temperature[:, None, None]
     gaps = logits - logits.max(-1, keepdims=True)
     weights = jnp.exp(gaps / jnp.clip(temperature, 1e-30, 1e30))
@@ -53,7 +56,7 @@ def probabilities(logits: Scores, sampling: RowSampling) -> Scores:
 
 
 def top_token(logits: Float[Array, "*rows vocabulary"]) -> Int[Array, "*rows"]:
-    """`argmax`, a block at a time: on a CPU only a plain maximum is vectorised."""
+    """Computes `argmax` a block at a time, because on a CPU only a plain maximum is vectorised."""
     size = math.gcd(logits.shape[-1], 128)
     blocks = logits.reshape(*logits.shape[:-1], -1, size)
     best = blocks.max(-1).argmax(-1)
@@ -77,7 +80,7 @@ def draw(keys: Key[Array, " batch"], weights: Float[Array, "batch vocabulary"]) 
 def sample(
     logits: Float[Array, "batch vocabulary"], sampling: RowSampling, keys: Key[Array, " batch"]
 ) -> tuple[Int[Array, " batch"], Float[Array, "batch vocabulary"]]:
-    """A token for each row, and the distribution that it was drawn from."""
+    """Draws a token for each row, and also returns the distribution that it was drawn from."""
 
     def sampled() -> tuple[Array, Array]:
         probs = probabilities(logits[:, None], sampling)[:, 0]

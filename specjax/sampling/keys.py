@@ -23,7 +23,7 @@ USES_PER_ROUND = 128  # with contexts up to 2**25, a request's counter fits 32 b
 def round_keys(
     sampling: RowSampling, lengths: Int[Array, " batch"], use: int | Int[Array, " batch"]
 ) -> Key[Array, " batch"]:
-    """Keys from a request's seed and progress alone. Every round starts at a new length, so none repeats.
+    """Derives keys from a request's seed and length alone. Every round starts at a new length, so none repeats.
 
     Threefry takes any two words as a key. Building it so compiles much faster than a chain of `fold_in`.
     """

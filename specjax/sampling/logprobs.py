@@ -24,7 +24,10 @@ class Logprobs(NamedTuple):
 
 
 def score(logits: Scores, tokens: Int[Array, "batch width"], alternatives: Int[Array, ""]) -> Logprobs:
-    """Of `tokens`, and of the likeliest `alternatives`. If that is negative, nothing is computed."""
+    """Returns the log-probabilities of `tokens`, and of the likeliest `alternatives` tokens at each position.
+
+    If `alternatives` is negative, nothing is computed.
+    """
     none = Logprobs.none(*tokens.shape)
 
     def take_best(rank: Int[Array, ""], carry: tuple[Scores, Logprobs]) -> tuple[Scores, Logprobs]:

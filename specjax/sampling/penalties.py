@@ -17,7 +17,10 @@ def penalize(
     prompt_lengths: Int[Array, " batch"],
     starts: Int[Array, " batch"],
 ) -> Scores:
-    """The logits are for the positions from `starts` on. Each is penalised for all the tokens before it."""
+    """Applies biases and penalties to the logits for the positions from `starts` on.
+
+    Each position is penalised for all the tokens before it.
+    """
     _, width, vocabulary = logits.shape
     repetition, presence, frequency = (
         each[:, None, None]

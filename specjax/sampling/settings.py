@@ -54,7 +54,7 @@ class Sampling:
     coupled: ArrayLike = False  # A seed then gives plain decoding's tokens, whatever is drafted.
 
     def __post_init__(self) -> None:
-        """Values are checked now, since `jit` will hide them. Dtypes and shapes wait for `for_rows`."""
+        """Checks the values now, since `jit` will hide them. `for_rows` checks dtypes and shapes later."""
         bias = {} if self.logit_bias is None else self.logit_bias
         if not isinstance(bias, Mapping):
             raise SpecjaxError(f"logit_bias must map token ids to numbers, not {describe(bias)}")
@@ -93,7 +93,7 @@ class RowSampling:
 
 
 def for_rows(sampling: Sampling, batch: int, xp: Any = jnp) -> RowSampling:
-    """With NumPy for `xp`, nothing touches a device."""
+    """Broadcasts the settings to one value for each row. With NumPy for `xp`, nothing touches a device."""
 
     def spread(value: ArrayLike, dtype: type) -> Array:
         return xp.broadcast_to(xp.asarray(value, dtype), (batch,))

@@ -13,7 +13,7 @@ DECAY = 0.8
 
 @part
 class AcceptanceLength(AdaptiveLength):
-    """Keeps a running acceptance rate for each request."""
+    """Chooses each request's draft length from a running mean of its acceptance rate."""
 
     def prior(self, batch: int) -> Float[Array, " batch"]:
         return jnp.full(batch, FIRST_RATE, jnp.float32)

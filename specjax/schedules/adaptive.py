@@ -27,7 +27,10 @@ class Choice(NamedTuple):
 
 @part
 class AdaptiveLength(Schedule):
-    """A subclass says how likely each draft is to be accepted. Lengths follow only from earlier rounds."""
+    """Chooses each row's draft length from the acceptance probabilities that a subclass estimates.
+
+    The lengths depend only on earlier rounds.
+    """
 
     max_drafts: int = option(16, 1, MAX_DRAFTS)
     _: dataclasses.KW_ONLY
@@ -39,7 +42,7 @@ class AdaptiveLength(Schedule):
             raise SpecjaxError(f"costs must be a Costs, not {quoted(self.costs)}")
 
     def prior(self, batch: int) -> Any:
-        """Returns what it believes of new requests."""
+        """Returns the beliefs for new requests: the arrays from which `chances` makes its estimates."""
         raise NotImplementedError
 
     def updated(self, beliefs: Any, proposal: Proposal, info: Info) -> Any:
@@ -47,7 +50,7 @@ class AdaptiveLength(Schedule):
         raise NotImplementedError
 
     def chances(self, beliefs: Any) -> Float[Array, "batch max_drafts"]:
-        """The chance that each draft is accepted, if those before it are."""
+        """Returns the chance that each draft is accepted, if those before it are."""
         raise NotImplementedError
 
     def init(self, decoder: Decoder, params: Params, capacity: Capacity) -> Choice:

@@ -29,7 +29,10 @@ class Beliefs(NamedTuple):
 
 @part
 class EntropyLength(AdaptiveLength):
-    """Judges each of the last round's drafts by whether its entropy is nearer to accepted or rejected ones'.
+    """Estimates acceptance from the entropies of the last round's drafts.
+
+    A draft counts as likely if its entropy is nearer to the mean of accepted drafts than to that of rejected
+    ones.
 
     Those distances alone cannot give a high chance, so `fit_bias` adds a logit that tracks the real rate.
     """

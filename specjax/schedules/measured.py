@@ -75,5 +75,6 @@ class LengthTuner(Tuner):
         each = speeds(np.full_like(times, self._accepted / self._tried), times)
         if each.max() > SWITCH_GAIN * each[self.length - 1]:
             self.length = 1 + int(each.argmax())
-        probes, waited = divmod(self._bursts, PROBE_EVERY)  # Or one unlucky time would stand for ever.
+        # Neighbouring lengths are timed again now and then, or one unlucky measurement would stand for ever.
+        probes, waited = divmod(self._bursts, PROBE_EVERY)
         return self.length if waited else neighbours[probes % len(neighbours)]

@@ -25,7 +25,7 @@ RECENT = 16
 
 @part
 class SparseVerifier(Budgeted, Verifier):
-    """Every layer of the target reads one set of tokens, so the output is no longer exactly its own.
+    """Verifies with one subset of the tokens in every layer, so the output is no longer exactly the target's.
 
     After the sinks and recent tokens, a `split` of the rest goes to what the drafts attended to, if the drafter
     says. What remains goes to what the target's last kept token attended to, in these `heads`.
