@@ -5,6 +5,7 @@ from specjax.auto.schedule import AutoLength
 from specjax.core.costs import Costs
 from specjax.core.decoder import Decoder
 from specjax.core.drafter import Drafter
+from specjax.core.exporting import call_exported, export
 from specjax.core.generate import Generation, generate, prefill
 from specjax.core.schedule import FixedLength, Schedule
 from specjax.core.speed import expected_speedup
@@ -73,8 +74,10 @@ __all__ = [
     "Update",
     "Verifier",
     "WindowDrafter",
+    "call_exported",
     "draft",
     "expected_speedup",
+    "export",
     "generate",
     "load_drafter",
     "load_model",

@@ -1,15 +1,19 @@
 """Whole generations as pure functions: prefill, then a loop of `step`."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from specjax.core.arguments import check_max_tokens, check_method, checked_prompts, checked_sampling
+from specjax.core.arguments import Requests, check_max_tokens, check_method, checked_requests
+from specjax.core.batching import folding_vmap
 from specjax.core.decoder import Decoder
 from specjax.core.prefill import Admission, admit, empty_state, prefill_chunk
+from specjax.core.sharding import check_stepwise, data_parallel, row_axes, with_row_axes
 from specjax.core.state import MAX_DRAFTS, Params, State
 from specjax.core.step import step
 from specjax.kv.allocator import Allocator
@@ -29,9 +33,9 @@ NOT_FINITE = (
 
 @pytree
 class Generation:
-    """Each row's output is its first `length` tokens, a final end-of-sequence included. The rest are -1."""
+    """What `generate` returns. A row's first `lengths` tokens are its output, end-of-sequence included."""
 
-    tokens: Int[Array, "batch max_tokens"]
+    tokens: Int[Array, "batch max_tokens"]  # -1 past the end
     lengths: Int[Array, " batch"]
     rounds: Int[Array, " batch"]
     drafted: Int[Array, " batch"]
@@ -42,7 +46,7 @@ class Generation:
 def equal_shares(
     decoder: Decoder, params: Params, batch: int, context: int, widest: int
 ) -> tuple[Capacity, PageTables]:
-    """The least room in which every row can fill its context."""
+    """Returns the smallest capacity in which every row can fill its context, and each row's pages in it."""
     capacity = Capacity(batch, context, decoder.page_size, widest, drafts=decoder.max_drafts)
     pages, host_chunks, _ = decoder.store.reservations(capacity, context)[0]
     capacity = replace(capacity, pages=batch * pages, host_chunks=batch * host_chunks)
@@ -62,16 +66,65 @@ def prefill(
     sampling: Sampling = Sampling(),
     *,
     max_tokens: int,
+    attention_mask: Int[ArrayLike, "batch width"] | None = None,
 ) -> State:
     """Runs the prompts and samples each row's first token. The arguments are those of `generate`."""
     check_method(decoder, params)
     check_max_tokens(max_tokens)
-    backend, config = params.target.backend, params.target.config
-    prompts, lengths = checked_prompts(prompts, lengths, config)
-    batch, width = prompts.shape
-    settings = checked_sampling(sampling, batch, config)
+    requests = checked_requests(prompts, lengths, attention_mask, sampling, params.target.config)
+    check_stepwise(params, requests)
+    return run_prompts(decoder, params, requests, int(max_tokens))
 
-    context, chunk = min(width + int(max_tokens), config.context_length), min(width, backend.prefill_chunk)
+
+def generate(
+    decoder: Decoder,
+    params: Params,
+    prompts: Int[ArrayLike, "batch width"],
+    lengths: Int[ArrayLike, " batch"] | None = None,
+    sampling: Sampling = Sampling(),
+    *,
+    max_tokens: int,
+    attention_mask: Int[ArrayLike, "batch width"] | None = None,
+) -> Generation:
+    """Generates for a batch of token ids. Compile it with `jax.jit(generate, static_argnames="max_tokens")`.
+
+    On a mesh, the rows are divided among the devices. Under `vmap`, the mapped calls run as one batch.
+
+    Args:
+        decoder: The method.
+        params: The weights.
+        prompts: Token ids. Padding may hold anything, and is on the right unless there is a mask.
+        lengths: Each prompt's length, by default the full width. A row of length 0 generates nothing.
+        sampling: The sampling settings, which are greedy by default.
+        max_tokens: The most tokens that a row generates. The model's context may end it sooner.
+        attention_mask: In place of `lengths`, 1 for each token and 0 for padding, which may be on either side.
+
+    Raises:
+        SpecjaxError: For a bad argument, or if a row failed. Under `jit`, read `Generation.failed`.
+    """
+    check_method(decoder, params)
+    check_max_tokens(max_tokens)
+    requests = checked_requests(prompts, lengths, attention_mask, sampling, params.target.config)
+    result = with_row_axes(run_transformed(decoder, params, requests, int(max_tokens)), row_axes(prompts))
+    if is_known(result.failed) and (failed := jax.device_get(result.failed)).any():
+        raise NonFiniteLogits(f"in row {failed.argmax()}, {NOT_FINITE}")
+    return result
+
+
+# Meshes need `jit`. It is inlined, so a caller's own `jit` compiles the same program as without it.
+@jax.jit(static_argnames="max_tokens", inline=True)
+def run_transformed(decoder: Decoder, params: Params, requests: Requests, max_tokens: int) -> Generation:
+    """Runs `run_to_end` in the way that suits the caller's mesh and `vmap`."""
+    run = functools.partial(run_to_end, decoder, max_tokens=max_tokens)
+    # Tokens have no gradient, so `jax.grad` of a function that generates them need not enter the loop.
+    return folding_vmap(data_parallel(run))(*lax.stop_gradient((params, requests)))
+
+
+def run_prompts(decoder: Decoder, params: Params, requests: Requests, max_tokens: int) -> State:
+    backend, config = params.target.backend, params.target.config
+    prompts, lengths, settings = requests
+    batch, width = prompts.shape
+    context, chunk = min(width + max_tokens, config.context_length), min(width, backend.prefill_chunk)
     if reason := backend.unsupported(config.head_dim, decoder.page_size):
         raise SpecjaxError(f"the {backend.name} kernels cannot read this store: {reason}; use a larger chunk")
     capacity, page_tables = equal_shares(
@@ -80,7 +133,7 @@ def prefill(
     state = empty_state(decoder, params, capacity)
     rows = jnp.arange(batch)
     tokens = jnp.pad(prompts, ((0, 0), (0, context - width)))
-    limits = lengths + min(int(max_tokens), context)
+    limits = lengths + min(max_tokens, context)
     state = admit(
         state,
         rows,
@@ -94,41 +147,17 @@ def prefill(
     )
 
 
-def generate(
-    decoder: Decoder,
-    params: Params,
-    prompts: Int[ArrayLike, "batch width"],
-    lengths: Int[ArrayLike, " batch"] | None = None,
-    sampling: Sampling = Sampling(),
-    *,
-    max_tokens: int,
-) -> Generation:
-    """Generates for a batch of token ids. Compile it with `jax.jit(generate, static_argnames="max_tokens")`.
-
-    Args:
-        decoder: The method.
-        params: The weights.
-        prompts: Token ids, padded on the right with anything.
-        lengths: Each prompt's length, by default the full width. A row of length 0 generates nothing.
-        sampling: Greedy by default.
-        max_tokens: The most tokens that a row generates. The model's context may end it sooner.
-
-    Raises:
-        SpecjaxError: For a bad argument, or if a row failed. Under `jit`, read `Generation.failed`.
-    """
-
+def run_to_end(decoder: Decoder, params: Params, requests: Requests, max_tokens: int) -> Generation:
     def one_round(carry: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
         before, rounds, drafted, accepted = carry
         after, info = step(decoder, params, before)
         return after, rounds + info.emitted.clip(max=1), drafted + info.drafted, accepted + info.accepted
 
-    state = prefill(decoder, params, prompts, lengths, sampling, max_tokens=max_tokens)
+    state = run_prompts(decoder, params, requests, max_tokens)
     zeros = jnp.zeros_like(state.lengths)
     state, rounds, drafted, accepted = lax.while_loop(
         lambda carry: carry[0].active.any(), one_round, (state, zeros, zeros, zeros)
     )
-    if is_known(state.failed) and state.failed.any():
-        raise NonFiniteLogits(f"in row {state.failed.argmax()}, {NOT_FINITE}")
     counts = state.lengths - state.prompt_lengths
     tokens = read_tokens(state.tokens, state.prompt_lengths, max_tokens)
     tokens = jnp.where(jnp.arange(max_tokens)[None] < counts[:, None], tokens, -1)

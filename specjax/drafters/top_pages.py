@@ -22,6 +22,7 @@ from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV, Taps
 from specjax.kv.scores import Reach
 from specjax.models.config import ModelConfig
+from specjax.models.parallel import BY_HEAD, REPLICATED
 from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import option
@@ -223,5 +224,7 @@ def page_scores(
     model: Model, kv: PagedKV, queries: Queries, reach: Reach
 ) -> tuple[Float[Array, "batch pages"], Float[Array, " batch"]]:
     """A token scores its highest probability in any of a layer's heads, and a page its tokens' sum."""
-    (tokens,), bytes_read = kv.layer_scores(model, queries, reach, jnp.max)
-    return tokens.max(1).reshape(*reach.table.pages.shape, -1).sum(-1), bytes_read
+    scores, bytes_read = kv.layer_scores(model, queries, reach, jnp.max)
+    parallel = model.parallel
+    over_heads = parallel.per_device(lambda own: parallel.largest(own.squeeze(0).max(1)), BY_HEAD, REPLICATED)
+    return over_heads(scores).reshape(*reach.table.pages.shape, -1).sum(-1), bytes_read

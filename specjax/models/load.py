@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from specjax.models.checkpoint import Checkpoint, open_checkpoint
 from specjax.models.config import ModelConfig
-from specjax.models.parallel import TensorParallel, make_mesh
+from specjax.models.parallel import TensorParallel, chosen_devices, make_mesh
 from specjax.models.shards import build_model
 from specjax.models.transformer import Model
 from specjax.models.weights import tensor_shapes
@@ -25,6 +26,7 @@ def load_model(
     dtype: DTypeLike = "auto",
     backend: str = "auto",
     tensor_parallel: int = 1,
+    mesh: Mesh | None = None,
     int8: bool = False,
 ) -> Model:
     """Loads a Hugging Face hub id or a folder.
@@ -35,19 +37,20 @@ def load_model(
             smallest that loses none of the checkpoint's bits.
         backend: The kernels to run on. "auto" takes the best ones for the platform.
         tensor_parallel: How many devices to split it over. A target and its drafter must agree.
+        mesh: Your own mesh, in place of `tensor_parallel`. The model is split over the axis named "model", if
+            there is one, and copied along the others.
         int8: Rounds the matrices to 8 bits. That is lossless for a draft model, and lossy for a target.
     """
     check_dtype(dtype)
+    devices = chosen_devices(tensor_parallel, mesh)
     checkpoint = open_checkpoint(source)
     kernels = parse_backend(backend, [checkpoint.config])
     # A model that cannot fit is refused before its weights are downloaded.
     least = jnp.bfloat16 if is_auto(dtype) else parse_dtype(dtype)
     _require_room(
-        checkpoint.name,
-        TensorParallel(checkpoint.config, make_mesh(tensor_parallel)),
-        jnp.int8 if int8 else least,
+        checkpoint.name, TensorParallel(checkpoint.config, make_mesh(devices)), jnp.int8 if int8 else least
     )
-    return read_model(checkpoint, resolve_dtype(dtype, checkpoint, kernels), kernels, tensor_parallel, int8)
+    return read_model(checkpoint, resolve_dtype(dtype, checkpoint, kernels), kernels, devices, int8)
 
 
 def is_auto(dtype: DTypeLike) -> bool:
@@ -60,7 +63,7 @@ def check_dtype(dtype: DTypeLike) -> None:
 
 
 def parse_dtype(dtype: DTypeLike) -> jnp.dtype:
-    """An explicit one."""
+    """Reads any dtype but "auto"."""
     if isinstance(dtype, str | type | jnp.dtype):
         for known in map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)):
             if dtype in (known.name, known.type, getattr(jnp, known.name)):
@@ -89,7 +92,7 @@ def resolve_dtype(dtype: DTypeLike, checkpoint: Checkpoint, backend: Backend | N
 
 
 def parse_backend(name: str, configs: Iterable[ModelConfig] = (), page_size: int = PAGE_SIZE) -> Backend:
-    """One backend that serves all of these models."""
+    """Returns one backend that can run all of these models."""
     try:
         return select_backend(name, tuple(config.head_dim for config in configs), page_size)
     except ValueError as error:
@@ -97,7 +100,7 @@ def parse_backend(name: str, configs: Iterable[ModelConfig] = (), page_size: int
 
 
 def weight_bytes(parallel: TensorParallel, dtype: DTypeLike) -> int:
-    """On each device."""
+    """Returns the size of the weights that each device holds."""
     queries, keys = parallel.heads()
     own = dataclasses.replace(
         parallel.config,
@@ -110,7 +113,7 @@ def weight_bytes(parallel: TensorParallel, dtype: DTypeLike) -> int:
 
 
 def read_model(
-    checkpoint: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int, int8: bool = False
+    checkpoint: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int | Mesh, int8: bool = False
 ) -> Model:
     weights = checkpoint.open_weights()
     parallel = TensorParallel(weights.config, make_mesh(devices))
@@ -122,4 +125,5 @@ def _require_room(name: str, parallel: TensorParallel, dtype: DTypeLike) -> None
     remedy = "use a smaller model or more devices"
     if jnp.dtype(dtype) == jnp.float32:
         remedy = f"halve them with --dtype bfloat16, which rounds them, or {remedy}"
-    require_memory(weight_bytes(parallel, dtype), parallel.devices, f"the weights of {name}", remedy)
+    devices = 1 if parallel.mesh is None else parallel.mesh.size
+    require_memory(weight_bytes(parallel, dtype), devices, f"the weights of {name}", remedy)

@@ -1,7 +1,7 @@
-"""Tensor parallelism: each device holds a smaller model, with a share of the heads, MLP and vocabulary.
+"""Tensor parallelism: each device on a mesh's `model` axis holds a share of the heads, MLP and vocabulary.
 
-Every array of a split model, and every KV pool, is the devices' own arrays joined along the first axis. So one
-partition spec fits them all, whatever layout a backend packs its weights in.
+Every array of such a model, and every KV pool, is the devices' own arrays joined along the first axis. So one
+partition spec fits them all, whatever layout a backend packs its weights in. The mesh's other axes hold copies.
 """
 
 from collections.abc import Callable
@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from specjax.models.config import ModelConfig
+from specjax.utils.arrays import describe
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import part
 
@@ -40,8 +41,21 @@ def even_share(total: int, parts: int, index: int) -> Share:
     return Share(min(index * size, total), min((index + 1) * size, total), size)
 
 
-def make_mesh(devices: int) -> Mesh | None:
-    """No mesh for one device."""
+def chosen_devices(tensor_parallel: int, mesh: Mesh | None) -> int | Mesh:
+    """Returns whichever of a loader's two options the caller gave."""
+    if mesh is None:
+        return tensor_parallel
+    if not isinstance(mesh, Mesh) or mesh.empty:
+        raise SpecjaxError(f"mesh must be a Mesh of devices, as from jax.make_mesh, not {describe(mesh)}")
+    if tensor_parallel != 1:
+        raise SpecjaxError(f"give mesh or tensor_parallel, not both; a mesh's {AXIS!r} axis splits the model")
+    return mesh
+
+
+def make_mesh(devices: int | Mesh) -> Mesh | None:
+    """Puts a number of devices on a `model` axis. One device needs no mesh, and a mesh is returned as it is."""
+    if isinstance(devices, Mesh):
+        return devices
     if not 1 <= devices <= jax.device_count():
         raise SpecjaxError(
             f"tensor_parallel is {devices}, but JAX sees {jax.device_count()} device(s); lower it"
@@ -52,22 +66,45 @@ def make_mesh(devices: int) -> Mesh | None:
         return None
     if devices < jax.device_count():
         return Mesh(np.array(jax.devices()[:devices]), (AXIS,))
-    return jax.make_mesh((devices,), (AXIS,), (jax.sharding.AxisType.Auto,))  # In the order of their links.
+    return jax.make_mesh((devices,), (AXIS,), (AxisType.Auto,))  # In the order of their links.
+
+
+def describe_mesh(mesh: Mesh | AbstractMesh) -> str:
+    axes = zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True)
+    return ", ".join(f"{name}={size} ({kind.name})" for name, size, kind in axes)
 
 
 @part
 class TensorParallel:
-    """How one model is shared out. Any number of devices works: a share that comes up short gets zeros."""
+    """How one model is divided among devices. Any number works, since a short share is padded with zeros."""
 
     config: ModelConfig
     mesh: Mesh | None = None
 
     @property
     def devices(self) -> int:
-        return 1 if self.mesh is None else self.mesh.size
+        """The number of devices that share one copy of the model."""
+        return 1 if self.mesh is None else self.mesh.shape.get(AXIS, 1)
+
+    @property
+    def spec(self) -> PartitionSpec:
+        """How the model's weights lie on the mesh."""
+        return REPLICATED if self.devices == 1 else SHARDED
+
+    def check_mesh(self, mesh: Mesh | AbstractMesh) -> None:
+        """Refuses any mesh but the model's own, on which a `shard_map` may have made some axes manual."""
+        if self.mesh is None:
+            return
+        kinds = zip(mesh.axis_types, self.mesh.axis_types, strict=False)
+        same_kinds = all(theirs in (ours, AxisType.Manual) for theirs, ours in kinds)
+        if mesh.shape_tuple != self.mesh.shape_tuple or not same_kinds:
+            raise SpecjaxError(
+                f"the model was loaded on the mesh {describe_mesh(self.mesh)}, but is used on "
+                f"{describe_mesh(mesh)}; pass that mesh to load_model as mesh="
+            )
 
     def heads(self, device: int = 0) -> tuple[Share, Share]:
-        """A device's query heads and KV heads."""
+        """Returns a device's share of the query heads, and its share of the KV heads."""
         kv_heads, group = self.config.num_kv_heads, self.config.num_heads // self.config.num_kv_heads
         copies = self.devices // kv_heads
         if copies <= 1:
@@ -86,24 +123,32 @@ class TensorParallel:
         return even_share(self.config.vocab_size, self.devices, device)
 
     def per_device(self, function: Function, takes: Any, gives: Any) -> Function:
-        """Runs `function` on each device's SHARDED arrays and the REPLICATED ones."""
-        if self.mesh is None:
+        """Makes `function` run on each device's own share of its arguments, whose specs are `takes`.
+
+        Inside a `shard_map` over the `model` axis, as in `generate`, all code already sees only its device's
+        share. So whatever combines the heads of several devices must use a collective from this class.
+        """
+        context = jax.sharding.get_abstract_mesh()
+        if self.mesh is None or AXIS in context.manual_axes or context.are_all_axes_manual:
             return function
-        return jax.shard_map(function, mesh=self.mesh, in_specs=takes, out_specs=gives, check_vma=False)
+        if self.devices == 1:
+            takes = gives = REPLICATED
+        mesh = self.mesh if context.empty else context
+        return jax.shard_map(function, mesh=mesh, in_specs=takes, out_specs=gives, check_vma=False)
 
     def device(self) -> Int[Array, ""] | int:
-        return 0 if self.mesh is None else lax.axis_index(AXIS)
+        return 0 if self.devices == 1 else lax.axis_index(AXIS)
 
     def own_heads(self, x: Float[Array, "batch width heads *rest"]) -> Float[Array, "batch width own *rest"]:
-        """From a part that every device computes whole."""
+        """Takes this device's query heads from an array that holds all of them."""
         return self._own(x, 0)
 
     def own_kv_heads(self, x: Float[Array, "batch width heads *rest"]) -> Float[Array, "batch width own *rest"]:
         return self._own(x, 1)
 
     def all_heads(self, x: Float[Array, "batch width own *rest"]) -> Float[Array, "batch width heads *rest"]:
-        """Undoes `own_heads`."""
-        if self.mesh is None:
+        """Gathers every device's query heads, which undoes `own_heads`."""
+        if self.devices == 1:
             return x
         shares, gathered = [self.heads(device)[0] for device in range(self.devices)], lax.all_gather(x, AXIS)
         return jnp.concatenate(
@@ -111,16 +156,19 @@ class TensorParallel:
         )
 
     def _own(self, x: Array, kind: int) -> Array:
-        if self.mesh is None:
+        if self.devices == 1:
             return x
         starts = jnp.array([self.heads(device)[kind].start for device in range(self.devices)])
         return jnp.take(x, starts[self.device()] + jnp.arange(self.heads()[kind].size), axis=2, mode="clip")
 
     def total(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
-        return x if self.mesh is None else lax.psum(x, AXIS)
+        return x if self.devices == 1 else lax.psum(x, AXIS)
+
+    def largest(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
+        return x if self.devices == 1 else lax.pmax(x, AXIS)
 
     def joined(self, x: Float[Array, "*rows share"]) -> Float[Array, "*rows whole"]:
-        if self.mesh is None:
+        if self.devices == 1:
             return x
         # Gathered along the last axis, a TPU would make that the major one and pad the rows to 128 lanes.
         return jnp.concatenate(jnp.unstack(lax.all_gather(x, AXIS)), axis=-1)

@@ -1,5 +1,6 @@
 """Builds a `Model` one layer and one device at a time, reading only what that device holds."""
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +12,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from specjax.models.parallel import SHARDED, Share, TensorParallel
+from specjax.models.parallel import Share, TensorParallel
 from specjax.models.transformer import Layer, Linear, Model
 from specjax_kernels import Backend
 
-# A block of a tensor, by its name in a Llama checkpoint and a slice for each leading axis.
+# Reads a block of a tensor, given its name in a Llama checkpoint and a slice for each leading axis.
 Read: TypeAlias = Callable[..., np.ndarray]
 
 LOADING_THREADS = 2
@@ -24,7 +25,7 @@ ROWS_IN_CACHE = 64
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """One device's arrays, on the host."""
+    """Reads one device's share of each tensor into host memory, laid out as the backend wants it."""
 
     read: Read
     parallel: TensorParallel
@@ -57,7 +58,7 @@ class Shard:
         )
 
     def _by_outputs(self, shares: dict[str, Share], has_bias: bool) -> Linear:
-        """Several projections of one input, fused."""
+        """Fuses several projections of one input. Each device takes a share of their outputs."""
 
         def fused(kind: str, dtype: DTypeLike) -> Any:
             return np.concatenate(
@@ -67,7 +68,7 @@ class Shard:
         return self._linear(fused("weight", self.dtype), fused("bias", np.float32) if has_bias else None)
 
     def _by_inputs(self, name: str, share: Share, has_bias: bool) -> Linear:
-        """The devices' results are summed, so only the first adds the bias."""
+        """Each device takes a share of the inputs. Their results are summed, so only the first has the bias."""
         bias = self.vector(f"{name}.bias") * np.float32(self.device == 0) if has_bias else None
         return self._linear(self._block(f"{name}.weight", share, 1, self.dtype), bias)
 
@@ -94,22 +95,24 @@ def to_int8(matrix: Float[np.ndarray, "columns depth"]) -> tuple[Int[np.ndarray,
 
 
 def place(parallel: TensorParallel, make: Callable[[int], Any]) -> Any:
-    """Puts `make(device index)` on each of this process's devices, and joins their arrays."""
-    if parallel.mesh is None:
+    """Puts `make(index)` on this process's devices at each index of the `model` axis, and joins the arrays."""
+    if (mesh := parallel.mesh) is None:
         return jax.device_put(make(0), may_alias=True)
-    sharding = jax.NamedSharding(parallel.mesh, SHARDED)
-    local = [
-        (i, device)
-        for i, device in enumerate(parallel.mesh.devices.flat)
-        if device in sharding.addressable_devices
-    ]
+    sharding = jax.NamedSharding(mesh, parallel.spec)
+    holders = collections.defaultdict(list)
+    for device, (own,) in sharding.addressable_devices_indices_map((parallel.devices,)).items():
+        holders[own.start or 0].append(device)
+
+    def copies(index: int) -> list[Any]:
+        arrays = make(index)
+        return [jax.device_put(arrays, device, may_alias=True) for device in holders[index]]
 
     def join(*own: jax.Array) -> jax.Array:
         return jax.make_array_from_single_device_arrays(
             (len(own[0]) * parallel.devices, *own[0].shape[1:]), sharding, own
         )
 
-    return jax.tree.map(join, *(jax.device_put(make(i), device, may_alias=True) for i, device in local))
+    return jax.tree.map(join, *(copy for index in holders for copy in copies(index)))
 
 
 def build_model(
@@ -124,7 +127,7 @@ def build_model(
         placed = place(
             parallel, lambda device: make(Shard(read, parallel, dtype, backend, device, int8), which)
         )
-        return jax.block_until_ready(placed)  # Or host copies would pile up behind the transfers.
+        return jax.block_until_ready(placed)  # Waiting keeps host copies from piling up.
 
     # The largest tensors go first, while there is most room for their unpacked copies.
     embedding = piece(Shard.vocabulary, "model.embed_tokens.weight")

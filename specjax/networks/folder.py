@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from specjax.models.checkpoint import Checkpoint, open_checkpoint, weight_files
@@ -14,7 +15,7 @@ from specjax.models.digest import digest
 from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import Json, read_json, section
 from specjax.models.load import check_dtype, parse_backend, read_model, resolve_dtype
-from specjax.models.parallel import make_mesh
+from specjax.models.parallel import chosen_devices, make_mesh
 from specjax.networks.configs import BlockConfig, MemoryConfig
 from specjax.networks.layout import OURS, parse_drafter
 from specjax.utils.errors import SpecjaxError
@@ -58,7 +59,7 @@ class DrafterFolder:
 
         return abstract_network(self.config)
 
-    def read(self, model: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int) -> Any:
+    def read(self, model: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int | Mesh) -> Any:
         """Its network, whole on every device. `model` is the one that it was trained on."""
         from specjax.networks.tensors import StoredDrafter
 
@@ -92,6 +93,7 @@ def load_drafter(
     dtype: DTypeLike = "auto",
     backend: str = "auto",
     tensor_parallel: int = 1,
+    mesh: Mesh | None = None,
 ) -> Any:
     """Loads a trained drafter, as the second argument of `Params`. Give it the options of `load_model` too.
 
@@ -102,9 +104,10 @@ def load_drafter(
         dtype: As for `load_model`. "auto" takes what it gives for `model`, whose KV the drafter shares.
     """
     check_dtype(dtype)
+    devices = chosen_devices(tensor_parallel, mesh)
     folder, checkpoint = open_drafter(source), open_checkpoint(model)
     folder.check_shape(checkpoint)
     kernels = parse_backend(backend, [checkpoint.config])
-    options = resolve_dtype(dtype, checkpoint, kernels), kernels, tensor_parallel
+    options = resolve_dtype(dtype, checkpoint, kernels), kernels, devices
     network = folder.read(checkpoint, *options)
     return (read_model(checkpoint, *options), network) if folder.config.method == "memory" else network
