@@ -14,7 +14,7 @@ from specjax.evaluation.grid import Grid
 from specjax.evaluation.problems import Reader
 from specjax.evaluation.summary import summarize
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.progress import counted
+from specjax.utils.progress import track
 
 PROMPTS = Path(__file__).with_name("bench_prompts.jsonl")
 
@@ -51,7 +51,7 @@ def bench(
     if input_file is None:
         data = replace(data, name="built-in prompts")
     grid = Grid(target, methods, [data], [batch], (), math.ceil(data.count / batch), repeats, is_steady=False)
-    summary = summarize(counted(grid.run(lambda _: True), repeats, "Timing"))
+    summary = summarize(track(grid.run(lambda _: True), "Timing", repeats))
     show(summary, as_json)
     if any("error" in row for row in summary):
         raise typer.Exit(1)

@@ -21,7 +21,7 @@ from specjax.evaluation.problems import Reader
 from specjax.evaluation.records import Record
 from specjax.text.tokenizer import check_same_tokens
 from specjax.utils.errors import printable
-from specjax.utils.progress import stderr_console
+from specjax.utils.progress import say
 
 VARIANT_KEYS = {"draft_model": str, "drafter": str} | {
     key: kind for key, kind in shared.SETTING_KEYS.items() if key not in ("method", "batch_size")
@@ -59,7 +59,7 @@ def default_methods(options: shared.Options) -> list[str]:
 def open_dataset(name: str, folder: Path, reader: Reader, target: Source, limit: int | None) -> Dataset:
     dataset = Dataset.open(name, folder, reader, target, limit)
     for note in dataset.notes:
-        stderr_console().print(f"specjax: {note}")
+        say(note)
     return dataset
 
 

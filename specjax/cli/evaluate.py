@@ -16,12 +16,12 @@ from specjax.evaluation.grid import Grid
 from specjax.evaluation.identity import digests
 from specjax.evaluation.journal import REPORT, SUMMARY, Journal
 from specjax.evaluation.problems import Reader
-from specjax.evaluation.records import VERSION, Key, Record
+from specjax.evaluation.records import Key, Record
 from specjax.evaluation.summary import summarize
 from specjax.models.json_files import Json, read_json
 from specjax.utils.errors import SpecjaxError, quoted, require_extra
 from specjax.utils.fields import check_fields, option, scalar_types
-from specjax.utils.progress import counted, stderr_console
+from specjax.utils.progress import say, track
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,9 +108,7 @@ def evaluate(
 
     run = {key: value for key, value in values.items() if key in shared.KEYS} | dataclasses.asdict(experiment)
     run |= {"data_dir": None, **digests(grid)}
-    description = journal.claim(
-        {"version": VERSION, "run": run}, lambda old: migration.upgrade_description(old, run, grid.datasets)
-    )
+    description = journal.begin(run, lambda old: migration.upgrade_description(old, run, grid.datasets))
     with journal.writer(f"-{index}-of-{count}" * (count > 1)) as append:
         upgrade = migration.Upgrade.of(description, journal.records(), grid)
         done = {
@@ -119,11 +117,11 @@ def evaluate(
             if not (retry and any("error" in trial for trial in record["trials"]))
         }
         wanted = set(keys[index::count]) - done
-        for record in counted(grid.run(wanted.__contains__), len(wanted), "Batches"):
+        for record in track(grid.run(wanted.__contains__), "Running batches", len(wanted)):
             append(record)
     summary = publish(journal, description["run"], grid, upgrade)
     show(summary, as_json)
-    stderr_console().print(f"specjax: wrote {out / REPORT}")
+    say(f"wrote {out / REPORT}")
     if any("error" in row for row in summary):
         raise typer.Exit(1)
 
@@ -156,7 +154,7 @@ def publish(journal: Journal, run: Json, grid: Grid, upgrade: migration.Upgrade)
     from specjax.evaluation.report import render
 
     notes = [note for each in grid.datasets for note in each.notes]
-    with journal.exclusive():
+    with journal.locked():  # The last shard to write has then read all of the others' results.
         summary = summarize(upgrade.records(journal.records()))
         journal.write(SUMMARY, "".join(json.dumps(row) + "\n" for row in summary))
         for name, text in render(run, notes, summary, upgrade.records(journal.records())).items():

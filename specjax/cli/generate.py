@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.progress import MofNCompleteColumn, Progress
 
 from specjax.cli import options as shared
 from specjax.cli.output import OrderedOutput, summary
@@ -19,7 +18,7 @@ from specjax.engine.request import with_ids
 from specjax.engine.source import Source
 from specjax.utils.errors import NonFiniteLogits, SpecjaxError
 from specjax.utils.files import read_text
-from specjax.utils.progress import stderr_console
+from specjax.utils.progress import Bar, stderr_console
 
 
 def generate(
@@ -97,17 +96,15 @@ def run(engine: Engine, rows: Sequence[Row], as_json: bool, is_batch: bool) -> i
     output = OrderedOutput(rows, as_json)
     # A bar would tear text that streams to the same terminal.
     hidden = not console.is_terminal or sys.stdout.isatty()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     start = time.perf_counter()
-    with Progress(*columns, console=console, disable=hidden, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("Generating", total=len(good))
-        with contextlib.suppress(*[NonFiniteLogits] * is_batch):  # Each such row has been reported.
-            for update in engine.stream(good.values()):
-                if is_batch or not update.error:
-                    output.add(indices[update.index], update.text, update.completion or update.error)
-                if update.completion:
-                    completions.append(update.completion)
-                    bar.advance(task)
+    reported = contextlib.suppress(*[NonFiniteLogits] * is_batch)  # Each such row gets its own line.
+    with Bar("Generating", len(good), hidden=hidden) as bar, reported:
+        for update in engine.stream(good.values()):
+            if is_batch or not update.error:
+                output.add(indices[update.index], update.text, update.completion or update.error)
+            if update.completion:
+                completions.append(update.completion)
+                bar.advance()
     if completions:
         console.print(summary(completions, time.perf_counter() - start))
     return len(completions)

@@ -13,7 +13,7 @@ from specjax.engine import Request
 from specjax.engine.plan import Plan
 from specjax.engine.sizing import rounded_context
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.progress import stderr_console
+from specjax.utils.progress import say
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ def read_requests(name: str, defaults: Mapping[str, Any]) -> list[Row]:
     if not rows:
         raise SpecjaxError(f"{found.name} has no rows; write one JSON object a line")
     for line in (*tally.skips(), *tally.notes()):
-        stderr_console().print(f"specjax: {line}")
+        say(line)
     return rows
 
 

@@ -4,29 +4,19 @@ import fnmatch
 import re
 from pathlib import Path
 
-from specjax.utils.errors import SpecjaxError
-
 PLOT_MARK = "<!-- specjax eval -->\n"
 OPENING = 1024  # bytes
 RESULT = b'{"time": 0, "version": 0, "data":'  # with each number as 0
 OPENINGS = {
     "run.json": rb'\{\s*"version": ?\d+,\s*"run": ?\{.*',
-    "summary.jsonl": rb'(\{"version": \d+, "data": .*)?',
+    "summary.jsonl": rb'\{"version": \d+, "data": .*',
     "report.html": rb"<!doctype html>.*<title>specjax: .*",
     "*.svg": PLOT_MARK.encode() + b".*",
-    ".*.lock": b"",
 }
 
 
-def require_ours(path: Path) -> Path:
-    """Gives the path back if it is free, or if an evaluation wrote what is there."""
-    if path.exists() and not (path.is_file() and is_ours(path)):
-        raise SpecjaxError(f"{path} was not written by an evaluation; move it, or use another --out")
-    return path
-
-
 def is_ours(path: Path) -> bool:
-    """By how it begins."""
+    """Judges a file that is not empty by how it begins."""
     with path.open("rb") as file:
         opening = file.read(OPENING)
     for name, pattern in OPENINGS.items():
@@ -34,4 +24,4 @@ def is_ours(path: Path) -> bool:
             return re.fullmatch(pattern, opening, re.DOTALL) is not None
     # The others hold results, and a kill or a full disk may cut the first of those anywhere.
     first = re.sub(rb"[\d.]+", b"0", opening.partition(b"\n")[0])[: len(RESULT)]
-    return not opening or (bool(first) and RESULT.startswith(first))
+    return bool(first) and RESULT.startswith(first)

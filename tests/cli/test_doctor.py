@@ -24,11 +24,11 @@ def test_doctor_checks_every_kernel_of_the_backend_in_use(cli):
 
 @dataclasses.dataclass(frozen=True)
 class SkipsAPage(Backend):
-    def attend(self, q, pool, rows):
-        return super().attend(q, pool, rows._replace(lengths=rows.lengths - 16))
+    def attend(self, q, pool, rows, **options):
+        return super().attend(q, pool, dataclasses.replace(rows, lengths=rows.lengths - 16), **options)
 
 
 def test_doctor_fails_on_a_wrong_kernel(cli, monkeypatch):
     monkeypatch.setattr(devices, "parse_backend", lambda name: SkipsAPage())
     outcome = cli("doctor")
-    assert (outcome.status, outcome.out.count("WRONG"), outcome.out.count(" ok ")) == (1, 2, 3)
+    assert (outcome.status, outcome.out.count("WRONG"), outcome.out.count(" ok ")) == (1, 3, 2)

@@ -13,10 +13,10 @@ from flax import nnx
 
 from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.progress import Bar, say
 from specjax_train.batches import held_out_batches, training_batch
 from specjax_train.examples import Example
 from specjax_train.plot import plot
-from specjax_train.progress import Bar, say
 from specjax_train.steps import EVERYWHERE, Fixed, Learning, Trainer, evaluate, train_step
 from specjax_train.store import Best, Store
 from specjax_train.task import Sums

@@ -12,8 +12,8 @@ from specjax.engine import Engine, Request
 from specjax.engine.source import Source
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import parse, write_text
+from specjax.utils.progress import Bar, say
 from specjax_train.examples import Example
-from specjax_train.progress import Bar, say
 from specjax_train.recipes import Recipe
 from specjax_train.turns import LEAST_ANSWER
 

@@ -20,11 +20,11 @@ from specjax.networks.layout import describe_drafter, parse_drafter
 from specjax.networks.tensors import count_weights, to_tensors
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.free_memory import require_memory, reuse_freed_memory
+from specjax.utils.progress import say
 from specjax_train import version1
 from specjax_train.examples import Example, digest, hold_out, read_examples
 from specjax_train.loop import Loop
 from specjax_train.methods import TASKS
-from specjax_train.progress import say
 from specjax_train.recipes import FREE_KEYS, Recipe
 from specjax_train.responses import answer
 from specjax_train.steps import AXIS, Trainer
@@ -58,12 +58,12 @@ def run(method: str, recipe: Recipe, names: Sequence[str], out: Path) -> None:
     task = dataclasses.replace(task, config=parse_drafter(description))
     settled = {key: value for key, value in dataclasses.asdict(recipe).items() if key not in FREE_KEYS}
     identity = {"method": method, "the model": fingerprint, **settled, "the data": digest(examples)}
-    with store.claimed(identity):
+    with store.opened(identity):
         enable_compilation_cache()
         responses = Path(recipe.responses_file).expanduser() if recipe.responses_file else store.responses
         with store.writing(responses):
             examples = answer(examples, source, recipe, responses)
-        store.settle({"the answers": digest(examples)})
+        store.add_settings({"the answers": digest(examples)})
         split = (version1.hold_out if version == 1 else hold_out)(examples, recipe)
         training, held_out = (task.sequences(each, recipe.length) for each in split)
         if not training:
