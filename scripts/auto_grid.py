@@ -1,144 +1,134 @@
-"""`auto` beside `plain` and fixed choices, on SmolLM2-360M, over batch sizes, contexts and drafters.
+"""Times `auto` beside `plain` and fixed choices on SmolLM2-360M, over batch sizes, contexts and drafters.
 
-A prompt is prefilled once and cloned to every row, each of which starts its answer with another word. All
+A prompt is prefilled once and copied to every row, each of which starts its answer with another word. All
 methods then decode the same answers, taking turns every few tokens. A figure is the median of the laps' ratios.
 """
 
 import argparse
 import dataclasses
-import time
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import specjax
-from scripts.shapes import random_model
-from scripts.sparse.bench import SUMMARY, Bench, source
-from specjax import AutoLength, Decoder, FixedLength, ModelDrafter, NgramDrafter, OneOf, Params, State
-from specjax.core.generate import equal_shares
-from specjax.core.prefill import empty_state
-from specjax.core.tuner import Tuner
-from specjax.drafters.model import DraftCache
-from specjax.engine.runner import BURST_SECONDS, burst, unstacked
-from specjax.engine.settings import Settings
+from scripts.common.decoding import Decoding, Rounds
+from scripts.common.long_prompts import Models, Passage
+from scripts.common.random_models import random_model
+from scripts.common.smollm2 import MEDIUM, SMALL
+from scripts.common.states import cached_state, draft_cache, with_draft_cache
+from scripts.common.tables import print_header, print_row
+from scripts.common.timing import Ratio, interleave
+from specjax import (
+    AutoLength,
+    Capacity,
+    Decoder,
+    FixedLength,
+    ModelDrafter,
+    NgramDrafter,
+    OneOf,
+    Params,
+    Sampling,
+)
+from specjax.kv.allocator import one_row
+from specjax.kv.paged import PagedKV
+from specjax.kv.tables import PageTables
 from specjax.utils.files import read_text
+from specjax_kernels import PAGE_SIZE
 
 OPENINGS = "The In This A It He She They We One At Here There After When As"
-ANSWER = 384  # tokens of room
+ANSWER = 384  # the most tokens in one
 TURN, LAP = 4, 32  # tokens for each row, on average
 WITH_MODEL = Decoder(OneOf((ModelDrafter(None, lazy=True),)), AutoLength())
 DRAFTERS = "good", "useless", "absent"
 CONTROL = "plain again"  # Its ratio would be 1 on a quiet machine.
 
-run_burst = jax.jit(burst, donate_argnames="state")
-
 
 @dataclasses.dataclass
-class Pools:
-    """All racers share them. A row's prompt is there once, and its answer once for each racer."""
+class SharedKV:
+    """One cache for all methods, since memory would not hold one for each.
 
-    target: Any
-    drafter: Any
+    A row has one copy of the prompt's full pages, and then pages of its own for each method's answer.
+    """
 
+    target: PagedKV
+    drafter: PagedKV
+    prompt_pages: int
+    row_pages: int
 
-class Racer:
-    def __init__(self, decoder: Decoder, params: Params, state: State, pools: Pools) -> None:
-        self.decoder, self.params, self.pools, batch = decoder, params, pools, len(state.tokens)
-        schedule = decoder.controller and decoder.controller.init(decoder, batch)
-        self.state, self.read = jax.tree.map(jnp.copy, (replace(state, schedule=schedule), state.cached))
-        self.controller, self.rounds = Tuner(batch, decoder.max_drafts, None), 1
-        self.made, self.seconds = 0, 0.0
+    ANSWER_PAGES = -(-ANSWER // PAGE_SIZE) + 1
 
-    def run_to(self, tokens: int) -> None:
-        """Until the rows have made so many on average."""
-        batch, several = len(self.state.tokens), isinstance(self.decoder.drafter, OneOf)
-        cache = DraftCache(self.pools.drafter, self.read) if self.params.drafter else None
-        slot = (None, cache)[: 1 + bool(cache)] if several else cache
-        state, began = replace(self.state, kv=self.pools.target, drafter=slot), time.perf_counter()
-        while self.made < tokens * batch:
-            before, most = time.perf_counter(), np.int32(min(self.rounds, tokens - self.made // batch))
-            state, stacked = run_burst(self.decoder, self.params, state, most, self.controller.plan({}))
-            infos, seconds = unstacked(stacked), time.perf_counter() - before
-            self.controller.record(infos, seconds)
-            self.made += sum(int(info.emitted.sum()) for info in infos)
-            self.rounds = max(1, int(BURST_SECONDS * len(infos) / seconds))
-        self.seconds += time.perf_counter() - began
-        self.state, self.pools.target = state, state.kv
-        if cache:
-            cache = state.drafter[1] if several else state.drafter
-            self.pools.drafter, self.read = cache.kv, cache.cached
+    @classmethod
+    def of(cls, passage: Passage, batch: int, methods: int, context: int) -> "SharedKV":
+        """Its size follows from `context`, so that prompts of any length share the compiled programs."""
+        full, row_pages = passage.cached // PAGE_SIZE, context // PAGE_SIZE + methods * cls.ANSWER_PAGES
+        originals = np.tile(np.arange(row_pages).clip(max=full), batch)  # An answer begins in the last page.
+        caches = passage.target_kv, passage.draft_kv
+        target, drafter = jax.tree.map(lambda pool: jnp.asarray(pool)[originals], caches)
+        return cls(target, drafter, full, row_pages)
 
+    def tables(self, capacity: Capacity, method: int) -> PageTables:
+        first = self.prompt_pages + method * self.ANSWER_PAGES
+        own = np.array([*range(self.prompt_pages), *range(first, first + self.ANSWER_PAGES)])
+        own = own[: capacity.pages_for(capacity.context)]
+        rows = [(own + row * self.row_pages).tolist() for row in range(capacity.batch)]
+        return PageTables.stacked([one_row(Decoder().store, capacity, (pages, pages, ())) for pages in rows])
 
-def cloned(one: State, params: Params, batch: int, racers: int) -> tuple[list[State], Pools]:
-    """A state for each racer. All prompts that were padded alike give the same shapes."""
-    decoder, (_, held) = Decoder(ModelDrafter()), one.tokens.shape
-    capacity, _ = equal_shares(decoder, params, batch, held + ANSWER, 8)
-    width, own = capacity.pages_for(capacity.context), capacity.pages_for(ANSWER) + 1
-    full, each_row = int(one.cached[0]) // capacity.page_size, capacity.pages_for(held) + racers * own
-
-    def rows(leaf: jax.Array) -> jax.Array:
-        return leaf.repeat(batch, axis=0)
-
-    # Past the prompt's full pages, every page is a copy of its last.
-    originals = np.tile(np.arange(each_row).clip(max=full), batch)
-    pools = Pools(*jax.tree.map(lambda pool: pool[originals], (one.kv, one.drafter.kv)))
-    words = [source("360M").tokenizer.encode(word)[0] for word in OPENINGS.split()]
-    tokens = rows(jnp.pad(one.tokens, ((0, 0), (0, ANSWER))))
-    state = replace(
-        jax.jit(empty_state)(Decoder(), Params(params.target), replace(capacity, pages=1)),
-        tokens=tokens.at[:, one.cached[0]].set(np.resize(words, batch)),
-        **{name: rows(getattr(one, name)) for name in ("lengths", "prompt_lengths", "cached")},
-        limits=rows(one.cached + ANSWER),
-        sampling=jax.tree.map(rows, one.sampling),
-        kv=None,
-    )
-
-    def placed(racer: int) -> State:
-        places = np.arange(width)
-        pages = np.where(places < full, places, places.clip(max=full + own - 1) + racer * own)
-        table = jnp.array(pages[None] + each_row * np.arange(batch)[:, None], jnp.int32)
-        return replace(state, page_tables=replace(state.page_tables, table=table, drafter_table=table))
-
-    return [placed(racer) for racer in range(racers)], pools
+    def run_until(self, method: Decoding, tokens: int) -> Rounds:
+        """Lends the cache to a method for one turn."""
+        state = replace(method.state, kv=self.target)
+        method.state = with_draft_cache(state, lambda cache: replace(cache, kv=self.drafter))
+        rounds, cache = method.run_until(tokens), draft_cache(method.state)
+        self.target, self.drafter = method.state.kv, cache.kv if cache else self.drafter
+        return rounds
 
 
-def race(one: State, batch: int, good: Params, useless: Params, laps: int) -> dict[str, np.ndarray]:
-    """Tokens a second in each lap. The first warms up, and is left out."""
+def choices(batch: int, good: Params, useless: Params) -> dict[str, tuple[Decoder, Params]]:
     alone = Params(good.target)
     methods = dict.fromkeys(("plain", CONTROL), (Decoder(), alone))
     methods |= {f"ngram {k}": (Decoder(NgramDrafter(), FixedLength(k)), alone) for k in (2, 4)}
-    # A batch has less arithmetic to spare. `draft` is the method's default.
-    k = 3 if batch == 1 else 1
+    k = 3 if batch == 1 else 1  # A batch has less arithmetic to spare.
     methods[f"draft {k}"] = Decoder(ModelDrafter(), FixedLength(k)), good
-    methods["draft"] = Decoder(ModelDrafter(None), FixedLength(5)), good
+    methods["draft"] = Decoder(ModelDrafter(None), FixedLength(5)), good  # the method's default
     auto = (WITH_MODEL, good), (WITH_MODEL, useless), (Decoder(OneOf(), AutoLength()), alone)
-    methods |= zip(DRAFTERS, auto, strict=True)
-    states, pools = cloned(one, good, batch, len(methods))
-    racers = [Racer(*method, state, pools) for method, state in zip(methods.values(), states, strict=True)]
-    marks, order = [], np.random.default_rng(0)
-    for tokens in range(TURN, (laps + 1) * LAP + 1, TURN):
-        for index in order.permutation(len(racers)):
-            racers[index].run_to(tokens)
-        if tokens % LAP == 0:
-            marks.append([(racer.made, racer.seconds) for racer in racers])
-    made, seconds = np.diff(marks, axis=0).T
-    return dict(zip(methods, made / seconds, strict=True))
+    return methods | dict(zip(DRAFTERS, auto, strict=True))
 
 
-def compared(speeds: dict[str, np.ndarray]) -> Iterator[str]:
+def lap_speeds(
+    models: Models, useless: Params, passage: Passage, batch: int, context: int, laps: int
+) -> dict[str, list[float]]:
+    """Returns each method's tokens a second in each lap. A further lap comes first, to compile and warm up."""
+    methods, ids = choices(batch, models.params, useless), models.prompt(passage.text)
+    words = [models.tokenizer.encode(word)[0] for word in OPENINGS.split()]
+    prompts = [[*ids, words[row % len(words)]] for row in range(batch)]
+    kv, sides = SharedKV.of(passage, batch, len(methods), context), {}
+    for index, (name, (decoder, params)) in enumerate(methods.items()):
+        # The state's own pages are never used, so it gets only one.
+        capacity = Capacity(batch, context + ANSWER, PAGE_SIZE, 8, 1, 1, drafts=decoder.max_drafts)
+        tables, cached, endless = kv.tables(capacity, index), [len(ids)] * batch, Sampling(ignore_eos=True)
+        state = cached_state(decoder, params, capacity, tables, prompts, cached, ANSWER, endless)
+        sides[name] = functools.partial(kv.run_until, Decoding(decoder, params, state))
+    size = LAP // TURN
+    turns = interleave(sides, range(TURN, (laps + 1) * LAP + 1, TURN), warm_up=size)
+    return {
+        name: [Rounds.joined(each[at : at + size]).tokens_per_second for at in range(0, len(each), size)]
+        for name, each in turns.items()
+    }
+
+
+def cells(speeds: dict[str, list[float]]) -> Iterator[str]:
+    """For each drafter, `auto`'s speed over `plain`'s and over the best fixed choice's; then the control's."""
+    fixed = [name for name in speeds if name not in (*DRAFTERS, CONTROL)]
     for drafter in DRAFTERS:
         # A useless drafter at a fixed length only adds to plain's time.
-        fixed_methods = speeds.keys() - {*DRAFTERS, CONTROL}
-        choices = [name for name in fixed_methods if drafter == "good" or "draft" not in name]
-        best = min(choices, key=lambda name: np.median(speeds[drafter] / speeds[name]))
-        plain, fixed = (np.median(speeds[drafter] / speeds[name]) for name in ("plain", best))
-        yield f"{plain:.2f}, {fixed:.2f} of {best}"
-    yield f"{np.median(speeds[CONTROL] / speeds['plain']):.2f}"
+        rivals = [name for name in fixed if drafter == "good" or "draft" not in name]
+        ratios = {name: Ratio.of(speeds[drafter], speeds[name]).median for name in rivals}
+        best = min(ratios, key=ratios.__getitem__)
+        yield f"{ratios['plain']:.2f}, {ratios[best]:.2f} of {best}"
+    yield f"{Ratio.of(speeds[CONTROL], speeds['plain']).median:.2f}"
 
 
 def main() -> None:
@@ -149,29 +139,16 @@ def main() -> None:
     parser.add_argument("--laps", type=int, default=5, choices=range(1, 8))
     arguments = parser.parse_args()
 
-    bench, prefill = Bench("360M"), jax.jit(specjax.prefill, static_argnames="max_tokens")
-    target, small = bench.params.target, source("135M")
-    good = Params(target, small.load(Settings(), target.backend, int8=True))
+    models, context = Models(MEDIUM, SMALL, int8="drafter"), max(arguments.context) + PAGE_SIZE
+    target, small = models.params.target, models.params.drafter
     useless = Params(target, random_model(small.config, target.backend, int8=True))
-    passages = bench.excerpts([read_text(arguments.book)], arguments.context)
-    prompts, width = [bench.prompt(text, SUMMARY) for text in passages], max(arguments.context) + 128
-    starts = [
-        prefill(
-            Decoder(ModelDrafter()),
-            good,
-            np.array([ids + [0] * (width - len(ids))]),
-            np.array([len(ids)]),
-            specjax.Sampling(ignore_eos=True),
-            max_tokens=2,
-        )
-        for ids in prompts
-    ]
-    print(f"| Batch | Context | `plain`, tokens/s | {' | '.join(DRAFTERS)} | {CONTROL} |", flush=True)
+    texts = models.excerpts([read_text(arguments.book)], arguments.context)
+    passages = [models.prefill(text, left_out=0) for text in texts]
+    print_header("Batch", "Context", "`plain`, tokens/s", *DRAFTERS, CONTROL)
     for batch in arguments.batch_size:
-        for ids, one in zip(prompts, starts, strict=True):
-            speeds = race(one, batch, good, useless, arguments.laps)
-            cells = [batch, len(ids), f"{np.median(speeds['plain']):.1f}", *compared(speeds)]
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
+        for passage in passages:
+            speeds = lap_speeds(models, useless, passage, batch, context, arguments.laps)
+            print_row(batch, passage.cached, f"{np.median(speeds['plain']):.1f}", *cells(speeds))
 
 
 if __name__ == "__main__":

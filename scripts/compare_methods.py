@@ -14,6 +14,7 @@ from typing import NamedTuple
 import matplotlib
 from matplotlib.figure import Figure
 
+from scripts.common.smollm2 import MEDIUM, SMALL
 from specjax import load_tokenizer
 from specjax.evaluation import columns
 from specjax.evaluation.plots import STYLE, to_svg
@@ -23,7 +24,6 @@ from specjax.utils.files import read_text, write_text
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, PLOT = ROOT / "docs/choosing.md", ROOT / "docs/choosing.svg"
 TABLES = re.compile(r"(?<=<!-- tables -->\n).*(?=<!-- end of tables -->)", re.DOTALL)
-SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 QUESTIONS, BOOK = "gsm8k/test.jsonl", "books/sherlock_holmes.txt"
 TRAINING = {"hspec": "gsm8k/train.jsonl", "dflash": "gsm8k/train.jsonl", "memory": "books/frankenstein.txt"}
 PASSAGES, PASSAGE = 3, 3072

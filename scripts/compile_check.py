@@ -12,7 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from scripts.compile_cases import CASES, HEADER, ONLY_IN_FULL, TRAINING, needs_libtpu
+from scripts.common.tables import print_header
+from scripts.compilation.cases import CASES, ONLY_IN_FULL, TRAINING, needs_libtpu
+from scripts.compilation.results import HEADINGS
 from scripts.environments import GPU_COMPILER, ROOT, add_tpu_compiler, prepare
 
 # Without these, libtpu asks a cloud metadata server about its host as soon as it loads.
@@ -26,7 +28,7 @@ OFFLINE = {
 
 
 def without_network() -> list[str]:
-    """A prefix that runs a command in an empty network namespace, where the system allows one."""
+    """Returns a prefix that runs a command in an empty network namespace, where the system allows one."""
     for prefix in (["unshare", "-n"], ["unshare", "--map-root-user", "-n"]):
         if shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
             return prefix
@@ -50,16 +52,16 @@ def main() -> None:
     command = [*without_network(), str(python), "-m"]
 
     def fails(name: str) -> bool:
-        """A process each, since a compiler that meets something it cannot handle may abort."""
+        """Runs a case in a process of its own, since a compiler may abort on what it cannot handle."""
         worker = [
             *command,
-            f"scripts.compile_{'training' if name in TRAINING else 'worker'}",
+            f"scripts.compilation.{'training' if name in TRAINING else 'decoding'}",
             name,
             *["--full"] * arguments.full,
         ]
         return subprocess.run(worker, cwd=ROOT, env=os.environ | OFFLINE).returncode != 0
 
-    print(HEADER, flush=True)
+    print_header(*HEADINGS)
     # libtpu allows one process at a time, so only one GPU case runs beside the others.
     with ThreadPoolExecutor(1) as gpu, ThreadPoolExecutor(1) as tpu:
         runs = {

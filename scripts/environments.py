@@ -1,4 +1,4 @@
-"""Side environments with the newest supported JAX. It uses only the standard library.
+"""Sets up side environments with the newest supported JAX. It uses only the standard library.
 
 `python scripts/environments.py` sets up the one for tests, and prints its interpreter.
 """
@@ -17,7 +17,7 @@ GPU_COMPILER = (f"jax-cuda13-plugin=={NEWEST_JAX}", "nvidia-cuda-nvcc>=13,<14")
 
 
 def newer_python() -> str:
-    """Python 3.12 if there is one, since that is the oldest on which the newest JAX runs."""
+    """Finds Python 3.12 if there is one, since that is the oldest on which the newest JAX runs."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
     candidates = [shutil.which("python3.12"), *sorted(pyenv.glob("3.12*/bin/python")), sys.executable]
     candidates += [shutil.which(f"python3.{minor}") for minor in (13, 14)]
@@ -29,7 +29,7 @@ def newer_python() -> str:
 
 
 def prepare(name: str, packages: tuple[str, ...]) -> Path:
-    """The interpreter of `.venv-<name>`, which holds the project and `packages`."""
+    """Returns the interpreter of `.venv-<name>`, which holds the project and `packages`."""
     folder, wanted = (
         ROOT / f".venv-{name}",
         repr((NEWEST_JAX, packages, (ROOT / "pyproject.toml").read_text())),

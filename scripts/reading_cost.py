@@ -1,4 +1,4 @@
-"""The time and the memory that reading rows takes in each container, for a file and one ten times its size."""
+"""Measures the time and memory that reading rows takes, for a file of each kind and one ten times its size."""
 
 import argparse
 import multiprocessing
@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from scripts.common.tables import print_header, print_row
 from specjax.data import Row, open_data
 from tests.data.saving import CONTAINERS, save
 
@@ -26,7 +27,7 @@ def write_chats(folder: Path, container: str, count: int) -> str:
 
 
 def read(name: str, count: int) -> tuple[float, float]:
-    """Seconds, and the process's peak resident memory in MB."""
+    """Returns the seconds that reading takes, and the process's peak resident memory in MB."""
     start = time.perf_counter()
     if sum(isinstance(row, Row) for row in open_data(name).rows()) != count:
         raise ValueError(f"{name} did not give its {count} rows")
@@ -35,7 +36,7 @@ def read(name: str, count: int) -> tuple[float, float]:
 
 
 def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A peak never falls, and a child starts with its parent's. So this process holds no rows."""
+    """Keeps rows out of this process, since its peak memory never falls, and its children inherit it."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -51,18 +52,11 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=10_000, help="in the smaller file; each has 1.5 kB")
     arguments = parser.parse_args()
     counts = arguments.rows, 10 * arguments.rows
-    print(f"| Container | {counts[0]:,} rows | {counts[1]:,} rows | Ratio | Peak memory, MB |")
-    print("|---|---|---|---|---|")
+    print_header("Container", *(f"{count:,} rows" for count in counts), "Ratio", "Peak memory, MB")
     for container in arguments.containers:
         (short, low), (long, high) = (measure(container, count) for count in counts)
-        cells = (
-            f"`{container}`",
-            f"{short:.2f} s",
-            f"{long:.2f} s",
-            f"{long / short:.1f}",
-            f"{low:.0f} and {high:.0f}",
-        )
-        print(f"| {' | '.join(cells)} |", flush=True)
+        times = f"{short:.2f} s", f"{long:.2f} s", f"{long / short:.1f}"
+        print_row(f"`{container}`", *times, f"{low:.0f} and {high:.0f}")
 
 
 if __name__ == "__main__":

@@ -1,57 +1,56 @@
-"""What streaming costs where there is no transfer to hide: `specstream` beside resident `draft`, at 4K.
+"""Times `specstream` beside resident `draft` at 4K, to show what streaming costs with no transfer to hide.
 
-Each prefills once. They then take turns to decode, so that drift in the machine touches both alike.
+Each prefills once, and they then take turns to decode.
 """
 
 import argparse
+import functools
+import statistics
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
+from scripts.common.smollm2 import MEDIUM, SMALL
+from scripts.common.timing import Ratio, interleave
 from specjax import Engine, Request
+from specjax.engine.request_state import RequestState
 from specjax.engine.source import Source
 from specjax.utils.files import read_text
 
-TARGET, SMALL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 CONTEXT, TURNS, TOKENS_A_TURN = 4096, 15, 32
 
 
-def turns(engine: Engine, prompt: list[int]) -> Iterator[float]:
-    """Tokens a second in each turn."""
-    stream = engine.stream(
-        Request(prompt_token_ids=prompt, max_tokens=2 * TURNS * TOKENS_A_TURN, ignore_eos=True)
-    )
-    next(stream)
-    (job,) = engine._start().running.values()
-    for _ in range(TURNS):
-        before, start = len(job.output), time.perf_counter()
-        while len(job.output) < before + TOKENS_A_TURN:
-            next(stream)
-        yield (len(job.output) - before) / (time.perf_counter() - start)
-    stats, moved = job.stats, job.stats.host_bytes_read / 1e6
-    traffic = f"{moved / stats.rounds:.1f} MB a round, {moved / len(job.output):.1f} a token"
-    print(f"{stats.method}: accepted length {stats.mean_accepted_length:.2f}; from the host {traffic}")
+def take_turn(engine: Engine, request: RequestState, tokens: int) -> float:
+    """Steps the engine until the request has at least so many more tokens, and returns the tokens a second."""
+    before, start = len(request.output), time.perf_counter()
+    while len(request.output) < before + tokens:
+        if request.finished:
+            raise RuntimeError("the request ended before its last turn")
+        engine.frontend.step()
+    return (len(request.output) - before) / (time.perf_counter() - start)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.streaming_cost", description=__doc__)
     parser.add_argument("text", type=Path, help="a book, whose opening is the prompt")
-    target, small = Source(TARGET), Source(SMALL)
-    prompt = target.tokenizer.encode(read_text(parser.parse_args().text)[: 20 * CONTEXT])[:CONTEXT]
-    if len(prompt) < CONTEXT:
+    book, target, small = read_text(parser.parse_args().text), Source(MEDIUM), Source(SMALL)
+    if len(prompt := target.tokenizer.encode(book[: 20 * CONTEXT])[:CONTEXT]) < CONTEXT:
         parser.error(f"the text has fewer than {CONTEXT} tokens")
-    engines = (
-        Engine(target, draft_model=small, method="specstream", offload="always"),
-        Engine(target, draft_model=small, method="draft"),
-    )
-    streamed, resident = np.transpose(list(zip(*(turns(engine, prompt) for engine in engines), strict=True)))
-    ratios = streamed / resident
-    print(f"specstream {np.median(streamed):.1f} tokens/s, draft {np.median(resident):.1f}")
-    print(
-        f"median ratio {np.median(ratios):.2f} in {TURNS} pairs, from {ratios.min():.2f} to {ratios.max():.2f}"
-    )
+    request = Request(prompt_token_ids=prompt, max_tokens=4 * TURNS * TOKENS_A_TURN, ignore_eos=True)
+    sides, states = {}, {}
+    for method, offload in {"specstream": "always", "draft": "never"}.items():
+        engine = Engine(target, draft_model=small, method=method, offload=offload)
+        states[method] = engine.make_request(request, prompt, deliver=lambda update: None)
+        engine.frontend.add([states[method]])
+        sides[method] = functools.partial(take_turn, engine, states[method])
+    speeds = interleave(sides, [1, *[TOKENS_A_TURN] * TURNS], warm_up=1)  # The first turn is the prefill.
+    for method, state in states.items():
+        stats, moved = state.stats, state.stats.host_bytes_read / 1e6
+        print(
+            f"{method}: {statistics.median(speeds[method]):.1f} tokens/s, accepted length "
+            f"{stats.mean_accepted_length:.2f}; from the host {moved / stats.rounds:.1f} MB a round, "
+            f"{moved / len(state.output):.1f} a token"
+        )
+    print(f"specstream over draft: {Ratio.of(speeds['specstream'], speeds['draft'])}")
 
 
 if __name__ == "__main__":

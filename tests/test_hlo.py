@@ -1,6 +1,6 @@
 """The compile check's readings of a schedule, on lines cut down from real programs."""
 
-from scripts import hlo
+from scripts.compilation import hlo
 
 KERNEL = '  %k = f32[4] custom-call(%q), metadata={op_name="specjax_attention"}'
 START = "  %a.1 = ((bf16[9,8]{1,0:S(5)}), bf16[1,8]{1,0}) dynamic-slice-start(%history, %index)"

@@ -4,17 +4,19 @@ import argparse
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from scripts.llama_cpp import measures, speculation
-from scripts.llama_cpp.peer import Peer
+from scripts.llama_cpp import plain, speculation
+from scripts.llama_cpp.figures import Figure, show
+from scripts.llama_cpp.programs import LlamaCpp
+from scripts.llama_cpp.start_up import start_up
 
 # Start-up goes first: a child's peak memory includes that of the process that forked it.
-SECTIONS: dict[str, Callable[[Peer, Path], Iterator[measures.Figure]]] = {
-    "start": lambda peer, prompts: measures.start_up(3),
-    "short": lambda peer, prompts: measures.short_context(peer, 9),
-    "long": lambda peer, prompts: measures.long_context(peer, 3),
-    "pass": lambda peer, prompts: measures.pass_cost(100),
-    "speculation": lambda peer, prompts: speculation.spec_bench(peer, prompts, per_group=2),
-    "edit": lambda peer, prompts: speculation.edit(),
+SECTIONS: dict[str, Callable[[LlamaCpp, Path], Iterator[Figure]]] = {
+    "start": lambda llama, prompts: start_up(3),
+    "short": lambda llama, prompts: plain.short_context(llama, 9),
+    "long": lambda llama, prompts: plain.long_context(llama, 3),
+    "pass": lambda llama, prompts: plain.pass_cost(100),
+    "speculation": lambda llama, prompts: speculation.spec_bench(llama, prompts, per_group=2),
+    "edit": lambda llama, prompts: speculation.edit(),
 }
 
 
@@ -24,16 +26,14 @@ def main() -> None:
     parser.add_argument("--spec-bench", type=Path, help="Spec-Bench's question.jsonl, for speculation")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     arguments = parser.parse_args()
-    peer = Peer(arguments.binaries)
+    llama = LlamaCpp(arguments.binaries)
     if not (arguments.binaries / "llama-bench").is_file():
         parser.error(f"{arguments.binaries} has no llama-bench")
     if "speculation" in arguments.only and not (arguments.spec_bench and arguments.spec_bench.is_file()):
         parser.error("speculation needs --spec-bench FILE; give it, or choose sections with --only")
 
-    print(measures.Figure.HEADER)
-    for section in (section for name, section in SECTIONS.items() if name in arguments.only):
-        for figure in section(peer, arguments.spec_bench):
-            print(figure, flush=True)
+    sections = (section for name, section in SECTIONS.items() if name in arguments.only)
+    show(figure for section in sections for figure in section(llama, arguments.spec_bench))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Loads and times a real `specjax serve` on SmolLM2-360M, with its defaults. Run it on an idle machine."""
 
 import argparse
+import functools
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -8,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from scripts.llama_cpp.measures import ATTENTION_FLAGS, MEDIUM, Figure, against_best, paired
-from scripts.llama_cpp.peer import Peer
+from scripts.common.smollm2 import MEDIUM
+from scripts.common.timing import interleave, seconds
+from scripts.llama_cpp.figures import Figure, against_best, paired, show
+from scripts.llama_cpp.programs import ATTENTION_FLAGS, LlamaCpp
 from scripts.serving.load import ask, mixed_load, text_of
 from scripts.serving.process import Server, serving
 from specjax import Engine, Request, load_tokenizer
@@ -19,54 +23,56 @@ CLIENTS, PROMPT, OUTPUT = 8, 64, 96
 
 
 def passages(book: str, length: int) -> Iterator[str]:
-    """Of `length` tokens each. None is used twice, so none is found in the prefix cache."""
+    """Yields passages of `length` tokens. They all differ, so none is found in the prefix cache."""
     tokenizer = load_tokenizer(MEDIUM)
     ids = tokenizer.encode(book)[2000:]
     return (tokenizer.decode(ids[start : start + length]) for start in range(0, len(ids) - length, length))
 
 
-def throughput(server: Server, offline: Engine, peer: Peer, book: str, pairs: int) -> Iterator[Figure]:
-    """Output tokens over the wall clock, prefill included. Every client streams."""
+def throughput(server: Server, offline: Engine, llama: LlamaCpp, book: str, pairs: int) -> Iterator[Figure]:
+    """Measures output tokens over the wall clock, prefill included. Every client streams."""
 
-    def timed(run: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        run()
-        return CLIENTS * OUTPUT / (time.perf_counter() - start)
+    def served(requests: list[Request], speculation: bool = True) -> float:
+        def answer(request: Request) -> str:
+            return text_of(ask(server, replace(request, speculation=speculation), stream=True))
 
-    def served(requests: list[Request]) -> float:
         with ThreadPoolExecutor(CLIENTS) as pool:
-            return timed(lambda: list(pool.map(lambda each: text_of(ask(server, each, stream=True)), requests)))
+            return seconds(lambda: list(pool.map(answer, requests)))
 
-    texts, ours, alone, without = passages(book, PROMPT), [], [], []
-    theirs: dict[str, list[float]] = {flags: [] for flags in ATTENTION_FLAGS}
-    for _ in range(1 + pairs):
-        requests = [Request(next(texts), raw=True, max_tokens=OUTPUT, ignore_eos=True) for _ in range(CLIENTS)]
-        alone.append(timed(lambda requests=requests: offline.generate(requests)))  # type: ignore[misc]
-        ours.append(served(requests))
-        without.append(served([replace(each, speculation=False) for each in requests]))
-        for flags, speeds in theirs.items():
-            speeds.append(CLIENTS * OUTPUT / peer.batched(MEDIUM, flags, PROMPT, OUTPUT, CLIENTS)["t"])
-    theirs = {flags: speeds[1:] for flags, speeds in theirs.items()}
-    yield paired("8 clients, over the offline engine", ours[1:], alone[1:], "tok/s")
-    yield against_best("8 clients, over llama.cpp's batch", ours[1:], theirs)
-    yield against_best("the same with speculation off", without[1:], theirs)
+    def theirs(flags: str, _: list[Request]) -> float:
+        prefill, decode = llama.batched(MEDIUM, flags, PROMPT, OUTPUT, CLIENTS)
+        return CLIENTS * (PROMPT / prefill + OUTPUT / decode)
+
+    sides: dict[str, Callable[[list[Request]], float]] = {
+        "offline": lambda requests: seconds(lambda: offline.generate(requests)),
+        "served": served,
+        "without": functools.partial(served, speculation=False),
+        **{flags: functools.partial(theirs, flags) for flags in ATTENTION_FLAGS},
+    }
+    requests = (Request(text, raw=True, max_tokens=OUTPUT, ignore_eos=True) for text in passages(book, PROMPT))
+    times = interleave(sides, (list(itertools.islice(requests, CLIENTS)) for _ in range(1 + pairs)), warm_up=1)
+    speeds = {name: [CLIENTS * OUTPUT / took for took in each] for name, each in times.items()}
+    alone, ours, without = map(speeds.pop, ("offline", "served", "without"))
+    yield paired("8 clients, over the offline engine", ours, alone, "tok/s")
+    yield against_best("8 clients, over llama.cpp's batch", ours, speeds)
+    yield against_best("the same with speculation off", without, speeds)
 
 
 def second_turn(server: Server, book: str, pairs: int) -> Iterator[Figure]:
     def turn(messages: list[dict[str, str]]) -> tuple[float, str]:
         start = time.perf_counter()
         chunks = ask(server, Request(messages=messages, max_tokens=48), stream=True)
-        first, seconds = next(chunks).choices[0].delta.content, time.perf_counter() - start
-        return seconds, first + text_of(chunks)
+        first, waited = next(chunks).choices[0].delta.content, time.perf_counter() - start
+        return waited, first + text_of(chunks)
 
-    texts, firsts, seconds = passages(book, 4001), [], []
+    texts, firsts, follow_ups = passages(book, 4001), [], []
     for _ in range(pairs):
         messages = [{"role": "user", "content": f"{next(texts)}\n\nSummarise the passage above."}]
         waited, answer = turn(messages)
         firsts.append(waited)
         messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Who is speaking?"}]
-        seconds.append(turn(messages)[0])
-    yield paired("First token of a 4K chat: its first turn, over its second", firsts, seconds, "s")
+        follow_ups.append(turn(messages)[0])
+    yield paired("First token of a 4K chat: its first turn, over its second", firsts, follow_ups, "s")
 
 
 def load(server: Server, questions: Path) -> str:
@@ -90,13 +96,8 @@ def main() -> None:
     book, offline = read_text(arguments.book), Engine(MEDIUM, batch_size=CLIENTS)
     offline.warm_up()
     with serving("--model", MEDIUM) as server:
-        print(Figure.HEADER)
-        for figures in (
-            throughput(server, offline, Peer(arguments.binaries), book, 5),
-            second_turn(server, book, 3),
-        ):
-            for figure in figures:
-                print(figure, flush=True)
+        llama = LlamaCpp(arguments.binaries)
+        show(itertools.chain(throughput(server, offline, llama, book, 5), second_turn(server, book, 3)))
         print(f"\n{load(server, arguments.spec_bench)}")
 
 

@@ -30,7 +30,7 @@ def ask(server: Server, request: Request, stream: bool, **more: Any) -> Any:
 
 
 def text_of(response: Any) -> str:
-    """Of one choice, on either route, streamed or not."""
+    """Returns the text of a response with one choice, on either route, streamed or not."""
     chunks: Any = response if isinstance(response, openai.Stream) else [response]
     choices = (choice.model_dump() for chunk in chunks for choice in chunk.choices)
     return "".join(
@@ -41,7 +41,7 @@ def text_of(response: Any) -> str:
 def mixed_load(
     server: Server, solo: Engine, requests: Sequence[Request], count: int, clients: int
 ) -> dict[str, int]:
-    """How many requests had each outcome. An answer is held to what `solo` gives that request alone."""
+    """Counts the requests with each outcome. An answer should be what `solo` gives that request alone."""
     answers = [solo.generate(request).text for request in requests]
 
     def one(number: int) -> str:

@@ -20,7 +20,7 @@ class Server:
     log: list[str]  # what it has printed since it began to serve
 
     def metrics(self) -> dict[str, float]:
-        """Each name's samples, added up."""
+        """Returns the sum of each metric's samples."""
         totals: dict[str, float] = {}
         text = self.client.get(str(self.client.base_url.join("/metrics")), cast_to=str)
         for family in text_string_to_metric_families(text):
@@ -33,7 +33,7 @@ class Server:
         while time.monotonic() < deadline:
             now = self.metrics()
             if (now["vllm:num_requests_running"], now["vllm:num_requests_waiting"]) == (running, waiting):
-                return self.metrics()  # One scrape is not one instant.
+                return self.metrics()  # The first scrape may have read some metrics before the change.
             time.sleep(0.01)
         raise TimeoutError(f"the server never had {running} requests running and {waiting} waiting")
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from scripts.common.tables import print_header, print_row
 from scripts.serving.process import Server, serving
 
 SIZE, CAP = 30 * 10**6, 3 * 2**30  # bytes
@@ -96,11 +97,10 @@ def main() -> None:
     with serving(*arguments.serve) as server:
         resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
         idle = psutil.Process(server.process.pid).memory_info().rss
-        print("| Body | Status | Refused in | Slowest `/health` | Memory over the idle server's |")
-        print("|---|---|---|---|---|")
+        print_header("Body", "Status", "Refused in", "Slowest `/health`", "Memory over the idle server's")
         for name, make in KINDS.items():
             status, _, seconds, wait, peak = refuse(server, make())
-            print(f"| {name} | {status} | {seconds:.2f} s | {wait:.2f} s | {(peak - idle) / 1e6:.0f} MB |")
+            print_row(name, status, f"{seconds:.2f} s", f"{wait:.2f} s", f"{(peak - idle) / 1e6:.0f} MB")
             passed &= status == 400 and wait < LONGEST_WAIT and peak - idle < MOST_GROWTH
     raise SystemExit(not passed)
 

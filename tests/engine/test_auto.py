@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from scripts.shapes import BFLOAT16, MODELS
+from scripts.common.random_models import BFLOAT16, MODELS
 from specjax import Engine, Info
 from specjax.auto.decision import Decision
 from specjax.auto.pricing import CORRECTIONS, self_drafting_can_pay

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scripts.shapes import BFLOAT16, MODELS
+from scripts.common.random_models import BFLOAT16, MODELS
 from specjax import Engine, Params, SpecjaxError
 from specjax.engine.plan import make_plan
 from specjax.engine.presets import PRESETS

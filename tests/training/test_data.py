@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from scripts.shapes import MODELS
+from scripts.common.random_models import MODELS
 from specjax import SpecjaxError
 from specjax_train.batches import Layout, training_batch
 from specjax_train.examples import Example

@@ -17,7 +17,7 @@ import yaml
 from safetensors.numpy import load_file
 
 import specjax
-from scripts.shapes import MODELS
+from scripts.common.random_models import MODELS
 from specjax import Decoder, FixedLength, Params, SpecjaxError
 from specjax.cli import main
 from specjax.cli.options import gather_values
@@ -44,7 +44,7 @@ COMMON = {
 }
 COMMON |= {"steps": 150, "evaluate_every": 75, "learning_rate": 5e-3}
 BLOCK = {"anchors": 16, "block_size": 4, "cross_entropy": 0.9, "mlp_size": 64}
-SHARDED = {
+OWN = {
     "hspec": BLOCK
     | {
         "pattern": "mamba attention mlp",
@@ -78,9 +78,7 @@ def command(tiny_folder, tmp_path_factory):
     shared = {"responses_file": files[0].with_name("responses.jsonl")}
 
     def arguments(method, out, model=TIED, **recipe):
-        settings = [
-            f"--set={key}={value}" for key, value in (COMMON | shared | SHARDED[method] | recipe).items()
-        ]
+        settings = [f"--set={key}={value}" for key, value in (COMMON | shared | OWN[method] | recipe).items()]
         return list(
             map(
                 str,

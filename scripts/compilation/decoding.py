@@ -1,4 +1,4 @@
-"""Compiles one case. Run it through scripts/compile_check.py, which makes libtpu safe to load."""
+"""Compiles the engine's programs for one case. Run it through scripts/compile_check.py, for libtpu's sake."""
 
 import dataclasses
 import sys
@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 
-from scripts import hlo
-from scripts.compile_cases import BATCH, CASES, CONTEXT, Case
-from scripts.imagined import Hardware, Program, imagine
-from scripts.shapes import BFLOAT16, MODELS, abstract_model, cut, params_for, roomy_plan
+from scripts.common.random_models import BFLOAT16, MODELS, abstract_model, model_config, params_for, roomy_plan
+from scripts.compilation import hlo
+from scripts.compilation.cases import BATCH, CASES, CONTEXT, FEW_LAYERS, Case
+from scripts.compilation.results import print_result
+from scripts.compilation.virtual_devices import Program, VirtualDevices, virtual_devices
 from specjax.attention.queries import LayerQueries
 from specjax.core.prefill import empty_state
 from specjax.engine.presets import PRESETS
@@ -20,23 +21,22 @@ from specjax.kv.sizes import bytes_per_token
 from specjax.models.parallel import BY_HEAD, REPLICATED, SHARDED, TensorParallel
 from specjax.models.transformer import Model
 
-FEW_LAYERS = 2
 MOST_TEMPORARY = 0.1  # of the whole models' KV
 MOST_GROWTH = 0.1  # on the device, when a streamed context grows fourfold
-POOL, HISTORY = 4, 5  # the ranks by which they are known among the state's arrays
+POOL, HISTORY = 4, 5  # Among the state's arrays, these two kinds are known by their ranks.
 
 
 @dataclasses.dataclass
 class Checker:
     name: str
     case: Case
-    hardware: Hardware
+    devices: VirtualDevices
     models: list[Model]  # the target and the drafter
     failed: bool = False
 
     def check(self, label: str, program: str, method: str, context: int = CONTEXT, **settings: Any) -> Program:
         """Compiles one of the engine's programs, and prints its row."""
-        start, mesh = time.perf_counter(), self.hardware.mesh
+        start, mesh = time.perf_counter(), self.devices.mesh
         models = self.models[: 1 + PRESETS[method].needs.draft_model]
         plan, params = (
             roomy_plan(method, models, context, batch_size=BATCH, **settings),
@@ -63,11 +63,11 @@ class Checker:
             # The unused weights say which devices it is for.
             traced = jax.jit(empty_state, keep_unused=True).trace(plan.decoder, params, plan.capacity)
         else:
-            traced = trace_program(program, plan.decoder, params, state, self.hardware.backend.prefill_chunk)
-        compiled = self.hardware.compile(traced)
-        if self.hardware.only_lowers:
-            cells: list[Any] = [*[""] * 6, f"{time.perf_counter() - start:.0f}"]
-            self.report(label, cells, {"kernels missing": "tpu_custom_call" not in compiled.text})
+            traced = trace_program(program, plan.decoder, params, state, self.devices.backend.prefill_chunk)
+        compiled = self.devices.compile(traced)
+        figures = self.devices.figures(compiled) | {"Seconds": f"{time.perf_counter() - start:.0f}"}
+        if self.devices.only_lowers:
+            self.report(label, figures, {"kernels missing": "tpu_custom_call" not in compiled.text})
             return compiled
 
         names = (self.case.target, self.case.drafter)[: len(models)]
@@ -91,43 +91,38 @@ class Checker:
             and overlapped < 2 * pipelines * models[0].config.num_layers,
             "overlap where there can be none": overlapped and not streams,
         }
-        cells = [kernels, overlapped, f"{compiled.device / 1e9:.2f}", f"{compiled.host / 1e9:.2f}"]
-        cells += [f"{compiled.temporary / 1e6:.0f}", f"{share:.2%}", f"{time.perf_counter() - start:.0f}"]
-        self.report(label, cells, faults)
+        self.report(label, figures | {"Of the KV": f"{share:.2%}"}, faults)
         return compiled
 
     def check_growth(self) -> None:
-        """With `ngram`, so that all of the device's KV is the target's."""
+        """Checks that a longer streamed context takes little more memory, with a drafter that has no KV."""
         weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.models[0]))
         short, long = (
             self.check(
                 f"ngram, streamed, {context // 1024}K", "burst", "ngram", context, offload="always"
             ).device
-            - weights // self.hardware.mesh.size
+            - weights // self.devices.mesh.size
             for context in (CONTEXT, 4 * CONTEXT)
         )
         growth = long / short - 1
-        self.report(f"KV and temporaries grow {growth:.1%}", [""] * 7, {"too much": growth > MOST_GROWTH})
+        self.report(f"KV and temporaries grow {growth:.1%}", {}, {"too much": growth > MOST_GROWTH})
 
-    def report(self, label: str, cells: list[Any], faults: Mapping[str, Any]) -> None:
+    def report(self, label: str, figures: Mapping[str, object], faults: Mapping[str, Any]) -> None:
         result = ", ".join(fault for fault, found in faults.items() if found)
-        print(
-            f"| {' | '.join(map(str, [self.name, label, *cells, result or self.hardware.verdict]))} |",
-            flush=True,
-        )
+        print_result(self.name, label, figures, result or self.devices.verdict)
         self.failed |= bool(result)
 
 
 def check_case(name: str, layers: int | None) -> bool:
     case = CASES[name]
-    hardware = imagine(case.topology)
-    mesh = hardware.mesh
-    splits = (
-        TensorParallel(cut(each, layers), mesh if mesh.size > 1 else None)
+    devices = virtual_devices(case.topology)
+    mesh = devices.mesh
+    layouts = (
+        TensorParallel(model_config(each, layers), mesh if mesh.size > 1 else None)
         for each in (case.target, case.drafter)
     )
     checker = Checker(
-        name, case, hardware, [abstract_model(parallel, hardware.backend, mesh) for parallel in splits]
+        name, case, devices, [abstract_model(parallel, devices.backend, mesh) for parallel in layouts]
     )
     for preset in PRESETS.values():
         if layers and preset.name not in (case.methods or PRESETS):
@@ -135,7 +130,7 @@ def check_case(name: str, layers: int | None) -> bool:
         settings: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
         checker.check(preset.name, "burst", preset.name, self_draft="always", **settings)
     checker.check("draft, prefill", "prefill", "draft")
-    if case.streaming_in_depth and layers:  # More layers would tell nothing more.
+    if case.streaming_checks and layers:  # More layers would tell nothing more.
         checker.check("plain, streamed, start", "start", "plain", offload="always")
         checker.check("plain, streamed, prefill", "prefill", "plain", offload="always")
         checker.check("plain, full restore", "burst", "plain", offload="always", full_restore=True)

@@ -16,6 +16,7 @@ from jax.experimental import topologies
 from jax.extend.backend import get_compile_options
 from jax.sharding import Mesh
 
+from scripts.compilation import hlo
 from specjax.models.parallel import AXIS
 from specjax_kernels import Backend
 from specjax_kernels.gpu import GpuBackend
@@ -44,9 +45,9 @@ H100 = {
 
 
 class Program(NamedTuple):
-    """Bytes are for one device."""
+    """A compiled program, and the bytes of memory that it needs on one device and on the host."""
 
-    text: str  # in the order in which it runs
+    text: str  # Its instructions are in the order in which they run.
     device: int
     host: int
     temporary: int
@@ -64,15 +65,27 @@ class Program(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Hardware:
+class VirtualDevices:
     mesh: Mesh  # to lay shapes out on
     backend: Backend
     gpu: Any = None
-    only_lowers: bool = False  # which checks the kernels' rules but gives no sizes, and needs no libtpu
+    only_lowers: bool = False  # Lowering needs no libtpu. It checks the kernels' rules, but gives no sizes.
 
     @property
     def verdict(self) -> str:
         return "lowered, not compiled" if self.only_lowers else "ok"
+
+    def figures(self, program: Program) -> dict[str, object]:
+        """Returns the program's cells for the table of results."""
+        if self.only_lowers:
+            return {}
+        return {
+            "Kernels": hlo.count_kernels(program.text),
+            "Overlapped": hlo.count_overlapped_kernels(program.text),
+            "Device GB": f"{program.device / 1e9:.2f}",
+            "Host GB": f"{program.host / 1e9:.2f}",
+            "Temporary MB": f"{program.temporary / 1e6:.0f}",
+        }
 
     def compile(self, traced: jax.stages.Traced) -> Program:
         if self.only_lowers:
@@ -87,20 +100,20 @@ class Hardware:
         return Program.of(compiled.hlo_modules()[0].to_string(), compiled.get_compiled_memory_stats())
 
 
-def imagine(topology: str) -> Hardware:
+def virtual_devices(topology: str) -> VirtualDevices:
     """`topology` is "h100:1", a TPU's, or "lowered:1" for a v5e with no compiler."""
     chip, size = topology.split(":")
     if chip == "lowered":
         tpu_info.registry["cpu"] = lambda: tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V5E, 1)
-        return Hardware(Mesh(np.array(jax.devices("cpu")[:1]), (AXIS,)), TpuBackend(1), only_lowers=True)
+        return VirtualDevices(Mesh(np.array(jax.devices("cpu")[:1]), (AXIS,)), TpuBackend(1), only_lowers=True)
     if chip != "h100":
         devices: Any = topologies.get_topology_desc(f"{chip}:2x2" if size == "1" else topology, "tpu").devices
         mesh = Mesh(np.array(devices[:1] if size == "1" else devices), (AXIS,))
-        return Hardware(mesh, TpuBackend(devices[0].num_cores))
+        return VirtualDevices(mesh, TpuBackend(devices[0].num_cores))
     fields = " ".join(f"{key}: {value}" for key, value in H100.items())
     config = f'gpu_device_info {{ {fields} }} platform_name: "CUDA" device_description_str: "NVIDIA H100"'
     config += " runtime_version { major: 13 } dnn_version_info { major: 9 minor: 12 }"
     (gpu,) = topologies.get_topology_desc("gpu", "cuda", target_config=config, topology="1x1x1").devices
-    # An imagined GPU forgets memory kinds, so shapes are laid out on the CPU, which then stands in for it.
+    # A virtual GPU forgets memory kinds, so shapes are laid out on the CPU, which then stands in for it.
     gpu_info.registry["cpu"] = lambda: gpu_info.get_gpu_info_from_version(gpu_info.GpuVersion.H100)
-    return Hardware(Mesh(np.array(jax.devices("cpu")[:1]), (AXIS,)), GpuBackend(), gpu)
+    return VirtualDevices(Mesh(np.array(jax.devices("cpu")[:1]), (AXIS,)), GpuBackend(), gpu)

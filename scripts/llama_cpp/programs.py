@@ -5,13 +5,21 @@ import json
 import re
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from scripts.llama_cpp.convert import gguf_file
 from specjax_kernels.host import thread_count
 
+ATTENTION_FLAGS = ("-fa off", "-fa on")  # Either may be the faster.
+
+
+class Speeds(NamedTuple):
+    prefill: float
+    decode: float
+
 
 @dataclasses.dataclass(frozen=True)
-class Peer:
+class LlamaCpp:
     binaries: Path
 
     def run(self, program: str, model: str, flags: str, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -19,16 +27,18 @@ class Peer:
         command = [str(self.binaries / program), *common, *flags.split(), *arguments]
         return subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
 
-    def short(self, model: str, flags: str, prompt: int, output: int) -> float:
-        """Prefill or decoding from an empty context, whichever has tokens."""
+    def short(self, model: str, flags: str, prompt: int, output: int) -> Speeds:
+        """Times prefill or decoding from an empty context. Only one of the two may have tokens."""
         result = self.run("llama-bench", model, f"{flags} -p {prompt} -n {output} -r 1 -o jsonl")
-        return json.loads(result.stdout)["avg_ts"]
+        speed = json.loads(result.stdout)["avg_ts"]
+        return Speeds(speed * bool(prompt), speed * bool(output))
 
-    def batched(self, model: str, flags: str, prompt: int, output: int, rows: int = 1) -> dict[str, float]:
-        """`speed_pp` is prefill's, `speed_tg` decoding's at that depth, and `t` the seconds for both."""
+    def batched(self, model: str, flags: str, prompt: int, output: int, rows: int = 1) -> Speeds:
+        """Times prefill, and then decoding at that depth. The speeds are those of all rows together."""
         sizes = f"-c {rows * (prompt + 256)} -npp {prompt} -ntg {output} -npl {rows}"
         result = self.run("llama-batched-bench", model, f"{flags} {sizes} --output-format jsonl")
-        return json.loads(result.stdout)
+        record = json.loads(result.stdout)
+        return Speeds(record["speed_pp"], record["speed_tg"])
 
     def quantized(self, model: str, kind: str) -> Path:
         whole = gguf_file(model)

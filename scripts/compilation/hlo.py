@@ -20,7 +20,7 @@ def copies_any(text: str, sizes: Collection[int]) -> bool:
 
 
 def count_overlapped_kernels(text: str) -> int:
-    """Those between the start and the end of a transfer from the host, which is memory space 5."""
+    """Counts the kernels between the start and the end of a transfer from the host, memory space 5."""
     in_flight: set[str] = set()
     overlapped = 0
     for line in text.splitlines():

@@ -4,15 +4,16 @@ from typing import NamedTuple
 
 BATCH, CONTEXT = 4, 32768
 GIB = 2**30
+FEW_LAYERS = 2  # of each model, without --full
 
 
 class Case(NamedTuple):
     target: str
     drafter: str
     topology: str  # "h100:1", or a TPU topology
-    memory: float  # that one device offers programs
-    streaming_in_depth: bool = False
-    methods: tuple[str, ...] = ()  # that two layers of it take, if not all
+    memory: float  # the bytes that one device offers to programs
+    streaming_checks: bool = False  # whether to compile the other programs of streamed history too
+    methods: tuple[str, ...] = ()  # Without --full only these are compiled, if any are named.
 
 
 CASES = {
@@ -21,8 +22,8 @@ CASES = {
         "Qwen3-0.6B",
         "h100:1",
         80e9,
-        streaming_in_depth=True,
-        # The rest are parts of these, or are among the streamed programs.
+        streaming_checks=True,
+        # The other methods are parts of these, or are among the streamed programs.
         methods=("specstream", "sparsespec-l", "aspire", "dustin", "hspec", "dflash", "memory", "auto"),
     ),
     "8b-tpu-lowered": Case("Qwen3-8B", "Qwen3-0.6B", "lowered:1", 0),
@@ -31,13 +32,13 @@ CASES = {
         "Qwen3-0.6B",
         "v5e:2x2",
         15.75 * GIB,
-        streaming_in_depth=True,
+        streaming_checks=True,
         methods=("specstream", "sparsespec-l", "aspire", "dustin"),
     ),
     "8b-v6e": Case("Qwen3-8B", "Qwen3-0.6B", "v6e:2x2", 31.25 * GIB),
     # The drafter has 2 KV heads, and heads of 64.
     "72b-v6e": Case("Qwen2.5-72B", "Qwen2.5-0.5B", "v6e:2x4", 31.25 * GIB),
-    # Heads of 64 throughout.
+    # Both models have heads of 64.
     "360m-h100": Case("SmolLM2-360M", "SmolLM2-135M", "h100:1", 80e9),
     "360m-v5e": Case("SmolLM2-360M", "SmolLM2-135M", "v5e:1", 15.75 * GIB, methods=("specstream", "dustin")),
 }
@@ -57,8 +58,3 @@ RECIPE_FILES = {
 
 def needs_libtpu(name: str) -> bool:
     return (TRAINING[name][0] if name in TRAINING else CASES[name].topology).startswith("v")
-
-
-HEADER = """\
-| Case | Program | Kernels | Overlapped | Device GB | Host GB | Temporary MB | Of the KV | Seconds | Result |
-|---|---|---|---|---|---|---|---|---|---|"""

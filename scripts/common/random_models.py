@@ -1,4 +1,4 @@
-"""Published models' shapes, with random weights or none, for checks that need no download."""
+"""Models with the shapes of published ones and random weights, or none, for checks that need no download."""
 
 import dataclasses
 import itertools
@@ -51,13 +51,13 @@ MODELS = {
 }
 
 
-def cut(name: str, layers: int | None) -> ModelConfig:
-    """The model at its real widths, with only some layers if asked."""
+def model_config(name: str, layers: int | None) -> ModelConfig:
+    """Returns the config of a model at its real widths, with only so many layers if that is given."""
     return dataclasses.replace(MODELS[name], num_layers=layers or MODELS[name].num_layers)
 
 
 def trained_config(method: str, models: Sequence[Model]) -> BlockConfig | MemoryConfig | None:
-    """The default recipe's, if the method is a trained one."""
+    """Returns the config that the default recipe would give the drafter, if the method is a trained one."""
     if not PRESETS[method].needs.trained:
         return None
     from specjax_train.methods import TASKS  # It needs Flax, unlike all else here.
@@ -66,7 +66,7 @@ def trained_config(method: str, models: Sequence[Model]) -> BlockConfig | Memory
 
 
 def params_for(method: str, models: Sequence[Model]) -> Params:
-    """With a trained drafter if need be: of constant weights, or mere shapes if the models are."""
+    """Adds a trained drafter if the method needs one. It has constant weights, or none if the models do."""
     if (config := trained_config(method, models)) is None:
         return Params(*models)
     from specjax.networks.layers import for_decoding, variables
@@ -94,11 +94,11 @@ def abstract_params(method: str, models: Sequence[Model]) -> Params:
 
 
 def roomy_plan(method: str, models: Sequence[Model], context: int, **settings: Any) -> Plan:
-    """What an engine would compile if memory were no object."""
+    """Returns what an engine would compile if memory were no object."""
     budget = token_budget(PRESETS[method].build(Settings(), UNMEASURED), abstract_params(method, models))
     budget = dataclasses.replace(budget, device=2**50, host=2**50)
     plan = make_plan(PRESETS[method], PRESETS[method].settings(**settings), budget, context)
-    # As many heads as a calibration gives. Random weights have no better ones.
+    # These are as many heads as a calibration gives. With random weights, none is better than another.
     target, draft = (
         tuple(itertools.product(range(model.config.num_layers)[-layers:], range(HEADS)))
         for model, layers in ((models[0], 1), (models[-1], DRAFT_LAYERS))
@@ -126,12 +126,12 @@ def random_model(config: ModelConfig, backend: Backend, int8: bool = False) -> M
     return dataclasses.replace(model, layers=layers, parallel=TensorParallel(config))
 
 
-def abstract_model(parallel: TensorParallel, backend: Backend, whole: jax.sharding.Mesh) -> Model:
-    """Shapes laid out on `whole`, through the real loader. One layer is built and repeated."""
+def abstract_model(parallel: TensorParallel, backend: Backend, mesh: jax.sharding.Mesh) -> Model:
+    """Returns a model of mere shapes, laid out on `mesh`. The real loader builds one layer, which repeats."""
 
     def describe(own: np.ndarray) -> jax.ShapeDtypeStruct:
         size = (len(own) * parallel.devices, *own.shape[1:])
-        return jax.ShapeDtypeStruct(size, own.dtype, sharding=jax.NamedSharding(whole, SHARDED))
+        return jax.ShapeDtypeStruct(size, own.dtype, sharding=jax.NamedSharding(mesh, SHARDED))
 
     one_layer = TensorParallel(dataclasses.replace(parallel.config, num_layers=1), parallel.mesh)
     read = reader(one_layer.config, lambda size: np.broadcast_to(np.zeros((), BFLOAT16), size))

@@ -1,0 +1,1 @@
+"""The parts of scripts/accelerator_report.py."""

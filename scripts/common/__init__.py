@@ -1,0 +1,1 @@
+"""What several scripts share: models, prompts, states, and the way in which they time things."""

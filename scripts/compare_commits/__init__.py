@@ -1,0 +1,1 @@
+"""Times this checkout against another: `python -m scripts.compare_commits --help`."""

@@ -1,0 +1,1 @@
+"""Measures trained drafters: `python -m scripts.trained --help`."""
