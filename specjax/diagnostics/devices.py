@@ -1,4 +1,4 @@
-"""What `specjax doctor` finds out."""
+"""Gathers the facts about this machine that `specjax doctor` shows."""
 
 import dataclasses
 import importlib.metadata
@@ -32,7 +32,7 @@ def availability(name: str) -> str:
 
 
 def problem_size(backend: Backend) -> tuple[int, int]:
-    """A context and a number of layers: several times the last-level cache, except for the interpreters."""
+    """Returns a context and a number of layers whose KV overflows the last-level cache, unless interpreted."""
     if backend.name.endswith("interpreted"):
         return 256, 1
     return 4096 if jax.default_backend() == "cpu" else 32768, 16

@@ -33,7 +33,7 @@ class Check:
 
 
 def seconds_per_call(call: Callable[[], Any], calls: int | None = None, repeats: int = 5) -> float:
-    """The median time after a warm-up. Calls are queued several at a time, to hide the cost of dispatch."""
+    """Returns the median time after a warm-up. Several calls are queued at once, to hide their dispatch."""
     # Starting and awaiting an accelerator can take as long as a whole call.
     queued = calls or (4 if jax.default_backend() == "cpu" else 32)
 
@@ -63,7 +63,7 @@ def chained(
 
 
 def copy_bandwidth(size: int) -> float:
-    """How many gigabytes a second a plain pass over an array reads and writes."""
+    """Measures how many gigabytes a second a plain pass over an array reads and writes."""
     increment, held = jax.jit(lambda x: x + 1, donate_argnums=0), [jnp.arange(size // 4, dtype=jnp.int32)]
 
     def call() -> Array:
@@ -80,7 +80,7 @@ def random_pools(backend: Backend, context: int, count: int) -> list[Pool]:
 
 
 def one_request(context: int, width: int) -> tuple[Array, Rows]:
-    """The last `width` queries of a full context on shuffled pages."""
+    """Makes the last `width` queries of one request, whose context lies on shuffled pages."""
     table = np.random.default_rng(0).permutation(context // PAGE_SIZE)[None]
     lengths, starts, counts = jnp.array([[context], [context - width], [width]], jnp.int32)
     rows = Rows(jnp.array(table, jnp.int32), lengths, starts, counts, width)

@@ -1,4 +1,4 @@
-"""Chat messages, from the forms that clients send to the form that templates expect."""
+"""Converts chat messages from the forms that clients send to the form that templates expect."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ def clean_messages(messages: object) -> list[Message]:
 
 
 def clean_message(message: object, where: str) -> Message:
-    """Templates test whether a key is there, so one that is null or lists no calls is left out."""
+    """Checks a message. Null keys and empty lists of calls are dropped, since templates test for keys."""
     if not isinstance(message, Mapping):
         raise SpecjaxError(f"{where} is not an object; give it a role and a content.")
     cleaned = {key: value for key, value in message.items() if value is not None}
@@ -47,7 +47,7 @@ def clean_message(message: object, where: str) -> Message:
 
 
 def is_blank(text: str) -> bool:
-    """Unlike `strip`, it does not copy a long text."""
+    """Whether the text is empty or all whitespace. Unlike `strip`, it does not copy a long text."""
     return not text or text.isspace()
 
 
@@ -58,7 +58,7 @@ def _text_of_part(part: object, where: str) -> str:
 
 
 def decode_arguments(messages: Sequence[Message]) -> list[Message]:
-    """OpenAI's protocol carries a call's arguments as JSON text, which a template would encode again."""
+    """Parses tool calls' arguments. OpenAI's protocol sends JSON text, which a template would encode again."""
     given = (_function(call).get("arguments") for each in messages for call in each.get("tool_calls", ()))
     values = sum(text.count(mark) for text in given if isinstance(text, str) for mark in ",[{")
     if values > _MOST_ARGUMENT_VALUES:
@@ -83,7 +83,7 @@ def _decoded(call: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def with_calls_in_content(message: Message) -> Message:
-    """In the form that Hermes, Qwen and SmolLM3 write them."""
+    """Moves a message's tool calls into its text, in the form that Hermes, Qwen and SmolLM3 write."""
     functions = (_function(call) for call in message.get("tool_calls", ()))
     calls = ({"name": each.get("name"), "arguments": each.get("arguments", {})} for each in functions)
     blocks = [f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls]
@@ -92,6 +92,6 @@ def with_calls_in_content(message: Message) -> Message:
 
 
 def _function(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Some data sets leave out OpenAI's wrapper."""
+    """Returns a call's name and arguments. Some data sets store them without OpenAI's `function` wrapper."""
     function = call.get("function")
     return function if isinstance(function, Mapping) else call

@@ -44,7 +44,7 @@ class ControlTokens:
         self._kept_in_answers = _any_of(text_tags | pairs | _ANSWER_TAGS)
 
     def encode(self, chat: list[Message], text: str, render: Callable[[list[Message]], str]) -> list[int]:
-        """The ids of `text`, which is `render(chat)`."""
+        """Encodes `text`, which is `render(chat)`, so that only the template's control tokens get their ids."""
         taken = set(text)
         unused = (char for char in map(chr, itertools.count(_FIRST_MASK)) if char not in taken)
         masks = dict(zip(self._openers, unused, strict=False))
@@ -129,7 +129,7 @@ def _is_mark(char: str) -> bool:
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
-    """It has one group, and prefers the longest as the tokenizer does."""
+    """Makes a pattern with one group that matches any of the strings, the longest first as in a tokenizer."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(strings, key=len, reverse=True))) or '(?!)'})")
 
 

@@ -1,4 +1,4 @@
-"""A SentencePiece model as a `tokenizers` tokenizer, so that the rest of specjax knows only one kind."""
+"""Converts a SentencePiece model to a `tokenizers` tokenizer, so that specjax knows only one kind."""
 
 import re
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ def convert_piece_model(path: Path, config: Json, declared: Mapping[int, AddedTo
 
 
 def _renamed(pieces: list[Piece], added: Mapping[int, AddedToken], path: Path) -> list[Piece]:
-    """InternLM2 gives its chat tokens the ids of spare pieces, which have other names in the model."""
+    """Gives pieces the names of added tokens with their ids. InternLM2's chat tokens replace spare pieces."""
     pieces = list(pieces)
     for token_id, token in added.items():
         pieces[token_id] = pieces[token_id]._replace(text=token.content)
@@ -59,11 +59,11 @@ def _renamed(pieces: list[Piece], added: Mapping[int, AddedToken], path: Path) -
 
 
 def _bpe(pieces: list[Piece], byte_fallback: bool, path: Path) -> models.BPE:
-    """SentencePiece has no list of merges: it joins the neighbours that make the piece with the best score."""
+    """Derives BPE merges. SentencePiece lists none, but joins the neighbours whose piece scores best."""
     vocabulary = {piece.text: token_id for token_id, piece in enumerate(pieces)}
     mergeable = [piece for piece in pieces if piece.kind in ("NORMAL", "UNUSED")]
     merges = []
-    # Of equal scores it takes the leftmost. In the runs of spaces where Llama's tie, that is the longest.
+    # In a tie it joins the leftmost pair. Llama's runs of spaces tie, and there that means the longest piece.
     for text, _, kind in sorted(mergeable, key=lambda piece: (-piece.score, -len(piece.text))):
         pairs = [
             (text[:i], text[i:])

@@ -1,4 +1,4 @@
-"""Running a `tokenizers` tokenizer on text of any size.
+"""Runs a `tokenizers` tokenizer on text of any size.
 
 It takes over 100 bytes of memory a character, so a long text is counted in chunks before it is encoded.
 """
@@ -18,7 +18,7 @@ _CUT_ERROR, _END_ERROR = 4, 2**8  # tokens that a count may gain at each cut, an
 
 
 def encode_text(backend: tokenizers.Tokenizer, text: str) -> list[int]:
-    """The ids of `text`, with none added around them."""
+    """Returns the ids of `text`, with no special tokens added around them."""
     if not isinstance(text, str):
         raise SpecjaxError(f"The prompt is of type {type(text).__name__}; pass a string.")
     try:

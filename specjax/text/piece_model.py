@@ -1,4 +1,4 @@
-"""Reading a SentencePiece tokenizer.model, and refusing what specjax cannot convert.
+"""Reads a SentencePiece tokenizer.model, and refuses what specjax cannot convert.
 
 Only the library's schema is used. Its loader refuses a NUL piece, which InternLM2's vocabulary has.
 """

@@ -42,7 +42,7 @@ class Spelling:
         return self._special_names.get(token_id)
 
     def spell(self, token_id: int, *, first: bool) -> bytes:
-        """The bytes of a token that has text. SentencePiece drops the leading space of a text's `first`."""
+        """Returns a token's bytes. If it is a text's `first`, SentencePiece drops its leading space."""
         token = self._backend.id_to_token(token_id) or ""
         if self._is_byte_level and token_id in self._literal_ids:
             return token.encode()

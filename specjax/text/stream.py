@@ -1,4 +1,4 @@
-"""Turning generated tokens into text as they arrive, up to a stop string."""
+"""Turns generated tokens into text as they arrive, up to a stop string."""
 
 import codecs
 import itertools
@@ -31,7 +31,7 @@ class TextStream:
 
     @property
     def text(self) -> str:
-        """Everything so far, held-back text included, without the stop string."""
+        """All of the text so far, including what is held back, but without the stop string."""
         return "".join([*self._shown, *itertools.compress(self._held, self._is_text)])
 
     def push(self, token_id: int) -> str:

@@ -40,14 +40,14 @@ class ChatTemplate:
     special_tokens: Mapping[str, str]  # Such as bos_token, which templates use as variables.
 
     def prepare(self, messages: Messages) -> list[Message]:
-        """The messages, checked, and with the arguments of tool calls in the form that this template takes."""
+        """Checks the messages, and puts the arguments of tool calls in the form that this template takes."""
         cleaned = clean_messages(messages)
         if not any("tool_calls" in message for message in cleaned) or self._tool_calls == "text":
             return cleaned
         return decode_arguments(cleaned)
 
     def render(self, messages: Sequence[Message], ending: Ending = "generation_prompt") -> str:
-        """Prepared messages as one prompt."""
+        """Renders messages that `prepare` returned as one prompt."""
         if ending != "continued":
             return self._run(messages, add_generation_prompt=ending == "generation_prompt")
         *earlier, last = messages
@@ -105,7 +105,7 @@ class ChatTemplate:
 
     @cached_property
     def compiled(self) -> jinja2.Template:
-        """Compiled on first use, so that a missing or broken template does not get in a raw prompt's way."""
+        """It is compiled on first use, so that a raw prompt works even if the template is missing or broken."""
         if not self.source:
             raise SpecjaxError(f"{self.model_name} has no chat template; pass the prompt as it is with --raw.")
         try:

@@ -1,4 +1,4 @@
-"""Text to token ids and back, from a model's tokenizer.json or SentencePiece tokenizer.model."""
+"""Converts text to token ids and back, with a model's tokenizer.json or SentencePiece tokenizer.model."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -43,7 +43,7 @@ class Tokenizer:
         return encode_parts(self._backend, text)
 
     def encode_chat(self, messages: Messages) -> list[int]:
-        """The ids of a conversation, up to where the assistant's answer begins.
+        """Returns the ids of a conversation, up to where the assistant's answer begins.
 
         Only the template makes control tokens. Where a message spells one, that stays text.
         """
@@ -53,7 +53,7 @@ class Tokenizer:
     def encode_within(
         self, prompt: str | Messages, limit: int, ending: Ending = "generation_prompt"
     ) -> list[int] | None:
-        """`encode` or `encode_chat`, or None for a prompt so far past `limit` that it is not worth reading."""
+        """Encodes a raw prompt or a chat, but returns None at once for one that is far past `limit` tokens."""
         if isinstance(prompt, str):
             return None if overflow(self._backend, prompt, limit) else self.encode(prompt)
         if isinstance(prompt, list | tuple) and len(prompt) > max(limit, _FEW_MESSAGES):
@@ -63,7 +63,7 @@ class Tokenizer:
         return None if overflow(self._backend, text, limit) else self._chat_ids(chat, ending, text)
 
     def encode_answered(self, messages: Messages, limit: int) -> tuple[list[int], int] | None:
-        """The ids of a conversation that ends with the assistant's message, and where that answer starts.
+        """Returns the ids of a conversation that ends with an answer, and the index at which that starts.
 
         It is None if the prompt alone is far past `limit`. A long answer is cut somewhere past `limit`.
         """
@@ -79,11 +79,11 @@ class Tokenizer:
         return ids, start
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`. Special tokens and ids past the tokenizer's last give none."""
+        """Returns the text of `ids`. Special tokens and ids past the tokenizer's last give none."""
         return self._spelling.text(ids)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What one token stands for in mid-text, or a special token's name."""
+        """Returns the bytes that a token stands for in the middle of a text, or a special token's name."""
         if self._spelling.has_text(token_id):
             return self._spelling.spell(token_id, first=False)
         return (self._backend.id_to_token(token_id) or "").encode()
@@ -170,7 +170,7 @@ def _misdeclared(name: str, cause: str) -> SpecjaxError:
 
 
 def _refuse_undeclared_tokens(files: ModelFiles, declared: Mapping[int, tokenizers.AddedToken]) -> None:
-    """The older file does not say which tokens are special, and ignoring it would split them into pieces."""
+    """Refuses tokens that only added_tokens.json lists, since that file does not say which are special."""
     listed = read_optional_json(files.folder / _OLD_ADDED_FILE)
     if undeclared := listed.keys() - {token.content for token in declared.values()}:
         raise SpecjaxError(

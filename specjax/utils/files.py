@@ -34,7 +34,7 @@ def too_large(name: str, most: int) -> SpecjaxError:
 
 @contextlib.contextmanager
 def open_bytes(path: Readable, name: str) -> Iterator[Any]:
-    """The file, or standard input for `-`, decompressed. A failure to read it becomes a `SpecjaxError`."""
+    """Opens a file, or standard input for `-`, and decompresses it. A failure becomes a `SpecjaxError`."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
             raw: Any = file
@@ -106,13 +106,13 @@ def write_text(path: Path, text: str) -> None:
 
 
 def missing_number(spelling: str) -> None:
-    """pandas writes an empty cell as NaN."""
+    """Reads NaN as null, since pandas writes an empty cell so, and refuses the infinities."""
     if spelling != "NaN":
         raise ValueError(f"{spelling} is not a number")
 
 
 def parse(text: str) -> Any:
-    """The JSON value, or the `SpecjaxError` that says why the text is not one."""
+    """Returns the JSON value, or the `SpecjaxError` that says why the text is not one."""
     try:
         return json.loads(text, parse_constant=missing_number)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Which sequences and anchors a step sees. They follow from its number, so a resumed run needs no cursor."""
+"""Draws each step's sequences and anchors from the step's number, so that a resumed run needs no cursor."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -43,7 +43,7 @@ def training_batch(examples: Sequence[Example], layout: Layout, size: int, seed:
 
 
 def held_out_batches(examples: Sequence[Example], layout: Layout, seed: int) -> Iterator[Batch]:
-    """The same at every evaluation, a turn at a time."""
+    """Yields the held-out sequences in batches of one turn. They are the same at every evaluation."""
     random = np.random.default_rng([seed, HELD_OUT])
     for first in range(0, len(examples), layout.width):
         yield layout._replace(turns=1).fill(examples[first : first + layout.width], random)

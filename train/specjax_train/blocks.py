@@ -42,7 +42,7 @@ class Lesson(NamedTuple):
 
 
 def teach(network: BlockNetwork, target: Model, batch: Batch) -> Lesson:
-    """The target writes its KV to pages, as it does when it decodes."""
+    """Runs the target on a batch. It writes its KV to pages, as it does when it decodes."""
     config, (rows, length) = network.config, batch.tokens.shape
     inputs = TokenBatch.of(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
     table = jnp.arange(rows * -(-length // PAGE_SIZE)).reshape(rows, -1)
@@ -174,7 +174,7 @@ class BlockTask(Task):
 
 
 def block_config(recipe: BlockRecipe, model: ModelConfig) -> BlockConfig:
-    """By default five fusion layers, and KV from the last of them: for 36 layers, the paper's."""
+    """Sizes the drafter for a target. The default layers are the paper's for a target of 36 layers."""
     spread = np.linspace(1, max(1, model.num_layers - 2), 5).astype(int).clip(max=model.num_layers - 1).tolist()
     extras: dict[str, Any] = {}
     if isinstance(recipe, HSpecRecipe):

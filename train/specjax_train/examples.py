@@ -1,4 +1,4 @@
-"""From rows to token sequences, some of them held out."""
+"""Turns rows of data into token sequences, and holds some of them out."""
 
 import hashlib
 from collections.abc import Sequence
@@ -28,12 +28,12 @@ class Example(NamedTuple):
 
     @property
     def prompt(self) -> bytes:
-        """A piece of text has only its first token before the answer, so all of it counts."""
+        """The tokens by which two examples count as having the same prompt. For plain text, these are all."""
         return (self.tokens[: self.start] if self.start > 1 else self.tokens).tobytes()
 
 
 def read_examples(data: Sequence[Data], source: Source, recipe: Recipe) -> tuple[list[Example], Tally]:
-    """In a seeded order. Those that the target is to answer hold only their prompts."""
+    """Reads the examples in a seeded order. Those that the target is to answer hold only their prompts."""
     tally, examples, rows = Tally(), list[Example](), list[Row]()
     for each in data:
         each.count_left_out(tally)
@@ -97,13 +97,13 @@ def pieces_of(tokens: list[int], group: int, tokenizer: Tokenizer, length: int) 
 
 
 def held_groups(examples: Sequence[Example], recipe: Recipe) -> set[int]:
-    """`held_out` of the groups, and at most a fifth of them."""
+    """Picks `held_out` of the groups of examples, but never more than a fifth of them."""
     groups = np.random.default_rng(recipe.seed).permutation(sorted({each.group for each in examples}))
     return set(groups[: min(recipe.held_out, len(groups) // 5)].tolist())
 
 
 def hold_out(examples: Sequence[Example], recipe: Recipe) -> tuple[list[Example], list[Example]]:
-    """Those to train on, and the others. No prompt is in both.
+    """Splits the examples into those to train on and those held out. No prompt is in both.
 
     Rows that end in the same prompt are one group. An opening that other rows share, such as a greeting, is
     trained on.

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop, which every method shares."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ class Loop:
     store: Store
     training: Sequence[Example]
     held_out: Sequence[Example]  # With none, the latest network counts as the best.
-    export: Callable[[Any, Best], None]  # is given each network that is the best so far
+    export: Callable[[Any, Best], None]  # It is called with each network that is the best so far.
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def run(self, model: Model, copied: Mapping[str, np.ndarray]) -> None:
@@ -95,7 +95,7 @@ class Loop:
         self.export(nnx.merge(fixed.graph, learning.weights, fixed.rest), best)
 
     def _record(self, step: int, **figures: Any) -> None:
-        """It stops the run before anything that is not finite can be saved."""
+        """Logs a step's figures. One that is not finite stops the run, before it can be saved."""
         for name, value in figures.items():
             if not math.isfinite(value):
                 raise SpecjaxError(

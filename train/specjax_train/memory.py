@@ -31,7 +31,7 @@ DRAFTS = 5  # for the accepted length on held-out text
 
 
 def stretches(config: MemoryConfig, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each stretch, the places of its queries and of the keys that they can reach, padded with -1."""
+    """Returns the places of each stretch's queries and of the keys that they can reach, padded with -1."""
     slots = length + np.arange(-(-length // config.ratio))
     stands = np.concatenate([np.arange(length), config.sinks + (slots - length + 1) * config.ratio - 1])
     queries, keys = [], []
@@ -55,7 +55,7 @@ def hidden_states(
     recompute: bool = False,
     skipped: Int[Array, "batch places"] | int = 0,
 ) -> Hidden:
-    """Of whole sequences, with no cache. No mask is ever as large as the sequence squared."""
+    """Runs whole sequences with no cache, in stretches, so that no mask is as large as the length squared."""
     config, (batch, length) = adaptor.config, (len(inputs.counts), inputs.width)
     places, (queries, keys) = Places.of_batch(config, inputs), stretches(config, length)
     # Where each place's output lies among the stretches'. A slot past the end takes any.
@@ -103,7 +103,7 @@ class MemoryTask(Task):
         return Differentiable()
 
     def sequences(self, examples: Sequence[Example], length: int) -> list[Example]:
-        """Short ones are joined, and left out if they still need no slot."""
+        """Joins short examples, and leaves out those that are still too short to fill a memory slot."""
         packed: list[Example] = []
         for each in examples:
             if packed and len(packed[-1].tokens) + len(each.tokens) <= length:
@@ -141,7 +141,7 @@ class MemoryTask(Task):
 def next_token_losses(
     model: Model, hidden: Hidden, labels: Int[Array, "batch width"]
 ) -> tuple[Float[Array, "batch width"], Bool[Array, "batch width"]]:
-    """And whether each label is the top token. Logits are too large to keep for the backward pass."""
+    """Returns each label's loss and whether it is the top token. The logits are too large to keep."""
 
     @jax.checkpoint
     def score(one: tuple[Array, Array]) -> tuple[Array, Array]:

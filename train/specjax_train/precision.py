@@ -17,7 +17,7 @@ UNSEEN = -1e30  # Finite, so that a query which sees nothing gives no NaN.
 def product(
     x: Float[Array, "*batch rows depth"], y: Float[Array, "*batch columns depth"]
 ) -> Float[Array, "*batch rows columns"]:
-    """In `y`'s dtype. Left to JAX, the backward pass would multiply in float32, the dtype of the result."""
+    """Multiplies in `y`'s dtype, in the backward pass too, which JAX would run in the result's float32."""
     return contract("...mk,...nk->...mn", x, y)
 
 
@@ -36,7 +36,7 @@ product.defvjp(forward, backward)
 
 
 def turned(x: Float[Array, "*batch rows columns"]) -> Float[Array, "*batch columns rows"]:
-    """On a CPU as bits, or XLA would fold it into a product, which then runs at a third of the speed."""
+    """Transposes. On a CPU it moves bits, or XLA would fold it into a product three times as slow."""
     bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
     return lax.platform_dependent(cpu=lambda: lax.bitcast_convert_type(bits.mT, x.dtype), default=lambda: x.mT)
 
@@ -46,7 +46,7 @@ def attend_masked(
     tokens: Float[Array, "batch kv_heads keys key_and_value"],
     visible: Bool[Array, "batch 1 width keys"],
 ) -> Partial:
-    """The kernels' `attend_block`, as two such products. Every key must be finite."""
+    """Computes the kernels' `attend_block` with two mixed-precision products. Every key must be finite."""
     (batch, width, _, dim), heads = q.shape, tokens.shape[1]
     grouped = (q * dim**-0.5).reshape(batch, width, heads, -1, dim).transpose(0, 2, 3, 1, 4)
     scores = product(grouped.reshape(batch, heads, -1, dim), tokens[..., :dim]).reshape(*grouped.shape[:-1], -1)
@@ -65,7 +65,7 @@ def attend_masked(
 
 @dataclasses.dataclass(frozen=True)
 class Differentiable(Backend):
-    """XLA's matmul, on weights as a checkpoint has them."""
+    """A backend that JAX can differentiate: it uses XLA's matmul, on weights that are not packed."""
 
     def matmul(
         self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]

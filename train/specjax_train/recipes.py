@@ -1,4 +1,4 @@
-"""What a training run is told. docs/training.md explains each key."""
+"""The settings of a training run. docs/training.md explains each key."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ class Recipe:
 
 
 def layer_ids(key: str, given: object) -> tuple[int, ...]:
-    """From a list, or from text such as `1, 9, 17`."""
+    """Reads layer numbers from a list, or from text such as `1, 9, 17`."""
     items = given.replace(",", " ").split() if isinstance(given, str) else given
     if not isinstance(items, list | tuple) or not items or not all(str(item).isdecimal() for item in items):
         raise SpecjaxError(f"{key} must be a list of layer numbers, such as [1, 9, 17], not {given!r}")

@@ -26,7 +26,7 @@ class Question(NamedTuple):
 
 
 def answer(examples: Sequence[Example], source: Source, recipe: Recipe, path: Path) -> list[Example]:
-    """The examples with an answer each, less those whose answer is too short to learn from."""
+    """Has the target answer each example that needs it, and drops answers too short to learn from."""
     if not any(each.is_unanswered for each in examples):
         return list(examples)
     model, known = source.checkpoint.fingerprint(), read_responses(path)
@@ -88,7 +88,7 @@ def write(requests: dict[str, Request], source: Source, recipe: Recipe) -> Itera
 
 
 def read_responses(path: Path) -> dict[str, np.ndarray]:
-    """It starts the file if there is none, and ends a line that a kill cut short."""
+    """Reads the stored answers. It creates a missing file, and ends a line that a kill cut short."""
     if not path.exists() or path.stat().st_size == 0:
         write_text(path, json.dumps(HEADER) + "\n")
     known, line = {}, "\n"

@@ -1,4 +1,4 @@
-"""A run from its files to its first step: everything that can be refused is checked before the slow parts."""
+"""Prepares and starts a training run. Whatever can be refused is checked before the slow parts."""
 
 import dataclasses
 import math
@@ -103,7 +103,7 @@ def examples_for(version: int, data: Sequence[Data], source: Source, recipe: Rec
 
 
 def make_mesh(recipe: Recipe) -> jax.sharding.Mesh:
-    """By default, every device that a batch can keep busy."""
+    """Takes the recipe's number of devices, or by default as many as a batch can keep busy."""
     available = jax.local_devices()
     count = recipe.devices or min(len(available), math.ceil(recipe.batch_size / recipe.micro_batch))
     if count > len(available):

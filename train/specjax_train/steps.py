@@ -26,7 +26,7 @@ FINAL_RATE = 0.02  # of the peak
 
 
 class Learning(NamedTuple):
-    """All that changes. The weights are float32 whatever the dtype of the arithmetic."""
+    """Everything that a step changes. The weights are float32 whatever the dtype of the arithmetic."""
 
     weights: nnx.State
     optimizer: optax.OptState
@@ -84,7 +84,7 @@ class Trainer:
     def step(
         self, learning: Learning, fixed: Fixed, batch: Batch
     ) -> tuple[Learning, Sums, Float[Array, ""], Float[Array, ""]]:
-        """It also gives the gradient's norm before clipping, and the learning rate."""
+        """Returns the new state, the batch's sums, the unclipped gradient's norm and the learning rate."""
 
         def on_device(weights: nnx.State, fixed: Fixed, batch: Batch) -> tuple[nnx.State, Sums]:
             def loss(weights: nnx.State, turn: Batch) -> tuple[Array, Sums]:
@@ -109,7 +109,7 @@ class Trainer:
         )
 
     def evaluate(self, weights: nnx.State, fixed: Fixed, batch: Batch) -> Sums:
-        """Of a batch of one turn."""
+        """Measures the loss and the accepted length on a batch of one turn."""
 
         def on_device(weights: nnx.State, fixed: Fixed, batch: Batch) -> Sums:
             return lax.psum(self._measure(weights, fixed, Batch(*(each[0] for each in batch))), AXIS)

@@ -1,4 +1,4 @@
-"""What the one training loop asks of a method."""
+"""What the training loop asks of a method."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -51,14 +51,14 @@ class Task:
         raise NotImplementedError
 
     def backend(self, decoding: Backend) -> Backend:
-        """For the frozen model. On whole sequences, XLA's CPU matmul is the faster one."""
+        """Chooses the frozen model's kernels. On whole sequences, XLA's CPU matmul is faster than ours."""
         return Backend() if decoding.name == "cpu" else decoding
 
     def sequences(self, examples: Sequence[Example], length: int) -> list[Example]:
         return list(examples)
 
     def copied(self, model: Weights, examples: Sequence[Example]) -> dict[str, np.ndarray]:
-        """The first values of the variables that do not start at random, by name."""
+        """Returns the first values of the variables that do not start at random, by name."""
         raise NotImplementedError
 
     def is_trained(self, path: tuple[Any, ...], variable: nnx.Variable) -> bool:

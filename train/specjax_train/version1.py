@@ -80,7 +80,7 @@ def turns_of(conversation: list[Any]) -> Turns:
 
 
 def as_message(turn: Any) -> Message:
-    """All but the role and the content reached the template as it was stored."""
+    """Cleans only the role and the content, since version 1 gave the template all else as it was stored."""
     if isinstance(turn, dict) and isinstance(speaker := turn.get("from"), str):
         turn = {"role": ROLES.get(speaker, speaker), "content": turn.get("value")}
     cleaned = clean_message(turn, "a turn")
