@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from scripts.common.decoding import Decoding, Rounds
-from scripts.common.long_prompts import Models, Passage
+from scripts.common.long_prompts import LONGEST, Models, Passage
 from scripts.common.random_models import random_model
 from scripts.common.smollm2 import MEDIUM, SMALL
 from scripts.common.states import cached_state, draft_cache, with_draft_cache
@@ -46,6 +46,8 @@ WITH_MODEL = Decoder(OneOf((ModelDrafter(None, lazy=True),)), AutoLength())
 DRAFTERS = "good", "useless", "absent"
 CONTROL = "plain again"  # Its ratio would be 1 on a quiet machine.
 
+Methods = dict[str, tuple[Decoder, Params]]
+
 
 @dataclasses.dataclass
 class SharedKV:
@@ -64,7 +66,7 @@ class SharedKV:
     @classmethod
     def of(cls, passage: Passage, batch: int, methods: int, context: int) -> "SharedKV":
         """Its size follows from `context`, so that prompts of any length share the compiled programs."""
-        full, row_pages = passage.cached // PAGE_SIZE, context // PAGE_SIZE + methods * cls.ANSWER_PAGES
+        full, row_pages = len(passage.ids) // PAGE_SIZE, context // PAGE_SIZE + methods * cls.ANSWER_PAGES
         originals = np.tile(np.arange(row_pages).clip(max=full), batch)  # An answer begins in the last page.
         caches = passage.target_kv, passage.draft_kv
         target, drafter = jax.tree.map(lambda pool: jnp.asarray(pool)[originals], caches)
@@ -86,7 +88,7 @@ class SharedKV:
         return rounds
 
 
-def choices(batch: int, good: Params, useless: Params) -> dict[str, tuple[Decoder, Params]]:
+def choices(batch: int, good: Params, useless: Params) -> Methods:
     alone = Params(good.target)
     methods = dict.fromkeys(("plain", CONTROL), (Decoder(), alone))
     methods |= {f"ngram {k}": (Decoder(NgramDrafter(), FixedLength(k)), alone) for k in (2, 4)}
@@ -97,20 +99,29 @@ def choices(batch: int, good: Params, useless: Params) -> dict[str, tuple[Decode
     return methods | dict(zip(DRAFTERS, auto, strict=True))
 
 
-def lap_speeds(
-    models: Models, useless: Params, passage: Passage, batch: int, context: int, laps: int
-) -> dict[str, list[float]]:
-    """Returns each method's tokens a second in each lap. A further lap comes first, to compile and warm up."""
-    methods, ids = choices(batch, models.params, useless), models.prompt(passage.text)
+def start(
+    models: Models, methods: Methods, passage: Passage, batch: int, context: int
+) -> tuple[SharedKV, dict[str, Decoding]]:
+    """Readies every method for the same batch, whose rows each answer the prompt with another first word."""
     words = [models.tokenizer.encode(word)[0] for word in OPENINGS.split()]
-    prompts = [[*ids, words[row % len(words)]] for row in range(batch)]
-    kv, sides = SharedKV.of(passage, batch, len(methods), context), {}
+    prompts = [[*passage.ids, words[row % len(words)]] for row in range(batch)]
+    kv, started = SharedKV.of(passage, batch, len(methods), context), {}
     for index, (name, (decoder, params)) in enumerate(methods.items()):
         # The state's own pages are never used, so it gets only one.
         capacity = Capacity(batch, context + ANSWER, PAGE_SIZE, 8, 1, 1, drafts=decoder.max_drafts)
-        tables, cached, endless = kv.tables(capacity, index), [len(ids)] * batch, Sampling(ignore_eos=True)
+        tables, cached, endless = (
+            kv.tables(capacity, index),
+            [len(passage.ids)] * batch,
+            Sampling(ignore_eos=True),
+        )
         state = cached_state(decoder, params, capacity, tables, prompts, cached, ANSWER, endless)
-        sides[name] = functools.partial(kv.run_until, Decoding(decoder, params, state))
+        started[name] = Decoding(decoder, params, state)
+    return kv, started
+
+
+def lap_speeds(kv: SharedKV, methods: dict[str, Decoding], laps: int) -> dict[str, list[float]]:
+    """Returns each method's tokens a second in each lap. A further lap comes first, to compile and warm up."""
+    sides = {name: functools.partial(kv.run_until, each) for name, each in methods.items()}
     size = LAP // TURN
     turns = interleave(sides, range(TURN, (laps + 1) * LAP + 1, TURN), warm_up=size)
     return {
@@ -138,6 +149,8 @@ def main() -> None:
     parser.add_argument("--context", type=int, nargs="+", default=[128, 4096])
     parser.add_argument("--laps", type=int, default=5, choices=range(1, 8))
     arguments = parser.parse_args()
+    if max(arguments.context) > LONGEST:
+        parser.error(f"a context may have at most {LONGEST} tokens")
 
     models, context = Models(MEDIUM, SMALL, int8="drafter"), max(arguments.context) + PAGE_SIZE
     target, small = models.params.target, models.params.drafter
@@ -147,8 +160,9 @@ def main() -> None:
     print_header("Batch", "Context", "`plain`, tokens/s", *DRAFTERS, CONTROL)
     for batch in arguments.batch_size:
         for passage in passages:
-            speeds = lap_speeds(models, useless, passage, batch, context, arguments.laps)
-            print_row(batch, passage.cached, f"{np.median(speeds['plain']):.1f}", *cells(speeds))
+            methods = choices(batch, models.params, useless)
+            speeds = lap_speeds(*start(models, methods, passage, batch, context), arguments.laps)
+            print_row(batch, len(passage.ids), f"{np.median(speeds['plain']):.1f}", *cells(speeds))
 
 
 if __name__ == "__main__":

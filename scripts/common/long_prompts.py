@@ -34,7 +34,7 @@ class Passage(NamedTuple):
     """A text, with the KV of a prompt that begins with it. Each array is one layer's pages, in order."""
 
     text: str
-    cached: int  # tokens
+    ids: list[int]  # the tokens whose KV it has
     target_kv: PagedKV
     draft_kv: PagedKV | None
 
@@ -74,7 +74,7 @@ class Models:
         state = prefill(decoder, self.params, padded([ids], CONTEXT - 1), np.array([len(ids)]), max_tokens=1)
         tables, cache = state.page_tables, draft_cache(state)
         draft_kv = pages_of(cache.kv, tables.drafter) if cache else None
-        return Passage(text, len(ids), pages_of(state.kv, tables.target), draft_kv)
+        return Passage(text, ids, pages_of(state.kv, tables.target), draft_kv)
 
     def start(
         self,
@@ -86,8 +86,9 @@ class Models:
         params: Params | None = None,
     ) -> State:
         """Returns the state that `specjax.prefill` would. `params` may add a memory adaptor to the models."""
-        params, cached = params or self.params, [each.cached for each in passages]
+        params, cached = params or self.params, [len(each.ids) for each in passages]
         prompts = [self.prompt(each.text, question) for each, question in zip(passages, questions, strict=True)]
+        assert all(ids[: len(each.ids)] == each.ids for ids, each in zip(prompts, passages, strict=True))
         capacity, tables = equal_shares(decoder, params, len(prompts), CONTEXT, TAIL)
         state = cached_state(decoder, params, capacity, tables, prompts, cached, max_tokens, sampling)
         state = replace(state, kv=filled(state.kv, tables.target, [each.target_kv for each in passages]))
