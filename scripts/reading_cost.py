@@ -1,6 +1,7 @@
 """Measures the time and memory that reading rows takes, for a file of each kind and one ten times its size."""
 
 import argparse
+import itertools
 import multiprocessing
 import random
 import resource
@@ -19,7 +20,11 @@ from tests.data.saving import CONTAINERS, save
 TURN = 350  # bytes, drawn at random and spelled in hexadecimal, so that no container can store rows only once
 
 
-def write_chats(folder: Path, container: str, count: int) -> str:
+def write_rows(folder: Path, container: str, count: int, file: str | None) -> str:
+    """Repeats the file's rows, or else makes up chats."""
+    if file is not None:
+        records = (record for _, record in open_data(file).records())
+        return save(folder, container, list(itertools.islice(itertools.cycle(records), count)))
     draw = random.Random(0)
     turns = ([(role, draw.randbytes(TURN).hex()) for role in ("user", "assistant")] for _ in range(count))
     chats = [{"messages": [{"role": role, "content": text} for role, text in each]} for each in turns]
@@ -41,20 +46,22 @@ def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def measure(container: str, count: int) -> tuple[float, float]:
+def measure(container: str, count: int, file: str | None) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
-        return in_a_new_process(read, in_a_new_process(write_chats, Path(folder), container, count), count)
+        name = in_a_new_process(write_rows, Path(folder), container, count, file)
+        return in_a_new_process(read, name, count)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.reading_cost", description=__doc__)
-    parser.add_argument("containers", nargs="*", default=list(CONTAINERS), help=", ".join(CONTAINERS))
-    parser.add_argument("--rows", type=int, default=10_000, help="in the smaller file; each has 1.5 kB")
+    parser.add_argument("file", nargs="?", help="rows to repeat, in place of random chats of 1.5 kB")
+    parser.add_argument("--containers", nargs="+", choices=CONTAINERS, default=list(CONTAINERS))
+    parser.add_argument("--rows", type=int, default=10_000, help="in the smaller file")
     arguments = parser.parse_args()
     counts = arguments.rows, 10 * arguments.rows
     print_header("Container", *(f"{count:,} rows" for count in counts), "Ratio", "Peak memory, MB")
     for container in arguments.containers:
-        (short, low), (long, high) = (measure(container, count) for count in counts)
+        (short, low), (long, high) = (measure(container, count, arguments.file) for count in counts)
         times = f"{short:.2f} s", f"{long:.2f} s", f"{long / short:.1f}"
         print_row(f"`{container}`", *times, f"{low:.0f} and {high:.0f}")
 

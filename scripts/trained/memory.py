@@ -72,9 +72,12 @@ def measure(arguments: argparse.Namespace) -> None:
             state = models.start(decoder, [passage], [SUMMARY], most, endless, params)
             running[name] = Decoding(decoder, params, draft(decoder, params, state)[0]).compile()
         sides = {name: functools.partial(take_turn, each) for name, each in running.items()}
-        for name, taken in interleave(sides, range(TURN, most + 1, TURN)).items():
-            turns[name] += taken
-            running[name].run_until(most)
+        for taken in zip(*interleave(sides, range(TURN, most + 1, TURN)).values(), strict=True):
+            if all(each.rounds.infos for each in taken):  # A long burst may have done the next turn's work too.
+                for name, turn in zip(methods, taken, strict=True):
+                    turns[name].append(turn)
+        for each in running.values():
+            each.run_until(most)
         for name, each in running.items():
             same[name] += each.outputs() == running["plain"].outputs()
 
