@@ -1,1 +1,1 @@
-"""What some methods must know of a device or a pair of models before they can run."""
+"""Measures what some methods must know about a device or a pair of models before they can run."""

@@ -1,4 +1,4 @@
-"""The target's greedy answer to a prompt, and the queries of a model that reads it."""
+"""Generates the target's greedy answers to prompts, and records the queries of a model that reads them."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -20,7 +20,7 @@ BUDGET_SHARE = 8  # An eighth of each prompt.
 
 
 class Candidates:
-    """One model's best heads in each layer, by their attention to what the answers copied."""
+    """Holds the best heads in each layer of one model, ranked by their attention to what the answers copied."""
 
     def __init__(
         self, attention: Sequence[Float[np.ndarray, "layers rounds heads context"]], traces: Sequence[Trace]

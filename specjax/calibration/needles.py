@@ -18,7 +18,7 @@ FACTS = (
 
 
 def needles(tokenizer: Tokenizer, count: int, tokens: int, seed: int) -> Iterator[tuple[list[int], str]]:
-    """Prompts of about so many tokens, each with its fact at another depth, and their answers."""
+    """Yields prompts of about `tokens` tokens with their answers. Each hides its fact at a different depth."""
     draw = random.Random(seed)
 
     def sentence() -> str:

@@ -23,7 +23,11 @@ DRAFTER = TopPageDrafter(tokens=4, share=0.1)
 
 
 def find_refresh_layer(model: Model, prompts: Sequence[Sequence[int]]) -> int:
-    """Each token of an answer is drafted on the pages that a layer's query before it would have chosen."""
+    """Returns the layer whose choice of pages gives the highest acceptance rate on these prompts.
+
+    Each token of an answer is drafted on the pages that the layer's query for the token before would have
+    chosen.
+    """
     tokens, rates = min(ANSWER, model.config.context_length // 4), []
     for _, state, inputs in answers(DRAFTER, Params(model), prompts, tokens, "Finding the refresh layer"):
         seen = read(model, state.kv, state.page_tables.target, inputs)
@@ -58,7 +62,10 @@ def scores_by_token(
 def acceptance(
     model: Model, seen: Seen, inputs: TokenBatch, scores: Float[Array, "tokens pages"]
 ) -> tuple[Seen, Float[Array, ""]]:
-    """The mean overlap of the sparse and the dense distribution, which is a sampled draft's chance."""
+    """Measures the chance that a draft sampled on the best-scored pages is accepted.
+
+    That chance is the mean overlap of the sparse and the dense distributions.
+    """
     (table, rows), page_size = one_row_a_token(seen.table, inputs), seen.kv.page_size
     pages = DRAFTER.choose_pages(model.backend, scores, rows.starts + 1, page_size)
     kv, sparse = seen.kv.extend(

@@ -27,7 +27,7 @@ class Retrieval:
     target_heads: HeadIds
     draft_heads: HeadIds
     split: float = option(0.5, 0, 1)
-    recovery: float | None = option(None, 0, 1)  # on the prompts that they were chosen on
+    recovery: float | None = option(None, 0, 1)  # the share of attention kept, on the calibration's prompts
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -39,7 +39,10 @@ class Retrieval:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """`target` and `draft` are the models' fingerprints. A part that was not measured is None."""
+    """What has been measured of some models.
+
+    `target` and `draft` are their fingerprints, and a field that was not measured is None.
+    """
 
     target: str | None = None
     draft: str | None = None
@@ -90,7 +93,7 @@ class Calibration:
 
 
 def build(kind: Any, values: Any, name: str) -> Any:
-    """Only a field whose default is None may be left out."""
+    """Makes a dataclass from a JSON object. Only a field whose default is None may be left out."""
     if not isinstance(values, dict):
         raise SpecjaxError(f"{name} must be a JSON object")
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}

@@ -23,7 +23,8 @@ from specjax_kernels import PAGE_SIZE
 
 SHAPES = ((1, 1), (9, 3), (9, 9))  # a compiled width, and the live tokens in each row of it
 SWEEPS = 5
-# The larger batch, and the keys of the longest pass: enough of each to show beside the weights.
+# The larger batch size, and the keys of the longest pass. Both are large enough that their cost can be told
+# from that of reading the weights.
 ON_A_CPU, ON_AN_ACCELERATOR = (4, 2**12), (64, 2**17)
 
 
@@ -43,12 +44,15 @@ def one_pass(
 
 @jax.jit(static_argnames="pages")
 def zeroed_kv(model: Model, pages: int) -> PagedKV:
-    """Memory that was never written would read faster than real KV."""
+    """Allocates KV and writes zeros to it, since memory that was never written reads faster than real KV."""
     return jax.tree.map(jnp.zeros_like, PagedKV.allocate(model, pages, PAGE_SIZE))
 
 
 def measure_costs(model: Model) -> Costs:
-    """Sweeps go over every case in turn, so that drift in the machine touches all alike."""
+    """Times passes of several shapes, and fits `Costs` to them.
+
+    Each sweep runs every case once, so that drift in the machine's speed affects all cases alike.
+    """
     batch, keys = ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR
     room = free_bytes(model.parallel.devices) // 2 // bytes_per_token(model.parallel, model.dtype)
     pages = max(2, min(room, keys) // PAGE_SIZE)
@@ -68,7 +72,7 @@ def measure_costs(model: Model) -> Costs:
 
 
 def make_case(pages: int, rows: int, width: int, count: int, full: int) -> Case:
-    """The rows share out `full` of the pool's pages."""
+    """Builds a pass of `rows` rows to time, whose contexts fill `full` of the pool's pages between them."""
     start, each = full * PAGE_SIZE // rows, np.ones(rows, np.int32)
     table = (np.arange(rows)[:, None] * max(1, pages // rows) + np.arange(pages)[None]) % pages
     fields: Any = np.ones((rows, width), np.int32), each * start, each * count, each * (start + width)
@@ -79,7 +83,7 @@ def make_case(pages: int, rows: int, width: int, count: int, full: int) -> Case:
 
 
 def fit_costs(works: Sequence[Work], seconds: Sequence[float]) -> Costs:
-    """Least squares on the relative errors, with no cost below zero."""
+    """Fits the costs by non-negative least squares on the relative errors."""
     amounts = (
         np.array([(each.passes, each.tokens, each.keys, each.pairs) for each in works], np.float64)
         / np.array(seconds)[:, None]

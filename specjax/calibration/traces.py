@@ -80,7 +80,7 @@ def trace(params: Params, prompt: Sequence[int], state: State, inputs: TokenBatc
 
 
 def copied(prompt: Sequence[int], output: Sequence[int]) -> Bool[np.ndarray, " prompt"]:
-    """The prompt's tokens that lie in a run which the output repeats."""
+    """Marks the prompt's tokens that lie in a run which the output repeats."""
     runs = {tuple(output[at : at + COPIED]) for at in range(len(output) - COPIED + 1)}
     found = np.zeros(len(prompt), np.bool_)
     for at in range(len(prompt)):

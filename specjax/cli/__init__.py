@@ -43,7 +43,7 @@ def fail(message: str) -> NoReturn:
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    """Whatever the user can fix ends as one line on stderr and status 2."""
+    """Runs the command. An error that the user can fix ends it with one line on stderr and status 2."""
     try:
         sys.exit(app(arguments, prog_name="specjax", standalone_mode=False))
     except SpecjaxError as error:

@@ -115,7 +115,7 @@ def gather_values(
 
 
 def refuse_code(values: Mapping[str, Any], config: Path | None) -> None:
-    """People share config files as data, so one must never be able to run code."""
+    """Refuses a config file that names code. People share such files as data, so one must never run any."""
     methods = values.get("methods")
     labels = [values.get("method"), *(methods if isinstance(methods, list) else [methods])]
     names = [split_label(each)[0] for each in labels if isinstance(each, str) and ":" in each]
@@ -185,7 +185,7 @@ def join(options: Options) -> None:
 
 
 class TextLoader(yaml.BaseLoader):
-    """A scalar stays text until its key gives it a type, so `stop: no` and `top_p: 1e-3` both work."""
+    """Loads YAML scalars as text, for their keys to convert. So `stop: no` and `top_p: 1e-3` both work."""
 
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value in NULLS else node.value

@@ -19,7 +19,7 @@ UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
 def write(text: str) -> None:
-    """Always UTF-8, whatever the locale. A lone surrogate in an id comes out as its JSON escape.
+    """Writes text to stdout in UTF-8, whatever the locale. A lone surrogate comes out as its JSON escape.
 
     A terminal is shown control characters as text, and a pipe gets them unchanged.
     """
@@ -49,7 +49,7 @@ def to_record(completion: Completion) -> dict[str, Any]:
 
 
 class OrderedOutput:
-    """The first unfinished row streams. Later rows are held until their turn."""
+    """Writes results in input order. The first unfinished row streams, and later rows wait their turn."""
 
     def __init__(self, rows: Sequence[Row], as_json: bool) -> None:
         self._rows, self._as_json = rows, as_json
@@ -89,7 +89,7 @@ class OrderedOutput:
 
 
 def summary(completions: Sequence[Completion], seconds: float) -> str:
-    """One line. A single request's speed is its decoding alone; a batch's includes prefill."""
+    """Returns the summary line. A single request's speed is of decoding alone; a batch's includes prefill."""
     stats = [completion.stats for completion in completions]
     first, tokens = stats[0], sum(len(completion.token_ids) for completion in completions)
     length = accepted_length(sum(each.accepted for each in stats), sum(each.rounds for each in stats))

@@ -61,7 +61,10 @@ def serve(
 
 
 def api_keys(flags: list[str] | None) -> list[str]:
-    """An empty variable is a secret that failed to load, which must not leave the server open."""
+    """Returns the server's API keys, from the flags or else from the environment.
+
+    An empty variable is refused: it is a secret that failed to load, and must not leave the server open.
+    """
     variable = os.environ.get(KEY_VARIABLE)
     if not flags and variable is not None and not variable.strip():
         raise SpecjaxError(f"{KEY_VARIABLE} is set but empty; give it a key, or unset it to ask for none")

@@ -32,7 +32,10 @@ class Importer:
     _decoders: dict[str, UserDecoder] = dataclasses.field(default_factory=dict)
 
     def decoder(self, method: str, config: ModelConfig) -> UserDecoder:
-        """`method` must come from the command line."""
+        """Imports the decoder that `method` names.
+
+        This runs code, so `method` must come from the command line.
+        """
         if method not in self._decoders:
             place, _, name = method.rpartition(":")
             file = Path(place).expanduser().resolve() if place.endswith(".py") else None
@@ -46,7 +49,7 @@ class Importer:
         return self._decoders[method]
 
     def _import_file(self, file: Path) -> types.ModuleType:
-        """Gives the module a name of its own, so that a file such as `random.py` replaces no library."""
+        """Imports a file under a name of its own, so that a file such as `random.py` replaces no library."""
         if not file.is_file():
             raise SpecjaxError(f"there is no file {file}; check the path in --method")
         if file not in self._files:
@@ -103,13 +106,13 @@ def reporting_errors(method: str) -> Iterator[None]:
 
 
 def is_users(filename: str) -> bool:
-    """The frames before the user's first are those of specjax and of Python's import machinery."""
+    """Whether a traceback's frame is in the user's code, rather than in specjax or Python's importer."""
     machinery = filename.startswith("<frozen") or filename in (importlib.__file__, contextlib.__file__)
     return not (machinery or Path(filename).is_relative_to(PACKAGE))
 
 
 def code_files(module: types.ModuleType, folder: Path) -> list[Path]:
-    """The files of the modules that have been imported from the user's package or from their folder."""
+    """Returns the files of the modules that have been imported from the user's package or from their folder."""
     package, files = module.__name__.partition(".")[0], []
     for name, each in sorted(sys.modules.copy().items()):
         top, file = name.partition(".")[0], getattr(each, "__dict__", {}).get("__file__")

@@ -6,7 +6,10 @@ from typing import Any
 
 
 def answers_of(given: Any) -> tuple[str, ...] | None:
-    """None if the value is not an answer or a list of them. Empty and missing ones are left out."""
+    """Returns a value's answers as text, leaving out empty and missing ones.
+
+    It returns None if the value is neither an answer nor a list of them.
+    """
     if isinstance(given, dict):  # SQuAD's have a `text`, and an `answer_start` beside it.
         return answers_of(given["text"]) if "text" in given else None
     if isinstance(given, list):

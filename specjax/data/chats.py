@@ -30,7 +30,10 @@ def messages_of(conversation: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 def as_message(turn: Any) -> Any:
-    """Its own keys tell a turn's format: both kinds occur under `conversations`."""
+    """Converts a ShareGPT turn to an OpenAI message.
+
+    The turn's own keys tell its format, since both kinds occur under `conversations`.
+    """
     if not isinstance(turn, Mapping):
         return turn
     # Parquet gives every turn the keys of all, and templates test for a key rather than for its value.
@@ -42,7 +45,7 @@ def as_message(turn: Any) -> Any:
 
 
 def split_reply(messages: Messages) -> tuple[Messages, Mapping[str, Any] | None]:
-    """The conversation up to where the assistant last began to speak, and what it said there."""
+    """Splits a conversation into the messages before the assistant's last reply, and that reply if any."""
     count = len(messages)
     while count and messages[count - 1]["role"] == "assistant":
         count -= 1

@@ -22,7 +22,7 @@ INSIDE_OBJECT = re.compile(r"\s|\}")
 
 
 def json_values(pieces: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
-    """Each value with its place. Outside an array, a bad one is a `RowError` and spoils no other."""
+    """Yields each value with its place. Outside an array, a bad one is a `RowError` and spoils no other."""
     window = Window(pieces, name)
     if window.next_mark() == "[":
         yield from ((f"row {number}", item) for number, item in enumerate(array_items(window), 1))
@@ -37,7 +37,7 @@ def json_values(pieces: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def array_items(window: "Window") -> Iterator[Any]:
-    """Also those of any arrays that follow it."""
+    """Yields the items of a JSON array, and those of any arrays that follow it."""
     try:
         while window.take_mark("["):
             while not window.take_mark("]"):
@@ -106,7 +106,7 @@ class Window:
         self._at = at
 
     def _grow(self) -> bool:
-        """At least doubles what is held, so that a long value is parsed only a few times."""
+        """Reads more text, at least as much as is held, so that a long value is parsed only a few times."""
         held, added = [self._text[self._at :]], 0
         if len(held[0]) > MAX_ROW:
             raise SpecjaxError(

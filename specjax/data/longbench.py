@@ -55,5 +55,5 @@ TASKS = {
 
 
 def fill(template: str, fields: Mapping[str, str]) -> str:
-    """In one pass, so that braces in a row's own text stay as they are."""
+    """Fills a template's blanks in one pass, so that braces in a row's own text stay as they are."""
     return re.sub(r"\{(\w+)\}", lambda blank: fields.get(blank[1], blank[0]), template)

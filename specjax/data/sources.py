@@ -42,7 +42,10 @@ class Data:
             yield from file.records()
 
     def rows(self, templates: Mapping[str, str] | None = None) -> Iterator[Row | BadRow]:
-        """`templates` replace LongBench's prompts, by task. A file that cannot be read raises."""
+        """Yields the rows of all the files, and raises if one cannot be read.
+
+        `templates` replace LongBench's prompts, by task.
+        """
         return rows_of(self.records(), templates or {})
 
     def count_left_out(self, tally: Tally) -> Tally:
@@ -52,7 +55,10 @@ class Data:
 
 
 def open_data(name: str, folder: Path = Path(), most: int = MAX_BYTES) -> Data:
-    """Relative paths start at `folder`, and a file holds up to `most` bytes. Only `hf://` names are remote."""
+    """Finds the files that `name` stands for.
+
+    Relative paths start at `folder`, and a file may hold up to `most` bytes. Only `hf://` names are remote.
+    """
     try:
         path = Path("-") if name == "-" else locate(name, folder)
         shown = name if name.startswith(HUB) else "standard input" if name == "-" else str(path)
@@ -92,7 +98,7 @@ def copied(pipe: Any, name: str, most: int) -> IO[bytes]:
 
 
 def folder_data(folder: Readable, name: str, most: int) -> Data:
-    """Its tables, or if it has none, its text files. Beside a table, a text file is a note."""
+    """Returns a folder's tables, or its text files if it has none. Beside a table, a text file is a note."""
     paths: list[Any] = list(folder.iterdir())
     entries = {each.name: each for each in sorted(paths, key=str)}
     reasons = {entry: why_not_data(path) for entry, path in entries.items()}

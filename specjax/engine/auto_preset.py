@@ -23,7 +23,10 @@ class AutoPreset(Preset):
 
     @classmethod
     def around(cls, best: Preset) -> "AutoPreset":
-        """`best` is the method that uses all of the weights at hand. Its drafter becomes one of the choices."""
+        """Makes `auto` with the drafter of `best` as a choice.
+
+        `best` is the method that uses all the given weights.
+        """
 
         def parts(settings: Settings, calibration: Calibration) -> Decoder:
             own = best.parts(settings, calibration).drafter

@@ -16,7 +16,10 @@ ENTRY = r".+-[0-9a-f]{64}(\.program|-cache)"
 
 
 class ProgramStore:
-    """Takes the place of JAX's store, which writes in place and never replaces a damaged entry."""
+    """Stores compiled programs with checksums.
+
+    It replaces JAX's own store, which writes in place and never replaces a damaged entry.
+    """
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._path = folder  # JAX logs it.

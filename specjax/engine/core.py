@@ -21,7 +21,7 @@ from specjax.utils.hosts import agree
 
 
 class EngineCore:
-    """Callers `add` requests, and call `step` for their tokens until none is left.
+    """Runs requests in one batch. Callers `add` requests, and call `step` for tokens until none is left.
 
     Only one thread may use it at a time, though any may read `stats`. If a call is interrupted or the device
     fails, the batch's state may be lost, so the caller must `reset` it.
@@ -125,7 +125,10 @@ class EngineCore:
             self.preempt(request)
 
     def _next_to_prefill(self) -> CoreRequest | None:
-        """A request is admitted only when its turn comes, so that it can share the pages of the one before."""
+        """Returns the request to prefill next, admitting a waiting one if no running one needs prefill.
+
+        A request is admitted only when its turn comes, so that it can share the pages of the one before.
+        """
         for request in self.running:
             if request.unread:
                 return request

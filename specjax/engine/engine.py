@@ -83,7 +83,7 @@ class Engine:
     @overload
     def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]: ...
     def generate(self, prompts: Prompt | Iterable[Prompt], **options: Any) -> Completion | list[Completion]:
-        """One prompt's completion, or a list in order for many. `options` set `Request` fields.
+        """Returns one prompt's completion, or a list in order for many. `options` set `Request` fields.
 
         A prompt is text, a `Request`, or a chat: one message, or a list of them.
         """

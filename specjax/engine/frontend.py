@@ -15,7 +15,7 @@ HANDOVER_SECONDS = 0.005  # How soon a waiting caller notices that no other thre
 
 
 class Frontend:
-    """Any thread may call any method. `add` and `abort` never wait, and reach the core at the next step.
+    """Lets any thread use the core. `add` and `abort` never wait, and reach the core at the next step.
 
     The lock and the queues are written in C, so no KeyboardInterrupt can leave one of them half changed.
     """

@@ -45,7 +45,7 @@ class Plan:
         return Prefixes(self.decoder, self.capacity, ropes) if self.settings.prefix_cache else None
 
     def bytes_in(self, taken: Sequence[int]) -> tuple[int, int]:
-        """What an allocator has `taken`, on all devices and on the host."""
+        """Converts an allocator's `taken` to bytes: those on all devices, and those on the host."""
         (pages, drafter_pages, chunks), budget, devices = taken, self.budget, self.settings.tensor_parallel
         token_bytes = (
             pages * budget.target_token + drafter_pages * budget.drafter_token * budget.compression.ratio

@@ -16,7 +16,10 @@ from specjax.models.rope import DynamicScaling, Rope
 
 @dataclasses.dataclass(frozen=True)
 class Prefixes:
-    """A page's key is a hash of the request's `identity` and of all the tokens up to the page's end."""
+    """Makes the keys of the prefix cache.
+
+    A page's key is a hash of the request's `identity` and of all the tokens up to the page's end.
+    """
 
     decoder: Decoder
     capacity: Capacity
@@ -24,20 +27,23 @@ class Prefixes:
     weights_version: int = 0  # It rises whenever the engine is given new weights.
 
     def wanted(self, request: CoreRequest) -> Prefix:
-        """The pages that a request may take over. It leaves out the last tokens, which the parts must see."""
+        """Returns the pages that a request may reuse.
+
+        The last tokens are left out, since the parts must see them.
+        """
         needs = self.decoder.needs
         reusable = request.tokens[: max(0, request.prefill_length - needs.prompt_tokens)]
         return Prefix(self._keys(request, reusable), needs_drafters=needs.own_pages)
 
     def offered(self, request: CoreRequest) -> list[bytes]:
-        """The keys of the pages that others may take over from a request.
+        """Returns the keys of the pages that others may take over from a request.
 
         A lossy verifier's output is left out, since its KV is not what a prefill of the same tokens gives.
         """
         return self._keys(request, request.tokens if self.decoder.lossless else request.prompt)
 
     def identity(self, request: CoreRequest) -> bytes:
-        """Everything besides the tokens that two requests must have in common to share a page.
+        """Returns everything besides the tokens that two requests must have in common to share a page.
 
         It is enough within one engine. A key that outlives the process needs a digest of the weights too.
         """

@@ -56,7 +56,7 @@ class Preset:
         return replace(decoder, drafter=scoring_with(decoder.drafter, found.draft_heads), verifier=verifier)
 
     def to_calibrate(self, settings: Settings) -> list[str]:
-        """The fields of a `Calibration` that `build` reads at these settings."""
+        """Returns the fields of a `Calibration` that `build` reads at these settings."""
         settled = {"costs": settings.draft_length, "refresh_layer": settings.refresh_layer}
         fields = [field for field in self.calibrated if settled.get(field) is None]
         return [*fields, "retrieval"] if self.verifies_sparsely(settings) else fields
@@ -84,7 +84,7 @@ class Preset:
 
 
 def kv_budget(settings: Settings) -> dict[str, Any]:
-    """The arguments of a sparse part. A number of tokens that is given without a share is the whole budget."""
+    """Returns a sparse part's budget arguments. `kv_budget` without `kv_share` is the whole budget."""
     given: dict[str, Any] = {} if settings.kv_budget is None else {"tokens": settings.kv_budget, "share": 0.0}
     return given if settings.kv_share is None else given | {"share": settings.kv_share}
 

@@ -19,7 +19,10 @@ def is_chat(value: object) -> bool:
 
 
 def is_one_prompt(value: object) -> bool:
-    """A mapping or a table counts as one prompt, since iterating over it would give only its keys."""
+    """Whether a value is one prompt rather than several.
+
+    A mapping or a table counts as one, since iterating over it would give only its keys.
+    """
     is_table = hasattr(value, "columns")
     return (
         isinstance(value, str | bytes | Mapping)
@@ -63,5 +66,5 @@ def for_each_prompt(function: Callable[[T], Result], prompts: Sequence[T]) -> li
 
 
 def naming_prompt(error: SpecjaxError, index: int, count: int) -> SpecjaxError:
-    """Among several prompts, an error says which one is at fault."""
+    """Adds the prompt's index to an error's message, if there are several prompts."""
     return error if count == 1 else type(error)(f"prompts[{index}]: {error}")

@@ -77,7 +77,7 @@ class Request:
 
 
 def checked_bias(given: Any) -> dict[int, float]:
-    """Takes ids and biases as text too, since JSON and config files write them so."""
+    """Checks a `logit_bias`. Ids and biases may be text, since JSON and config files write them so."""
     try:
         if len(given) <= MOST_BIASES and not any(isinstance(each, list | dict) for each in given.values()):
             bias = {int(str(token)): float(str(value)) for token, value in given.items()}

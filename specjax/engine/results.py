@@ -48,7 +48,10 @@ class Logprob:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Completion:
-    """`token_ids` ends with the token that stopped it, if one did. `text` omits it, and any stop string."""
+    """A finished request's output. `token_ids` ends with the token that stopped it, if one did.
+
+    `text` omits that token, and any stop string.
+    """
 
     text: str
     token_ids: list[int]

@@ -77,7 +77,7 @@ def prefill_rows(
 
 
 def cached(decoder: Decoder, params: Params, state: State) -> Int[Array, "batch 2"]:
-    """The committed tokens in each row's pages: the target's, and the drafter's."""
+    """Returns how many committed tokens each row has in the target's pages, and in the drafter's."""
     drafters = state.cached if decoder.drafter is None else decoder.drafter.cached(params, state)
     return jnp.stack([state.cached, drafters], axis=1)
 
@@ -140,7 +140,7 @@ class Runner:
 
     @functools.cached_property
     def state(self) -> State:
-        """It is made at its first use, so an old pool of KV is freed before a new one is allocated."""
+        """The decoder's state. It is made at first use, so old KV is freed before new KV is allocated."""
         state = jax.jit(empty_state)(self.decoder, self.params, self.capacity)
         learnt, self._schedule_state = self._schedule_state, None
         return state if learnt is None else replace(state, schedule=learnt)

@@ -51,7 +51,7 @@ def token_budget(decoder: Decoder, params: Params) -> MemoryBudget:
 
 
 def state_bytes(decoder: Decoder, params: Params, settings: Settings, context: int) -> int:
-    """What the parts hold for a whole batch, however short its requests are.
+    """Returns the bytes that the parts hold for a whole batch, however short its requests are.
 
     A sharded array is counted as if each device held all of it.
     """
@@ -176,7 +176,7 @@ def plan_streaming(
 
 
 def chunk_sizes(settings: Settings) -> list[int]:
-    """The sizes to try in turn. A smaller chunk makes a smaller ring, but slower transfers and prefill."""
+    """Returns the chunk sizes to try. A smaller one makes a smaller ring, but slower transfers and prefill."""
     step = 2 * settings.page_size
     if settings.offload_chunk is not None:
         return [settings.offload_chunk]

@@ -18,7 +18,7 @@ from specjax_kernels import Backend
 
 
 class Source:
-    """Engines that are given the same `Source` share its weights."""
+    """A checkpoint and its tokenizer. Engines that are given the same `Source` share its weights."""
 
     def __init__(self, name: str | Path) -> None:
         self.checkpoint = open_checkpoint(name)

@@ -41,7 +41,7 @@ NUMBERS = (np.number, np.bool_)
 
 
 class UserDecoder:
-    """Engines that are given the same `UserDecoder` share one copy of its weights on the devices.
+    """A user's decoder and weights. Engines that are given the same one share one copy on the devices.
 
     Args:
         given: A `Decoder`, a pair of one and its weights, or a function that returns either.
@@ -101,14 +101,14 @@ class UserDecoder:
         return needs
 
     def unused_settings(self, verifier: str | None) -> list[str]:
-        """The settings that would have no effect on it."""
+        """Returns the settings that would have no effect on this decoder."""
         unused = [*PRESET_SETTINGS, *(() if verifier == "dustin" else SPARSE_VERIFIER_SETTINGS)]
         if self.decoder.drafter is None or isinstance(self.decoder.schedule, AssigningSchedule):
             unused.append("draft_length")
         return unused
 
     def bytes_to_place(self, mesh: Mesh | None) -> int:
-        """The memory that `placed` has yet to take on each device."""
+        """Returns the memory that `placed` has yet to take on each device."""
         leaves = [] if mesh in self._placed else jax.tree.leaves(self.weights)
         return sum(leaf.nbytes for leaf in leaves if not is_placed(leaf, mesh))
 
@@ -127,7 +127,7 @@ class UserDecoder:
         return self._placed[mesh]
 
     def digest(self) -> str:
-        """A hash of its code, of the fields of its parts and of every weight."""
+        """Returns a hash of the decoder's code, of the fields of its parts and of every weight."""
         hashed = hashlib.sha256(self.code + re.sub(r" at 0x\w+", "", repr(self.decoder)).encode())
         for path, leaf in jax.tree.leaves_with_path(self.weights):
             is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

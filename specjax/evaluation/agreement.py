@@ -1,4 +1,4 @@
-"""Where an output leaves `plain`'s, and how far from a tie the target was there."""
+"""Finds where an output first differs from `plain`'s, and how far from a tie the target was there."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,17 +19,20 @@ from specjax_kernels import PAGE_SIZE
 
 
 def first_difference(plain: Sequence[int], other: Sequence[int]) -> int | None:
-    """An output that was cut differs where it ends."""
+    """Returns the index of the first token that differs, or None.
+
+    An output that was cut differs where it ends.
+    """
     return next((at for at, pair in enumerate(itertools.zip_longest(plain, other)) if pair[0] != pair[1]), None)
 
 
 def cut_at(position: int) -> dict[str, Any]:
-    """The difference between two outputs that are the same until one of them ends."""
+    """Describes the difference between two outputs that are the same until one of them ends."""
     return {"position": position, "plain": "", "token": "", "logit_gap": None, "cut": True}
 
 
 def logit_gap(target: Model, before: Sequence[int], prompt_length: int, plain: int, other: int) -> float:
-    """By how much the target prefers `plain`'s token, in a dense pass over all that came before."""
+    """Returns how far the logit of `plain`'s token exceeds the other's, in a dense pass over `before`."""
     tokens = np.zeros((1, 1 << len(before).bit_length()), np.int32)  # Few sizes, so few programs.
     tokens[0, : len(before)] = before
     logits = np.asarray(

@@ -65,7 +65,7 @@ def section_of(row: Record) -> Section:
 
 
 def title(rows: Sequence[Record]) -> str:
-    """With the lengths that its prompts really had."""
+    """Returns a section's title: its data, the lengths that its prompts really had, and its batch size."""
     (data, asked, batch), lengths = section_of(rows[0]), ""
     if asked:
         ends = [end for row in rows for end in row.get("prompt_tokens_range", ())] or [asked]
@@ -88,7 +88,7 @@ def prompt_caveat(rows: Sequence[Record]) -> Iterator[str]:
 
 
 def caveats(rows: Sequence[Record]) -> Iterator[str]:
-    """What a reader must know before comparing a section's figures with others."""
+    """Yields what a reader must know before comparing a section's figures with others."""
     yield from prompt_caveat(rows)
     with_even = (row for row in rows if EVEN_GROUP in row.get("groups", ()))
     if any(row["groups"][EVEN_GROUP]["requests"] < row["requests"] for row in with_even):

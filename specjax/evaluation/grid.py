@@ -39,7 +39,7 @@ class Grid:
         return STEADY_LOAD if self.is_steady else PREFILL_FIRST
 
     def batches(self) -> Iterator[EvalBatch]:
-        """In an order that compiles each engine once."""
+        """Yields every batch to run, in an order that compiles each engine only once."""
         whole, long = self.target.config.context_length, [each for each in self.datasets if each.is_long]
         short = [each for each in self.datasets if not each.is_long]
         for context, datasets in [(None, short), *((each, long) for each in self.contexts or [whole])]:
@@ -49,7 +49,7 @@ class Grid:
                     yield EvalBatch(Key(data.name, context, batch, repeat, index), room, some)
 
     def run(self, wanted: Callable[[Key], bool]) -> Iterator[Record]:
-        """The record of each batch that is `wanted`."""
+        """Runs each batch that is `wanted`, and yields its record."""
         batches = (batch for batch in self.batches() if wanted(batch.key))
         setup = {"machine": describe_machine(), "timing": self.timing}
         for shape, alike in itertools.groupby(batches, lambda batch: (batch.key.batch_size, batch.max_context)):

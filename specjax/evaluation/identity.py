@@ -11,7 +11,10 @@ from specjax.utils.files import read_text
 
 
 def digests(grid: Grid) -> Json:
-    """A calibration counts with the models, since it decides what a sparse method reads."""
+    """Hashes the data, models and code of a run.
+
+    A calibration counts as a model, since it decides what a sparse method reads.
+    """
     variants = grid.methods.values()
     sources = dict.fromkeys([grid.target, *(each.draft_model for each in variants if each.draft_model)])
     drafters = dict.fromkeys(each.drafter for each in variants if each.drafter)

@@ -30,7 +30,10 @@ SCORERS: dict[str, Scorer] = {
 
 
 def groups(task: str, length: object) -> tuple[str, ...]:
-    """LongBench-E shares no group with LongBench, and also splits each task by its rows' length in words."""
+    """Returns the groups in which a row is scored.
+
+    LongBench-E shares no group with LongBench, and also splits each task by its rows' length in words.
+    """
     sizes = []
     if isinstance(length, int | float):
         sizes = ["0-4k" if length < 4000 else "4-8k" if length < 8000 else "8k+"]

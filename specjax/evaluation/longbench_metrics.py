@@ -18,7 +18,7 @@ CHINESE_PUNCTUATION = re.compile(
 
 
 def overlap(output: Sequence[str], reference: Sequence[str]) -> float:
-    """F1 over multisets."""
+    """Returns the F1 score of two lists of words, as multisets."""
     if not (shared := (collections.Counter(output) & collections.Counter(reference)).total()):
         return 0.0
     precision, recall = shared / len(output), shared / len(reference)
@@ -48,7 +48,11 @@ def chinese_f1(output: str, reference: str) -> float:
 
 
 def rouge_l(output: str, reference: str) -> float:
-    """LongBench gives 0 where the package fails: on no words, and on a sentence too long for its recursion."""
+    """Returns the ROUGE-L F-score.
+
+    As in LongBench, it is 0 where the `rouge` package fails: on no words, and on a sentence too long for its
+    recursion.
+    """
     from rouge import Rouge
 
     # A new thread has an empty stack, so the score does not depend on how deep the caller is.
@@ -65,7 +69,10 @@ def chinese_rouge_l(output: str, reference: str) -> float:
 
 
 def classification(classes: Sequence[str], output: str, reference: str) -> float:
-    """A class that is only a part of the reference is dropped, unless the one before it just was."""
+    """Scores 1 over the number of classes that the output names, if the reference is among them.
+
+    As in LongBench, a class that is only a part of the reference is dropped, unless the one before it just was.
+    """
     named, dropped = list[str](), False
     for each in (each for each in classes if each in output):
         dropped = not dropped and each != reference and each in reference
@@ -75,7 +82,7 @@ def classification(classes: Sequence[str], output: str, reference: str) -> float
 
 
 def number_share(output: str, reference: str) -> float:
-    """The share of the output's runs of digits that are the reference's number."""
+    """Returns the share of the output's runs of digits that are the reference's number."""
     runs, wanted = re.findall(r"\d+", output), re.findall(r"\d+", reference)[:1]
     return sum(run in wanted for run in runs) / len(runs) if runs else 0.0
 

@@ -39,12 +39,12 @@ def colour(index: int) -> tuple[float, ...]:
 
 
 def wrapped(name: str) -> str:
-    """Variants often differ only at their ends, so a name is never cut."""
+    """Wraps a method's name over lines. It is never cut, since variants often differ only at their ends."""
     return textwrap.fill(name, LABEL_WIDTH)
 
 
 def plot_cell(rows: Sequence[Record]) -> str:
-    """Each method's speed-up with the range over batches, and how far into a draft acceptance reaches."""
+    """Plots each method's speed-up with its range over batches, and its acceptance rate by draft position."""
     names = [wrapped(label(row)) for row in rows]
     height = 0.1 + 0.15 * max(len(name.splitlines()) for name in names)
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
@@ -65,7 +65,7 @@ def plot_cell(rows: Sequence[Record]) -> str:
 
 
 def plot_sweep(rows: Sequence[Record], sweep: str) -> str:
-    """Each measure along contexts or batch sizes, with a row of panels for each value of the other."""
+    """Plots each measure along contexts or batch sizes, with a row of panels for each value of the other."""
     along, axis_name, other = SWEEPS[sweep]
     measures = [key for key in MEASURES if any(row[key] is not None for row in rows)]
     values, methods = (list(dict.fromkeys(row[key] for row in rows)) for key in (other, "method"))

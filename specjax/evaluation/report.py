@@ -1,4 +1,4 @@
-"""One HTML page that needs no other file and runs no script, and each of its plots as a file too."""
+"""Writes the report: one HTML page that needs no other file and runs no script, and each plot as a file too."""
 
 import collections
 import hashlib
@@ -22,7 +22,7 @@ EXAMPLES = 3  # for a section: so many of its first requests, and so many more t
 def render(
     run: Json, notes: Sequence[str], summary: Sequence[Record], records: Iterable[Record]
 ) -> dict[str, str]:
-    """Each file's text, by its path in the evaluation's folder."""
+    """Returns each file's text, by its path in the evaluation's folder."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     examples, swept = choose_examples(records), list(sweeps(summary))
@@ -47,7 +47,7 @@ def render(
 
 
 def plot_path(data: str, what: str) -> str:
-    """The digest keeps apart data sets whose names end alike."""
+    """Returns a plot's file name. A hash in it keeps apart data sets whose names end alike."""
     digest = hashlib.sha256(ascii(data).encode()).hexdigest()[:6]
     words = re.findall(r"[^\W_]+", f"{Path(data).stem[-40:]} {digest} {what}")
     return f"plots/{'-'.join(words)}.svg"
@@ -64,7 +64,7 @@ def sweeps(summary: Sequence[Record]) -> Iterator[tuple[str, str, str]]:
 
 
 def choose_examples(records: Iterable[Record]) -> dict[columns.Section, list[dict[str, Record]]]:
-    """For each section, a few requests as every method answered them."""
+    """Picks a few requests for each section, with every method's answer to them."""
     chosen: dict[columns.Section, list[dict[str, Record]]] = collections.defaultdict(list)
     for record in (each for each in records if each["repeat"] == 0):
         trials = {trial["method"]: trial["requests"] for trial in record["trials"] if "requests" in trial}

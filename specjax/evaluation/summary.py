@@ -44,7 +44,10 @@ class Trials:
 
 @dataclasses.dataclass
 class Cell:
-    """Counts and scores are over all trials. Times are kept apart by machine and by how they were taken."""
+    """The results of one method on one data set, context and batch size. Counts and scores are over all trials.
+
+    Times are kept apart by machine and by how they were taken.
+    """
 
     every: Trials = dataclasses.field(default_factory=Trials)
     alike: dict[tuple[str, str], Trials] = dataclasses.field(default_factory=dict)
@@ -79,7 +82,7 @@ class Cell:
 
 
 def summarize(records: Iterable[Record]) -> list[Record]:
-    """By data set, context and batch size, and then with the methods in their own order."""
+    """Returns a row for each cell, sorted by data set, context and batch size. Methods keep their order."""
     sections: dict[tuple[str, int | None, int], dict[str, Cell]] = collections.defaultdict(dict)
     for record in records:
         cells = sections[record["data"], record["context"], record["batch_size"]]

@@ -54,7 +54,7 @@ class Sums:
         }
 
     def counts(self) -> Record:
-        """The figures that no clock enters."""
+        """Returns the figures that do not depend on timing."""
         totals = self.totals
         reaching = itertools.accumulate(
             self.histogram[count] for count in range(len(self.histogram) - 1, 0, -1)
@@ -76,7 +76,7 @@ class Sums:
 
 
 def overall_score(scores: Mapping[str, Sequence[float]]) -> float | None:
-    """The mean over tasks, each rounded as LongBench does. LongBench-E counts only where it is alone."""
+    """Returns the mean over tasks, each rounded as LongBench does. LongBench-E counts only if it is alone."""
     means = {task: 100 * sum(each) / len(each) for task, each in scores.items()}
     tasks = [task for task in means if not task.endswith(EVEN)] or list(means)
     return statistics.fmean(round(means[task], 2) if task else means[task] for task in tasks) if tasks else None

@@ -119,7 +119,10 @@ class TimedEngine:
 def answers_in_order(
     done: dict[int, tuple[Completion, float]], arrivals: Sequence[float], steady: bool
 ) -> list[Answer]:
-    """`done` holds each request's completion and the time of its end."""
+    """Returns the answers in request order, each with its time to first token.
+
+    `done` holds each request's completion and the time of its end.
+    """
     completions, ends = zip(*(done[index] for index in sorted(done)), strict=True)
     prefills = [each.stats.prefill_seconds for each in completions]
     if not steady:  # All arrive at once, and their prompts are read in turn.

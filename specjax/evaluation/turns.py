@@ -29,7 +29,7 @@ class Turn(NamedTuple):
 
 
 def excerpt(request: Request, tokenizer: Tokenizer) -> str:
-    """The two ends of the prompt, or of a chat's last message."""
+    """Returns the two ends of the prompt, or of a chat's last message."""
     prompt = request.prompt or (
         str(request.messages[-1].get("content"))
         if request.messages

@@ -17,7 +17,7 @@ class Prefix(NamedTuple):
 
 
 class Allocator:
-    """Each request reserves all the room that it can come to need, so it never has to wait for more.
+    """Gives each request all the pages that it can come to need, so it never has to wait for more.
 
     With `prefer_resident` a request takes spare pages rather than stream its history, since that is faster.
     """
@@ -60,7 +60,7 @@ class Allocator:
         )
 
     def reservations(self, limit: int) -> list[Reservation]:
-        """The ways in which it may hold a request of `limit` tokens, from the fewest pages to the most."""
+        """Returns the allowed ways to hold a request of `limit` tokens, from the fewest pages to the most."""
         return self.store.reservations(self.capacity, limit)[: None if self.prefer_resident else 1]
 
     def take(
@@ -115,7 +115,7 @@ def one_row(
     reused: Sequence[int] = (0, 0),
     tail: int = 0,
 ) -> PageTables:
-    """The tables of a row that holds these pages and host slots. By default it holds none."""
+    """Makes the tables of a row that holds these pages and host slots. By default it holds none."""
     width = capacity.pages_for(capacity.context)
     chunks = max(1, store.reservations(capacity, capacity.context)[0].host_chunks)
     target = PageTable.of_row(width, chunks, held[0], reused[0], held[2], tail)

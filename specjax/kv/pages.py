@@ -6,7 +6,11 @@ from collections.abc import Sequence
 
 
 class Pages:
-    """A page that is published under a key outlives its requests, until the pool needs it for other tokens."""
+    """Counts the holders of each page in one pool.
+
+    A page that is published under a key stays cached after its requests end, until the pool needs it for other
+    tokens.
+    """
 
     def __init__(self, size: int) -> None:
         self.size, self._blank = size, list(range(size))
@@ -24,7 +28,7 @@ class Pages:
         return [self._by_key[key] for key in itertools.takewhile(self._by_key.__contains__, keys)]
 
     def room(self, found: Sequence[int]) -> int:
-        """The most pages that a request can have, if they begin with those `found`."""
+        """Returns the most pages that a request can have, if they begin with those `found`."""
         return self.free + sum(page in self._holders for page in found)
 
     def take(self, count: int, found: Sequence[int]) -> list[int]:

@@ -31,7 +31,7 @@ HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> ASGIApp:
-    """`defaults` are request options, for calls that leave them out."""
+    """Builds the ASGI app. `defaults` are request options, for calls that leave them out."""
     watchers = set[asyncio.Task[None]]()  # The loop itself holds tasks only weakly.
     # Large bodies take turns, so that their memory does not add up and small ones never wait for a thread.
     one_at_a_time = ThreadPoolExecutor(1, "specjax-large-bodies")

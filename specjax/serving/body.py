@@ -64,7 +64,11 @@ def parse_body(data: bytearray, is_chat: bool, context: int) -> dict[str, Any]:
 
 
 def check_size(data: bytearray, is_chat: bool, context: int) -> None:
-    """A chat's strings make one prompt. In a completion, each may be a prompt of its own."""
+    """Refuses JSON that is too large to parse safely.
+
+    A chat's strings are limited together, since they make one prompt. In a completion each may be a prompt of
+    its own, and is limited alone.
+    """
     most_values = max(MOST_VALUES, VALUES_PER_TOKEN * context)
     most_text = max(MOST_TEXT_BYTES, BYTES_PER_TOKEN * context)
     for size in sizes(data):

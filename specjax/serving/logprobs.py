@@ -22,7 +22,10 @@ def chat_logprobs(tokenizer: Tokenizer, logprobs: Sequence[Logprob]) -> Json:
 
 
 class CompletionLogprobs:
-    """The completions route gives each token's offset in the text, so a token waits for its text to be sent."""
+    """Formats log-probabilities for the completions route.
+
+    That route gives each token's offset in the text, so a token is held back until its text has been sent.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -43,7 +46,10 @@ class CompletionLogprobs:
         }
 
     def _alternatives(self, logprob: Logprob) -> dict[str, float]:
-        """Of tokens that are spelled alike, the likeliest is kept."""
+        """Returns the log-probabilities by token text.
+
+        Of tokens that are spelled alike, the likeliest is kept.
+        """
         alternatives: dict[str, float] = {}
         for token_id, value in (*logprob.top.items(), (logprob.token_id, logprob.logprob)):
             alternatives.setdefault(self._shown(token_id), value)
@@ -54,7 +60,7 @@ class CompletionLogprobs:
 
 
 def shown(token: bytes) -> str:
-    """A part of a character is spelled as OpenAI spells it."""
+    """Returns a token's text. A token that holds part of a character is spelled as OpenAI spells it."""
     try:
         return token.decode()
     except UnicodeDecodeError:

@@ -37,7 +37,10 @@ def describe(value: object) -> str:
 
 
 def as_array(value: Any) -> Array | np.ndarray:
-    """Nothing moves to a device or is cast. What is no array, such as a ragged list, has the dtype `object`."""
+    """Returns a value as an array, without moving it to a device or casting it.
+
+    A value that is no array, such as a ragged list, gets the dtype `object`.
+    """
     if isinstance(value, jax.Array):
         return value
     try:
@@ -48,7 +51,7 @@ def as_array(value: Any) -> Array | np.ndarray:
 
 
 def is_known(value: object) -> bool:
-    """Whether this process can read it now."""
+    """Whether this process can read the value now, which it cannot if it is traced or on another host."""
     if isinstance(value, jax.core.Tracer):
         return False
     return not isinstance(value, jax.Array) or value.is_fully_addressable or value.is_fully_replicated
@@ -69,7 +72,7 @@ def checked(name: str, value: Any, domain: Domain) -> Array | np.ndarray:
 
 
 def checked_rows(name: str, value: Any, domain: Domain, batch: int) -> Array | np.ndarray:
-    """One value, or one for each row."""
+    """Checks that an argument is one value, or one for each row, and returns it as an array."""
     if (array := checked(name, value, domain)).shape not in ((), (1,), (batch,)):
         raise SpecjaxError(
             f"{name} must be one value or one a row, of shape [{batch}], not {list(array.shape)}"

@@ -32,12 +32,12 @@ def printable(text: str) -> str:
 
 
 def one_line(message: str) -> str:
-    """Bounds a message that may hold a file's name or another library's words."""
+    """Makes a message one printable line of bounded length, since it may quote a file or another library."""
     return printable(" ".join(without_middle(message, LONGEST_MESSAGE).split()))
 
 
 def quoted(value: object) -> str:
-    """A short `repr`, which is quick however large or deeply nested the value is."""
+    """Returns a short `repr`, which is quick however large or deeply nested the value is."""
     return without_middle(_SHORT.repr(value), LONGEST_QUOTE)
 
 
