@@ -1,4 +1,4 @@
-"""`specjax bench`: one cell of an evaluation, with nothing written."""
+"""`specjax bench`, which compares methods on one set of prompts and writes no files."""
 
 import math
 from dataclasses import replace

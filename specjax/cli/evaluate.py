@@ -53,7 +53,10 @@ class Experiment:
 
 
 def is_count(given: Any, most: int) -> bool:
-    """Only a scalar is spelled out, since YAML's aliases can make a short list vast."""
+    """Whether a value is a whole number from 1 to `most`.
+
+    Only a scalar is turned into text, since YAML's aliases can make a short list vast.
+    """
     is_digits = isinstance(given, int | str) and re.fullmatch(r"\d{1,9}", str(given))
     return bool(is_digits) and 1 <= int(given) <= most
 

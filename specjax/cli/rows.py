@@ -41,7 +41,7 @@ def read_requests(name: str, defaults: Mapping[str, Any]) -> list[Row]:
 
 
 def json_if_so(file: File) -> File:
-    """`--input` takes JSONL under any name, even that of a text file."""
+    """Treats a text file as JSON if it begins with an object, so that `--input` takes JSONL under any name."""
     as_json = dataclasses.replace(file, kind="json")
     with contextlib.suppress(SpecjaxError, StopIteration):
         if file.kind == "text" and isinstance(next(as_json.records())[1], dict):

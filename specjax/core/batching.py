@@ -38,7 +38,7 @@ def folding_vmap(run: RowWise[Tree]) -> RowWise[Tree]:
 
 
 def one_at_a_time(run: RowWise[Tree], params: Params, is_mapped: Params, requests: Requests) -> Tree:
-    """Rows that have different weights cannot share a batch, so a map over weights is a loop."""
+    """Maps `run` over weights in a loop, since rows that have different weights cannot share a batch."""
 
     def one(element: tuple[jax.Array, Requests]) -> Tree:
         index, own = element

@@ -90,7 +90,10 @@ def is_model(node: object) -> bool:
 
 
 def weight_spec(node: object, mesh: Mesh | AbstractMesh) -> jax.P:
-    """A model may be split, unless the caller's `shard_map` has done that. All other weights are whole."""
+    """Returns the partition spec of some weights.
+
+    A model may be split, unless the caller's `shard_map` has done that. All other weights are replicated.
+    """
     return node.parallel.spec if isinstance(node, Model) and AXIS not in mesh.manual_axes else REPLICATED
 
 

@@ -35,7 +35,7 @@ LEAST_PAGES = 3  # The newest two, since the last may be nearly empty, and one b
 
 
 class Progress(NamedTuple):
-    """The drafter's slot. Drafts outlive a step, since a row may be in mid-draft when another is verified."""
+    """The drafter's state. Drafts outlive a step, since a row may be in mid-draft when another is verified."""
 
     drafts: Drafts
     queries: Queries  # the refresh layer's last, and before it a verification's first
@@ -195,7 +195,7 @@ class TopPageDrafter(SelfDrafter):
         return replace(state, drafter=progress)
 
     def _select(self, params: Params, state: State, drafting: Bool[Array, " batch"]) -> tuple[State, SomePages]:
-        """The pages for each row's next draft."""
+        """Selects the pages for each row's next draft."""
         page_size, lengths = state.kv.page_size, state.cached + state.drafter.drafts.counts + 1
         needed = self._pages_read(lengths, page_size) * page_size < lengths
         state = self._rescore(params, state, drafting, needed)
@@ -223,7 +223,10 @@ class TopPageDrafter(SelfDrafter):
 def page_scores(
     model: Model, kv: PagedKV, queries: Queries, reach: Reach
 ) -> tuple[Float[Array, "batch pages"], Float[Array, " batch"]]:
-    """A token scores its highest probability in any of a layer's heads, and a page its tokens' sum."""
+    """Returns each page's score, and the bytes read.
+
+    A token scores its highest probability in any of a layer's heads, and a page scores the sum over its tokens.
+    """
     scores, bytes_read = kv.layer_scores(model, queries, reach, jnp.max)
     parallel = model.parallel
     over_heads = parallel.per_device(lambda own: parallel.largest(own.squeeze(0).max(1)), BY_HEAD, REPLICATED)

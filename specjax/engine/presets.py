@@ -31,7 +31,7 @@ def fixed(settings: Settings, default: int = FixedLength.max_drafts) -> FixedLen
 
 
 def with_costs(schedule: AdaptiveLength, calibration: Calibration) -> AdaptiveLength:
-    """Also shortens the drafts on a device where a few tokens cost as much as a whole pass.
+    """Gives a schedule its costs, and shortens its drafts where a few tokens cost as much as a whole pass.
 
     Long drafts never pay there, and compiling room for them slows every round.
     """

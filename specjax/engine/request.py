@@ -100,7 +100,7 @@ def with_ids(request: Request, ids: Sequence[int]) -> Request:
 
 
 def core_request(request: Request, prompt: list[int], max_length: int) -> CoreRequest:
-    """The part of a request that the engine's core takes, which is all but its text and stop strings."""
+    """Returns the part of a request that the engine's core takes: all but its text and stop strings."""
     sampling = Sampling(
         temperature=request.effective_temperature,
         top_k=min(request.top_k, 2**31 - 1),

@@ -74,7 +74,7 @@ def load_sources(
 
 
 def as_params(target: Model, *others: Any) -> Params:
-    """`params.drafter` holds the others that are not None: a lone one as it is, and several as a tuple."""
+    """Makes `Params` whose `drafter` holds the `others` that are not None: one as it is, or a tuple."""
     given = tuple(each for each in others if each is not None)
     return Params(target, given[0] if len(given) == 1 else given or None)
 

@@ -19,7 +19,10 @@ RECORD_KEYS = {"time", "version", "trials", *Key._fields}
 
 
 class Journal(RunFolder):
-    """Shards share it. They take its lock to agree on one description, and to write the report."""
+    """The folder that all shards of an evaluation share.
+
+    They take its lock to agree on one description, and to write the report.
+    """
 
     KIND, VERSION, DESCRIPTION, LOCK = "an evaluation", VERSION, "run.json", ".report.lock"
     DIGESTS: ClassVar[Mapping[str, str]] = {
@@ -36,7 +39,10 @@ class Journal(RunFolder):
         return "the results so far are intact"
 
     def description(self) -> dict[str, Any] | None:
-        """It also refuses now, rather than after hours of work, if the report could not be written."""
+        """Returns the stored description.
+
+        It raises now, not after hours, if the report could not be written.
+        """
         stored = super().description()
         for name in (SUMMARY, REPORT):
             self.require_ours(name)

@@ -72,7 +72,7 @@ def parse_dtype(dtype: DTypeLike) -> jnp.dtype:
 
 
 def resolve_dtype(dtype: DTypeLike, checkpoint: Checkpoint, backend: Backend | None = None) -> jnp.dtype:
-    """The named dtype, or for "auto" the smallest that the backend has and that holds every matrix exactly.
+    """Returns the named dtype, or for "auto" the backend's smallest that holds every matrix exactly.
 
     "auto" downloads the weights, since config.json often misstates their dtype. Norms and biases have no
     say, being kept in float32.

@@ -68,7 +68,10 @@ class Shard:
         return self._linear(fused("weight", self.dtype), fused("bias", np.float32) if has_bias else None)
 
     def _by_inputs(self, name: str, share: Share, has_bias: bool) -> Linear:
-        """Each device takes a share of the inputs. Their results are summed, so only the first has the bias."""
+        """Reads a projection of which each device takes a share of the inputs.
+
+        The devices' results are summed, so only the first has the bias.
+        """
         bias = self.vector(f"{name}.bias") * np.float32(self.device == 0) if has_bias else None
         return self._linear(self._block(f"{name}.weight", share, 1, self.dtype), bias)
 

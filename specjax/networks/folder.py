@@ -40,11 +40,11 @@ class DrafterFolder:
         )
 
     def digest(self) -> str:
-        """Changes with its weights or its config."""
+        """Returns a hash of the drafter's weights and config."""
         return digest(self.files, ["config.json"], weight_files(self.files))
 
     def abstract(self, dtype: jnp.dtype) -> Any:
-        """Its network with shapes in the place of weights, for `jax.eval_shape`."""
+        """Returns the drafter's network with shapes in the place of weights, for `jax.eval_shape`."""
         from specjax.networks.layers import Matrix, with_values
 
         def shape(_: str, variable: Any) -> jax.ShapeDtypeStruct:
@@ -60,7 +60,7 @@ class DrafterFolder:
         return abstract_network(self.config)
 
     def read(self, model: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int | Mesh) -> Any:
-        """Its network, whole on every device. `model` is the one that it was trained on."""
+        """Loads the drafter's network, whole on every device. `model` is the one that it was trained on."""
         from specjax.networks.tensors import StoredDrafter
 
         self.check_shape(model)

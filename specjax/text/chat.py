@@ -70,7 +70,7 @@ def decode_arguments(messages: Sequence[Message]) -> list[Message]:
 
 
 def _decoded(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Arguments that are not a JSON object stay as the model wrote them."""
+    """Parses one call's arguments. Those that are not a JSON object stay as the model wrote them."""
     function = _function(call)
     if not isinstance(text := function.get("arguments"), str):
         return call

@@ -118,7 +118,11 @@ class ControlTokens:
 
 
 def _is_control(token: tokenizers.AddedToken, template: str) -> bool:
-    """Qwen and DeepSeek do not mark all of theirs special. Words and whitespace are added as tokens too."""
+    """Whether an added token marks a chat's structure.
+
+    Qwen and DeepSeek do not flag all such tokens as special, while other added tokens are plain words or
+    whitespace.
+    """
     name = token.content
     is_bracketed = name[0] + name[-1] in ("<>", "[]")
     return token.special or (is_bracketed and (name in template or name[1] in "|\N{FULLWIDTH VERTICAL LINE}"))

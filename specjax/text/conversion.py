@@ -15,7 +15,10 @@ _SPACE = "▁"
 
 
 def convert_piece_model(path: Path, config: Json, declared: Mapping[int, AddedToken]) -> Tokenizer:
-    """`config` is tokenizer_config.json. Of the tokens that it declares, those past the pieces are left out."""
+    """Reads a SentencePiece model as a `Tokenizer`. `config` is tokenizer_config.json.
+
+    Of the tokens that it declares, those with ids past the model's pieces are left out.
+    """
     model = read_piece_model(path)
     added = {
         token_id: AddedToken(piece.text, special=True, normalized=False)

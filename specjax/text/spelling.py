@@ -31,7 +31,7 @@ class Spelling:
         self._has_byte_fallback = self._join(["<0xC3>", "<0xA9>"]) == "é"
 
     def has_text(self, token_id: int) -> bool:
-        """False for special tokens, and for the ids of a padded embedding, which have no token."""
+        """Whether a token gives text. Special tokens do not, nor do the unused ids of a padded embedding."""
         return (
             token_id >= 0
             and token_id not in self._special_names

@@ -35,7 +35,7 @@ class TextStream:
         return "".join([*self._shown, *itertools.compress(self._held, self._is_text)])
 
     def push(self, token_id: int) -> str:
-        """Add a token, and return the text now safe to show: whole characters, no part of a stop string."""
+        """Adds a token, and returns the text now safe to show: whole characters, no part of a stop string."""
         if self.stopped:
             return ""
         if not self._spelling.has_text(int(token_id)):
@@ -47,7 +47,7 @@ class TextStream:
         return self._release(new)
 
     def offset(self, token_id: int) -> int:
-        """The index of the character in which this token would start, if it came next."""
+        """Returns the index of the character in which this token would start, if it came next."""
         unfinished = self._utf8.getstate()[0]
         if unfinished and self._spelling.has_text(token_id):
             # Its first byte either goes on with that character, or leaves it as U+FFFD.
@@ -56,7 +56,7 @@ class TextStream:
         return self._decoded
 
     def flush(self) -> str:
-        """End the stream, and return what was still held back."""
+        """Ends the stream, and returns what was still held back."""
         return "" if self.stopped else self._release(self._utf8.decode(b"", final=True), final=True)
 
     def _release(self, new: str, *, is_text: bool = True, final: bool = False) -> str:

@@ -105,7 +105,7 @@ class ChatTemplate:
 
     @cached_property
     def compiled(self) -> jinja2.Template:
-        """It is compiled on first use, so that a raw prompt works even if the template is missing or broken."""
+        """The template, compiled on first use so that a raw prompt works even if it is missing or broken."""
         if not self.source:
             raise SpecjaxError(f"{self.model_name} has no chat template; pass the prompt as it is with --raw.")
         try:
@@ -118,7 +118,7 @@ class ChatTemplate:
 
 
 def load_chat_template(files: ModelFiles, config: Json) -> ChatTemplate:
-    """`config` is tokenizer_config.json, which holds the template unless that has a file of its own."""
+    """Loads the chat template from its own file, or else from `config`, which is tokenizer_config.json."""
     template_file, token_map_file = (files.folder / name for name in CHAT_FILES)
     source = read_text(template_file) if template_file.is_file() else _default_template(config)
     tokens = special_tokens(read_optional_json(token_map_file)) | special_tokens(config)
@@ -159,7 +159,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what the models were trained on."""
+    """Replaces Jinja's `tojson`, which sorts keys and escapes HTML, unlike the models' training text."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

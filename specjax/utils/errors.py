@@ -27,7 +27,7 @@ class NonFiniteLogits(SpecjaxError):
 
 
 def printable(text: str) -> str:
-    """The text with its control characters spelled out, so that a terminal shows them and obeys none."""
+    """Spells out a text's control characters, so that a terminal shows them and obeys none."""
     return text.translate(_CONTROLS)
 
 

@@ -21,7 +21,7 @@ KINDS: dict[type, tuple[Any, str]] = {
 
 
 def option(default: Any, low: float = -math.inf, high: float = math.inf) -> Any:
-    """A numeric field with inclusive bounds."""
+    """Declares a numeric field with inclusive bounds."""
     return dataclasses.field(default=default, metadata={"bounds": (low, high)})
 
 
@@ -30,7 +30,7 @@ def choice(default: str | None, *choices: str) -> Any:
 
 
 def scalar_types(cls: type) -> dict[str, type | None]:
-    """Each field's type if it is a plain scalar, optional or not."""
+    """Returns each field's type if it is a plain scalar, optional or not, and None for any other field."""
     options = {
         field.name: set(field.type.__args__ if isinstance(field.type, types.UnionType) else [field.type])
         for field in dataclasses.fields(cls)

@@ -45,7 +45,7 @@ def host_room() -> int:
 
 
 def free_bytes(devices: int = 1) -> int:
-    """The free memory that each of so many devices can count on."""
+    """Returns the free bytes that each of this many devices can count on."""
     local = jax.local_devices()[:devices]
     stats = [device.memory_stats() or {} for device in local]
     if "bytes_limit" in stats[0]:
@@ -54,7 +54,7 @@ def free_bytes(devices: int = 1) -> int:
 
 
 def link_speed(size: int = 64 << 20) -> float:
-    """Bytes a second from pinned host memory to a device."""
+    """Measures the bytes a second that go from pinned host memory to a device."""
     device = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[:1], "one"), jax.P())
     pinned, times = jax.device_put(np.ones(size, np.uint8), device.with_memory_kind("pinned_host")), []
     for _ in range(4):
@@ -65,7 +65,9 @@ def link_speed(size: int = 64 << 20) -> float:
 
 
 def reuse_freed_memory() -> None:
-    """Call it before JAX starts its threads. It does nothing but on glibc.
+    """Makes glibc's allocator keep freed memory for reuse. Call it before JAX starts its threads.
+
+    It does nothing with any other C library.
 
     A CPU program's temporaries are allocated at each call. glibc would map large ones afresh, and faulting
     their pages in can take as long as the arithmetic.

@@ -18,7 +18,7 @@ VISIBLE_GPUS = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
 
 
 def agree(value: int) -> int:
-    """The least of all hosts' values, each from 0 to 2**63. Every host must call it."""
+    """Returns the least of all hosts' values, each from 0 to 2**63. Every host must call it."""
     if jax.process_count() == 1:
         return value
     halves = multihost_utils.process_allgather(np.array([value], np.uint64).view(np.uint32))
@@ -26,7 +26,7 @@ def agree(value: int) -> int:
 
 
 def first_hosts(text: str) -> str:
-    """The first host's text. Every host must call it."""
+    """Returns the first host's text. Every host must call it."""
     if jax.process_count() == 1:
         return text
     own = np.frombuffer(text.encode(), np.uint8)
@@ -62,7 +62,10 @@ def join_hosts(coordinator: str | None, num_processes: int | None, process_id: i
 
 
 def join_cluster(num_processes: int | None, process_id: int | None) -> None:
-    """Under Slurm and MPI, JAX gives each process one GPU, which would leave a host's others idle."""
+    """Joins a cluster that JAX detects, and shares out each host's GPUs among its processes.
+
+    Under Slurm and MPI, JAX alone would give each process one GPU, and leave a host's others idle.
+    """
     before = {name: jax.config.read(name) for name in VISIBLE_GPUS}
     jax.distributed.initialize(None, num_processes, process_id, initialization_timeout=JOIN_SECONDS)
     if os.environ.get("JAX_LOCAL_DEVICE_IDS") or (share := gpu_share(os.environ)) is None:
@@ -72,7 +75,7 @@ def join_cluster(num_processes: int | None, process_id: int | None) -> None:
 
 
 def gpu_share(environment: Mapping[str, str]) -> str | None:
-    """Which of the GPUs that this process sees are its own, in JAX's notation. None if that is unknown."""
+    """Returns which of the visible GPUs are this process's own, in JAX's notation, or None if unknown."""
     if (place := place_on_host(environment)) is None:
         return None
     index, processes = place
@@ -88,7 +91,7 @@ def gpu_share(environment: Mapping[str, str]) -> str | None:
 
 
 def place_on_host(environment: Mapping[str, str]) -> tuple[int, int] | None:
-    """This process's index among those of its host, and their number."""
+    """Returns this process's index among those of its host, and their number."""
     with contextlib.suppress(KeyError):
         return int(environment["OMPI_COMM_WORLD_LOCAL_RANK"]), int(environment["OMPI_COMM_WORLD_LOCAL_SIZE"])
     with contextlib.suppress(KeyError, IndexError):

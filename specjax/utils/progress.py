@@ -30,7 +30,7 @@ class PlainConsole(Console):
 
 @functools.cache
 def stderr_console() -> Console:
-    """Everything shares this one console, so that a message or a second bar does not tear a bar."""
+    """Returns the one console on stderr. Sharing it keeps a message or a second bar from tearing a bar."""
     return PlainConsole(stderr=True)
 
 

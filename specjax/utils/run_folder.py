@@ -26,7 +26,7 @@ class RunFolder:
     KIND: ClassVar[str]  # what messages call the run, such as "an evaluation"
     VERSION: ClassVar[int]  # the newest format of the folder
     DESCRIPTION: ClassVar[str]  # the description's path in the folder
-    LOCK: ClassVar[str]  # likewise
+    LOCK: ClassVar[str]  # the lock file's path in the folder
     REQUIRED_SETTINGS: ClassVar[frozenset[str]] = frozenset()  # A description without them is someone else's.
     # Some settings are digests, whose values would tell a user nothing. This gives the words to use instead.
     DIGESTS: ClassVar[Mapping[str, str]] = {}
@@ -136,5 +136,5 @@ def json_object(path: Path) -> dict[str, Any]:
 
 
 def cause(error: Exception) -> str:
-    """The system's words for an error, or else its message without the trace that TensorStore appends."""
+    """Returns the system's words for an error, or else its message without TensorStore's appended trace."""
     return getattr(error, "strerror", None) or str(error).partition(" [source locations")[0][:300]

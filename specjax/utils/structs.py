@@ -20,7 +20,10 @@ def pytree(cls: type[T]) -> type[T]:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def checked_pytree(cls: type[T]) -> type[T]:
-    """A pytree whose `__post_init__` sees only what users construct. JAX rebuilds it around any leaves."""
+    """Makes a pytree dataclass whose `__post_init__` runs only when a user constructs one.
+
+    JAX skips it when it rebuilds the pytree, since the leaves may then be anything.
+    """
     frozen: Any = dataclasses.dataclass(frozen=True)(cls)
     names = [field.name for field in dataclasses.fields(frozen)]
 
@@ -38,6 +41,6 @@ def checked_pytree(cls: type[T]) -> type[T]:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def part(cls: type[T]) -> type[T]:
-    """A hashable value with no leaves, so `jit` needs no `static_argnums` for it."""
+    """Makes a frozen dataclass that is a pytree with no leaves, so `jit` needs no `static_argnums` for it."""
     frozen: Any = dataclasses.dataclass(frozen=True)(cls)
     return jax.tree_util.register_static(frozen)

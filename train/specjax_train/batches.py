@@ -13,7 +13,10 @@ ORDER, ANCHORS, HELD_OUT = range(3)  # streams of one seed
 
 
 class Layout(NamedTuple):
-    """A batch is `[turns, width, ...]`: the devices share out each turn, and gradients add up over turns."""
+    """The shape of a batch, `[turns, width, ...]`.
+
+    A turn is a micro-batch that the devices share, and gradients add up over the turns.
+    """
 
     turns: int
     width: int

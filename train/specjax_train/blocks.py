@@ -72,7 +72,10 @@ def at(values: Array, positions: Int[Array, "batch *places"]) -> Array:
 def block_logits(
     network: BlockNetwork, lesson: Lesson, batch: Batch
 ) -> Float[Array, "batch anchors drafts own"]:
-    """Each block sees only what lies before its anchor. The Markov head is given the true tokens."""
+    """Returns the drafter's logits for the block at each anchor.
+
+    A block sees only what lies before its anchor, and the Markov head is given the true tokens.
+    """
     config, anchors = network.config, batch.anchors
     on, positions = (
         Pass(Differentiable(), jnp.ones((), jnp.bool_)),
@@ -133,7 +136,7 @@ class BlockTask(Task):
             "d2t": ids - np.arange(len(ids)),
         }
         if config.markov_rank:
-            # Like tokens start alike, and the bias starts at nothing.
+            # Similar tokens start with similar vectors, and the bias starts at zero.
             codes = (embedding - embedding.mean(0)) @ random.standard_normal(
                 (len(mask), config.markov_rank), np.float32
             )

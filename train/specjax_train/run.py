@@ -54,7 +54,8 @@ def run(method: str, recipe: Recipe, names: Sequence[str], out: Path) -> None:
     checkpoint, weights = source.checkpoint, source.checkpoint.open_weights()
     fingerprint, original = checkpoint.fingerprint(), read_json(checkpoint.folder / "config.json")
     description = describe_drafter(task.config, recipe.model, fingerprint, original)
-    # Trained as it will be read, so that nothing which config.json cannot say is relied on.
+    # The config is read back from its JSON form, so that training relies on nothing that config.json cannot
+    # say.
     task = dataclasses.replace(task, config=parse_drafter(description))
     settled = {key: value for key, value in dataclasses.asdict(recipe).items() if key not in FREE_KEYS}
     identity = {"method": method, "the model": fingerprint, **settled, "the data": digest(examples)}

@@ -17,7 +17,10 @@ from specjax_train.examples import Example
 
 
 class Batch(NamedTuple):
-    """A sequence of length 0 is padding, and so is an anchor at 0."""
+    """Training sequences, and the anchors drawn from each.
+
+    A length of 0 is padding, and so is an anchor at 0.
+    """
 
     tokens: Int[Array, "*sequences length"]
     lengths: Int[Array, "*sequences"]
@@ -25,7 +28,7 @@ class Batch(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Totals, so that they add up over micro-batches and devices."""
+    """A batch's figures as totals, so that they add up over micro-batches and devices."""
 
     loss: Float[Array, ""]
     rows: Float[Array, ""]  # that the loss covers
@@ -41,7 +44,10 @@ class Sums(NamedTuple):
 
 
 class Task:
-    """Subclasses are frozen dataclasses, static under `jit`. `of` makes one from a recipe."""
+    """Defines one method's network and loss for the training loop.
+
+    Subclasses are frozen dataclasses, static under `jit`, and `of` makes one from a recipe.
+    """
 
     config: Any  # of the network
     anchors: int  # drawn from each sequence
