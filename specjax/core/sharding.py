@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 from jaxtyping import Array, Int
 
 from specjax.core.state import Params
@@ -18,6 +18,7 @@ from specjax.utils.errors import SpecjaxError
 if TYPE_CHECKING:
     from specjax.core.arguments import Requests
 
+SPARE_AXIS = "specjax_spare"
 Tree = TypeVar("Tree")
 Axes: TypeAlias = tuple[str, ...]
 # Each row of the result depends only on the weights and on the same row of the requests.
@@ -35,17 +36,52 @@ def data_parallel(run: RowWise[Tree]) -> RowWise[Tree]:
         if (mesh := find_mesh(params, requests)) is None:
             return run(params, requests)
         model_axes = (AXIS,) if params.target.parallel.devices > 1 else ()
-        axes = tuple(axis for axis in free_axes(mesh) if axis not in model_axes)
-        batch, by_row = len(requests.lengths), jax.P(axes or None)
-        padded = with_idle_rows(requests, -batch % math.prod(mesh.shape[axis] for axis in axes))
-        padded = with_row_axes(padded, tuple(axis for axis in axes if axis in mesh.explicit_axes), mesh)
-        specs = jax.tree.map(lambda node: weight_spec(node, mesh), params, is_leaf=is_model), by_row
-        per_device = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=by_row, check_vma=False)
-        result = jax.tree.map(lambda leaf: leaf[:batch], replicated(per_device(params, padded)))
+        if free := free_axes(mesh):
+            axes = tuple(axis for axis in free if axis not in model_axes)
+            result = divide_rows(run, mesh, axes, params, requests)
+        elif mesh.are_all_axes_manual and not is_vma_checked():
+            result = run(params, requests)
+        else:
+            result = on_spare_axis(run, mesh, params.target.parallel.mesh)(params, requests)
         varying = tuple(axis for axis in varying_axes((params, requests)) if axis not in model_axes)
         return lax.pcast(result, varying, to="varying")
 
     return on_mesh
+
+
+def divide_rows(
+    run: RowWise[Tree], mesh: Mesh | AbstractMesh, axes: Axes, params: Params, requests: "Requests"
+) -> Tree:
+    """Pads the batch until it divides over the mesh's `axes`, and runs each device's rows."""
+    batch, by_row = len(requests.lengths), jax.P(axes or None)
+    padded = with_idle_rows(requests, -batch % math.prod(mesh.shape[axis] for axis in axes))
+    padded = with_row_axes(padded, tuple(axis for axis in axes if axis in mesh.explicit_axes), mesh)
+    specs = jax.tree.map(lambda node: weight_spec(node, mesh), params, is_leaf=is_model), by_row
+    per_device = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=by_row, check_vma=False)
+    return jax.tree.map(lambda leaf: leaf[:batch], replicated(per_device(params, padded)))
+
+
+def on_spare_axis(
+    function: Callable[..., Tree], mesh: Mesh | AbstractMesh, placed: Mesh | None = None
+) -> Callable[..., Tree]:
+    """Wraps `function` in a `shard_map` without `check_vma`, even if the caller has taken every axis.
+
+    Only a `shard_map` can turn that check off, and it needs an axis. One of size 1 compiles to nothing. Without
+    the devices of `placed`, JAX would lower it for the mesh from `jax.set_mesh`, which lacks that axis.
+    """
+    own = mesh.abstract_mesh
+    names, kinds = (*own.axis_names, SPARE_AXIS), (*own.axis_types, AxisType.Auto)
+    wider: Mesh | AbstractMesh = own.update(axis_sizes=(*own.axis_sizes, 1), axis_names=names, axis_types=kinds)
+    if placed is not None:
+        wider = Mesh(placed.devices[..., None], names, kinds)
+    unchecked = jax.shard_map(function, mesh=wider, in_specs=REPLICATED, out_specs=REPLICATED, check_vma=False)
+
+    def call(*args: Any) -> Tree:
+        with jax.sharding.use_abstract_mesh(wider.abstract_mesh):
+            result = unchecked(*args)
+        return jax.reshard(result, jax.NamedSharding(own, REPLICATED))
+
+    return call
 
 
 def find_mesh(params: Params, requests: "Requests") -> Mesh | AbstractMesh | None:
@@ -81,8 +117,8 @@ def free_axes(mesh: Mesh | AbstractMesh) -> Axes:
         taken.extend(jax.sharding.get_abstract_mesh().manual_axes)
 
     # JAX has no other public way to tell which explicit axes a `vmap` is mapping over.
-    jax.eval_shape(jax.shard_map(look, mesh=mesh, in_specs=(), out_specs=REPLICATED, check_vma=False))
-    return tuple(axis for axis in taken if axis not in mesh.manual_axes)
+    jax.eval_shape(on_spare_axis(look, mesh))
+    return tuple(axis for axis in mesh.axis_names if axis in taken and axis not in mesh.manual_axes)
 
 
 def is_model(node: object) -> bool:
@@ -111,12 +147,17 @@ def first_row(rows: Any, seed: Any, batch: int) -> Int[Array, ""] | None:
     With `check_vma`, the types say along which axes the rows differ and the seed does not. Without it, that is
     assumed of every axis but `model`.
     """
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    if manual and varying_axes(lax.axis_index(manual)):
+    if is_vma_checked():
         axes = tuple(axis for axis in varying_axes(rows) if axis not in varying_axes(seed))
     else:
-        axes = tuple(axis for axis in manual if axis != AXIS)
+        axes = tuple(axis for axis in jax.sharding.get_abstract_mesh().manual_axes if axis != AXIS)
     return lax.axis_index(axes) * batch if axes else None
+
+
+def is_vma_checked() -> bool:
+    """Whether this is inside a `shard_map` with `check_vma`, where a device's index is typed as varying."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return bool(manual and varying_axes(lax.axis_index(manual)))
 
 
 def varying_axes(tree: Any) -> Axes:

@@ -129,7 +129,7 @@ class TensorParallel:
         share. So whatever combines the heads of several devices must use a collective from this class.
         """
         context = jax.sharding.get_abstract_mesh()
-        if self.mesh is None or AXIS in context.manual_axes or context.are_all_axes_manual:
+        if self.mesh is None or AXIS in context.manual_axes or (self.devices == 1 and context.manual_axes):
             return function
         if self.devices == 1:
             takes = gives = REPLICATED

@@ -138,7 +138,8 @@ def test_one_seed_gives_one_devices_tokens_under_shard_map(load, expected, optio
     params = load(mesh=(mesh := make_mesh()))
     takes = jax.P() if "axis_names" in options else specs(params), ROWS, ROWS, ROWS
     mapped = jax.shard_map(answer, mesh=mesh, in_specs=takes, out_specs=ROWS, **options)
-    assert outputs(jax.jit(mapped)(params, *BATCH)) == expected
+    with jax.set_mesh(mesh):
+        assert outputs(jax.jit(mapped)(params, *BATCH)) == expected
 
 
 @slow
