@@ -126,7 +126,7 @@ def test_a_rounds_arguments_are_checked(good):
         ("max_drafts", lambda: specjax.FixedLength(None)),
         ("min_match", lambda: specjax.NgramDrafter(1.5)),
         ("min_confidence", lambda: specjax.ModelDrafter("high")),
-        (r"FixedLength\(\)", lambda: Decoder(specjax.NgramDrafter(), specjax.FixedLength)),
+        (r"such as FixedLength\(4\)", lambda: Decoder(specjax.NgramDrafter(), specjax.FixedLength)),
     ],
 )
 def test_a_part_checks_its_fields(message, build):
