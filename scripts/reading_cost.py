@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import multiprocessing
 import random
 import resource
@@ -21,9 +22,9 @@ TURN = 350  # bytes, drawn at random and spelled in hexadecimal, so that no cont
 
 
 def write_rows(folder: Path, container: str, count: int, file: str | None) -> str:
-    """Repeats the file's rows, or else makes up chats."""
+    """Makes up chats, or repeats a file's rows. Each becomes a prompt, which any container can hold."""
     if file is not None:
-        records = (record for _, record in open_data(file).records())
+        records = ({"prompt": json.dumps(record)} for _, record in open_data(file).records())
         return save(folder, container, list(itertools.islice(itertools.cycle(records), count)))
     draw = random.Random(0)
     turns = ([(role, draw.randbytes(TURN).hex()) for role in ("user", "assistant")] for _ in range(count))
