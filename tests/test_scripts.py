@@ -47,7 +47,7 @@ def test_a_copy_of_a_passages_kv_gives_the_tokens_and_the_drafts_of_a_whole_pref
     method = Decoding(DRAFT, models.params, state)
     rounds, expected = method.compile().run_until(TOKENS), generated(models, models.prompt(TEXT, "why?"))
     assert method.outputs() == expected.tokens.tolist()
-    assert 0 < rounds.total("accepted") == expected.accepted[0] < rounds.total("drafted")
+    assert 0 < rounds.total("accepted") == int(expected.accepted[0]) < rounds.total("drafted")
 
 
 @pytest.mark.thorough
