@@ -54,8 +54,14 @@ def serve(
         raise SpecjaxError("logprobs is for each call to ask for; leave it out of the server's settings")
     keys = api_keys(api_key)
     options = shared.with_user_code(options, kv_budget)
-    settings = {"batch_size": shared.DEFAULT_BATCH, "decoder": options.decoder} | options.settings
-    engine = Engine(options.model, draft_model=options.draft_model, drafter=options.drafter, **settings)
+    settings = {"batch_size": shared.DEFAULT_BATCH} | options.settings
+    engine = Engine(
+        options.model,
+        draft_model=options.draft_model,
+        drafter=options.drafter,
+        decoder=options.decoder,
+        **settings,
+    )
     service = Service(engine, name=endpoint.served_model_name or options.model, max_queue=endpoint.max_queue)
     run(service, endpoint, options.defaults, keys)
 

@@ -103,8 +103,9 @@ def place(parallel: TensorParallel, make: Callable[[int], Any]) -> Any:
         return jax.device_put(make(0), may_alias=True)
     sharding = jax.NamedSharding(mesh, parallel.spec)
     holders = collections.defaultdict(list)
-    for device, (own,) in sharding.addressable_devices_indices_map((parallel.devices,)).items():
-        holders[own.start or 0].append(device)
+    for device, index in sharding.addressable_devices_indices_map((parallel.devices,)).items():
+        assert index is not None
+        holders[index[0].start or 0].append(device)
 
     def copies(index: int) -> list[Any]:
         arrays = make(index)
