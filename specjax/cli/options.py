@@ -154,8 +154,8 @@ def check_method(options: Options, kv_budget_flag: int | None) -> None:
     """Refuses or reports the flags that the method would leave unused. Code is checked once it is imported."""
     if names_code(options.settings.get("method")):
         return
-    settings, own = Settings(**options.settings), options.decoder.preset if options.decoder else None
-    preset = choose_preset(settings, options.draft_model is not None, options.trained_for, own)
+    settings = Settings(**options.settings)
+    preset = choose_preset(settings, options.draft_model is not None, options.trained_for, options.decoder)
     if kv_budget_flag is not None and not preset.uses_kv_budget(settings):
         raise SpecjaxError(f"method {preset.name!r} does not use --kv-budget; leave it out")
     if options.draft_model and not preset.needs.draft_model:

@@ -20,6 +20,7 @@ from specjax.drafters import (
 from specjax.engine.auto_preset import AutoPreset
 from specjax.engine.preset import Preset, kv_budget
 from specjax.engine.settings import Settings
+from specjax.engine.user_decoder import UserDecoder
 from specjax.schedules import AcceptanceLength, EntropyLength, MeasuredLength
 from specjax.schedules.adaptive import NARROW, AdaptiveLength
 from specjax.utils.errors import SpecjaxError, quoted
@@ -89,7 +90,7 @@ PRESETS["auto"] = AutoPreset.around(PRESETS["draft"])
 
 
 def choose_preset(
-    settings: Settings, has_draft_model: bool, trained_for: str | None = None, own: Preset | None = None
+    settings: Settings, has_draft_model: bool, trained_for: str | None = None, own: UserDecoder | None = None
 ) -> Preset:
     """Returns the method that the settings name, or the user's `own`, if the weights that it needs are given.
 
@@ -106,7 +107,7 @@ def choose_preset(
         )
     if own is None:
         check_keys([method], PRESETS, "method")
-    preset = own or PRESETS[method]
+    preset = own.preset if own else PRESETS[method]
     name, needs = preset.name, preset.needs
     if trained_for is None and needs.trained:
         raise SpecjaxError(f"method {name!r} needs --drafter; make one with `specjax train {needs.trained}`")

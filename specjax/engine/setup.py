@@ -89,7 +89,7 @@ class Setup:
             checked,
             draft_model is not None,
             trained.method if trained else None,
-            self._own.preset if self._own else None,
+            self._own,
         )
         if trained is not None:
             drafts = trained.checked_drafts(checked.draft_length)

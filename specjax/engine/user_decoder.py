@@ -62,7 +62,9 @@ class UserDecoder:
                 f"returns either, but it gave {describe(made)}{remedy}"
             )
         self.name: str = name or type(decoder if decoder.drafter is None else decoder.drafter).__name__
-        self.decoder, self.weights = decoder, jax.tree.map_with_path(self._as_array, weights)
+        leaves, structure = jax.tree.flatten_with_path(weights)
+        self.decoder = decoder
+        self.weights = jax.tree.unflatten(structure, [self._as_array(*each) for each in leaves])
         if type(decoder.store) not in (ResidentKV, StreamedKV):
             raise SpecjaxError(f"an engine sizes the store itself, so {self.name} cannot bring its own class")
         self.code = b""  # the text of the files that define it, where they are known

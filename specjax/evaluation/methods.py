@@ -37,9 +37,7 @@ class Variant:
         settings = {key: value for key, value in settings.items() if value is not None}
         small, drafter = settings.pop("draft_model", None), settings.pop("drafter", None)
         trained_for = None if drafter is None else open_drafter(drafter).config.method
-        preset = choose_preset(
-            Settings(**settings), small is not None, trained_for, user.preset if user else None
-        )
+        preset = choose_preset(Settings(**settings), small is not None, trained_for, user)
         checked = preset.settings(**settings)
         make_mesh(checked.tensor_parallel)
         if "kv_budget" in own and not preset.uses_kv_budget(checked):

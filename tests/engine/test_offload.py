@@ -73,7 +73,8 @@ def test_history_stays_resident_while_it_fits_and_a_larger_prompt_spills(plain, 
     assert fitting.stats.host_bytes_read == 0 < larger.stats.host_bytes_read
 
 
-def test_requests_stream_rather_than_queue(plain, tight):
+def test_requests_stream_rather_than_queue(plain, tight, monkeypatch):
+    monkeypatch.setattr(tight.core, "prefill_first", True)  # Or the first could end within one burst.
     requests = [ids(REPETITIVE, max_tokens=16), ids(REPETITIVE[1:], max_tokens=13)]
     completions = tight.generate(requests)
     assert tokens(completions) == tokens(plain.generate(requests))
@@ -112,7 +113,7 @@ def test_no_program_copies_the_history(tiny_folder):
     engine.warm_up()
     runner = engine.core.runner
     for program in (runner.burst_program, runner.prefill_program, runner.admit_program):
-        assert program.memory_analysis().temp_size_in_bytes < runner.state.kv.pools[0].nbytes
+        assert program.memory_analysis().temp_size_in_bytes < runner.state.kv.pools[0].pages.nbytes
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")

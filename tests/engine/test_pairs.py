@@ -53,6 +53,7 @@ def engine_for(tiny_folder, tiny_drafter, tmp_path_factory):
             method=name,
             batch_size=2,
             kv_budget=24,
+            prefix_cache=False,
             calibration=calibration,
             **SMALL_RINGS | assigned([*assignments, setting], SETTING_KEYS),
         )
@@ -83,13 +84,15 @@ def test_a_lossless_pair_gives_plains_tokens_from_streamed_history(engine_for, p
 
 
 @pytest.mark.parametrize(("method", "setting"), pairs("lossy"))
-def test_a_sparse_pair_is_marked_lossy_and_reads_less(engine_for, method, setting):
-    sparse, full = (engine_for(method, each).generate(REQUESTS) for each in (setting, "verifier=full"))
-    assert [(len(each.token_ids), each.stats.lossless) for each in sparse] == [(24, False)] * 2
-    assert all(each.stats.lossless for each in full)
-    assert method == "plain" or total(sparse, "drafted") > 0
-    sparse_round, full_round = (total(each, "kv_bytes_read") / total(each, "rounds") for each in (sparse, full))
-    assert sparse_round < full_round
+def test_a_sparse_pair_is_marked_lossy_and_reads_less(engine_for, plain, method, setting):
+    engine = engine_for(method, setting)
+    completions = engine.generate(REQUESTS)
+    assert [(len(each.token_ids), each.stats.lossless) for each in completions] == [(24, False)] * 2
+    assert tokens(completions) != tokens(plain())  # A random model needs more than a third of its context.
+    assert method == "plain" or total(completions, "drafted") > 0
+    # Without drafts, only the verifier reads KV.
+    verifying = total(engine.generate(REQUESTS, speculation=False), "kv_bytes_read")
+    assert verifying < 0.7 * total(plain(), "kv_bytes_read")
 
 
 @pytest.mark.parametrize(("method", "setting"), pairs("refused"))
