@@ -7,6 +7,7 @@ from specjax.core.decoder import Decoder
 from specjax.core.drafter import Drafter
 from specjax.core.exporting import call_exported, export
 from specjax.core.generate import Generation, generate, prefill
+from specjax.core.part import Needs
 from specjax.core.schedule import FixedLength, Schedule
 from specjax.core.speed import expected_speedup
 from specjax.core.state import Info, Params, Proposal, Span, State
@@ -54,6 +55,7 @@ __all__ = [
     "MemoryDrafter",
     "Model",
     "ModelDrafter",
+    "Needs",
     "NgramDrafter",
     "OneOf",
     "Params",

@@ -45,7 +45,7 @@ class AssigningSchedule(Schedule):
 class OneOf(Drafter):
     """Drafts for each row with one of several sources: n-gram lookup (source 0), or one of `drafters`.
 
-    They all see the same `params.drafter`.
+    Each finds its own weights in `params.drafter`.
     """
 
     drafters: tuple[Drafter, ...] = ()

@@ -17,6 +17,7 @@ from specjax.utils.errors import SpecjaxError, printable, quoted
 from specjax.utils.fields import check_keys
 
 PACKAGE = Path(__file__).parents[1]
+OWN_PACKAGES = ("specjax", "specjax_kernels", "specjax_train")
 
 
 def names_code(method: object) -> bool:
@@ -29,6 +30,7 @@ class Importer:
     """Imports each file once and calls each function once, however many methods name it."""
 
     _files: dict[Path, types.ModuleType] = dataclasses.field(default_factory=dict)
+    _folders: set[Path] = dataclasses.field(default_factory=set)
     _decoders: dict[str, UserDecoder] = dataclasses.field(default_factory=dict)
 
     def decoder(self, method: str, config: ModelConfig) -> UserDecoder:
@@ -40,13 +42,29 @@ class Importer:
             place, _, name = method.rpartition(":")
             file = Path(place).expanduser().resolve() if place.endswith(".py") else None
             folder = Path.cwd() if file is None else file.parent
+            self._forget_namesakes(folder)
             with searching_first(folder), reporting_errors(method):
                 module = import_module(place) if file is None else self._import_file(file)
                 if not hasattr(module, name):
+                    if (
+                        file is None
+                        and (own := folder / f"{place}.py").is_file()
+                        and vars(module).get("__file__") != str(own)
+                    ):
+                        raise SpecjaxError(f"{place} is also the name of a library; write {own.name}:{name}")
                     check_keys([name], [each for each in vars(module) if each[0] != "_"], f"name in {place},")
                 decoder = self._decoders[method] = UserDecoder(getattr(module, name), config, method)
             decoder.code = b"".join(each.read_bytes() for each in code_files(module, folder))
         return self._decoders[method]
+
+    def _forget_namesakes(self, folder: Path) -> None:
+        """Lets this folder's files be imported in the place of other methods' files of the same names."""
+        for name, module in sys.modules.copy().items():
+            top = name.partition(".")[0]
+            has_own = (folder / f"{top}.py").is_file() or (folder / top).is_dir()
+            if has_own and any(is_neighbour(name, module, other) for other in self._folders - {folder}):
+                del sys.modules[name]
+        self._folders.add(folder)
 
     def _import_file(self, file: Path) -> types.ModuleType:
         """Imports a file under a name of its own, so that a file such as `random.py` replaces no library."""
@@ -113,10 +131,22 @@ def is_users(filename: str) -> bool:
 
 def code_files(module: types.ModuleType, folder: Path) -> list[Path]:
     """Returns the files of the modules that have been imported from the user's package or from their folder."""
-    package, files = module.__name__.partition(".")[0], []
-    for name, each in sorted(sys.modules.copy().items()):
-        top, file = name.partition(".")[0], getattr(each, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and Path(file).is_file() and not top.startswith("specjax"):
-            is_neighbour = Path(file) == folder / f"{top}.py" or Path(file).is_relative_to(folder / top)
-            files += [Path(file)] * (top == package or is_neighbour)
-    return files
+    package, modules = module.__name__.partition(".")[0], sorted(sys.modules.copy().items())
+    return [
+        file
+        for name, each in modules
+        if (file := file_of(each)) and (name.partition(".")[0] == package or is_neighbour(name, each, folder))
+    ]
+
+
+def is_neighbour(name: str, module: object, folder: Path) -> bool:
+    """Whether a module was imported from this folder."""
+    top, file = name.partition(".")[0], file_of(module)
+    if file is None or top in OWN_PACKAGES:
+        return False
+    return file == folder / f"{top}.py" or file.is_relative_to(folder / top)
+
+
+def file_of(module: object) -> Path | None:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return Path(file) if isinstance(file, str) and Path(file).is_file() else None

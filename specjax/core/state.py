@@ -1,8 +1,10 @@
 """The values that flow through the decoder."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -29,6 +31,11 @@ class Params:
 
     target: Model
     drafter: Any = None
+
+    def find(self, matches: Callable[[Any], bool]) -> Any:
+        """Returns the first model or network in `drafter` that matches, so that several parts can share it."""
+        nodes = jax.tree.leaves(self.drafter, is_leaf=lambda node: hasattr(node, "config"))
+        return next((node for node in nodes if hasattr(node, "config") and matches(node)), None)
 
 
 @pytree

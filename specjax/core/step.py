@@ -72,7 +72,9 @@ def propose(
 ) -> tuple[State, Proposal]:
     if decoder.drafter is None or width == 0:
         return state, Proposal.empty(len(wanted))
-    return checked_propose(decoder.drafter, params, state, wanted, width)
+    state, proposal = checked_propose(decoder.drafter, params, state, wanted, width)
+    # With a plan, a row may have made its drafts over several rounds, in which more were wanted.
+    return state, proposal if proposal.plan else replace(proposal, counts=jnp.minimum(proposal.counts, wanted))
 
 
 def judge(

@@ -44,14 +44,16 @@ class OnePassDrafter(Drafter):
         raise NotImplementedError
 
     def network(self, params: Params) -> "BlockNetwork":
-        config = getattr(params.drafter, "config", None)
-        if not isinstance(config, BlockConfig) or config.method != self.method:
+        network = params.find(
+            lambda each: isinstance(each.config, BlockConfig) and each.config.method == self.method
+        )
+        if network is None:
             raise SpecjaxError(
                 f"this drafter needs {self.method} weights: pass Params(target, load_drafter(...))"
             )
-        if reason := config.misfit(params.target.config):
+        if reason := network.config.misfit(params.target.config):
             raise SpecjaxError(f"the drafter does not fit the target: {reason}")
-        return params.drafter
+        return network
 
     def hidden_layers(self, params: Params) -> tuple[int, ...]:
         return self.network(params).config.fusion_layers
@@ -87,7 +89,7 @@ class OnePassDrafter(Drafter):
         run = params.target.parallel.per_device(
             on_device, (SHARDED, REPLICATED, REPLICATED, SHARDED, REPLICATED, REPLICATED), REPLICATED
         )
-        return run(params.target, params.drafter, anchors, *self.context(params, state))
+        return run(params.target, self.network(params), anchors, *self.context(params, state))
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
@@ -118,13 +120,13 @@ class OnePassDrafter(Drafter):
         return state, drafts.proposal(state)
 
     def bytes_read(self, params: Params, lengths: Int[Array, " batch"]) -> Float[Array, " batch"]:
-        config, target = params.drafter.config, params.target
+        config, target = self.network(params).config, params.target
         tokens = jnp.stack([lengths.clip(max=sight.window) for sight in config.sights]).astype(jnp.float32)
         parallel = own_parallel(target, config)
         return tokens.mean(0) * (bytes_per_token(parallel, target.dtype) * parallel.devices)
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
-        config, target = params.drafter.config, params.target
+        config, target = self.network(params).config, params.target
         weights = config.pattern.count("mlp") / target.config.num_layers
         keys = self.bytes_read(params, lengths) / bytes_read(target, jnp.ones_like(lengths))
         return Work(), Work(weights, weights * config.block_size, keys, keys * config.block_size)
@@ -159,13 +161,15 @@ class HybridDrafter(OnePassDrafter):
             REPLICATED,
         )
         fused = fuse(
-            params.drafter, kept, self.features(params, span)[jnp.arange(len(kept)), (span.counts - 1).clip(0)]
+            self.network(params),
+            kept,
+            self.features(params, span)[jnp.arange(len(kept)), (span.counts - 1).clip(0)],
         )
         rows = jnp.where(kept, span.rows, len(state.drafter))
         return replace(state, drafter=state.drafter.at[rows].set(fused, mode="drop"))
 
     def context(self, params: Params, state: State) -> Context:
-        return state.kv.layers(params.drafter.config.kv_layers), state.page_tables.target, state.drafter
+        return state.kv.layers(self.network(params).config.kv_layers), state.page_tables.target, state.drafter
 
 
 @part
@@ -187,7 +191,7 @@ class BlockDrafter(OnePassDrafter):
         return PagedKV.allocate(like, capacity.drafter_pages, capacity.page_size)
 
     def observe(self, params: Params, state: State, span: Span) -> State:
-        backend, parallel = params.target.backend, own_parallel(params.target, params.drafter.config)
+        backend, parallel = params.target.backend, own_parallel(params.target, self.network(params).config)
 
         def on_device(
             network: "BlockNetwork", kv: PagedKV, table: PageTable, kept: TokenBatch, features: Array
@@ -201,7 +205,7 @@ class BlockDrafter(OnePassDrafter):
         run = parallel.per_device(on_device, (REPLICATED, SHARDED, REPLICATED, REPLICATED, REPLICATED), SHARDED)
         table = state.page_tables.drafter.at(span.rows)
         return replace(
-            state, drafter=run(params.drafter, state.drafter, table, kept, self.features(params, span))
+            state, drafter=run(self.network(params), state.drafter, table, kept, self.features(params, span))
         )
 
     def context(self, params: Params, state: State) -> Context:

@@ -42,21 +42,21 @@ class MemoryDrafter(ModelDrafter):
         if self.heads:
             raise SpecjaxError("a compressed memory has no scores for single tokens; leave out heads")
 
-    def model(self, params: Params) -> Model:
-        pair = params.drafter if isinstance(params.drafter, tuple) else ()
-        if len(pair) != 2 or not isinstance(getattr(pair[1], "config", None), MemoryConfig):
+    def adaptor(self, params: Params) -> Any:
+        if (adaptor := params.find(lambda each: isinstance(each.config, MemoryConfig))) is None:
             raise SpecjaxError("this drafter needs a memory adaptor: pass Params(target, load_drafter(...))")
-        return pair[0]
+        return adaptor
 
     @property
     def needs(self) -> Needs:
         return super().needs | Needs(trained="memory")
 
     def paged_cache(self, params: Params) -> PagedCache:
-        return super().paged_cache(params)._replace(compression=params.drafter[1].config.compression)
+        compression = self.adaptor(params).config.compression
+        return super().paged_cache(params)._replace(compression=compression)
 
     def allocate(self, params: Params, capacity: Capacity) -> tuple[Memory, ...]:
-        model, adaptor = params.drafter
+        adaptor, model = self.adaptor(params), self.model(params)
         rings = PagedKV.allocate(model, capacity.batch, adaptor.config.ring_size(capacity.drafts))
         return tuple(map(Memory, super().allocate(params, capacity).pools, rings.pools))
 
@@ -65,7 +65,7 @@ class MemoryDrafter(ModelDrafter):
         return jnp.zeros_like(state.cached)
 
     def tokens_read(self, params: Params, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
-        config = params.drafter[1].config
+        config = self.adaptor(params).config
         return config.compression.entries(lengths) + (lengths - config.sinks).clip(0, config.window)
 
     def extend(
@@ -79,7 +79,7 @@ class MemoryDrafter(ModelDrafter):
         run = self.model(params).parallel.per_device(
             remember, (SHARDED, REPLICATED, SHARDED, REPLICATED, REPLICATED, REPLICATED), (SHARDED, REPLICATED)
         )
-        model, adaptor = params.drafter
+        adaptor, model = self.adaptor(params), self.model(params)
         kv, hidden = run(model, adaptor, state.drafter.kv, state.page_tables.drafter.pages[rows], rows, inputs)
         return kv, inputs.last(inputs.pack(hidden)), {}
 

@@ -91,9 +91,9 @@ class ModelDrafter(Drafter):
         return LAZY_PASS_WIDTH if self.lazy else PASS_WIDTH
 
     def model(self, params: Params) -> Model:
-        if not isinstance(params.drafter, Model):
+        if (model := params.find(lambda each: isinstance(each, Model))) is None:
             raise SpecjaxError("this drafter needs a draft model: pass Params(target, load_model(...))")
-        return params.drafter
+        return model
 
     # The next four methods manage the draft model's cache, which a subclass may replace.
     def paged_cache(self, params: Params) -> PagedCache:
@@ -113,7 +113,9 @@ class ModelDrafter(Drafter):
     ) -> tuple[Any, Float[Array, "rows hidden"], Queries]:
         """Returns the new cache, the hidden state at each row's last token, and those layers' queries."""
         table = state.page_tables.drafter.at(rows)
-        kv, outputs = state.drafter.kv.extend(params.drafter, table, inputs, taps=Taps(queries=query_layers))
+        kv, outputs = state.drafter.kv.extend(
+            self.model(params), table, inputs, taps=Taps(queries=query_layers)
+        )
         return kv, inputs.last(outputs.hidden), outputs.queries
 
     def tokens_read(self, params: Params, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:

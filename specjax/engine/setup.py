@@ -187,11 +187,10 @@ class Setup:
         if not (fields := preset.to_calibrate(settings)):
             return given
         # A draft model is calibrated with the target only if its attention will guide the verifier.
-        is_pair = (
-            len(self.sources) == 2 and isinstance(params.drafter, Model) and preset.scores_drafts(settings)
-        )
+        is_pair = len(self.sources) == 2 and preset.scores_drafts(settings)
         sources = self.sources[: 1 + is_pair]
-        calibrator = make_calibrator(sources, params if is_pair else Params(params.target))
+        small = params.find(lambda each: isinstance(each, Model)) if is_pair else None
+        calibrator = make_calibrator(sources, Params(params.target, small))
         for source, own, stored in zip(
             sources, calibrator.fingerprints, (given.target, given.draft), strict=False
         ):

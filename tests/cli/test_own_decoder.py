@@ -15,6 +15,7 @@ import specjax
 from scripts.serving.load import ask, text_of
 from scripts.serving.process import serving
 from specjax import Decoder, Engine, Request, SpecjaxError
+from specjax.cli.user_code import Importer
 from specjax.engine import sizing
 from specjax.models.abstract import abstract_model
 from specjax.utils.structs import part
@@ -265,3 +266,45 @@ def test_the_plan_sees_the_shapes_of_the_real_model(tiny_folder, family, devices
     model = specjax.load_model(tiny_folder(family=family), backend="reference", tensor_parallel=devices)
     abstract = abstract_model(model.parallel, model.dtype)
     assert jax.tree.all(jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), abstract, model))
+
+
+def test_two_methods_each_get_the_files_beside_their_own(folder, tiny):
+    importer = Importer()
+    for drafts in (2, 4):
+        (own := folder / f"v{drafts}").mkdir()
+        (own / "helper.py").write_text(f"DRAFTS = {drafts}")
+        (own / "d.py").write_text(
+            f"import helper, specjax\ndecoder = specjax.Decoder(None, specjax.FixedLength(helper.DRAFTS))"
+        )
+        user = importer.decoder(f"v{drafts}/d.py:decoder", tiny().config)
+        assert (user.decoder.schedule.max_drafts, f"DRAFTS = {drafts}".encode() in user.code) == (drafts, True)
+
+
+def test_a_modules_name_may_be_like_ours_but_not_a_librarys(folder, tiny):
+    for name in ("specjax_mine", "copy"):
+        (folder / f"{name}.py").write_text(DRAFTER)
+    assert Importer().decoder("specjax_mine:make", tiny().config).code == DRAFTER.encode()
+    del sys.modules["specjax_mine"]
+    with pytest.raises(SpecjaxError, match=r"write copy\.py:make"):
+        Importer().decoder("copy:make", tiny().config)
+
+
+@pytest.mark.thorough
+def test_a_built_in_drafter_works_beside_a_part_with_weights_and_drafts_no_more_than_is_wanted(tiny_folder):
+    @part
+    class Learned(specjax.Schedule):
+        max_drafts: int = 4
+
+        def plan(self, decoder, params, state):
+            return state, params.drafter[1]["drafts"]
+
+    @part
+    class Eager(specjax.ModelDrafter):
+        def propose(self, params, state, wanted, width):
+            return super().propose(params, state, state.room_for_drafts.clip(max=width), width)
+
+    own = Decoder(Eager(), Learned()), {"drafts": np.int32(2)}
+    engine = Engine(tiny_folder(), draft_model=tiny_folder(), decoder=own)
+    drafting, plain = (engine.generate("hi", max_tokens=10, speculation=each) for each in (True, False))
+    assert (drafting.stats.acceptance_histogram, plain.stats.drafted) == ((0, 0, 3), 0)
+    assert drafting.token_ids == plain.token_ids

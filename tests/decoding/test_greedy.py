@@ -149,9 +149,9 @@ def test_padded_vocabularies_stay_lossless(tiny, own, other):
 def test_nan_in_unused_kv_never_reaches_the_output(pair):
     decoder = DECODERS["draft"]
     state = prefill(decoder, pair, np.array([[9, 3, 7]]), max_tokens=12)
-    unused = (jnp.arange(state.kv[0].shape[2]) >= 3)[None, None, :, None]
+    unused = (jnp.arange(state.kv.page_size) >= 3)[None, None, :, None]
     state = jax.tree.map(lambda leaf: jnp.where(unused, jnp.nan, leaf) if leaf.ndim == 4 else leaf, state)
-    assert jnp.isnan(state.kv[0]).any()
+    assert jnp.isnan(state.kv.pools[0].pages).any()
     while state.active.any():
         state, _ = step(decoder, pair, state)
     assert state.tokens[:, 3:].tolist() == outputs(run("plain", pair, [[9, 3, 7]], 12))
