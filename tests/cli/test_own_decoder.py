@@ -274,7 +274,7 @@ def test_two_methods_each_get_the_files_beside_their_own(folder, tiny):
         (own := folder / f"v{drafts}").mkdir()
         (own / "helper.py").write_text(f"DRAFTS = {drafts}")
         (own / "d.py").write_text(
-            f"import helper, specjax\ndecoder = specjax.Decoder(None, specjax.FixedLength(helper.DRAFTS))"
+            "import helper, specjax\ndecoder = specjax.Decoder(None, specjax.FixedLength(helper.DRAFTS))"
         )
         user = importer.decoder(f"v{drafts}/d.py:decoder", tiny().config)
         assert (user.decoder.schedule.max_drafts, f"DRAFTS = {drafts}".encode() in user.code) == (drafts, True)

@@ -10,6 +10,7 @@ import pytest
 import specjax
 from specjax import Engine, SpecjaxError
 from specjax.engine.request import encode
+from specjax.engine.setup import Setup
 from specjax.evaluation.datasets import Dataset
 from specjax_train import run
 from tests.data.saving import CONTAINERS, lines, parquet, save, write
@@ -105,7 +106,7 @@ def model(tiny_folder):
 @pytest.fixture
 def ask(cli, model, tmp_path, monkeypatch):
     """Runs a command until it needs the weights, and gives the prompts' tokens and what it printed."""
-    prompts, tokenize, open_dataset = [], Engine.tokenize, Dataset.open
+    prompts, tokenize, open_dataset = [], Setup.encode, Dataset.open
 
     def stop(*_):
         raise SpecjaxError("stopped")
@@ -118,8 +119,8 @@ def ask(cli, model, tmp_path, monkeypatch):
         requests = (each.request for each in data.problems(None))
         stop(prompts.extend(encode(each, data.target.tokenizer, 64, 512) for each in requests))
 
-    def in_generate(engine, request):
-        prompts.append(tokenize(engine, request))
+    def in_generate(setup, request):
+        prompts.append(tokenize(setup, request))
         return prompts[-1]
 
     monkeypatch.setattr(run, "answer", in_train)
@@ -134,7 +135,7 @@ def ask(cli, model, tmp_path, monkeypatch):
     def call(command, name):
         prompts.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(Engine, "tokenize", in_generate if command == "generate" else tokenize)
+            patch.setattr(Setup, "encode", in_generate if command == "generate" else tokenize)
             outcome = cli(command, "--model", model, *commands[command], name)
         return list(prompts), outcome.err
 

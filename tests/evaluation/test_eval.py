@@ -12,7 +12,7 @@ from specjax import SpecjaxError
 from specjax.cli.evaluate import KEYS, Experiment
 from specjax.cli.options import gather_values
 from specjax.engine.presets import PRESETS
-from specjax.evaluation import comparison, methods, turns
+from specjax.evaluation import comparison, methods, trials
 from specjax.evaluation.sums import Sums
 from specjax.models import shards
 from specjax.utils.fields import scalar_types
@@ -116,7 +116,7 @@ def test_a_stopped_run_resumes_and_shards_add_up(evaluate, tmp_path, monkeypatch
 
 def test_a_failed_batch_runs_again_only_if_asked(evaluate, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(turns.Turn, "after", mock.Mock(side_effect=MemoryError))
+        patch.setattr(trials.TimedEngine, "trial", mock.Mock(side_effect=MemoryError))
         assert evaluate().rows[0]["error"] == "out of memory"
     assert evaluate().status == 1
     retried = evaluate("--retry")
