@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
-from scipy.optimize import nnls
 
 from specjax.core.costs import Costs, Work
 from specjax.kv.paged import PagedKV
@@ -84,6 +83,8 @@ def make_case(pages: int, rows: int, width: int, count: int, full: int) -> Case:
 
 def fit_costs(works: Sequence[Work], seconds: Sequence[float]) -> Costs:
     """Fits the costs by non-negative least squares on the relative errors."""
+    from scipy.optimize import nnls  # Importing it would add a quarter of a second to every start.
+
     amounts = (
         np.array([(each.passes, each.tokens, each.keys, each.pairs) for each in works], np.float64)
         / np.array(seconds)[:, None]

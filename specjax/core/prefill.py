@@ -35,7 +35,7 @@ class Admission(NamedTuple):
 
 def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
     zeros = jnp.zeros(capacity.batch, jnp.int32)
-    no_pages = PageTables.stacked([one_row(decoder.store, capacity)] * capacity.batch)
+    no_pages = one_row(decoder.store, capacity)
     return State(
         tokens=jnp.zeros((capacity.batch, capacity.context), jnp.int32),
         lengths=zeros,
@@ -45,7 +45,7 @@ def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
         failed=zeros > 0,
         sampling=for_rows(Sampling(), capacity.batch),
         draft_limits=zeros,
-        page_tables=jax.tree.map(jnp.asarray, no_pages),
+        page_tables=jax.tree.map(lambda row: jnp.repeat(row, capacity.batch, axis=0), no_pages),
         kv=decoder.store.allocate(params.target, capacity),
         drafter=None if decoder.drafter is None else decoder.drafter.init(params, capacity),
         schedule=decoder.schedule_in_use.init(decoder, params, capacity),

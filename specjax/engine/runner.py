@@ -30,7 +30,7 @@ BURST_SECONDS = 0.1
 MAX_BURST = 16  # rounds
 LOCKSTEP_BURST = 8  # rounds, across several hosts, whose clocks would disagree
 IDLE_SAMPLING = for_rows(Sampling(), 1, np)
-PROGRAMS = ("prefill", "burst", "admit", "cached")
+PROGRAMS = ("burst", "prefill", "admit", "cached")  # The largest compiles while the others are traced.
 
 
 def burst(
@@ -135,7 +135,7 @@ class Runner:
                 for name in PROGRAMS
             ]
         programs = (each.result() for each in compiling)
-        self.prefill_program, self.burst_program, self.admit_program, self.cached_program = programs
+        self.burst_program, self.prefill_program, self.admit_program, self.cached_program = programs
         self.compile_seconds = time.perf_counter() - start
 
     @functools.cached_property
