@@ -68,7 +68,7 @@ def test_history_is_really_read_from_the_host(tiny):
 
 def test_a_proposal_wider_than_the_ring_allows_is_refused(tiny):
     decoder, params = Decoder(store=STORE), Params(tiny())
-    state = jax.eval_shape(lambda: specjax.prefill(decoder, params, np.ones((1, 4)), max_tokens=40))
+    state = jax.eval_shape(lambda: specjax.prefill(decoder, params, np.ones((1, 4), np.int32), max_tokens=40))
     proposal = specjax.Proposal(jnp.zeros((1, 4), jnp.int32), jnp.array([4]))
     with pytest.raises(specjax.SpecjaxError, match="room for 3 drafts"):
         jax.eval_shape(specjax.verify, decoder, params, state, proposal)
