@@ -1,4 +1,4 @@
-"""`specjax generate`."""
+"""The `specjax generate` command, which answers one prompt or a file of them."""
 
 import contextlib
 import functools
@@ -87,17 +87,17 @@ def collect_rows(prompt: str | None, input_file: str | None, defaults: dict[str,
 
 
 def run(engine: Engine, rows: Sequence[Row], as_json: bool, is_batch: bool) -> int:
-    """Answers the rows and prints them. It returns how many were answered."""
+    """Answers the rows, prints the answers, and returns how many rows were answered."""
     good = {index: row.request for index, row in enumerate(rows) if isinstance(row.request, Request)}
     indices, console, completions = list(good), stderr_console(), []
     if good:
         with console.status("Loading and compiling"):
             engine.warm_up()
     output = OrderedOutput(rows, as_json)
-    # A bar would tear text that streams to the same terminal.
+    # A progress bar would garble text that streams to the same terminal.
     hidden = not console.is_terminal or sys.stdout.isatty()
     start = time.perf_counter()
-    reported = contextlib.suppress(*[NonFiniteLogits] * is_batch)  # Each such row gets its own line.
+    reported = contextlib.suppress(*[NonFiniteLogits] * is_batch)  # A batch reports this error by row.
     with Bar("Generating", len(good), hidden=hidden) as bar, reported:
         for update in engine.stream(good.values()):
             if is_batch or not update.error:

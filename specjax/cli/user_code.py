@@ -58,7 +58,7 @@ class Importer:
         return self._decoders[method]
 
     def _forget_namesakes(self, folder: Path) -> None:
-        """Lets this folder's files be imported in the place of other methods' files of the same names."""
+        """Unloads modules from other methods' folders that would hide this folder's files of the same names."""
         for name, module in sys.modules.copy().items():
             top = name.partition(".")[0]
             has_own = (folder / f"{top}.py").is_file() or (folder / top).is_dir()
@@ -92,7 +92,10 @@ def import_module(name: str) -> types.ModuleType:
 
 @contextlib.contextmanager
 def searching_first(folder: Path) -> Iterator[None]:
-    """Lets the user's code import its neighbours. Afterwards the folder comes last, and hides no library."""
+    """Puts `folder` first on `sys.path`, so that the user's code can import the files beside it.
+
+    Afterwards the folder moves to the end of the path, where it hides no library.
+    """
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     try:

@@ -1,4 +1,4 @@
-"""The one reader of rows, for every command that takes data.
+"""Reads rows of data for every command that takes them.
 
 `sources` finds the files, `containers` reads their records, and `shapes` makes a `Row` of each record.
 """

@@ -1,4 +1,4 @@
-"""Reference answers as text, however a table or a data set stored them."""
+"""Converts reference answers to text, however a table or a data set stored them."""
 
 import math
 from decimal import Decimal
@@ -10,14 +10,14 @@ def answers_of(given: Any) -> tuple[str, ...] | None:
 
     It returns None if the value is neither an answer nor a list of them.
     """
-    if isinstance(given, dict):  # SQuAD's have a `text`, and an `answer_start` beside it.
+    if isinstance(given, dict):  # SQuAD stores answers as an object with `text` and `answer_start`.
         return answers_of(given["text"]) if "text" in given else None
     if isinstance(given, list):
         each = [answers_of(item) for item in given]
         return None if None in each else tuple(answer for answers in each for answer in answers or ())
     if given is None or (isinstance(given, float) and math.isnan(given)):
         return ()
-    if isinstance(given, float | Decimal):  # A column with a gap holds 18 as 18.0.
+    if isinstance(given, float | Decimal):  # A column with an empty cell stores 18 as 18.0.
         return (format(Decimal(str(given)).normalize(), "f"),)
     if isinstance(given, bytes):
         return None

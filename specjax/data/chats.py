@@ -1,4 +1,4 @@
-"""Conversations as OpenAI's messages, whether they were stored so or as ShareGPT's turns."""
+"""Converts conversations, stored in OpenAI's or ShareGPT's format, to OpenAI messages."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -36,7 +36,7 @@ def as_message(turn: Any) -> Any:
     """
     if not isinstance(turn, Mapping):
         return turn
-    # Parquet gives every turn the keys of all, and templates test for a key rather than for its value.
+    # Parquet fills a turn's missing keys with nulls. They are dropped, since templates test if a key exists.
     given = {key: value for key, value in turn.items() if value is not None or key == "content"}
     if isinstance(speaker := given.get("from"), str):
         del given["from"]

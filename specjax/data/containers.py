@@ -12,7 +12,8 @@ from specjax.data.json_values import MAX_ROW, json_values
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import MAX_BYTES, PIECE, Readable, open_bytes, read_pieces, too_large
 
-Records: TypeAlias = Iterator[tuple[str, Any]]  # Each has its place. One that cannot be read is a `RowError`.
+# Each item is a place, such as "line 3", and the record there. A record that cannot be read is a `RowError`.
+Records: TypeAlias = Iterator[tuple[str, Any]]
 
 KINDS = {
     ".jsonl": "json",
@@ -31,9 +32,9 @@ PANDAS_INDEX = ("", "Unnamed: 0", "__index_level_0__")
 @dataclasses.dataclass(frozen=True)
 class File:
     path: Readable
-    name: str  # in messages
+    name: str  # what messages call the file
     kind: str
-    most: int = MAX_BYTES  # after decompression
+    most: int = MAX_BYTES  # the size limit in bytes, after decompression
 
     def records(self) -> Records:
         if isinstance(self.path, Path) and self.path.is_file() and self.path.stat().st_size > self.most:

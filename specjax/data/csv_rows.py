@@ -1,4 +1,4 @@
-"""The records of a CSV file, as programs and spreadsheets save it."""
+"""Reads the records of a CSV file, as programs and spreadsheets save it."""
 
 import collections
 import csv
@@ -30,7 +30,7 @@ NO_SEPARATOR = "\x1f"
 
 
 def csv_rows(lines: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
-    """Each with its place. The header says what separates the cells."""
+    """Yields each record with its line number. The separator is detected from the header."""
     lines, line = (whole(each, name) for each in lines), 1
     while (first := next(lines, "")).isspace() or re.fullmatch(r"sep=.\r?\n?", first):  # Excel reads `sep=`.
         line += 1
@@ -63,7 +63,10 @@ def whole(line: str, name: str) -> str:
 
 
 def checked_header(cells: list[str], name: str) -> list[str]:
-    """`Max Tokens` names the field `max_tokens`. Only LongBench's choices have a capital."""
+    """Returns the header's cells as field names, and refuses a name that occurs twice.
+
+    `Max Tokens` becomes `max_tokens`. Only LongBench's `choice_A` to `choice_D` have a capital.
+    """
     header = ["_".join(cell.lower().split()) for cell in cells]
     header = [re.sub(r"(?<=^choice_)[a-d]$", lambda letter: letter[0].upper(), each) for each in header]
     column, count = collections.Counter(filter(None, header)).most_common(1)[0]
@@ -95,7 +98,10 @@ def not_json(column: str) -> RowError:
 
 
 def value_of(column: str, cell: str) -> Any:
-    """What does not read as its column's type stays text, which the option's own check refuses."""
+    """Converts a cell to its column's type.
+
+    A cell that cannot be converted stays text, so that the option's own check refuses it later.
+    """
     if cell in MISSING and column not in ALWAYS_TEXT:
         return None
     column = SYNONYMS.get(column, column)

@@ -1,7 +1,7 @@
-"""The values in a stream of JSON: one a line, indented over many lines, or the items of an array.
+"""Reads the values in a stream of JSON: one a line, indented over many lines, or the items of an array.
 
-The standard library's decoder parses each. Streaming parsers such as yajl refuse the NaN that pandas writes,
-and cannot go on after a bad line.
+The standard library's decoder parses each value. Streaming parsers such as yajl refuse the NaN that pandas
+writes, and cannot go on after a bad line.
 """
 
 import json
@@ -22,7 +22,10 @@ INSIDE_OBJECT = re.compile(r"\s|\}")
 
 
 def json_values(pieces: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
-    """Yields each value with its place. Outside an array, a bad one is a `RowError` and spoils no other."""
+    """Yields each value with its line or row number.
+
+    Outside an array, a bad value is yielded as a `RowError`, and reading goes on after it.
+    """
     window = Window(pieces, name)
     if window.next_mark() == "[":
         yield from ((f"row {number}", item) for number, item in enumerate(array_items(window), 1))
@@ -58,7 +61,7 @@ class Window:
         self._pieces, self._text, self._at = pieces, "", 0
 
     def next_mark(self) -> str:
-        """Skips space, and gives the next character, or none at the end."""
+        """Skips white space and returns the next character, or an empty string at the end."""
         while True:
             self._move_to(SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._grow():
@@ -84,7 +87,7 @@ class Window:
                 raise RowError("not valid JSON", f"{error.msg.removesuffix(' at')} at {where}") from error
             except (ValueError, RecursionError) as error:
                 raise RowError("not valid JSON", str(error)) from error
-            if end < len(self._text) or not self._grow():  # A number may go on.
+            if end < len(self._text) or not self._grow():  # A number may continue in the unread text.
                 self._move_to(end)
                 return value
 

@@ -1,4 +1,4 @@
-"""LongBench's prompts (arXiv:2308.14508, and arXiv:2412.15204 for v2). Their wording is our own."""
+"""Prompt templates, in our own words, for LongBench (arXiv:2308.14508) and its v2 (arXiv:2412.15204)."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The parts of a prompt that data sets keep in fields of their own."""
+"""Reads the parts of a prompt, such as its context, that data sets keep in fields of their own."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ DEEPEST = 8
 
 
 def passages_of(given: Any, name: str, depth: int = 0) -> str:
-    """All the text of a field, such as a list of passages that each have a title and sentences."""
+    """Joins all the text in a field, such as a list of passages that each have a title and sentences."""
     if isinstance(given, bytes) or depth > DEEPEST:
         raise RowError(f"{name} must be text, a number, or a list of those")
     if isinstance(given, dict):
@@ -24,5 +24,5 @@ def passages_of(given: Any, name: str, depth: int = 0) -> str:
 
 
 def is_copy(part: str, prompt: str) -> bool:
-    """Some data sets hold a finished prompt beside the parts that it was made of."""
+    """Whether `prompt` already holds `part`. Some data sets store a finished prompt beside its parts."""
     return part.strip() == prompt.strip() or (len(part) >= SHORTEST_COPY and part.strip() in prompt)

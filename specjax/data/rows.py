@@ -25,7 +25,10 @@ SYNONYMS = {
 
 
 class RowError(SpecjaxError):
-    """Why one row cannot be used. Rows are counted by `reason`, so what is particular to one is in `detail`."""
+    """Says why one row cannot be used.
+
+    Rows are counted by `reason`, so anything particular to one row belongs in `detail`.
+    """
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(f"{reason} ({detail})" if detail else reason)
@@ -33,7 +36,7 @@ class RowError(SpecjaxError):
 
 
 def reason_of(error: SpecjaxError) -> str:
-    """What a row that failed with this error is counted under."""
+    """Returns the reason under which a row that failed with this error is counted."""
     return error.reason if isinstance(error, RowError) else str(error).rstrip(".")
 
 
@@ -45,7 +48,7 @@ class BadRow(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Row:
-    """It has exactly one of `prompt`, `messages`, `prompt_token_ids` and `text`."""
+    """One row of data, with exactly one of `prompt`, `messages`, `prompt_token_ids` and `text`."""
 
     id: Any = None  # as the user wrote it, or the row's index as text
     place: str = ""  # the file, and the line or row
@@ -55,18 +58,21 @@ class Row:
     messages: Messages | None = None  # without the assistant's last answer
     prompt_token_ids: Sequence[int] | None = None
     text: str | None = None  # to be continued, with no chat template
-    later_turns: tuple[str, ...] = ()  # the user's, each to follow the model's own answer
+    later_turns: tuple[str, ...] = ()  # the user's next messages, each sent after the model has answered
 
     answers: tuple[str, ...] = ()  # the references, any of which is right
     reply: Mapping[str, Any] | None = None  # the data's answer as the assistant's message, to train on
 
-    task: str | None = None  # LongBench's, without the `_e` of LongBench-E
-    task_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the benchmark's own
-    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # all others that are not null
+    task: str | None = None  # the LongBench task, without the `_e` of LongBench-E
+    task_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the task's request options
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the other non-null fields
     unknown: tuple[str, ...] = ()  # those `fields` that are neither request options nor part of the shape
 
     def request(self, defaults: Mapping[str, Any]) -> Request:
-        """The row's own options override the command's `defaults`, which override the benchmark's."""
+        """Builds the row's request.
+
+        The row's own options override the command's `defaults`, which override the benchmark's.
+        """
         given = {name: getattr(self, name) for name in PROMPT_FIELDS}
         given |= {name: self.fields[name] for name in OPTIONS if name in self.fields}
         if self.text is not None:
@@ -94,7 +100,10 @@ class Row:
 
 
 def meant_by(name: str) -> str | None:
-    """The field that this is a typo of. One with a further word or number, such as `answer_b`, is another."""
+    """Returns the known field that `name` is a typo of, if any.
+
+    A name with a further word or number, such as `answer_b`, is a different field and not a typo.
+    """
     words = re.findall(r"[^\W\d_]+|\d+", name[:64].lower())
     known = {
         each.replace("_", ""): each
@@ -109,6 +118,9 @@ def meant_by(name: str) -> str | None:
 
 
 def is_typo(given: str, meant: str) -> bool:
-    """One wrong letter, or two in a long name. A short name has none: `speed` is no typo of `seed`."""
+    """Whether `given` differs from `meant` by at most one letter, or by two in a long name.
+
+    A short name must match exactly: `speed` is not a typo of `seed`.
+    """
     shared = sum(block.size for block in difflib.SequenceMatcher(None, given, meant).get_matching_blocks())
     return max(len(given), len(meant)) - shared <= (0 if len(meant) < 6 else 1 if len(meant) < 14 else 2)

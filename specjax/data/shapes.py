@@ -37,7 +37,10 @@ LABELS = {
 
 
 class Fields(dict[str, Any]):
-    """The fields that have not been read yet. Tables export an empty cell as null, or as an empty value."""
+    """The fields of a record that have not been read yet.
+
+    An empty value counts as missing, since tables export an empty cell as either null or an empty value.
+    """
 
     def has(self, name: str) -> bool:
         return self.get(name) not in (None, "", [])
@@ -51,7 +54,7 @@ class Fields(dict[str, Any]):
         return value
 
     def joined(self, *names: str, beside: str = "") -> str:
-        """These fields as paragraphs, less any that the prompt `beside` them holds already."""
+        """Removes these fields and joins them as paragraphs, omitting any that the prompt `beside` holds."""
         parts = (passages_of(self.pop(name, ""), name) for name in names)
         return paragraphs(*(part for part in parts if not (beside and is_copy(part, beside))))
 
@@ -70,7 +73,10 @@ def rows_of(records: Iterable[tuple[str, Any]], templates: Mapping[str, str]) ->
 
 
 def flattened(place: str, record: Any) -> Iterator[tuple[str, Any]]:
-    """SQuAD's own files nest questions in paragraphs, those in articles, and those in `data`."""
+    """Yields the record, or each question in it if it is nested as SQuAD's own files are.
+
+    Those files nest questions in paragraphs, paragraphs in articles, and articles in `data`.
+    """
     if isinstance(record, dict) and record.keys().isdisjoint(PROMPTS):
         for key in ("data", "paragraphs", "qas"):
             inner = record.get(key)
@@ -89,7 +95,7 @@ def id_of(record: Any, index: int) -> Any:
 
 
 def parts_of(record: Any, templates: Mapping[str, str]) -> dict[str, Any]:
-    """The arguments of the record's `Row`."""
+    """Returns the keyword arguments for the record's `Row`."""
     if isinstance(record, RowError):
         raise record
     if not isinstance(record, dict):
@@ -175,7 +181,7 @@ def chat(conversation: list[Any], fields: Fields, is_prompt: bool = False) -> di
 
 
 def turns(given: list[Any]) -> dict[str, Any]:
-    """Arena-Hard writes each as an object with a `content`."""
+    """Reads a list of the user's turns. Each is a text or, in Arena-Hard, an object with a `content`."""
     texts = [each.get("content") if isinstance(each, dict) and len(each) == 1 else each for each in given]
     if not is_texts(texts):
         raise RowError("turns must be a list of texts")
@@ -200,7 +206,10 @@ def question(fields: Fields) -> dict[str, Any]:
 
 
 def alpaca(fields: Fields) -> dict[str, Any]:
-    """Dolly calls the input `context`, and LLaMA-Factory adds earlier pairs of turns as `history`."""
+    """Reads the prompt of a row in Alpaca's format.
+
+    Dolly calls the input `context`, and LLaMA-Factory adds earlier pairs of turns as `history`.
+    """
     prompt = paragraphs(fields.text("instruction"), fields.joined("input", "context", "passage"))
     if not (history := fields.take("history")):
         return {"shape": "alpaca", "prompt": prompt}
@@ -238,7 +247,10 @@ def multiple_choice(fields: Fields, templates: Mapping[str, str]) -> dict[str, A
 
 
 def references_of(fields: Fields, reply: Mapping[str, Any] | None, more: tuple[str, ...]) -> dict[str, Any]:
-    """A row may have both a short `answer` to score by and a whole `response` to train on."""
+    """Takes the row's reference answers and its reply out of `fields`.
+
+    A row may have both a short `answer` to score by and a whole `response` to train on.
+    """
     found = {}
     for name in (*ANSWERS, *more):
         if name in fields and (answers := answers_of(fields[name])) is not None:

@@ -30,12 +30,12 @@ NOTES = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """Files of rows. They may be read any number of times, and only one row is held at once."""
+    """The files of one data source. They may be read any number of times, and only one row is held at once."""
 
     name: str
     files: Sequence[File]
     left_out: Sequence[tuple[str, str]] = ()  # a folder's other entries, each with the reason
-    copy: IO[bytes] | None = None  # A pipe's content lasts on disk for as long as this does.
+    copy: IO[bytes] | None = None  # the temporary file with a pipe's content, held so that it is not deleted
 
     def records(self) -> Records:
         for file in self.files:

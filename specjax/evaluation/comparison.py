@@ -1,4 +1,4 @@
-"""Gives the same problems to every method in turn, so that drift in the machine touches all alike."""
+"""Gives the same problems to every method in turn, so that drift in hardware speed affects all alike."""
 
 import contextlib
 import dataclasses
@@ -28,22 +28,25 @@ FAILURES = SpecjaxError, MemoryError, jax.errors.JaxRuntimeError
 
 class Run(NamedTuple):
     answered: list[tuple[Turn, Answer]]
-    trial: Trial  # It also has the copies that filled a batch.
+    trial: Trial  # Unlike `answered`, this includes the copies of requests that filled a batch.
     compile_seconds: float
 
 
 @dataclasses.dataclass
 class Comparison:
-    """The methods at one batch size and context. Each engine compiles when first needed, or fails once."""
+    """Compares the methods at one batch size and context.
 
-    makers: Mapping[str, Callable[[], TimedEngine]]  # the baseline's first
+    Each engine is compiled when it is first needed. One that fails to compile is not tried again.
+    """
+
+    makers: Mapping[str, Callable[[], TimedEngine]]  # by method, with the baseline first
     tokenizer: Tokenizer
     batch_size: int
     is_steady: bool
     ready: dict[str, TimedEngine | str] = dataclasses.field(default_factory=dict)
 
     def run(self, problems: Sequence[Problem]) -> list[Record]:
-        """A record for each method."""
+        """Runs the problems with every method, and returns a record for each method."""
         turns = [Turn(problem, 0, problem.request) for problem in problems]
         prepared = {name: self._prepare(name, turns) for name in self.makers}
         runs = {
@@ -57,7 +60,10 @@ class Comparison:
         ]
 
     def _prepare(self, name: str, turns: Sequence[Turn]) -> float | str:
-        """The seconds spent compiling, or why the method cannot run. What does not fit is not compiled."""
+        """Compiles a method's engine, and returns the seconds that took or why the method cannot run.
+
+        An engine that has no room for the requests is not compiled.
+        """
         if name in self.ready:
             return ready if isinstance(ready := self.ready[name], str) else 0.0
         try:
@@ -73,7 +79,7 @@ class Comparison:
         return stats.compile_seconds
 
     def _filled(self, turns: Sequence[Turn]) -> list[Request]:
-        """Too few requests are repeated, so that the batch is the one on the label."""
+        """Returns the turns' requests, repeated if need be so that the batch has the size that is reported."""
         requests = itertools.cycle(turn.request for turn in turns)
         return list(itertools.islice(requests, max(len(turns), self.batch_size)))
 
@@ -92,7 +98,7 @@ class Comparison:
                     answered += zip(turns, trials[-1].answers, strict=False)
                 latest = answered[-len(wave) :]
                 wave = [turn.after(answer.completion.text) for turn, answer in latest if not turn.is_last]
-                for turn in wave:  # A long answer may have left it no room.
+                for turn in wave:  # A long answer may have left no room for the next turn.
                     with naming(f"{turn.problem.place}, turn {turn.number + 1}"):
                         engine.tokenize(turn.request)
         except FAILURES as error:

@@ -1,4 +1,4 @@
-"""A data set: checked once, and then read again for each context, so that no file is ever held whole."""
+"""Loads a data set. It is checked once and read again for each context, so that no file is held whole."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ from specjax.utils.errors import SpecjaxError, quoted
 
 NEEDLE = "needle"
 NEEDLES, NEEDLE_ANSWER = 16, 32
-NEEDLE_SEED = 1  # Calibration's is 0.
+NEEDLE_SEED = 1  # Calibration uses seed 0.
 MOST_BYTES = 1 << 36  # in a file
 MOST_TOKENS = 1 << 26  # in a prompt that has been checked already
 MOST_CHARACTERS = 16  # in a token, on average over a long text
@@ -45,12 +45,12 @@ class Dataset:
     limit: int | None
     count: int = 0
     notes: tuple[str, ...] = ()  # the files and fields that are left out
-    is_long: bool = True  # it runs at each context; otherwise its prompts are as they are
+    is_long: bool = True  # whether its prompts are fitted to each context, rather than run as they are
     longest: int = 0  # tokens in a request, less those that the context decides
 
     @classmethod
     def open(cls, name: str, folder: Path, reader: Reader, target: Source, limit: int | None) -> "Dataset":
-        """Reads every row, so that a bad one is found before anything slow."""
+        """Opens a data set and checks every row, so that a bad one is found before any slow work."""
         if name == NEEDLE:
             answer = reader.defaults.get("max_tokens", NEEDLE_ANSWER)
             return cls(name, None, reader, target, limit, limit or NEEDLES, longest=answer)
@@ -69,7 +69,7 @@ class Dataset:
         return replace(dataset, is_long=is_long, longest=longest)
 
     def digest(self) -> str:
-        """Of the records as stored, so that it outlasts changes in how they are read."""
+        """Hashes the records as they are stored, so that the digest outlasts changes in how they are read."""
         hashed = hashlib.sha256()
         for _, record in self.data.records() if self.data else ():
             given = {key: value for key, value in record.items() if value is not None}
@@ -77,7 +77,7 @@ class Dataset:
         return hashed.hexdigest()[:16]
 
     def rows(self) -> Iterator[tuple[Row, Problem]]:
-        """All of them, whatever the limit."""
+        """Yields every row with its problem, whatever the limit."""
         for row in self.data.rows(self.reader.templates) if self.data else ():
             with naming(row.place):
                 if isinstance(row, BadRow):
@@ -86,7 +86,7 @@ class Dataset:
             yield row, problem
 
     def problems(self, context: int | None) -> Iterator[Problem]:
-        """With prompts of up to `context` tokens, if they are long ones."""
+        """Yields the problems to run, with long prompts fitted to at most `context` tokens."""
         if self.data is None:
             yield from self._needles(context or self.target.config.context_length)
             return
@@ -100,7 +100,7 @@ class Dataset:
             )
 
     def _chosen(self) -> Iterator[Problem]:
-        """A `limit` is spread evenly, since benchmarks are sorted by task."""
+        """Yields up to `limit` problems, spread evenly over the rows since benchmarks are sorted by task."""
         wanted = min(self.limit or self.count, self.count)
         return (each for index, (_, each) in enumerate(self.rows()) if index * wanted % self.count < wanted)
 
@@ -131,7 +131,7 @@ class Dataset:
         return encode(request, self.target.tokenizer, self.target.config.vocab_size, most) or []
 
     def _encode_part(self, request: Request, part: Callable[[str], str], most: int = MOST_TOKENS) -> list[int]:
-        """With only a part of its long text, the whole of which would be slow to tokenize."""
+        """Encodes a request with only a `part` of its long text, since the whole would be slow to tokenize."""
         if request.messages is None:
             return self.encode(replace(request, prompt=part(request.prompt or "")), most)
         *before, last = request.messages
@@ -150,7 +150,7 @@ class Dataset:
         )
 
     def _passages(self, book: Problem, size: int) -> Iterator[Problem]:
-        """One from its start, or as many in a row as it takes to reach the limit."""
+        """Yields a book's opening passage, or as many consecutive passages as it takes to reach the limit."""
         count = math.ceil((self.limit or 1) / self.count)
         tokenizer, text = self.target.tokenizer, (book.request.prompt or "")[: MOST_CHARACTERS * size * count]
         ids = [*tokenizer.encode(""), *itertools.islice(tokenizer.encode_lazily(text), size * count)]
@@ -159,7 +159,10 @@ class Dataset:
             yield replace(book, id=f"{book.id}:{index}", request=passage)
 
     def _needles(self, context: int) -> Iterator[Problem]:
-        """Each is whole. If the question and the chat template make one too long, all get less filler."""
+        """Yields needle problems that fit `context` without being cut.
+
+        If the question and the chat template make one too long, all of them get less filler.
+        """
 
         def made(filler: int) -> Iterator[tuple[list[int], str]]:
             return needles(self.target.tokenizer, self.count, filler, NEEDLE_SEED)

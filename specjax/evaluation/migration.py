@@ -18,7 +18,7 @@ from specjax.evaluation.records import OLD_TIMING, VERSION, Key, Record
 from specjax.evaluation.turns import excerpt
 from specjax.models.json_files import Json
 
-DEFAULTS = {"dtype": "bfloat16", "temperature": 0.0}  # Version 1's, where today's differ.
+DEFAULTS = {"dtype": "bfloat16", "temperature": 0.0}  # version 1's defaults, where they differ from today's
 REQUEST_FIELDS = (
     *("prompt", "messages", "prompt_token_ids", "raw", "max_tokens", "temperature", "top_k", "top_p", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop"),
@@ -27,14 +27,16 @@ REQUEST_FIELDS = (
 
 
 def defaults_of(description: Json | None) -> dict[str, Any]:
-    """The defaults that a stored run began with, which it keeps to its end."""
+    """Returns the defaults that a stored run began with, which it keeps to its end."""
     return DEFAULTS if description and "about" in description else {}
 
 
 def upgrade_description(stored: Json, current: Json, datasets: Sequence[Dataset]) -> Json:
-    """Version 1 did not identify the models or the templates, so those at hand are taken on trust.
+    """Converts the description of a version 1 run to the current format.
 
-    `about` names its machine, and marks the run as one that version 1 began.
+    Version 1 did not identify the models or the templates, so the current ones are taken on trust.
+
+    `about` names the run's machine, and marks the run as one that version 1 began.
     """
     run = DEFAULTS | stored["run"] | {key: current[key] for key in ("models", "prompts")}
     if run.get("rows") == [old_digest(each) for each in datasets]:
@@ -60,7 +62,10 @@ def old_rows(dataset: Dataset) -> Iterator[tuple[OldRow, Problem]]:
 
 
 def old_row(record: Mapping[str, Any], row: Row, defaults: Mapping[str, Any]) -> OldRow:
-    """Only a row with a prompt field had options of its own, and a question had no context."""
+    """Reads a record as version 1 did.
+
+    In that version only a row with a prompt field had options of its own, and a question had no context.
+    """
     answers = record.get("answers", record.get("answer", []))
     listed = answers if isinstance(answers, list) else [answers]
     references = tuple(str(each) for each in listed if each != "" or row.shape == "longbench")
@@ -77,7 +82,7 @@ def old_row(record: Mapping[str, Any], row: Row, defaults: Mapping[str, Any]) ->
 
 
 def old_digest(dataset: Dataset) -> str:
-    """Version 1 hashed each row's repr, which this spells out."""
+    """Returns the digest that version 1 gave the data set, by rebuilding the row reprs that it hashed."""
     hashed = hashlib.sha256()
     for old, _ in old_rows(dataset):
         fields = ", ".join(f"{name}={getattr(old.request, name)!a}" for name in REQUEST_FIELDS)
@@ -95,7 +100,10 @@ class Asked(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Upgrade:
-    """Scores old records by today's rules. One with other requests than today's is left out, and runs again."""
+    """Scores version 1 records by today's rules.
+
+    A record whose requests differ from today's is left out, so that its batch runs again.
+    """
 
     batches: Mapping[Key, Sequence[Asked]]
     grid: Grid
@@ -140,7 +148,7 @@ class Upgrade:
 
 
 def asked_in(problems: Sequence[Problem], dataset: Dataset) -> list[Asked]:
-    """In the order of a trial's requests: all first turns, then all second ones, and so on."""
+    """Returns an `Asked` for each request in a trial's order: all first turns, then all second ones, etc."""
     tokenizer = dataset.target.tokenizer
     return [
         Asked(
@@ -155,7 +163,7 @@ def asked_in(problems: Sequence[Problem], dataset: Dataset) -> list[Asked]:
 
 
 def ran(trial: Record, asked: Sequence[Asked]) -> bool:
-    """Whether it had today's prompts. Version 1 could cut the start off a needle's."""
+    """Whether a stored trial failed or ran today's prompts. Version 1 could cut the start off a needle's."""
     return "error" in trial or (
         len(trial["requests"]) == len(asked)
         and all(

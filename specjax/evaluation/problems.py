@@ -1,4 +1,4 @@
-"""A data set's rows as problems: what to ask, and how to score the answer."""
+"""Turns a data set's rows into problems, which say what to ask and how to score the answer."""
 
 import dataclasses
 import functools
@@ -18,12 +18,12 @@ MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", 
 class Grading:
     references: tuple[str, ...] = ()
     scorer: scoring.Scorer = scoring.own_row
-    groups: tuple[str, ...] = ()  # under which it is also reported
-    task: str | None = None  # LongBench's
-    own_prompt: bool = False  # a benchmark's row, asked in our words
+    groups: tuple[str, ...] = ()  # the groups under which the score is also reported
+    task: str | None = None  # the LongBench task
+    own_prompt: bool = False  # whether a benchmark's row is asked with our template instead of its own
 
     def grade(self, text: str, answer: str) -> dict[str, Any]:
-        """A result's fields for an output, of which `answer` is what follows any reasoning."""
+        """Scores an output and returns the fields of its result. `answer` is `text` without any reasoning."""
         score = max((self.scorer(answer, each) for each in self.references), default=None)
         optional = {"task": self.task, "own_prompt": self.own_prompt}
         return (
@@ -40,11 +40,11 @@ class Problem:
     grading: Grading = Grading()
     later_turns: tuple[str, ...] = ()
     place: str = ""  # its file and line
-    is_long: bool = False  # it loses its middle to fit each context
-    is_book: bool = False  # each context takes passages of it
+    is_long: bool = False  # whether the prompt is fitted to each context, by default by cutting its middle
+    is_book: bool = False  # whether passages of the text are taken instead
 
     def grading_at(self, turn: int) -> Grading:
-        """The references are for the last turn."""
+        """Returns the grading of a turn. Only the last turn has references."""
         return (
             self.grading if turn == len(self.later_turns) else dataclasses.replace(self.grading, references=())
         )
@@ -53,7 +53,7 @@ class Problem:
 @dataclasses.dataclass(frozen=True)
 class Reader:
     defaults: Mapping[str, Any]  # request options, which override a task's own
-    templates: Mapping[str, str]  # LongBench's, by task
+    templates: Mapping[str, str]  # LongBench's prompt templates, by task
 
     def problem(self, row: Row) -> Problem:
         row.refuse_misspelt()

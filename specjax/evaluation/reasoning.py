@@ -12,14 +12,17 @@ PROMPT_END = 16  # tokens, enough to spell a tag and the line breaks after it
 
 
 def answer_in(text: str, tokenizer: Tokenizer, prompt: Sequence[int], output: Sequence[int] = ()) -> str:
-    """An output that was cut inside its reasoning has no answer. `output` is the ids of `text`."""
+    """Returns an output without its reasoning. `output` holds the ids of `text`.
+
+    An output that was cut inside its reasoning has no answer.
+    """
     text = with_tags(text, output, tokenizer)
     ending = b"".join(map(tokenizer.token_bytes, prompt[-PROMPT_END:])).rstrip()
     return without_reasoning(OPEN * ending.endswith(OPEN.encode()) + text)
 
 
 def without_reasoning(text: str) -> str:
-    if CLOSE in text.partition(OPEN)[0]:  # The chat template opened it.
+    if CLOSE in text.partition(OPEN)[0]:  # The chat template wrote the opening tag.
         text = OPEN + text
     answer, count = REASONING.subn("", text)
     return BLANK_LINES.sub("", answer) if count else text

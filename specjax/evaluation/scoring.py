@@ -56,7 +56,7 @@ def plain_formulas(text: str) -> str:
 
 
 def value_of(number: str) -> Decimal | str:
-    """A fraction, a time, a version or a formula stays text."""
+    """Returns a number's value. A fraction, a time, a version or a formula stays text."""
     if re.search(r"[/:^√\\]|\..*\.", number):
         return "".join(number.split())
     number = number.replace("$", "")
@@ -64,7 +64,10 @@ def value_of(number: str) -> Decimal | str:
 
 
 def words_of(text: str) -> list[str]:
-    """A symbol is a word of its own, so that `C` is no answer to `C++`. Other punctuation only parts words."""
+    """Splits text into words.
+
+    A symbol is a word of its own, so that `C` does not match `C++`. Other punctuation only separates words.
+    """
 
     def spaced(letter: str) -> str:
         kind = unicodedata.category(letter)[0]
@@ -76,7 +79,7 @@ def words_of(text: str) -> list[str]:
 
 
 def terms_of(text: str) -> list[Decimal | str]:
-    """Its words and numbers, in order."""
+    """Returns the words and numbers of a text, in order."""
     parts = NUMBER.split(plain_formulas(plain_numbers(unicodedata.normalize("NFC", text.casefold()))))
     return [term for at, part in enumerate(parts) for term in ([value_of(part)] if at % 2 else words_of(part))]
 
@@ -88,15 +91,15 @@ def is_currency(term: Decimal | str) -> bool:
 def whole_words(output: str, reference: str) -> float:
     """Whether the output holds the reference's words in a row, with numbers compared by value."""
     said, wanted = terms_of(output), terms_of(reference)
-    if not all(map(is_currency, wanted)):  # 18 answers $18.
+    if not all(map(is_currency, wanted)):  # The output "18" matches the reference "$18".
         said, wanted = ([term for term in terms if not is_currency(term)] for terms in (said, wanted))
-    if not wanted:  # It is all punctuation.
+    if not wanted:  # The reference is all punctuation.
         return float(reference.strip() in output)
     return float(any(said[at : at + len(wanted)] == wanted for at in range(len(said))))
 
 
 def gsm8k(output: str, reference: str) -> float:
-    """The official rule compares what follows the first `#### ` as text.
+    """Scores a GSM8K output. The official rule compares what follows the first `#### ` as text.
 
     Models are not asked for that mark, so without it the last number is compared by value.
     """
@@ -114,6 +117,9 @@ def marked_number(text: str) -> str | None:
 
 
 def own_row(output: str, reference: str) -> float:
-    """A reference that ends as GSM8K's do is scored as they are, whatever the row calls its prompt."""
+    """Scores an output for a user's own row, by whole words.
+
+    A reference that ends like GSM8K's, as in `#### 18`, gets GSM8K's rule, whatever the row calls its prompt.
+    """
     last_line = reference.rstrip().rpartition("\n")[2]
     return gsm8k(output, last_line) if marked_number(last_line) else whole_words(output, reference)

@@ -1,4 +1,4 @@
-"""A hub repository and its place in the Hugging Face cache.
+"""Downloads a hub repository's files into the Hugging Face cache, and finds those that are there.
 
 Files are asked for by name, since a mirror may serve them and no listing.
 """
@@ -33,7 +33,7 @@ class Repository:
         return self._cache / "snapshots" / commit
 
     def cached_commit(self) -> str | None:
-        """Where the main branch was when any program last downloaded from it."""
+        """Returns the commit that the main branch was at when any program last downloaded from it."""
         with contextlib.suppress(OSError, ValueError):
             commit = (self._cache / "refs" / "main").read_text()
             if commit.isalnum() and self.cached_file(commit):
@@ -41,7 +41,7 @@ class Repository:
         return None
 
     def cached_file(self, commit: str) -> str | None:
-        """The name of any one file that was downloaded at this commit."""
+        """Returns the name of any one file that was downloaded at this commit."""
         folder = self.snapshot(commit)
         return min(
             (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()), default=None
@@ -59,14 +59,17 @@ class Repository:
         return any(entry.path == file for entry in listing)
 
     def record_absent(self, files: Iterable[str], commit: str) -> None:
-        """The client keeps this record too, but only if a 404 carries the hub's own headers."""
+        """Records in the cache that the repository lacks these files.
+
+        The hub's client keeps this record too, but only if a 404 carries the hub's own headers.
+        """
         for file in files:
             with contextlib.suppress(OSError):  # A read-only cache only costs a request next time.
                 (marker := self._cache / ".no_exist" / commit / file).parent.mkdir(parents=True, exist_ok=True)
                 marker.touch()
 
     def commit_of(self, file: str, revision: str, timeout: float | None = None) -> str | None:
-        """The commit at which the hub serves this file, or None if there is no such file."""
+        """Returns the commit at which the hub serves this file, or None if there is no such file."""
         with self._explaining(file):
             url = hub.hf_hub_url(self.name, file, repo_type=self.kind, revision=revision)
             try:

@@ -1,4 +1,4 @@
-"""Finding a model's files: in a folder, in the Hugging Face cache, or by downloading them."""
+"""Finds a model's files: in a folder, in the Hugging Face cache, or by downloading them."""
 
 import os
 import re
@@ -26,7 +26,7 @@ class ModelFiles:
 
     @property
     def source(self) -> str | Path:
-        """What `find_model` takes to find more of the same model's files."""
+        """The argument to give `find_model` to find more of the same model's files."""
         return self.name if self.repository else self.folder
 
     def has(self, file: str) -> bool:
@@ -46,7 +46,7 @@ class ModelFiles:
             self.repository.download(file, self.folder.name, progress=progress)
 
     def to_fetch(self, files: Sequence[str]) -> list[str]:
-        """Those that are neither on disk nor known to be absent."""
+        """Returns those of `files` that are neither on disk nor known to be absent."""
         if (repository := self.repository) is None:
             return []
         return [
@@ -91,7 +91,10 @@ def find_model(
 
 
 def fetch_data_file(name: str) -> Path:
-    """One file of a hub data set, named as `owner/name/path`. A cached one costs no request."""
+    """Returns the local path of a hub data set's file, which is named as `owner/name/path`.
+
+    The file is downloaded if need be. A cached one costs no request.
+    """
     *parts, file = name.split("/", 2)
     if (
         not _HUB_ID.fullmatch("/".join(parts))
@@ -151,7 +154,7 @@ def _find_on_hub(
 
 
 def _first_download(repository: Repository, required: Sequence[str]) -> str:
-    """Fixes the commit, as that of the first of these files that the main branch has."""
+    """Downloads the first of these files that the main branch has, and returns the commit to stay with."""
     no_folder = f"There is no folder {repository.name!r}."  # The name may have been meant as a path.
     try:
         for file in dict.fromkeys([*required, "config.json"]):

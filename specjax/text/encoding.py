@@ -1,6 +1,6 @@
 """Runs a `tokenizers` tokenizer on text of any size.
 
-It takes over 100 bytes of memory a character, so a long text is counted in chunks before it is encoded.
+Encoding takes over 100 bytes of memory a character, so a long text's tokens are first counted in chunks.
 """
 
 import re
@@ -35,12 +35,15 @@ def encode_text(backend: tokenizers.Tokenizer, text: str) -> list[int]:
 
 
 def encode_parts(backend: tokenizers.Tokenizer, text: str) -> Iterator[int]:
-    """The ids of `text`, a part at a time. Parts end with a word if they can, since tokens do too."""
+    """Yields the ids of `text`, encoding a part at a time.
+
+    Each part stops at the end of a word if it can, since a token ends there too.
+    """
     start = 0
     while start < len(text):
         cut = _WORD_END.search(text, start + _PART, start + _PART + _CHUNK)
         end = cut.start() if cut else start + _PART + _CHUNK
-        # After the text before it, a part gets no space that a tokenizer puts at the start of a text.
+        # Some tokenizers put a space at the start of a text. Encoding a part after earlier text avoids that.
         before = text[max(start - _OVERLAP, 0) : start]
         known, ids = encode_text(backend, before), encode_text(backend, before + text[start:end])
         yield from ids[len(known) :] if ids[: len(known)] == known else encode_text(backend, text[start:end])
@@ -48,7 +51,10 @@ def encode_parts(backend: tokenizers.Tokenizer, text: str) -> Iterator[int]:
 
 
 def overflow(backend: tokenizers.Tokenizer, text: str, limit: int) -> int | None:
-    """A number of leading characters that surely give over `limit` tokens, if it is found before the end."""
+    """Returns a number of leading characters that surely give over `limit` tokens.
+
+    It returns None if it finds no such number before the end of the text.
+    """
     count = 0
     for end in range(_CHUNK, len(text), _CHUNK):
         # A cut splits tokens. Counting a chunk after the text before it, less that text, cancels this out.

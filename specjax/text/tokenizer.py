@@ -18,7 +18,7 @@ from specjax.utils.errors import SpecjaxError
 
 _JSON_FILE, _PIECES_FILE = "tokenizer.json", "tokenizer.model"
 _CONFIG_FILE, _OLD_ADDED_FILE = "tokenizer_config.json", "added_tokens.json"
-_FEW_MESSAGES = 2**14  # quick to render, however small the limit
+_FEW_MESSAGES = 2**14  # A chat of this many messages is quick to render, however small the limit.
 
 
 class Tokenizer:
@@ -35,11 +35,11 @@ class Tokenizer:
         self._opening_ids: list[int] = probe.ids[: len(list(added))]
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        """The ids of a raw prompt, by default after the special tokens that open a text, such as BOS."""
+        """Returns a raw prompt's ids, by default after the special tokens that open a text, such as BOS."""
         return (self._opening_ids if special_tokens else []) + encode_text(self._backend, text)
 
     def encode_lazily(self, text: str) -> Iterator[int]:
-        """The ids of a text of any size, with no special tokens added, in bounded memory."""
+        """Yields the ids of a text of any size in bounded memory, with no special tokens added."""
         return encode_parts(self._backend, text)
 
     def encode_chat(self, messages: Messages) -> list[int]:
@@ -65,7 +65,7 @@ class Tokenizer:
     def encode_answered(self, messages: Messages, limit: int) -> tuple[list[int], int] | None:
         """Returns the ids of a conversation that ends with an answer, and the index at which that starts.
 
-        It is None if the prompt alone is far past `limit`. A long answer is cut somewhere past `limit`.
+        The result is None if the prompt alone is far past `limit`. A long answer is cut somewhere past `limit`.
         """
         if (prompt := self.encode_within(messages[:-1], limit)) is None:
             return None
@@ -96,7 +96,7 @@ class Tokenizer:
         )
 
     def _chat_ids(self, chat: list[Message], ending: Ending, text: str, end: int | None = None) -> list[int]:
-        """`text` is the rendered chat. It has the template's BOS, so none is added."""
+        """Encodes `text`, the rendered chat, up to `end`. It has the template's BOS, so none is added."""
         return self._control.encode(
             chat, text[:end], lambda each: self.chat_template.render(each, ending)[:end]
         )
@@ -131,7 +131,7 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
         backend = tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # The library raises nothing narrower.
         raise SpecjaxError(f"{path} is not a valid tokenizer ({error}); download it again.") from error
-    # Left over from training, these would cut, pad or randomly split a prompt without a word.
+    # Left over from training, these would cut, pad or randomly split a prompt with no warning.
     backend.no_truncation()
     backend.no_padding()
     if isinstance(backend.model, tokenizers.models.BPE):
@@ -154,7 +154,7 @@ def _declared_tokens(config: Json, name: str, **overrides: bool) -> dict[int, to
 def _add_declared_tokens(
     backend: tokenizers.Tokenizer, declared: Mapping[int, tokenizers.AddedToken], name: str
 ) -> None:
-    """Some fine-tunes list their new tokens in tokenizer_config.json only."""
+    """Adds declared tokens that `backend` lacks. Some fine-tunes list them only in tokenizer_config.json."""
     for token_id, token in sorted(declared.items()):
         if backend.id_to_token(token_id) is None:
             backend.add_tokens([token])

@@ -54,7 +54,10 @@ def open_bytes(path: Readable, name: str) -> Iterator[Any]:
 def read_pieces(
     path: Readable, name: str, most: int = MAX_BYTES, *, exact: bool = False, longest: int | None = None
 ) -> Iterator[str]:
-    """The text a line at a time, or a long line in pieces, with line ends as `\\n` unless `exact`."""
+    """Yields a file's text a line at a time, and a long line in pieces.
+
+    Line ends become `\\n` unless `exact` is set.
+    """
     with open_bytes(path, name) as file:
         text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), newline="" if exact else None)
         size, line = 0, 1
@@ -77,7 +80,9 @@ def read_text(path: Readable, *, exact: bool = False) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to. The file is then whole or untouched, even if another process writes it too.
+    """Yields a temporary path to write to, and then moves that file to `path`.
+
+    The file at `path` is thus either whole or untouched, even if another process writes it too.
 
     A file that exists keeps its mode and group, and its new content is never more widely readable.
     """
@@ -106,7 +111,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def missing_number(spelling: str) -> None:
-    """Reads NaN as null, since pandas writes an empty cell so, and refuses the infinities."""
+    """Reads NaN as null, since that is how pandas writes an empty cell, and refuses the infinities."""
     if spelling != "NaN":
         raise ValueError(f"{spelling} is not a number")
 

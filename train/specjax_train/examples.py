@@ -83,7 +83,7 @@ def examples_of(row: Row, group: int, source: Source, recipe: Recipe, tally: Tal
 
 
 def pieces_of(tokens: list[int], group: int, tokenizer: Tokenizer, length: int) -> list[Example]:
-    """Each piece starts as the text does, with any BOS."""
+    """Cuts a plain text into examples of up to `length` tokens. Each starts with BOS, if the model has one."""
     opening = tokenizer.encode("")[:1]
     step = length - len(opening)
     pieces = [opening + tokens[first : first + step] for first in range(0, len(tokens), step)]

@@ -1,4 +1,4 @@
-"""A training run's folder. It is also a drafter's: its config and weights are those of the best step so far."""
+"""Manages a training run's folder, which also loads as the drafter of the best step so far."""
 
 import contextlib
 import json
@@ -59,7 +59,10 @@ class Store(RunFolder):
         return (self.folder / "training" / "checkpoints").absolute()
 
     def is_ours(self, path: Path) -> bool:
-        """A user may have saved another model over the drafter. A damaged config is still the run's."""
+        """Whether a file belongs to this run, and not to another model that a user saved over the drafter.
+
+        A damaged config still counts as the run's.
+        """
         return path.name != CONFIG or not (config := json_object(path)) or OURS in config
 
     def description(self) -> dict[str, Any] | None:
@@ -84,7 +87,7 @@ class Store(RunFolder):
             yield
 
     def add_settings(self, settings: Json) -> None:
-        """Adds to what a resumed run must repeat. Until something has been learnt, anything may change."""
+        """Records settings that a resumed run must repeat. Until something has been learnt, any may change."""
         stored = dict(section(self.description() or {}, "run"))
         if self._has_learnt():
             self.require_same(stored, stored | {key: settings[key] for key in stored.keys() & settings.keys()})
@@ -94,7 +97,7 @@ class Store(RunFolder):
         return bool(self.last_step() or self.kept_step())
 
     def best(self) -> Best | None:
-        """Returns None unless the folder holds a whole drafter."""
+        """Returns the step and loss of the drafter in the folder, or None if it holds no whole drafter."""
         try:
             read_headers([self.folder / WEIGHTS])
             ours = section(read_json(self.folder / CONFIG), OURS)
@@ -107,7 +110,7 @@ class Store(RunFolder):
         return best.step if (best := self.best()) else 0
 
     def last_step(self) -> int:
-        """Orbax gives a checkpoint its name only once it is whole."""
+        """Returns the last checkpoint's step, or 0. Orbax names a checkpoint only once it is whole."""
         return max((int(path.name) for path in self._checkpoints.glob("*") if path.name.isdecimal()), default=0)
 
     def save(self, step: int, learning: Learning) -> None:
@@ -166,7 +169,11 @@ def by_name(learning: Learning) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Orbax logs tracebacks for errors that it then raises, and its other writes outlive their event loop."""
+    """Silences Orbax's redundant error reports.
+
+    Orbax logs tracebacks for errors that it then raises, and after a failure its other writes outlive their
+    event loop.
+    """
 
     def is_news(record: logging.LogRecord) -> bool:
         return "exception was never retrieved" not in record.getMessage()
@@ -178,7 +185,7 @@ def quiet() -> Iterator[None]:
     logging.getLogger("asyncio").addFilter(is_news)
     try:
         yield
-        sys.unraisablehook = hook  # After a failure these stay, since those writes end later.
+        sys.unraisablehook = hook  # After a failure both filters stay, since Orbax's writes end later.
         logging.getLogger("asyncio").removeFilter(is_news)
     finally:
         logger.setLevel(level)

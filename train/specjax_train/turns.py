@@ -1,4 +1,4 @@
-"""The places in a row where the assistant speaks, and their tokens."""
+"""Finds the places in a row where the assistant speaks, and encodes them as tokens."""
 
 import dataclasses
 import itertools
@@ -20,11 +20,11 @@ REPLY_FIELDS = ("tool_calls", "reasoning_content", "reasoning")
 
 class Turn(NamedTuple):
     request: Request
-    reply: Mapping[str, Any] | None  # the data's own
+    reply: Mapping[str, Any] | None  # the answer that the data gives, if any
 
 
 def turns_of(row: Row) -> list[Turn]:
-    """One for every message that the assistant answers, or is about to."""
+    """Returns a turn for every message that the assistant answers, or is about to."""
     options = {name: row.fields[name] for name in PROMPT_OPTIONS if name in row.fields}
     request = dataclasses.replace(row, fields=options).request({})
     if (messages := request.messages) is None:
@@ -45,7 +45,10 @@ def asks(turn: Mapping[str, Any]) -> bool:
 
 
 def encode_turn(turn: Turn, source: Source, length: int) -> tuple[list[int], int]:
-    """Its tokens, and where the answer starts. The prompt's are those that `generate` gives the model."""
+    """Returns a turn's tokens and the index at which its answer starts.
+
+    The prompt's tokens are those that `generate` gives the model.
+    """
     request, reply = turn
     if reply is not None and is_blank(text_of(reply)) and not any(map(reply.get, REPLY_FIELDS)):
         raise RowError("an empty answer")

@@ -1,6 +1,6 @@
-"""How a run of format version 1 made its examples, so that it resumes on the very tokens that it began with.
+"""Makes examples as format version 1 did, so that such a run resumes on the very tokens that it began with.
 
-It knew fewer shapes of row, took only an answer's text, and held rows out even if their prompts repeated.
+Version 1 knew fewer row shapes, took only an answer's text, and held rows out even if their prompts repeated.
 """
 
 import contextlib
