@@ -74,8 +74,8 @@ def test_doctor_rebuilds_a_damaged_kernel_library_in_a_bounded_cache(tmp_path):
     compiler.write_text(f'#!/bin/sh\nfor output; do :; done\ncp {built} "$output"\n')
     compiler.chmod(0o755)
     doctor = (
-        "from specjax.cli import main; from specjax.evaluation import diagnosis;"
-        "diagnosis.problem_size = lambda backend: (256, 1); main(['doctor', '--backend', 'cpu'])"
+        "from specjax.cli import main; from specjax.diagnostics import devices;"
+        "devices.problem_size = lambda backend: (256, 1); main(['doctor', '--backend', 'cpu'])"
     )
     assert python(tmp_path, "-c", doctor, CXX=str(compiler)).count(" ok ") == 5
     assert (damaged.read_bytes(), old.exists(), theirs.exists()) == (built.read_bytes(), False, True)
