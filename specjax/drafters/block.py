@@ -169,7 +169,9 @@ class HybridDrafter(OnePassDrafter):
         return replace(state, drafter=state.drafter.at[rows].set(fused, mode="drop"))
 
     def context(self, params: Params, state: State) -> Context:
-        return state.kv.layers(self.network(params).config.kv_layers), state.page_tables.target, state.drafter
+        layers = self.network(params).config.kv_layers
+        assert layers is not None
+        return state.kv.layers(layers), state.page_tables.target, state.drafter
 
 
 @part
