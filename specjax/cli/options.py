@@ -211,10 +211,8 @@ def read_config(path: Path, keys: Keys) -> dict[str, Any]:
             raise SpecjaxError("expected lines of `key: value`")
         for key, value in values.items():
             require_flat(key, value)
-        if (
-            convert("version", version := values.pop("version", None) or str(CONFIG_VERSION), float)
-            != CONFIG_VERSION
-        ):
+        version = values.pop("version", None) or str(CONFIG_VERSION)
+        if convert("version", version, float) != CONFIG_VERSION:
             raise SpecjaxError(
                 f"this specjax reads config version {CONFIG_VERSION}, not {quoted(version)}; upgrade it"
             )

@@ -34,8 +34,13 @@ class Params:
 
     def find(self, matches: Callable[[Any], bool]) -> Any:
         """Returns the first model or network in `drafter` that matches, so that several parts can share it."""
-        nodes = jax.tree.leaves(self.drafter, is_leaf=lambda node: hasattr(node, "config"))
-        return next((node for node in nodes if hasattr(node, "config") and matches(node)), None)
+        return next(filter(matches, networks_in(self.drafter)), None)
+
+
+def networks_in(weights: Any) -> list[Any]:
+    """Returns the models and trained networks in a pytree of weights. Each of them has a `config`."""
+    nodes = jax.tree.leaves(weights, is_leaf=lambda node: hasattr(node, "config"))
+    return [node for node in nodes if hasattr(node, "config")]
 
 
 @pytree

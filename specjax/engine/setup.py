@@ -39,7 +39,7 @@ from specjax.networks.folder import open_drafter
 from specjax.text.tokenizer import check_same_tokens
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_keys, scalar_types
-from specjax.utils.progress import stderr_console
+from specjax.utils.progress import say
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,8 +169,8 @@ class Setup:
     def load(self) -> Loaded:
         """Reads the weights onto the devices, and measures what the method has to know of them."""
         if (context := self.plan.capacity.context) < self.max_context:
-            stderr_console().print(
-                f"specjax: the KV budget limits a request to {context:,} tokens of {self.max_context:,}, "
+            say(
+                f"the KV budget limits a request to {context:,} tokens of {self.max_context:,}, "
                 f"answer included; {self.plan.remedy_for_context}"
             )
         own = self._own and self._own.placed(make_mesh(self.settings.tensor_parallel))

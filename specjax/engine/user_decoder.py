@@ -19,6 +19,7 @@ from specjax.core.decoder import Decoder
 from specjax.core.drafter import Drafter
 from specjax.core.part import Needs
 from specjax.core.schedule import FixedLength
+from specjax.core.state import networks_in
 from specjax.engine.preset import Preset
 from specjax.engine.settings import Settings
 from specjax.kv.store import ResidentKV
@@ -93,8 +94,7 @@ class UserDecoder:
     @property
     def needs(self) -> Needs:
         """What its parts declare, less a draft model or a trained drafter that is among its own weights."""
-        nodes = jax.tree.leaves(self.weights, is_leaf=lambda node: hasattr(node, "config"))
-        configs, needs = [getattr(node, "config", None) for node in nodes], self.decoder.needs
+        configs, needs = [each.config for each in networks_in(self.weights)], self.decoder.needs
         if any(isinstance(config, ModelConfig) for config in configs):
             needs = replace(needs, draft_model=False)
         if any(isinstance(config, TrainedConfig) for config in configs):

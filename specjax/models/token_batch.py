@@ -41,13 +41,13 @@ class TokenBatch:
 
     @property
     def positions(self) -> Int[Array, " tokens"]:
-        return self.pack(self.starts[:, None] + jnp.arange(self.width)[None])
+        return self.pack(self._layout.positions)
 
     @property
     def live(self) -> Bool[Array, " tokens"]:
         """Which entries of the run are some row's tokens. The others are padding."""
         if self.offsets is None:
-            return self.pack(jnp.arange(self.width)[None] < self.counts[:, None])
+            return self.pack(self._layout.live)
         return jnp.arange(len(self.tokens)) < self.counts.sum()
 
     def rows(self, table: Int[Array, "batch table_width"]) -> Rows:

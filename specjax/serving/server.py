@@ -17,7 +17,7 @@ from specjax.serving.app import make_app
 from specjax.serving.endpoint import Endpoint
 from specjax.serving.service import Service
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.progress import stderr_console
+from specjax.utils.progress import say, stderr_console
 
 BACKLOG = 2048  # connections
 KEEP_ALIVE = 75  # seconds; longer than clients keep theirs, so that none sends on a closing connection
@@ -64,10 +64,6 @@ class DrainingServer(uvicorn.Server):
                 elif now > since + STALL_SECONDS:
                     say(f"dropped a client that had read nothing for {STALL_SECONDS} s")
                     transport.abort()
-
-
-def say(message: str) -> None:
-    print(f"specjax: {message}", file=sys.stderr)
 
 
 def run(service: Service, endpoint: Endpoint, defaults: Mapping[str, Any], keys: Sequence[str]) -> None:
