@@ -20,6 +20,7 @@ from specjax.drafters import (
     ModelDrafter,
     NgramDrafter,
     RunAhead,
+    SuffixDrafter,
     TopPageDrafter,
     TopTokenDrafter,
     WindowDrafter,
@@ -31,7 +32,7 @@ from specjax.models.load import load_model
 from specjax.models.transformer import Model
 from specjax.networks.folder import load_drafter
 from specjax.sampling.settings import Sampling
-from specjax.schedules import AcceptanceLength, EntropyLength
+from specjax.schedules import AcceptanceLength, EntropyLength, LookupLength
 from specjax.text.tokenizer import Tokenizer, load_tokenizer
 from specjax.utils.errors import SpecjaxError
 from specjax.verifiers.sparse import SparseVerifier
@@ -52,6 +53,7 @@ __all__ = [
     "HybridDrafter",
     "Info",
     "Logprob",
+    "LookupLength",
     "MemoryDrafter",
     "Model",
     "ModelDrafter",
@@ -70,6 +72,7 @@ __all__ = [
     "State",
     "Stats",
     "StreamedKV",
+    "SuffixDrafter",
     "Tokenizer",
     "TopPageDrafter",
     "TopTokenDrafter",

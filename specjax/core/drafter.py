@@ -36,6 +36,13 @@ class Drafter(Observer):
         """Drops what depends on its drafts from these positions on, which the caller has replaced."""
         return state
 
+    def remember(self, state: State, row: Int[Array, ""]) -> State:
+        """Receives a row whose request has ended. An engine calls it if `needs.output_cache` is set.
+
+        What it keeps may guide only the drafts of rows that have the same `state.scopes`.
+        """
+        return state
+
     def paged_cache(self, params: Params) -> PagedCache | None:
         """Describes the drafter's own paged KV, if it has any.
 
@@ -64,3 +71,25 @@ class Drafter(Observer):
     def catching_up_work(self, params: Params, backlog: Float[Array, " batch"]) -> Work:
         """Returns the work that a short backlog adds to a round."""
         return Work()
+
+
+class Guesses(NamedTuple):
+    """What a search of earlier text found for each row."""
+
+    tokens: Int[Array, "batch width"]
+    matched: Int[Array, " batch"]  # the length of the match that they followed, or 0 for none
+    chances: Float[Array, "batch width"]  # that each is right if those before it are; 0 past the last guess
+
+
+class Lookup(Drafter):
+    """A drafter whose guesses cost so little that a schedule may see them before it plans."""
+
+    def look_up(self, state: State, width: int) -> Guesses:
+        """Guesses the `width` tokens that follow each row's first `state.lengths`."""
+        raise NotImplementedError
+
+    def propose(
+        self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
+    ) -> tuple[State, Proposal]:
+        tokens, _, chances = self.look_up(state, width)
+        return state, Proposal(tokens, jnp.minimum(wanted, (chances > 0).sum(1, dtype=jnp.int32)))

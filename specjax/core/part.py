@@ -28,6 +28,7 @@ class Needs:
     prompt_tokens: int = 1  # a prompt's last tokens, which it must observe even if their pages are cached
     own_pages: bool = False  # The target's cached pages are of no use without the part's own.
     same_rounds: bool = False  # What it does depends on where earlier rounds ended, not only on the tokens.
+    output_cache: bool = False  # It drafts from earlier requests' outputs, which `Drafter.remember` is given.
 
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(
@@ -38,6 +39,7 @@ class Needs:
             max(self.prompt_tokens, other.prompt_tokens),
             self.own_pages or other.own_pages,
             self.same_rounds or other.same_rounds,
+            self.output_cache or other.output_cache,
         )
 
 

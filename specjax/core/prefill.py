@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, UInt32
 
 from specjax.core.commit import Allowed, commit, observe
 from specjax.core.decoder import Decoder
 from specjax.core.part_checks import checked_state
-from specjax.core.state import Info, Params, Proposal, Span, State
+from specjax.core.state import SCOPE_WORDS, Info, Params, Proposal, Span, State
 from specjax.kv.allocator import one_row
 from specjax.kv.capacity import Capacity
 from specjax.kv.tables import PageTables
@@ -31,6 +31,7 @@ class Admission(NamedTuple):
     limits: Int[Array, " rows"]
     draft_limits: Int[Array, " rows"]
     sampling: RowSampling
+    scopes: UInt32[Array, "rows words"] | int = 0
 
 
 def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
@@ -45,6 +46,7 @@ def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
         failed=zeros > 0,
         sampling=for_rows(Sampling(), capacity.batch),
         draft_limits=zeros,
+        scopes=jnp.zeros((capacity.batch, SCOPE_WORDS), jnp.uint32),
         page_tables=jax.tree.map(lambda row: jnp.repeat(row, capacity.batch, axis=0), no_pages),
         kv=decoder.store.allocate(params.target, capacity),
         drafter=None if decoder.drafter is None else decoder.drafter.init(params, capacity),

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.attention.queries import Queries
 from specjax.attention.views import View
@@ -23,6 +23,7 @@ from specjax.utils.structs import pytree, static
 from specjax.utils.tokens import read_tokens
 
 MAX_DRAFTS = 64  # in one round
+SCOPE_WORDS = 4  # 128 bits, so that no caller can find a name with the digest of another's
 
 
 @pytree
@@ -59,6 +60,7 @@ class State:
     failed: Bool[Array, " batch"]  # rows that ended because the target's logits gave no distribution
     sampling: RowSampling
     draft_limits: Int[Array, " batch"]  # the most drafts in a round that each request allows
+    scopes: UInt32[Array, "batch words"]  # Equal ones may draft from each other's outputs. Zeros share nothing.
     page_tables: PageTables
     kv: PagedKV
     drafter: Any

@@ -5,6 +5,7 @@ from specjax.drafters.block import BlockDrafter, HybridDrafter
 from specjax.drafters.memory import MemoryDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.ngram import NgramDrafter
+from specjax.drafters.suffix import SuffixDrafter
 from specjax.drafters.top_pages import TopPageDrafter
 from specjax.drafters.top_tokens import TopTokenDrafter
 from specjax.drafters.window import WindowDrafter
@@ -16,6 +17,7 @@ __all__ = [
     "ModelDrafter",
     "NgramDrafter",
     "RunAhead",
+    "SuffixDrafter",
     "TopPageDrafter",
     "TopTokenDrafter",
     "WindowDrafter",

@@ -66,7 +66,7 @@ class EngineCore:
         """Drops a request, and frees its row and pages. It does nothing to one that has already ended."""
         self._scheduler.waiting.pop(request, None)
         if request in self.running:
-            self._release(request)
+            self._finish(request)
 
     def preempt(self, request: CoreRequest) -> None:
         """Frees a running request's row and pages, and puts it at the front of the queue.
@@ -98,7 +98,8 @@ class EngineCore:
     def set_params(self, params: Params) -> None:
         """Takes new weights of the same shapes, with no compilation. KV from the old ones is never read again.
 
-        Running requests keep the output that they have, and resume under the new weights.
+        Running requests keep the output that they have, and resume under the new weights. The output cache
+        stays, since its drafts are verified like any others.
         """
         self.runner.check_params(params)
         self._preempt_all()
@@ -106,7 +107,7 @@ class EngineCore:
         self.runner.params = params
 
     def sleep(self) -> None:
-        """Frees the device's KV until the next step. Running requests are preempted."""
+        """Frees the device's KV and output cache until the next step. Running requests are preempted."""
         self._preempt_all()
         self.runner.sleep()
         self._scheduler.clear()
@@ -178,7 +179,7 @@ class EngineCore:
                 request.output += tokens
                 outputs.append(CoreOutput(request, tokens, reason := self._finish_reason(request), info, row))
                 if reason:
-                    self._release(request)
+                    self._finish(request)
         return outputs
 
     def _finish_reason(self, request: CoreRequest) -> FinishReason | None:
@@ -189,6 +190,12 @@ class EngineCore:
     def _publish(self, request: CoreRequest) -> None:
         if self._scheduler.prefixes and request.length >= self.capacity.page_size:
             self._scheduler.publish(request, self.runner.cached(self._scheduler.running[request]))
+
+    def _finish(self, request: CoreRequest) -> None:
+        """Releases a request for good. One that is aborted leaves its output too, as a stop string ends so."""
+        if request.output and request.share_output:
+            self.runner.remember(self._scheduler.running[request])
+        self._release(request)
 
     def _release(self, request: CoreRequest, publish: bool = True) -> None:
         if publish:

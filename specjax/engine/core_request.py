@@ -20,7 +20,8 @@ class CoreRequest:
     is_seeded: bool = False  # If not, the core draws a seed in the place of `sampling.seed`.
     logprobs: int | None = None  # how many alternatives to report with each token
     max_drafts: int = MAX_DRAFTS  # in one round
-    cache_scope: str | None = None  # Only requests with the same scope share cached prefixes.
+    cache_scope: str | None = None  # Only requests with the same scope share cached prefixes and outputs.
+    share_output: bool = True  # If not, it neither reads the output cache nor enters it.
 
     output: list[int] = dataclasses.field(default_factory=list, init=False)
     cached_tokens: int = dataclasses.field(default=0, init=False)  # of the prompt, at the first admission

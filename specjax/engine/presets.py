@@ -13,6 +13,7 @@ from specjax.drafters import (
     ModelDrafter,
     NgramDrafter,
     RunAhead,
+    SuffixDrafter,
     TopPageDrafter,
     TopTokenDrafter,
     WindowDrafter,
@@ -21,7 +22,7 @@ from specjax.engine.auto_preset import AutoPreset
 from specjax.engine.preset import Preset, kv_budget
 from specjax.engine.settings import Settings
 from specjax.engine.user_decoder import UserDecoder
-from specjax.schedules import AcceptanceLength, EntropyLength, MeasuredLength
+from specjax.schedules import AcceptanceLength, EntropyLength, LookupLength, MeasuredLength
 from specjax.schedules.adaptive import NARROW, AdaptiveLength
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_keys
@@ -45,6 +46,10 @@ def with_costs(schedule: AdaptiveLength, calibration: Calibration) -> AdaptiveLe
 def with_draft_model(settings: Settings, _: Calibration, kind: type[ModelDrafter] = ModelDrafter) -> Decoder:
     min_confidence = None if settings.draft_length is None else 0.0
     return Decoder(kind(min_confidence), fixed(settings, 5))
+
+
+def suffix(settings: Settings, _: Calibration) -> Decoder:
+    return Decoder(SuffixDrafter(), LookupLength() if settings.draft_length is None else fixed(settings))
 
 
 def specstream(settings: Settings, _: Calibration) -> Decoder:
@@ -75,6 +80,7 @@ PRESETS = {
     for preset in (
         Preset("plain", lambda s, _: Decoder()),
         Preset("ngram", lambda s, _: Decoder(NgramDrafter(s.ngram_min, s.ngram_max), fixed(s))),
+        Preset("suffix", suffix),
         Preset("draft", with_draft_model),
         Preset("specstream", specstream, offload="auto"),
         Preset("window", lambda s, _: Decoder(WindowDrafter(**kv_budget(s)), fixed(s)), is_sparse=True),

@@ -10,10 +10,10 @@ from specjax.engine.core_request import CoreRequest
 
 
 def drafts_vary(decoder: Decoder, params: Params) -> bool:
-    """Whether clocks, other rows or the prefix cache can change a request's drafts."""
+    """Whether clocks, other rows, earlier outputs or the prefix cache can change a request's drafts."""
     # A drafter that can start without its pages makes no drafts until it has filled them.
     may_lag = decoder.paged_cache(params) is not None and not decoder.needs.own_pages
-    return may_lag or not decoder.schedule_in_use.is_fixed
+    return may_lag or decoder.needs.output_cache or not decoder.schedule_in_use.is_fixed
 
 
 def must_replay(decoder: Decoder, request: CoreRequest) -> bool:

@@ -50,7 +50,8 @@ class Request:
     ignore_eos: bool = False
     logprobs: int | None = option(None, 0, MOST_LOGPROBS)
     speculation: bool = True
-    cache_salt: str | None = None  # Only requests with the same salt share cached prefixes.
+    cache_salt: str | None = None  # Only requests with the same salt share cached prefixes and outputs.
+    share_output: bool = True  # If not, it drafts from no earlier output, and none drafts from its own.
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -121,6 +122,7 @@ def core_request(request: Request, prompt: list[int], max_length: int) -> CoreRe
         logprobs=request.logprobs,
         max_drafts=MAX_DRAFTS if request.speculation else 0,
         cache_scope=request.cache_salt,
+        share_output=request.share_output,
     )
 
 

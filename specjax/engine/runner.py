@@ -1,6 +1,8 @@
 """The decoder's state on the device, and the programs that run on it."""
 
 import functools
+import hashlib
+import json
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +16,9 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.core.decoder import Decoder
+from specjax.core.part_checks import checked_state
 from specjax.core.prefill import Admission, admit, empty_state, prefill_chunk
-from specjax.core.state import Info, Params, State
+from specjax.core.state import SCOPE_WORDS, Info, Params, State
 from specjax.core.step import step
 from specjax.engine.core_request import CoreRequest
 from specjax.engine.tuners import Tuners
@@ -30,7 +33,7 @@ BURST_SECONDS = 0.1
 MAX_BURST = 16  # rounds
 LOCKSTEP_BURST = 8  # rounds, across several hosts, whose clocks would disagree
 IDLE_SAMPLING = for_rows(Sampling(), 1, np)
-PROGRAMS = ("burst", "prefill", "admit", "cached")  # The largest compiles while the others are traced.
+PROGRAMS = ("burst", "prefill", "admit", "cached", "remember")  # The largest compiles while others are traced.
 
 
 def burst(
@@ -82,6 +85,11 @@ def cached(decoder: Decoder, params: Params, state: State) -> Int[Array, "batch 
     return jnp.stack([state.cached, drafters], axis=1)
 
 
+def remember(decoder: Decoder, state: State, row: Int[Array, ""]) -> State:
+    assert decoder.drafter is not None
+    return checked_state(decoder.drafter.remember, state, decoder.drafter.remember(state, row))
+
+
 def trace_program(name: str, decoder: Decoder, params: Params, state: State, chunk: int) -> jax.stages.Traced:
     """Traces one of `PROGRAMS`. Those that change the state donate it. The arguments may be only shapes."""
     row, mesh = np.zeros(1, np.int32), params.target.parallel.mesh
@@ -94,6 +102,9 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
         return jax.jit(admit, donate_argnums=0, out_shardings=same).trace(
             state, row, admission(state, None), tables
         )
+    if name == "remember":
+        program = jax.jit(functools.partial(remember, decoder), donate_argnums=0, out_shardings=same)
+        return program.trace(state, row[0])
     if name == "cached":
         return jax.jit(functools.partial(cached, decoder), out_shardings=everywhere).trace(params, state)
     jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
@@ -114,7 +125,15 @@ def admission(like: State, request: CoreRequest | None) -> Admission:
         logprobs: Any = np.array([-1 if request.logprobs is None else request.logprobs], np.int32)
         sampling = replace(for_rows(request.sampling, 1, np), logprobs=logprobs)
     lengths, prompt_lengths, limits, draft_limits = np.array(counts, np.int32)[:, None]
-    return Admission(tokens, lengths, prompt_lengths, limits, draft_limits, sampling)
+    return Admission(tokens, lengths, prompt_lengths, limits, draft_limits, sampling, scope_digest(request))
+
+
+def scope_digest(request: CoreRequest | None) -> Any:
+    """Returns a request's row of `State.scopes`, which is the same on every host."""
+    if request is None or not request.share_output:
+        return np.zeros((1, SCOPE_WORDS), np.uint32)
+    digest = hashlib.sha256(json.dumps(request.cache_scope).encode()).digest()
+    return np.frombuffer(digest, np.uint32, SCOPE_WORDS)[None]
 
 
 class Runner:
@@ -127,15 +146,19 @@ class Runner:
         self.decoder, self.params, self.capacity, self.chunk = decoder, params, capacity, chunk
         self._burst_rounds = 1
         self._schedule_state: Any = None  # what the schedule had learnt when the runner went to sleep
+        keeps_outputs = decoder.needs.output_cache and capacity.output_cache_tokens > 0
         start = time.perf_counter()
         # XLA compiles one program while Python traces the next.
         with ThreadPoolExecutor() as pool:
-            compiling = [
-                pool.submit(trace_program(name, decoder, params, self.state, chunk).lower().compile)
+            compiling = {
+                name: pool.submit(trace_program(name, decoder, params, self.state, chunk).lower().compile)
                 for name in PROGRAMS
-            ]
-        programs = (each.result() for each in compiling)
-        self.burst_program, self.prefill_program, self.admit_program, self.cached_program = programs
+                if name != "remember" or keeps_outputs
+            }
+        programs = {name: each.result() for name, each in compiling.items()}
+        self.burst_program, self.prefill_program = programs["burst"], programs["prefill"]
+        self.admit_program, self.cached_program = programs["admit"], programs["cached"]
+        self.remember_program = programs.get("remember")
         self.compile_seconds = time.perf_counter() - start
 
     @functools.cached_property
@@ -174,6 +197,11 @@ class Runner:
         """Puts a request into a row, or with None leaves the row idle."""
         arrays = admission(self.state, request)
         self.state = self.admit_program(self.state, np.array([row], np.int32), arrays, page_tables)
+
+    def remember(self, row: int) -> None:
+        """Shows the drafter a row whose request has ended, if it keeps outputs."""
+        if self.remember_program is not None:
+            self.state = self.remember_program(self.state, np.int32(row))
 
     def cached(self, row: int) -> list[int]:
         """Returns how many of a row's tokens are in the target's pages, and how many in the drafter's."""

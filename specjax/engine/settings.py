@@ -37,6 +37,7 @@ class Settings:
     page_size: int = option(PAGE_SIZE, 1, 4096)
     prefill_chunk: int | None = option(None, 1, 2**16)
     prefix_cache: bool = True
+    output_cache_tokens: int = option(2**15, 0, 2**24)
     offload: str | None = choice(None, "auto", "always", "never")
     offload_chunk: int | None = option(None, 2, 2**16)
     offload_tail: int | None = option(None, 0, 2**24)

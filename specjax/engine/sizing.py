@@ -58,6 +58,7 @@ def state_bytes(decoder: Decoder, params: Params, settings: Settings, context: i
     batch, page_size = settings.batch_size, settings.page_size
     entry_bytes, compression = decoder.paged_cache(params) or PagedCache(0)
     capacity = Capacity(batch, context, page_size, context, drafts=decoder.max_drafts, compression=compression)
+    capacity = replace(capacity, output_cache_tokens=settings.output_cache_tokens)
 
     def slots(params: Params) -> list[Any]:
         schedule = decoder.schedule_in_use.init(decoder, params, capacity)
@@ -134,6 +135,7 @@ def plan_memory(
     if pages * page_size < 2:
         raise SpecjaxError(f"device_kv_bytes holds no page of KV; raise it well past {page_size * token_bytes}")
     capacity = Capacity(settings.batch_size, context, page_size, widest=context, drafts=drafts)
+    capacity = replace(capacity, output_cache_tokens=settings.output_cache_tokens)
     everything = capacity.batch * capacity.pages_for(context)
     if settings.offload == "always" or (settings.offload == "auto" and pages < everything):
         return plan_streaming(settings, budget, capacity, drafts)

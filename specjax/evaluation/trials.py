@@ -12,6 +12,8 @@ from specjax.engine.source import Source
 from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
 
+NOTHING_SHARED: dict[str, Any] = {"prefix_cache": False, "output_cache_tokens": 0}
+
 
 class Answer(NamedTuple):
     completion: Completion
@@ -61,9 +63,9 @@ class Trial:
 class TimedEngine:
     """Times an `Engine`. It holds its KV only during a trial, so that any number can take turns on a device."""
 
-    def __init__(self, model: str | Source, *, prefix_cache: bool = False, **settings: Any) -> None:
-        """The arguments are `Engine`'s. Unless told otherwise, every prompt pays for its whole prefill."""
-        self.engine = Engine(model, prefix_cache=prefix_cache, **settings)
+    def __init__(self, model: str | Source, **settings: Any) -> None:
+        """The arguments are `Engine`'s. Unless told otherwise, no request gains from an earlier one."""
+        self.engine = Engine(model, **NOTHING_SHARED | settings)
 
     def tokenize(self, request: Request) -> list[int]:
         return self.engine.tokenize(request)

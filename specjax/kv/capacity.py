@@ -44,6 +44,7 @@ class Capacity:
     host_chunks: int = 0
     drafts: int = 0  # the most in one round
     compression: Compression = Compression()
+    output_cache_tokens: int = 0  # of earlier requests' outputs, for a drafter that keeps them
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -2,6 +2,7 @@
 
 from specjax.schedules.acceptance import AcceptanceLength
 from specjax.schedules.entropy import EntropyLength
+from specjax.schedules.lookup import LookupLength
 from specjax.schedules.measured import MeasuredLength
 
-__all__ = ["AcceptanceLength", "EntropyLength", "MeasuredLength"]
+__all__ = ["AcceptanceLength", "EntropyLength", "LookupLength", "MeasuredLength"]

@@ -18,7 +18,7 @@ MOST_CHOICES = 128
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is the rest of the context
 OPTIONS = scalar_types(Request).keys() - {*PROMPT_FIELDS, "raw", "logprobs"}
 CHAT_OPTIONS = {"continue_final_message", "add_generation_prompt"}
-# Calls share cached prefixes only if they agree on all of these. OpenAI has split `user` into the next two.
+# Calls share cached prefixes and outputs only if they agree on all of these.
 SCOPE = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 COMMON = {*(OPTIONS - CHAT_OPTIONS), *SCOPE, "model", "n", "stream", "stream_options", "logprobs"}
 CHAT = {*COMMON, *CHAT_OPTIONS, "messages", "top_logprobs", "max_completion_tokens"}
@@ -86,6 +86,9 @@ def read_call(
         options["logprobs"] = body.get("logprobs")
         options["max_tokens"] = envelope.max_completion_tokens or options.get("max_tokens")
         options["cache_salt"] = cache_scope(body, key_index)
+        # A key alone names no scope, since one key often serves all the users of an application.
+        if all(body.get(name) in (None, "") for name in SCOPE):
+            options["share_output"] = False
         defaults = {
             "max_tokens": context if is_chat else COMPLETION_TOKENS,
             "temperature": 1.0 if envelope.n > 1 else None,  # Greedy choices would all be the same.

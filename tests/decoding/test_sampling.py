@@ -92,6 +92,14 @@ def test_samples_follow_the_targets_exact_distribution(unlike, method, setting):
 
 
 @pytest.mark.thorough
+def test_suffix_drafts_of_varying_length_keep_the_distribution(unlike):
+    decoder = Decoder(specjax.SuffixDrafter(), specjax.LookupLength(3))
+    p_value, rate = goodness_of_fit(decoder, unlike, SETTINGS["top-p"], 5, batch=1000)
+    assert p_value > 1e-3
+    assert 0.02 < rate < 0.9
+
+
+@pytest.mark.thorough
 def test_stopping_on_low_confidence_keeps_the_distribution(unlike):
     wary, settings = Decoder(specjax.ModelDrafter(min_confidence=0.4)), SETTINGS["top-p"]
     assert goodness_of_fit(wary, unlike, settings, length=5)[0] > 1e-3
