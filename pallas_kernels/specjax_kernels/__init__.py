@@ -7,18 +7,24 @@ from specjax_kernels.blockwise import Reduce
 from specjax_kernels.dense import attend_block, contract
 from specjax_kernels.pages import PAGE_SIZE, Pool, Selection, from_stored, select_heads, write
 from specjax_kernels.partial import Partial, merge
-from specjax_kernels.reference import Backend, Weight
+from specjax_kernels.quantized import INT4, INT8, Quantization, Quantized
+from specjax_kernels.reference import Backend, RmsNorm, Weight
 from specjax_kernels.rows import NO_PAGE, Rows, select_pages, skip_pages
 from specjax_kernels.selection import BACKENDS, select_backend
 
 __all__ = [
     "BACKENDS",
+    "INT4",
+    "INT8",
     "NO_PAGE",
     "PAGE_SIZE",
     "Backend",
     "Partial",
     "Pool",
+    "Quantization",
+    "Quantized",
     "Reduce",
+    "RmsNorm",
     "Rows",
     "Selection",
     "Weight",

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,21 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels.blockwise import Reduce, attend_pages, attend_tokens, score_pages
 from specjax_kernels.dense import contract
-from specjax_kernels.pages import NOWHERE, Pool, Selection
+from specjax_kernels.pages import NOWHERE, Pool, Selection, write
 from specjax_kernels.partial import Partial, pack_partial
+from specjax_kernels.quantized import Quantization, Quantized, dequantize, quantize
 from specjax_kernels.rows import Rows
 
-# A `[columns, depth]` matrix, laid out as one backend's `pack` chose.
+# A `[columns, depth]` matrix, laid out as one backend's `pack` or `quantize` chose.
 Weight: TypeAlias = Any
 Queries: TypeAlias = Float[Array, "tokens heads dim"]
 Logsumexp: TypeAlias = Float[Array, "tokens heads"]
 Scores: TypeAlias = Float[Array, "batch kv_heads context"]
+
+
+class RmsNorm(NamedTuple):
+    scale: Float[Array, " size"]
+    eps: float
 
 
 def row_scales(x: Float[Array, "rows depth"]) -> Float[Array, "rows 1"]:
@@ -32,7 +38,7 @@ def row_scales(x: Float[Array, "rows depth"]) -> Float[Array, "rows 1"]:
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """The kernels of one platform. Activations are float32. KV and weights are int8 or a supported dtype."""
+    """The kernels of one platform. Activations are float32. KV and weights are rounded, or in a dtype."""
 
     prefill_chunk: ClassVar[int] = 256  # tokens; a default that suits the backend
     skips_dead_rows: ClassVar[bool] = False  # whether a matmul costs only its live rows
@@ -45,21 +51,30 @@ class Backend:
         """Whether weights and KV should be kept in this dtype. Only a GPU has float16 arithmetic."""
         return jnp.dtype(dtype) != jnp.float16 or jax.default_backend() == "gpu"
 
+    def for_drafts(self) -> "Backend":
+        """The same kernels, but free to round their activations where that is faster."""
+        return self
+
     def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Weight:
         """Lays a matrix out for `matmul` and `take`, on the host."""
         return matrix
 
+    def quantize(self, weight: Weight, quantization: Quantization) -> Quantized:
+        """Rounds a packed matrix, on the device. `matmul` and `take` accept the result."""
+        return quantize(weight, quantization)
+
     def take(self, weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
         """Reads rows of a packed matrix, so that a tied output head can serve as the embedding table."""
-        return jnp.take(weight, ids, axis=0, mode="clip").astype(jnp.float32)
+        rows = jax.tree.map(lambda leaf: jnp.take(leaf, ids, axis=0, mode="clip"), weight)
+        return dequantize(rows) if isinstance(weight, Quantized) else rows.astype(jnp.float32)
 
     def matmul(
         self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows columns"]:
         """`x @ matrix.T`. A row that is not live may be skipped, but it stays finite if it was."""
+        if isinstance(weight, Quantized):
+            return contract("...k,nk->...n", x, dequantize(weight))
         rows = x.reshape(-1, x.shape[-1])
-        if weight.dtype == jnp.int8:  # Exact in bfloat16.
-            weight = weight.astype(jnp.bfloat16)
         product = functools.partial(contract, "mk,nk->mn", stored=weight)
         if len(rows) == 1 and weight.dtype == jnp.bfloat16:
             # XLA's CPU matmul is ten times slower for one bfloat16 row than for two.
@@ -71,11 +86,34 @@ class Backend:
             out = product(rows)
         return out.reshape(*x.shape[:-1], -1)
 
-    def swiglu(
-        self, gate_up: Float[Array, "*rows both"], live: Bool[Array, "*rows"]
-    ) -> Float[Array, "*rows size"]:
-        gate, up = jnp.split(gate_up, 2, axis=-1)
-        return jax.nn.silu(gate) * up
+    def linear(
+        self,
+        x: Float[Array, "*rows inputs"],
+        weight: Weight,
+        live: Bool[Array, "*rows"],
+        *,
+        norm: RmsNorm | None = None,
+        gated: bool = False,
+        bias: Float[Array, " columns"] | None = None,
+        residual: Float[Array, "*rows columns"] | None = None,
+    ) -> Float[Array, "*rows columns"]:
+        """A `matmul` with all that surrounds it in a transformer, so that a backend can make them one call.
+
+        If `gated`, the two halves of `x` go through SwiGLU first, and otherwise `x` goes through any `norm`.
+        """
+        if gated:
+            gate, up = jnp.split(x, 2, axis=-1)
+            x = jax.nn.silu(gate) * up
+        elif norm is not None:
+            x = self.rms_norm(x, norm)
+        out = self.matmul(x, weight, live)
+        out = out if bias is None else out + jnp.broadcast_to(bias, out.shape)
+        return out if residual is None else out + residual
+
+    def rms_norm(self, x: Float[Array, "*rows size"], norm: RmsNorm) -> Float[Array, "*rows size"]:
+        root = jnp.sqrt(self.row_sums(x * x) / x.shape[-1] + norm.eps)
+        # The maximum keeps XLA from substituting rsqrt, whose rounding depends on the vector width.
+        return x * (1 / jnp.maximum(root, 1e-30)) * jnp.broadcast_to(norm.scale, x.shape)
 
     def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
         return x.sum(-1, keepdims=True)
@@ -103,6 +141,16 @@ class Backend:
 
     def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Array, ...]:
         return tuple(lax.empty(shape, dtype) for _ in range(count))
+
+    def write(
+        self,
+        pool: Pool,
+        keys: Float[Array, "tokens kv_heads dim"],
+        values: Float[Array, "tokens kv_heads dim"],
+        rows: Rows,
+    ) -> Pool:
+        """Stores the rows' new tokens, as `pages.write` describes."""
+        return write(pool, keys, values, rows)
 
     def attend(
         self,

@@ -26,7 +26,7 @@ from specjax.models.shards import Read, build_model
 from specjax.models.transformer import Model
 from specjax.models.weights import tensor_shapes
 from specjax.networks.configs import BlockConfig, MemoryConfig
-from specjax_kernels import Backend
+from specjax_kernels import INT8, Backend
 from specjax_train.recipes import RECIPES
 
 BFLOAT16 = jnp.dtype(jnp.bfloat16)
@@ -121,7 +121,9 @@ def random_model(config: ModelConfig, backend: Backend, int8: bool = False) -> M
 
     # Copying one layer on the device is far quicker than filling each on the host.
     one_layer = dataclasses.replace(config, num_layers=1)
-    model = build_model(reader(one_layer, fill), TensorParallel(one_layer), BFLOAT16, backend, int8)
+    model = build_model(
+        reader(one_layer, fill), TensorParallel(one_layer), BFLOAT16, backend, INT8 if int8 else None
+    )
     layers = tuple(jax.tree.map(jnp.copy, model.layers * config.num_layers))
     return dataclasses.replace(model, layers=layers, parallel=TensorParallel(config))
 

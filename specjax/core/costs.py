@@ -13,6 +13,7 @@ from specjax.models.load import weight_bytes
 from specjax.models.parallel import TensorParallel
 from specjax.utils.fields import check_fields, option
 from specjax.utils.structs import part
+from specjax_kernels import Quantization
 
 Amount = Float[Array, "..."] | float
 
@@ -57,7 +58,9 @@ class Roofline(NamedTuple):
     overlap: int = 1
 
     @classmethod
-    def predicted(cls, parallel: TensorParallel, weight_dtype: DTypeLike, kv_dtype: jnp.dtype) -> "Roofline":
+    def predicted(
+        cls, parallel: TensorParallel, weight_dtype: DTypeLike | Quantization, kv_dtype: jnp.dtype
+    ) -> "Roofline":
         """Estimates the rates from the model's shapes alone. The unit of time is one read of the weights."""
         byte = 1 / weight_bytes(parallel, weight_dtype)
         operation = byte / (ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR)

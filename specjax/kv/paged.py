@@ -181,5 +181,5 @@ def write_and_attend(
     It is jitted so that a deep model traces it once.
     """
     q, k, v = qkv
-    pool = write(pool, k, v, rows)
+    pool = backend.write(pool, k, v, rows)
     return pool, backend.attend(q, pool, read, selected=selected)

@@ -17,7 +17,7 @@ from specjax.models.transformer import Model
 from specjax.models.weights import tensor_shapes
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.free_memory import require_memory
-from specjax_kernels import PAGE_SIZE, Backend, select_backend
+from specjax_kernels import INT8, PAGE_SIZE, Backend, Quantization, select_backend
 
 
 def load_model(
@@ -99,7 +99,7 @@ def parse_backend(name: str, configs: Iterable[ModelConfig] = (), page_size: int
         raise SpecjaxError(str(error)) from error
 
 
-def weight_bytes(parallel: TensorParallel, dtype: DTypeLike) -> int:
+def weight_bytes(parallel: TensorParallel, dtype: DTypeLike | Quantization) -> int:
     """Returns the size of the weights that each device holds."""
     queries, keys = parallel.heads()
     own = dataclasses.replace(
@@ -109,7 +109,8 @@ def weight_bytes(parallel: TensorParallel, dtype: DTypeLike) -> int:
         intermediate_size=parallel.mlp().size,
         vocab_size=parallel.vocabulary().size,
     )
-    return sum(map(math.prod, tensor_shapes(own).values())) * jnp.dtype(dtype).itemsize
+    itemsize = (dtype if isinstance(dtype, Quantization) else jnp.dtype(dtype)).itemsize
+    return math.ceil(sum(map(math.prod, tensor_shapes(own).values())) * itemsize)
 
 
 def read_model(
@@ -118,7 +119,9 @@ def read_model(
     weights = checkpoint.open_weights()
     parallel = TensorParallel(weights.config, make_mesh(devices))
     _require_room(checkpoint.name, parallel, jnp.int8 if int8 else dtype)
-    return build_model(weights.read, parallel, resolve_dtype(dtype, checkpoint, backend), backend, int8)
+    return build_model(
+        weights.read, parallel, resolve_dtype(dtype, checkpoint, backend), backend, INT8 if int8 else None
+    )
 
 
 def _require_room(name: str, parallel: TensorParallel, dtype: DTypeLike) -> None:

@@ -10,17 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Float, Int
 
 from specjax.models.parallel import Share, TensorParallel
+from specjax.models.quantize import quantize_piece
 from specjax.models.transformer import Layer, Linear, Model
-from specjax_kernels import Backend
+from specjax_kernels import Backend, Quantization
 
 # Reads a block of a tensor, given its name in a Llama checkpoint and a slice for each leading axis.
 Read: TypeAlias = Callable[..., np.ndarray]
 
 LOADING_THREADS = 2
-ROWS_IN_CACHE = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +31,6 @@ class Shard:
     dtype: jnp.dtype
     backend: Backend
     device: int
-    int8: bool
 
     def vector(self, name: str) -> Any:
         return self.read(name).astype(np.float32)
@@ -76,25 +74,13 @@ class Shard:
         return self._linear(self._block(f"{name}.weight", share, 1, self.dtype), bias)
 
     def _linear(self, matrix: np.ndarray, bias: Any = None) -> Linear:
-        stored, scales = to_int8(matrix) if self.int8 else (matrix, None)
-        return Linear(self.backend.pack(stored), bias, scales)
+        return Linear(self.backend.pack(matrix), bias)
 
     def _block(self, name: str, share: Share, axis: int, dtype: DTypeLike) -> np.ndarray:
         block = self.read(name, *[slice(None)] * axis, slice(share.start, share.stop)).astype(dtype, copy=False)
         padding = [(0, 0)] * block.ndim
         padding[axis] = (0, share.size - block.shape[axis])
         return np.pad(block, padding) if np.any(padding) else block
-
-
-def to_int8(matrix: Float[np.ndarray, "columns depth"]) -> tuple[Int[np.ndarray, "columns depth"], Any]:
-    """Rounds to the nearest of 255 levels, with a scale for each output."""
-    steps, scales = np.empty(matrix.shape, np.int8), np.empty(len(matrix), np.float32)
-    for first in range(0, len(matrix), ROWS_IN_CACHE):
-        rows = slice(first, first + ROWS_IN_CACHE)
-        block = matrix[rows].astype(np.float32)
-        scales[rows] = np.abs(block).max(1).clip(1e-30) / 127
-        steps[rows] = np.rint(block / scales[rows, None])
-    return steps, scales
 
 
 def place(parallel: TensorParallel, make: Callable[[int], Any]) -> Any:
@@ -124,13 +110,12 @@ def build_model(
     parallel: TensorParallel,
     dtype: jnp.dtype,
     backend: Backend,
-    int8: bool = False,
+    quantization: Quantization | None = None,
     place: Callable[..., Any] = place,
 ) -> Model:
     def piece(make: Callable[[Shard, Any], Any], which: str | int) -> Any:
-        placed = place(
-            parallel, lambda device: make(Shard(read, parallel, dtype, backend, device, int8), which)
-        )
+        placed = place(parallel, lambda device: make(Shard(read, parallel, dtype, backend, device), which))
+        placed = quantize_piece(parallel, backend, quantization, placed) if quantization else placed
         return jax.block_until_ready(placed)  # Waiting keeps host copies from piling up.
 
     # The largest tensors go first, while there is most room for their unpacked copies.

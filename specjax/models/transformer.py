@@ -4,6 +4,7 @@ It has no cache of its own: its caller supplies attention.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -16,7 +17,7 @@ from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
 from specjax.models.rope import Angles, rotate, rotation
 from specjax.models.token_batch import TokenBatch
 from specjax.utils.structs import pytree, static
-from specjax_kernels import Backend, Weight
+from specjax_kernels import Backend, Quantization, Quantized, RmsNorm, Weight
 
 # The leading axes are a flat run of tokens when decoding, and rows of one width in trained networks.
 Hidden: TypeAlias = Float[Array, "*tokens hidden"]
@@ -57,7 +58,6 @@ class Pass(NamedTuple):
 class Linear:
     weight: Weight
     bias: Float[Array, " columns"] | None = None
-    scales: Float[Array, " columns"] | None = None  # of an int8 weight
 
 
 @pytree
@@ -73,6 +73,14 @@ class Layer:
 
 
 @pytree
+class DraftWeights:
+    """A rounded copy of a model's matrices, with which it drafts for itself. The embedding is not copied."""
+
+    layers: tuple[Layer, ...]
+    head: Linear
+
+
+@pytree
 class Model:
     """A frozen model, from `load_model`. Its weights are the leaves; pass it to `jit` as an argument."""
 
@@ -84,28 +92,33 @@ class Model:
     parallel: TensorParallel = static()
     dtype: jnp.dtype = static()
     backend: Backend = static()
+    draft_weights: DraftWeights | None = None
 
     @property
     def config(self) -> ModelConfig:
         return self.parallel.config
 
     @property
-    def weight_dtype(self) -> jnp.dtype:
-        return self.dtype if self.embedding.scales is None else jnp.dtype(jnp.int8)
+    def output_head(self) -> Linear:
+        return self.embedding if self.head is None else self.head
+
+    @property
+    def weight_dtype(self) -> jnp.dtype | Quantization:
+        """How the matrices that a pass reads are stored."""
+        weight = self.output_head.weight
+        return weight.quantization if isinstance(weight, Quantized) else self.dtype
+
+    def for_drafts(self) -> "Model":
+        """Returns the model at its fastest: with its `draft_weights`, if any, and kernels that round more."""
+        if (own := self.draft_weights) is not None:
+            return replace(self, layers=own.layers, head=own.head, draft_weights=None).for_drafts()
+        return replace(self, backend=self.backend.for_drafts())
 
 
-def rms_norm(
-    backend: Backend, x: Float[Array, "*rows size"], scale: Float[Array, " size"], eps: float
-) -> Float[Array, "*rows size"]:
-    root = jnp.sqrt(backend.row_sums(x * x) / x.shape[-1] + eps)
-    # The maximum keeps XLA from substituting rsqrt, whose rounding depends on the vector width.
-    return x * (1 / jnp.maximum(root, 1e-30)) * jnp.broadcast_to(scale, x.shape)
-
-
-def project(backend: Backend, linear: Linear, x: Float[Array, "..."], live: Live) -> Float[Array, "..."]:
-    out = backend.matmul(x, linear.weight, live)
-    out = out if linear.scales is None else out * jnp.broadcast_to(linear.scales, out.shape)
-    return out if linear.bias is None else out + jnp.broadcast_to(linear.bias, out.shape)
+def project(
+    backend: Backend, linear: Linear, x: Float[Array, "..."], live: Live, **fused: Any
+) -> Float[Array, "..."]:
+    return backend.linear(x, linear.weight, live, bias=linear.bias, **fused)
 
 
 # The two halves of a layer are jitted so that a deep model traces each of them once.
@@ -114,12 +127,12 @@ def before_attention(
     parallel: TensorParallel, backend: Backend, layer: Layer, x: Hidden, angles: Angles, live: Live
 ) -> tuple[Heads, Heads, Heads]:
     config, (queries, keys) = parallel.config, parallel.heads()
-    qkv = project(backend, layer.qkv, rms_norm(backend, x, layer.attention_norm, config.norm_eps), live)
+    qkv = project(backend, layer.qkv, x, live, norm=RmsNorm(layer.attention_norm, config.norm_eps))
     heads = qkv.reshape(*live.shape, -1, config.head_dim)
     q, k, v = jnp.split(heads, [queries.size, queries.size + keys.size], axis=-2)
     if layer.q_norm is not None and layer.k_norm is not None:
-        q = rms_norm(backend, q, layer.q_norm, config.norm_eps)
-        k = rms_norm(backend, k, layer.k_norm, config.norm_eps)
+        q = backend.rms_norm(q, RmsNorm(layer.q_norm, config.norm_eps))
+        k = backend.rms_norm(k, RmsNorm(layer.k_norm, config.norm_eps))
     return rotate(q, *angles), rotate(k, *angles), v
 
 
@@ -127,11 +140,14 @@ def before_attention(
 def after_attention(
     parallel: TensorParallel, backend: Backend, layer: Layer, x: Hidden, attended: Heads, live: Live
 ) -> Hidden:
-    x += parallel.total(project(backend, layer.output, attended.reshape(*live.shape, -1), live))
-    gate_up = project(
-        backend, layer.gate_up, rms_norm(backend, x, layer.mlp_norm, parallel.config.norm_eps), live
-    )
-    return x + parallel.total(project(backend, layer.down, backend.swiglu(gate_up, live), live))
+    def added(x: Hidden, linear: Linear, inputs: Array, gated: bool = False) -> Hidden:
+        if parallel.devices == 1:
+            return project(backend, linear, inputs, live, gated=gated, residual=x)
+        return x + parallel.total(project(backend, linear, inputs, live, gated=gated))
+
+    x = added(x, layer.output, attended.reshape(*live.shape, -1))
+    gate_up = project(backend, layer.gate_up, x, live, norm=RmsNorm(layer.mlp_norm, parallel.config.norm_eps))
+    return added(x, layer.down, gate_up, gated=True)
 
 
 def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carry:
@@ -154,7 +170,6 @@ def embed(model: Model, tokens: Int[Array, "*tokens"]) -> Hidden:
     own = tokens.clip(0, model.config.vocab_size - 1) - model.parallel.device() * size
     table, ids = model.embedding, own.clip(0, size - 1)
     rows = model.backend.take(table.weight, ids)
-    rows = rows if table.scales is None else rows * table.scales[ids][..., None]
     return model.parallel.total(jnp.where(((own >= 0) & (own < size))[..., None], rows, 0.0))
 
 
@@ -216,10 +231,9 @@ def forward(
 
 def unembed(model: Model, x: Hidden, live: Live) -> Float[Array, "*tokens vocabulary"]:
     def on_device(head: Linear, norm: Array, x: Hidden, live: Live) -> Array:
-        own = project(model.backend, head, rms_norm(model.backend, x, norm, model.config.norm_eps), live)
+        own = project(model.backend, head, x, live, norm=RmsNorm(norm, model.config.norm_eps))
         return model.parallel.joined(own)[..., : model.config.vocab_size]
 
-    head = model.embedding if model.head is None else model.head
     return model.parallel.per_device(on_device, (SHARDED, SHARDED, REPLICATED, REPLICATED), REPLICATED)(
-        head, model.norm, x, live
+        model.output_head, model.norm, x, live
     )

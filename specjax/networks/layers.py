@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from specjax.models.transformer import Linear, Pass, project, rms_norm
-from specjax_kernels import Backend
+from specjax.models.transformer import Linear, Pass, project
+from specjax_kernels import Backend, RmsNorm
 
 Network = TypeVar("Network", bound=nnx.Module)
 Tensor = np.ndarray | Array
@@ -54,7 +54,7 @@ class Norm(nnx.Module):
         self.weight, self.eps = ones(size), eps
 
     def __call__(self, on: Pass, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
-        return rms_norm(on.backend, x, self.weight.get_value(), self.eps)
+        return on.backend.rms_norm(x, RmsNorm(self.weight.get_value(), self.eps))
 
 
 def variables(network: nnx.Module) -> Iterator[tuple[str, nnx.Variable]]:

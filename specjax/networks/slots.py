@@ -23,12 +23,12 @@ from specjax.models.transformer import (
     Pass,
     Projected,
     embed,
-    rms_norm,
     run_layers,
 )
 from specjax.networks.configs import MemoryConfig
 from specjax.networks.layers import Dense, zeros
 from specjax.networks.places import Places
+from specjax_kernels import RmsNorm
 
 Cache = TypeVar("Cache")
 
@@ -44,12 +44,12 @@ class SlotProjections(nnx.Module):
         The norms are the frozen model's.
         """
         config, on = model.config, Pass(model.backend, live)
-        x = rms_norm(on.backend, x, layer.attention_norm, config.norm_eps)
+        x = on.backend.rms_norm(x, RmsNorm(layer.attention_norm, config.norm_eps))
         k, v = (
             model.parallel.own_kv_heads(projection(on, x).reshape(*live.shape, -1, config.head_dim))
             for projection in (self.k_proj, self.v_proj)
         )
-        return k if layer.k_norm is None else rms_norm(on.backend, k, layer.k_norm, config.norm_eps), v
+        return k if layer.k_norm is None else on.backend.rms_norm(k, RmsNorm(layer.k_norm, config.norm_eps)), v
 
 
 class Adaptor(nnx.Module):

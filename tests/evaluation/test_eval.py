@@ -14,8 +14,9 @@ from specjax.cli.options import gather_values
 from specjax.engine.presets import PRESETS
 from specjax.evaluation import comparison, methods, trials
 from specjax.evaluation.sums import Sums
-from specjax.models import shards
+from specjax.models import load
 from specjax.utils.fields import scalar_types
+from specjax_kernels import INT4
 from tests.evaluation.scripted import results
 from tests.helpers import all_logits
 
@@ -52,8 +53,7 @@ def evaluate(cli, tiny_folder, tmp_path, engines, monkeypatch):
 
 
 def test_it_reports_each_cell_and_goes_on_past_a_failed_one(evaluate, tiny, tmp_path, engines, monkeypatch):
-    to_int8 = shards.to_int8  # Coarser, so that a short output is sure to differ.
-    monkeypatch.setattr(shards, "to_int8", lambda matrix: (to_int8(matrix)[0] // 16 * 16, to_int8(matrix)[1]))
+    monkeypatch.setattr(load, "INT8", INT4)  # Coarser, so that a short output is sure to differ.
     outcome = evaluate("--method", TOO_SMALL, "--method", ROUNDED)
     plain, twin, failed, rounded = outcome.rows
     assert (outcome.status, failed["failed_heats"]) == (1, 3) and "no page of KV" in failed["error"]

@@ -47,6 +47,16 @@ def test_write_drops_tokens_that_have_no_row_or_no_page():
     assert pages[:, 0, :, 0].tolist() == [[0, 0], [0, 2], [7, 0], [0, 0]]
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_each_backend_writes_the_same_bits(backend, dtype):
+    rows = rows_of([[1, NO_PAGE], [3, 0], [2, 4]], [1, 1, 3], [3, 2, 3], width=3, offsets=[1, 5, 7])
+    keys, values = np.random.default_rng(0).standard_normal((2, 10, 3, 20), np.float32)
+    keys[5, 0, 0], values[5, 1, 19], values[6, 2, 3] = np.inf, np.nan, 3.4e38
+    pool = Pool(jnp.ones((5, 3, 2, 40), backend.pool_dtype(jnp.dtype(dtype))))
+    ours, theirs = (each(pool, keys, values, rows).pages for each in (jax.jit(backend.write), write))
+    np.testing.assert_array_equal(*(np.asarray(from_stored(each), np.float32) for each in (ours, theirs)))
+
+
 def test_int8_pages_hold_each_key_and_value_to_within_half_a_step(backend):
     (pool,) = backend.allocate(1, (2, 3, 2, 32), jnp.dtype(jnp.int8))
     random = np.random.default_rng(0)

@@ -4,17 +4,7 @@ import pytest
 
 import specjax
 from specjax import Engine
-from specjax.models.shards import to_int8
 from tests.helpers import all_logits, ids, tokens
-
-
-def test_rounding_is_within_half_a_step_of_each_rows_own_scale():
-    matrix = (
-        np.random.default_rng(0).standard_normal((70, 9), np.float32) * np.arange(70, dtype=np.float32)[:, None]
-    )
-    steps, scales = to_int8(matrix)
-    assert (abs(steps * scales[:, None] - matrix) <= 0.501 * scales[:, None]).all()
-    assert abs(steps).max(1).tolist() == [0] + [127] * 69
 
 
 @pytest.mark.parametrize(("backend", "devices"), [("auto", 1), ("reference", 2)])

@@ -15,14 +15,14 @@ from specjax.kv.paged import PagedKV, Taps
 from specjax.kv.tables import PageTable
 from specjax.models.config import ModelConfig
 from specjax.models.token_batch import TokenBatch
-from specjax.models.transformer import Heads, Hidden, Model, Pass, embed, rms_norm
+from specjax.models.transformer import Heads, Hidden, Model, Pass, embed
 from specjax.models.weights import EMBEDDING, HEAD, Weights
 from specjax.networks.block import BlockNetwork
 from specjax.networks.configs import BlockConfig, MambaConfig, Sight
 from specjax.sampling.acceptance import leading_run
 from specjax.sampling.filters import top_token
 from specjax.utils.errors import SpecjaxError
-from specjax_kernels import PAGE_SIZE, Partial, from_stored
+from specjax_kernels import PAGE_SIZE, Partial, RmsNorm, from_stored
 from specjax_train.examples import Example
 from specjax_train.precision import Differentiable, attend_masked
 from specjax_train.recipes import BlockRecipe, DFlashRecipe, HSpecRecipe
@@ -61,7 +61,7 @@ def teach(network: BlockNetwork, target: Model, batch: Batch) -> Lesson:
         context = [each.reshape(rows, each.shape[1], -1, each.shape[-1])[:, :, :length] for each in pages]
     # Past a row's length, its pages may hold anything.
     context = [jnp.where(live[:, None, :, None], each, 0) for each in context]
-    logits = network.lm_head(on, rms_norm(on.backend, hidden, target.norm, target.config.norm_eps))
+    logits = network.lm_head(on, on.backend.rms_norm(hidden, RmsNorm(target.norm, target.config.norm_eps)))
     return Lesson(embed(target, batch.tokens), features, context, logits)
 
 

@@ -2,10 +2,11 @@
 #include <sys/mman.h>
 
 #include "attention.h"
-#include "matmul.h"
+#include "linear.h"
+#include "quantize.h"
 #include "scores.h"
-#include "swiglu.h"
 #include "top.h"
+#include "write.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -16,21 +17,57 @@ namespace {
 // Never destroyed: its threads outlive the interpreter's shutdown.
 Team* team = nullptr;
 
-ffi::Error run_matmul(ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weight, ffi::BufferR1<ffi::PRED> live,
-                      ffi::ResultBufferR2<ffi::F32> out) {
-  const Matmul problem{x.typed_data(),    static_cast<const Word*>(weight.untyped_data()),
-                       live.typed_data(), out->typed_data(),
-                       x.dimensions()[0], weight.dimensions()[1],
-                       weight.dimensions()[2]};
-  const auto word = weight.element_type();
-  (word == ffi::F32 ? matmul<float> : word == ffi::U32 ? matmul<Bfloat16> : matmul<int8_t>)(problem, *team);
+// An empty buffer stands for an argument that is absent.
+template <class Buffer>
+auto data_or_null(Buffer buffer) {
+  return buffer.element_count() ? buffer.typed_data() : nullptr;
+}
+
+// Without huge pages, a long read would cost a walk of the page tables every few lines.
+void ask_for_huge_pages([[maybe_unused]] ffi::AnyBuffer buffer) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(buffer.untyped_data());
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + buffer.size_bytes()) & -kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+using Matrix = ffi::BufferR2<ffi::F32>;
+using Vector = ffi::BufferR1<ffi::F32>;
+using Zeros = ffi::BufferR3<ffi::U8>;
+
+Weights unrounded(ffi::AnyBuffer words) {
+  return {static_cast<const Word*>(words.untyped_data()), nullptr, nullptr, words.dimensions()[1], words.dimensions()[2], 1};
+}
+
+Weights rounded(ffi::AnyBuffer words, ffi::AnyBuffer scales, Zeros zeros) {
+  const Weights w = unrounded(words);
+  return {w.words, scales.untyped_data(), data_or_null(zeros), w.strips, w.steps, scales.dimensions()[1]};
+}
+
+ffi::Error run_linear(Matrix x, ffi::AnyBuffer words, ffi::AnyBuffer scales, Zeros zeros, ffi::BufferR1<ffi::PRED> live,
+                      Vector norm, Vector bias, Matrix residual, float eps, bool gated, bool integer_dots,
+                      ffi::Result<Matrix> out) {
+  const bool is_rounded = scales.element_count();
+  const Linear problem{x.typed_data(), is_rounded ? rounded(words, scales, zeros) : unrounded(words),
+                       live.typed_data(), data_or_null(norm), data_or_null(bias), data_or_null(residual),
+                       out->typed_data(), x.dimensions()[0], x.dimensions()[1] / (1 + gated), out->dimensions()[1],
+                       eps, gated};
+  const auto call = !is_rounded                         ? words.element_type() == ffi::F32 ? linear<float> : linear<Bfloat16>
+                    : scales.element_type() == ffi::F32 ? integer_dots ? linear<int8_t, RoundedGroup> : linear<int8_t>
+                    : integer_dots                      ? linear<Int4, RoundedGroup>
+                                                        : linear<Int4>;
+  call(problem, *team);
   return ffi::Error::Success();
 }
 
-ffi::Error run_swiglu(ffi::BufferR2<ffi::F32> gate_up, ffi::BufferR1<ffi::PRED> live,
-                      ffi::ResultBufferR2<ffi::F32> out) {
-  const auto shape = out->dimensions();
-  swiglu({gate_up.typed_data(), live.typed_data(), out->typed_data(), shape[0], shape[1]}, *team);
+ffi::Error run_quantize(ffi::AnyBuffer words, Vector factors, ffi::Result<ffi::AnyBuffer> levels,
+                        ffi::Result<ffi::AnyBuffer> scales, ffi::Result<Zeros> zeros) {
+  ask_for_huge_pages(*levels);
+  const Quantize problem{unrounded(words), rounded(*levels, *scales, *zeros), scales->element_type() == ffi::F32 ? 8 : 4,
+                         factors.typed_data(), int64_t(factors.element_count())};
+  (words.element_type() == ffi::F32 ? quantize<float> : quantize<Bfloat16>)(problem, *team);
   return ffi::Error::Success();
 }
 
@@ -39,12 +76,6 @@ using Heads = ffi::BufferR3<ffi::F32>;
 using PerHead = ffi::BufferR2<ffi::F32>;
 using Table = ffi::BufferR2<ffi::S32>;
 using Scales = ffi::Buffer<ffi::F32>;
-
-// An empty buffer stands for an argument that is absent.
-template <class Buffer>
-auto data_or_null(Buffer buffer) {
-  return buffer.element_count() ? buffer.typed_data() : nullptr;
-}
 
 Queries describe(Heads q, ffi::AnyBuffer pool, Scales scales, Table table, PerRow lengths, PerRow starts,
                  PerRow counts, PerRow offsets, int64_t width, int64_t window) {
@@ -64,6 +95,14 @@ ffi::Error with_element(ffi::AnyBuffer pool, Body body) {
     case ffi::S8: body(int8_t{}); break;
     default: return ffi::Error::InvalidArgument("pages must hold float32, bfloat16 or int8");
   }
+  return ffi::Error::Success();
+}
+
+// The result is the pool's own memory.
+ffi::Error run_write(Heads keys, ffi::AnyBuffer, Scales scales, Table table, PerRow lengths, PerRow starts, PerRow counts,
+                     PerRow offsets, int64_t width, int64_t window, Heads values, ffi::Result<ffi::AnyBuffer> pool) {
+  const Queries tokens = describe(keys, *pool, scales, table, lengths, starts, counts, offsets, width, window);
+  (pool->element_type() == ffi::F32 ? write_tokens<float> : write_tokens<Bfloat16>)(tokens, values.typed_data());
   return ffi::Error::Success();
 }
 
@@ -106,17 +145,8 @@ auto bind_queries() {
 }
 
 // XLA would zero a new pool. Left untouched, its memory is committed only as pages are used.
-// Selected tokens lie far apart, and without huge pages each would cost a walk of the page tables.
-ffi::Error leave_untouched([[maybe_unused]] ffi::RemainingRets pools) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  for (size_t i = 0; i < pools.size(); ++i) {
-    const ffi::AnyBuffer pool = *pools.get<ffi::AnyBuffer>(i).value();
-    const uintptr_t start = reinterpret_cast<uintptr_t>(pool.untyped_data());
-    const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + pool.size_bytes()) & -kHugePage;
-    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-  }
-#endif
+ffi::Error leave_untouched(ffi::RemainingRets pools) {
+  for (size_t i = 0; i < pools.size(); ++i) ask_for_huge_pages(*pools.get<ffi::AnyBuffer>(i).value());
   return ffi::Error::Success();
 }
 
@@ -127,16 +157,26 @@ extern "C" int specjax_strip() { return kStrip; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_allocate, leave_untouched, ffi::Ffi::Bind().RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_matmul, run_matmul,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, run_linear,
                               ffi::Ffi::Bind()
-                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<Matrix>()
                                   .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Zeros>()
                                   .Arg<ffi::BufferR1<ffi::PRED>>()
-                                  .Ret<ffi::BufferR2<ffi::F32>>());
+                                  .Arg<Vector>()
+                                  .Arg<Vector>()
+                                  .Arg<Matrix>()
+                                  .Attr<float>("eps")
+                                  .Attr<bool>("gated")
+                                  .Attr<bool>("integer_dots")
+                                  .Ret<Matrix>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    specjax_swiglu, run_swiglu,
-    ffi::Ffi::Bind().Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::BufferR1<ffi::PRED>>().Ret<ffi::BufferR2<ffi::F32>>());
+    specjax_quantize, run_quantize,
+    ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Vector>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<Zeros>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_write, run_write, bind_queries().Arg<Heads>().Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, run_attention,
                               bind_queries().Arg<ffi::BufferR3<ffi::S32>>().Ret<Heads>().Ret<PerHead>());

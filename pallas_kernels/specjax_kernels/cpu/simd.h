@@ -28,7 +28,7 @@ constexpr int kLanes = 4, kAccumulators = 24;
 constexpr int kLanes = 4, kAccumulators = 8;
 #endif
 
-using Word = uint32_t;  // one float32, two bfloat16 or four int8, the earliest in the low bits
+using Word = uint32_t;  // one float32, two bfloat16, four int8 or eight int4, the earliest in the low bits
 using Bfloat16 = uint16_t;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -44,6 +44,17 @@ SPECJAX_INLINE Vector load(const void* from) {
 template <class Vector>
 SPECJAX_INLINE void store(void* to, Vector value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+// The first `lanes` of a vector. The others read as 0.
+SPECJAX_INLINE Floats load_some(const float* from, int64_t lanes) {
+  Floats value{};
+  std::memcpy(&value, from, lanes * sizeof(float));
+  return value;
+}
+
+SPECJAX_INLINE void store_some(void* to, Floats value, int64_t lanes) {
+  std::memcpy(to, &value, lanes * sizeof(float));
 }
 
 SPECJAX_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -72,6 +83,70 @@ SPECJAX_INLINE Floats widen(const int8_t* from) {
 #endif
 }
 
+SPECJAX_INLINE Floats widen(const Bfloat16* from) {
+#if defined(__AVX512F__)
+  return (Floats)((Words)_mm512_cvtepu16_epi32(load<__m256i>(from)) << 16);
+#elif defined(SPECJAX_AVX2)
+  return (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+#else
+  return (Floats)(Words{from[0], from[1], from[2], from[3]} << 16);
+#endif
+}
+
+// The bits of the nearest bfloat16, in the low half of each word.
+SPECJAX_INLINE Words round_to_bfloat16(Floats values) {
+  const Words bits = (Words)values;
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// Rounds values under 2^22 to whole numbers, ties to even.
+SPECJAX_INLINE Floats nearest(Floats values) { return values + 12582912.f - 12582912.f; }
+
+// `add_dot` adds to each word the products of its four unsigned `levels` and four signed `inputs`, and
+// `dot_total` reads the result. Without VNNI the levels must be under 16, and a total may have only 8 terms.
+#if defined(__AVX512F__) && defined(__AVX512VNNI__)
+constexpr bool kDotTakesBytes = true;
+SPECJAX_INLINE Ints add_dot(Ints sums, Words levels, Words inputs) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)levels, (__m512i)inputs);
+}
+SPECJAX_INLINE Ints dot_total(Ints sums) { return sums; }
+#elif defined(__AVX512BW__)
+constexpr bool kDotTakesBytes = false;
+SPECJAX_INLINE Ints add_dot(Ints sums, Words levels, Words inputs) {
+  sums = (Ints)_mm512_add_epi16((__m512i)sums, _mm512_maddubs_epi16((__m512i)levels, (__m512i)inputs));
+  asm("" : "+v"(sums));  // Left to reorder these sums, the compiler would spill.
+  return sums;
+}
+SPECJAX_INLINE Ints dot_total(Ints sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
+#elif !defined(__AVX512F__) && defined(__AVXVNNI__)
+constexpr bool kDotTakesBytes = true;
+SPECJAX_INLINE Ints add_dot(Ints sums, Words levels, Words inputs) {
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)levels, (__m256i)inputs);
+}
+SPECJAX_INLINE Ints dot_total(Ints sums) { return sums; }
+#elif !defined(__AVX512F__) && defined(SPECJAX_AVX2)
+constexpr bool kDotTakesBytes = false;
+SPECJAX_INLINE Ints add_dot(Ints sums, Words levels, Words inputs) {
+  sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)levels, (__m256i)inputs));
+  asm("" : "+x"(sums));  // Left to reorder these sums, the compiler would spill.
+  return sums;
+}
+SPECJAX_INLINE Ints dot_total(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+#else
+constexpr bool kDotTakesBytes = false;
+SPECJAX_INLINE Ints add_dot(Ints sums, Words levels, Words inputs) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)levels, (int8x16_t)inputs);
+#else
+  SPECJAX_UNROLL for (int shift = 0; shift < 32; shift += 8) {
+    sums += (Ints)(levels >> shift & 15) * ((Ints)(inputs << (24 - shift)) >> 24);
+  }
+  return sums;
+#endif
+}
+SPECJAX_INLINE Ints dot_total(Ints sums) { return sums; }
+#endif
+
 // The larger in each lane, or `b` if either is NaN.
 SPECJAX_INLINE Floats maximum(Floats a, Floats b) {
 #if defined(__AVX512F__)
@@ -80,6 +155,23 @@ SPECJAX_INLINE Floats maximum(Floats a, Floats b) {
   return _mm256_max_ps(a, b);
 #else
   return a > b ? a : b;
+#endif
+}
+
+SPECJAX_INLINE Floats clamp(Floats v, float low, float high) {
+  v = maximum(v, splat(low));
+  return v < high ? v : splat(high);
+}
+
+SPECJAX_INLINE float sum_of_lanes(Floats v) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_ps(v);
+#elif defined(SPECJAX_AVX2)
+  v += _mm256_permute2f128_ps(v, v, 1);
+  v += _mm256_permute_ps(v, 0x4E);
+  return (v + _mm256_permute_ps(v, 0xB1))[0];
+#else
+  return v[0] + v[1] + (v[2] + v[3]);
 #endif
 }
 

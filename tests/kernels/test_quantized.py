@@ -1,0 +1,102 @@
+"""Rounded weights on every backend: the rounding, and the matmul against the weights that it gave."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax_kernels import INT4, INT8, Quantization, select_backend
+
+KINDS = {"int8": INT8, "int4": INT4, "int4-zeros": Quantization(4, 64, zero_points=True)}
+SIZES = [(1, 16, 32), (3, 37, 13), (6, 200, 960), (75, 48, 320)]
+
+
+@pytest.fixture(params=["reference", "auto"])
+def backend(request):
+    return select_backend(request.param)
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return KINDS[request.param]
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def round_trip(backend, kind, packed):
+    weight = backend.quantize(packed, kind)
+    return weight, backend.take(weight, jnp.arange(weight.columns))
+
+
+def in_groups(x, size):
+    return np.pad(x, ((0, 0), (0, -x.shape[1] % size))).reshape(len(x), -1, size)
+
+
+def test_int8_is_within_half_a_step_of_each_outputs_own_scale(backend):
+    matrix = noise(37, 13) * np.arange(37, dtype=np.float32)[:, None]
+    _, rounded = round_trip(backend, INT8, backend.pack(matrix))
+    assert (abs(rounded - matrix) <= 0.501 / 127 * abs(matrix).max(1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize(("kind", "most"), [("int4", 0.083), ("int4-zeros", 0.088)])
+def test_int4_has_16_levels_in_a_group_and_less_error_than_the_covering_scale(backend, kind, most):
+    """On this noise, the scales that just cover their groups give errors of 0.086 and 0.091."""
+    matrix = (noise(200, 960) * 10.0 ** (np.arange(960) // 64 - 7)).astype(jnp.bfloat16)
+    weight, rounded = round_trip(backend, KINDS[kind], backend.pack(matrix))
+    exact, groups = (in_groups(np.asarray(each, np.float32), KINDS[kind].group) for each in (matrix, rounded))
+    assert np.sqrt((np.square(groups - exact).sum((0, 2)) / np.square(exact).sum((0, 2))).mean()) < most
+    assert (np.diff(np.sort(groups)) != 0).sum(-1).max() == 15
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(weight)) <= 256 * 960 * KINDS[kind].itemsize
+
+
+def test_zero_points_serve_weights_that_are_all_of_one_sign(backend):
+    matrix = np.tile(np.arange(16, dtype=np.float32), (16, 4)) * np.float32([[1], [-1]] * 8)
+    np.testing.assert_array_equal(round_trip(backend, KINDS["int4-zeros"], backend.pack(matrix))[1], matrix)
+
+
+def test_a_weight_that_is_not_finite_spoils_only_its_own_output(backend, kind):
+    matrix = noise(37, 13)
+    matrix[3, 5], matrix[20, 0], matrix[7] = np.nan, np.inf, 0
+    rounded = np.asarray(round_trip(backend, kind, backend.pack(matrix))[1])
+    assert np.flatnonzero(np.isnan(rounded).any(1)).tolist() == [3, 20]
+    assert not rounded[7].any()
+
+
+@pytest.mark.parametrize(("rows", "columns", "depth"), SIZES)
+def test_the_matmul_matches_float64_on_the_rounded_weights(backend, kind, rows, columns, depth):
+    weight, rounded = round_trip(backend, kind, backend.pack(noise(columns, depth)))
+    x, live = noise(rows, depth), np.arange(rows) % 4 != 1
+    out = np.asarray(jax.jit(backend.matmul)(x, weight, live))
+    expected = x.astype(np.float64) @ np.asarray(rounded, np.float64).T
+    np.testing.assert_allclose(out[live], expected[live], rtol=1e-5, atol=1e-6 * depth)
+    assert np.isfinite(out).all()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU platform")
+@pytest.mark.parametrize(("rows", "columns", "depth"), SIZES)
+def test_integer_dot_products_are_exact_on_inputs_that_int8_holds(kind, rows, columns, depth):
+    backend, random = select_backend("cpu").for_drafts(), np.random.default_rng(0)
+    matrix = noise(columns, depth)
+    matrix[0], matrix[1] = 1, np.where(np.arange(depth) % 32, -7 / 8, 1)  # The extremes must not saturate.
+    weight, rounded = round_trip(backend, kind, backend.pack(matrix))
+    x = random.integers(-127, 128, (rows, depth)).astype(np.float32)
+    x[:, ::32] = x[0] = 127
+    x *= np.float32(2.0) ** -(np.arange(depth, dtype=np.float32) // 32 % 5 + 7)
+    matmul, live = jax.jit(backend.matmul), np.ones(rows, bool)
+    exact = x.astype(np.float64) @ np.asarray(rounded, np.float64).T
+    np.testing.assert_allclose(matmul(x, weight, live), exact, rtol=1e-5, atol=1e-6 * depth)
+
+    x = noise(rows, depth)
+    exact = x.astype(np.float64) @ np.asarray(rounded, np.float64).T
+    assert 1e-4 < np.linalg.norm(matmul(x, weight, live) - exact) / np.linalg.norm(exact) < 0.01
+
+
+@pytest.mark.parametrize("fields", [(4,), (4, 48), (4, -32), (8, 32), (8, None, True), (2, 32)])
+def test_a_kind_that_has_no_kernel_is_refused(fields):
+    with pytest.raises(ValueError, match="neither plain int8"):
+        Quantization(*fields)
