@@ -114,6 +114,10 @@ def evaluate(
     description = journal.begin(run, lambda old: migration.upgrade_description(old, run, grid.datasets))
     with journal.writer(f"-{index}-of-{count}" * (count > 1)) as append:
         upgrade = migration.Upgrade.of(description, journal.records(), grid)
+        # A run goes on with the methods that it began with, even if the default ones have since grown.
+        if first := next(iter(upgrade.records(journal.records())), None):
+            begun = {trial["method"] for trial in first["trials"]}
+            grid = dataclasses.replace(grid, methods={k: v for k, v in grid.methods.items() if k in begun})
         done = {
             Key.of(record)
             for record in upgrade.records(journal.records())

@@ -127,3 +127,13 @@ def test_a_later_version_is_refused(evaluate):
     Path("out").mkdir()
     Path("out/run.json").write_text(json.dumps({"version": 99, "run": {}}))
     assert "upgrade specjax" in evaluate().err
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("evaluate")
+def test_a_resumed_run_keeps_its_methods_when_the_default_ones_grow(cli, monkeypatch):
+    command = "eval --model model --data data --batch-size 16 --max-tokens 8 --out out --json --shard"
+    for shard, defaults in (("0/2", ["plain"]), ("1/2", ["plain", "suffix"])):
+        monkeypatch.setattr("specjax.cli.comparison.default_methods", lambda _, names=defaults: names)
+        outcome = cli(*command.split(), shard)
+        assert (outcome.status, [row["method"] for row in outcome.rows]) == (0, ["plain"])
