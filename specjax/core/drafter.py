@@ -79,17 +79,3 @@ class Guesses(NamedTuple):
     tokens: Int[Array, "batch width"]
     matched: Int[Array, " batch"]  # the length of the match that they followed, or 0 for none
     chances: Float[Array, "batch width"]  # that each is right if those before it are; 0 past the last guess
-
-
-class Lookup(Drafter):
-    """A drafter whose guesses cost so little that a schedule may see them before it plans."""
-
-    def look_up(self, state: State, width: int) -> Guesses:
-        """Guesses the `width` tokens that follow each row's first `state.lengths`."""
-        raise NotImplementedError
-
-    def propose(
-        self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
-    ) -> tuple[State, Proposal]:
-        tokens, _, chances = self.look_up(state, width)
-        return state, Proposal(tokens, jnp.minimum(wanted, (chances > 0).sum(1, dtype=jnp.int32)))

@@ -43,6 +43,15 @@ class Schedule(Part):
         """
         return state
 
+    def trim(
+        self, decoder: "Decoder", params: Params, state: State, proposal: Proposal
+    ) -> Int[Array, " batch"]:
+        """Returns how many of the drafts that were made are worth verifying.
+
+        It must not depend on the values of drafts that were drawn at random, or sampling is no longer exact.
+        """
+        return proposal.counts
+
     def update(self, decoder: "Decoder", params: Params, state: State, proposal: Proposal, info: Info) -> State:
         """Updates the schedule's state with the outcome of a round."""
         return state

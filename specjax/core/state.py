@@ -154,7 +154,8 @@ class Proposal(Candidates):
 
     _: dataclasses.KW_ONLY
     kv_bytes_read: Float[Array, " batch"] | float = 0.0
-    # A schedule or a verifier may use these two, if the drafter gives them.
+    # A schedule or a verifier may use these three, if the drafter gives them.
+    chances: Float[Array, "batch drafts"] | None = None  # that each is accepted, if those before it are
     entropies: Float[Array, "batch drafts"] | None = None  # of the drafter's logits, before any filter
     importance: Float[Array, "batch context"] | None = None  # the attention that the drafts gave each token
     plan: PassPlan | None = None  # None verifies every active row.

@@ -74,7 +74,11 @@ def propose(
         return state, Proposal.empty(len(wanted))
     state, proposal = checked_propose(decoder.drafter, params, state, wanted, width)
     # With a plan, a row may have made its drafts over several rounds, in which more were wanted.
-    return state, proposal if proposal.plan else replace(proposal, counts=jnp.minimum(proposal.counts, wanted))
+    if proposal.plan:
+        return state, proposal
+    proposal = replace(proposal, counts=jnp.minimum(proposal.counts, wanted))
+    worthwhile = decoder.schedule.trim(decoder, params, state, proposal)
+    return state, replace(proposal, counts=jnp.minimum(proposal.counts, worthwhile))
 
 
 def judge(

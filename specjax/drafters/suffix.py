@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.drafter import Guesses, Lookup
+from specjax.core.drafter import Drafter, Guesses
 from specjax.core.part import Needs
-from specjax.core.state import Params, State
+from specjax.core.state import Params, Proposal, State
 from specjax.drafters.output_cache import BLOCK, NO_TOKEN, OutputCache
 from specjax.kv.capacity import Capacity
 from specjax.utils.structs import part
@@ -39,7 +39,7 @@ class Occurrences(NamedTuple):
 
 
 @part
-class SuffixDrafter(Lookup):
+class SuffixDrafter(Drafter):
     """Drafts by a vote among earlier occurrences of a row's last tokens, in which longer matches weigh more.
 
     It searches the row's own text and, in an engine, the outputs of earlier requests of the same scope.
@@ -57,7 +57,14 @@ class SuffixDrafter(Lookup):
     def remember(self, state: State, row: Int[Array, ""]) -> State:
         return replace(state, drafter=state.drafter.with_output(state, row))
 
+    def propose(
+        self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
+    ) -> tuple[State, Proposal]:
+        tokens, _, chances = self.look_up(state, width)
+        return state, Proposal(tokens, (chances > 0).sum(1, dtype=jnp.int32), chances=chances)
+
     def look_up(self, state: State, width: int) -> Guesses:
+        """Guesses the `width` tokens that follow each row's first `state.lengths`."""
         recent = tokens_before(state.tokens, state.lengths[:, None], BEFORE_TEXT)[:, 0]
         compared = max(width, VOTED_DRAFTS)
         found = [in_own_text(state, recent, compared)]

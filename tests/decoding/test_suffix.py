@@ -10,7 +10,7 @@ import pytest
 from specjax import Capacity, Decoder, LookupLength, NgramDrafter, Params, SpecjaxError, SuffixDrafter
 from specjax.core.generate import equal_shares
 from specjax.core.prefill import empty_state
-from specjax.core.step import plan
+from specjax.core.step import draft
 from specjax.engine.presets import PRESETS
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import state_bytes
@@ -111,11 +111,11 @@ def test_an_output_longer_than_the_cache_leaves_its_end(empty, tiny):
 
 
 def test_the_schedule_drafts_long_only_on_a_long_match(empty, tiny):
-    planned = jax.jit(lambda params, state: plan(SUFFIX, params, state)[1])
+    planned = jax.jit(lambda params, state: draft(SUFFIX, params, state)[1].counts)
     none, short, long = (planned(Params(tiny()), holding(empty, STORY + STORY[:n])).item() for n in (0, 2, 64))
     assert none == 0 < short <= 12 and long == 32
     with pytest.raises(SpecjaxError, match="such as SuffixDrafter"):
-        Decoder(NgramDrafter(), LookupLength())
+        jax.eval_shape(draft, Decoder(NgramDrafter(), LookupLength()), Params(tiny()), empty)
 
 
 def test_the_memory_plan_counts_the_cache(tiny):
