@@ -6,6 +6,7 @@
 #include <cmath>
 #include <type_traits>
 
+#include "dots.h"
 #include "weights.h"
 
 namespace specjax {
@@ -41,17 +42,18 @@ inline void swiglu(const float* gate_up, float* out, int64_t size) {
 struct RoundedGroup {
   Word levels[kGroup / 4];
   float scale;
-  float minus_sum;  // of the rounded inputs, which is what a zero point multiplies
+  float minus_sum;  // of the levels, which is what a zero point multiplies
 };
 
 template <class Element>
 void round_inputs(const float* x, RoundedGroup* out, int64_t groups) {
+  constexpr bool kInt4 = std::is_same_v<Element, Int4>;
   for (const RoundedGroup* end = out + groups; out < end; ++out, x += kGroup) {
     Floats largest{}, sum{};
     SPECJAX_UNROLL for (int at = 0; at < kGroup; at += kLanes) {
       largest = maximum(largest, maximum(load<Floats>(x + at), -load<Floats>(x + at)));
     }
-    const float scale = std::max(largest_lane(largest), 1e-30f) / 127, inverse = 1 / scale;
+    const float scale = std::max(largest_lane(largest), 1e-30f) / (kInt4 ? 127 : kMostByteInput), inverse = 1 / scale;
     Words bytes[kGroup / kLanes];
     SPECJAX_UNROLL for (int at = 0; at < kGroup; at += kLanes) {
       const Floats level = nearest(load<Floats>(x + at) * inverse);
@@ -61,10 +63,10 @@ void round_inputs(const float* x, RoundedGroup* out, int64_t groups) {
     // A word of int4 gives the low halves of its bytes first, and those are the even inputs.
     uint8_t* levels = reinterpret_cast<uint8_t*>(out->levels);
     _Pragma("GCC unroll 32") for (int i = 0; i < kGroup; ++i) {
-      levels[kPerWord<Element> == 8 ? i / 8 * 8 + i % 2 * 4 + i % 8 / 2 : i] = reinterpret_cast<Word*>(bytes)[i];
+      levels[kInt4 ? i / 8 * 8 + i % 2 * 4 + i % 8 / 2 : i] = reinterpret_cast<Word*>(bytes)[i];
     }
     out->scale = scale;
-    out->minus_sum = -scale * sum_of_lanes(sum);
+    out->minus_sum = -sum_of_lanes(sum);
   }
 }
 

@@ -102,51 +102,6 @@ SPECJAX_INLINE Words round_to_bfloat16(Floats values) {
 // Rounds values under 2^22 to whole numbers, ties to even.
 SPECJAX_INLINE Floats nearest(Floats values) { return values + 12582912.f - 12582912.f; }
 
-// `add_dot` adds to each word the products of its four unsigned `levels` and four signed `inputs`, and
-// `dot_total` reads the result. Without VNNI the levels must be under 16, and a total may have only 8 terms.
-#if defined(__AVX512F__) && defined(__AVX512VNNI__)
-constexpr bool kDotTakesBytes = true;
-SPECJAX_INLINE Ints add_dot(Ints sums, Words levels, Words inputs) {
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)levels, (__m512i)inputs);
-}
-SPECJAX_INLINE Ints dot_total(Ints sums) { return sums; }
-#elif defined(__AVX512BW__)
-constexpr bool kDotTakesBytes = false;
-SPECJAX_INLINE Ints add_dot(Ints sums, Words levels, Words inputs) {
-  sums = (Ints)_mm512_add_epi16((__m512i)sums, _mm512_maddubs_epi16((__m512i)levels, (__m512i)inputs));
-  asm("" : "+v"(sums));  // Left to reorder these sums, the compiler would spill.
-  return sums;
-}
-SPECJAX_INLINE Ints dot_total(Ints sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
-#elif !defined(__AVX512F__) && defined(__AVXVNNI__)
-constexpr bool kDotTakesBytes = true;
-SPECJAX_INLINE Ints add_dot(Ints sums, Words levels, Words inputs) {
-  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)levels, (__m256i)inputs);
-}
-SPECJAX_INLINE Ints dot_total(Ints sums) { return sums; }
-#elif !defined(__AVX512F__) && defined(SPECJAX_AVX2)
-constexpr bool kDotTakesBytes = false;
-SPECJAX_INLINE Ints add_dot(Ints sums, Words levels, Words inputs) {
-  sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)levels, (__m256i)inputs));
-  asm("" : "+x"(sums));  // Left to reorder these sums, the compiler would spill.
-  return sums;
-}
-SPECJAX_INLINE Ints dot_total(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
-#else
-constexpr bool kDotTakesBytes = false;
-SPECJAX_INLINE Ints add_dot(Ints sums, Words levels, Words inputs) {
-#if defined(__ARM_FEATURE_DOTPROD)
-  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)levels, (int8x16_t)inputs);
-#else
-  SPECJAX_UNROLL for (int shift = 0; shift < 32; shift += 8) {
-    sums += (Ints)(levels >> shift & 15) * ((Ints)(inputs << (24 - shift)) >> 24);
-  }
-  return sums;
-#endif
-}
-SPECJAX_INLINE Ints dot_total(Ints sums) { return sums; }
-#endif
-
 // The larger in each lane, or `b` if either is NaN.
 SPECJAX_INLINE Floats maximum(Floats a, Floats b) {
 #if defined(__AVX512F__)
