@@ -19,6 +19,7 @@ from specjax.drafters import (
     MemoryDrafter,
     ModelDrafter,
     NgramDrafter,
+    QuantizedDrafter,
     RunAhead,
     SuffixDrafter,
     TopPageDrafter,
@@ -29,6 +30,7 @@ from specjax.engine import Completion, Engine, Logprob, Request, Stats, Update
 from specjax.kv.capacity import Capacity
 from specjax.kv.streamed import StreamedKV
 from specjax.models.load import load_model
+from specjax.models.quantize import with_draft_weights
 from specjax.models.transformer import Model
 from specjax.networks.folder import load_drafter
 from specjax.sampling.settings import Sampling
@@ -62,6 +64,7 @@ __all__ = [
     "OneOf",
     "Params",
     "Proposal",
+    "QuantizedDrafter",
     "Request",
     "RunAhead",
     "Sampling",
@@ -90,4 +93,5 @@ __all__ = [
     "prefill",
     "step",
     "verify",
+    "with_draft_weights",
 ]

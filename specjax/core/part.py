@@ -29,6 +29,9 @@ class Needs:
     own_pages: bool = False  # The target's cached pages are of no use without the part's own.
     same_rounds: bool = False  # What it does depends on where earlier rounds ended, not only on the tokens.
     output_cache: bool = False  # It drafts from earlier requests' outputs, which `Drafter.remember` is given.
+    self_drafts: bool = False  # It drafts with the target's weights, or with their rounded copy if any.
+    draft_weights: bool = False  # It cannot work without that copy.
+    mixed_passes: bool = False  # Some of its drafts come from the pass that verifies other rows.
 
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(
@@ -40,6 +43,9 @@ class Needs:
             self.own_pages or other.own_pages,
             self.same_rounds or other.same_rounds,
             self.output_cache or other.output_cache,
+            self.self_drafts or other.self_drafts,
+            self.draft_weights or other.draft_weights,
+            self.mixed_passes or other.mixed_passes,
         )
 
 

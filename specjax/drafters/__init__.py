@@ -5,6 +5,7 @@ from specjax.drafters.block import BlockDrafter, HybridDrafter
 from specjax.drafters.memory import MemoryDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.ngram import NgramDrafter
+from specjax.drafters.quantized import QuantizedDrafter
 from specjax.drafters.suffix import SuffixDrafter
 from specjax.drafters.top_pages import TopPageDrafter
 from specjax.drafters.top_tokens import TopTokenDrafter
@@ -16,6 +17,7 @@ __all__ = [
     "MemoryDrafter",
     "ModelDrafter",
     "NgramDrafter",
+    "QuantizedDrafter",
     "RunAhead",
     "SuffixDrafter",
     "TopPageDrafter",

@@ -1,6 +1,7 @@
 """Drafts that a model draws one at a time. They follow each row's committed tokens in the state."""
 
 import math
+import numbers
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from specjax.core.state import Params, Proposal, State
 from specjax.sampling.filters import sample
 from specjax.sampling.keys import Use, round_keys
+from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.tokens import read_tokens, write_tokens
 
 
@@ -67,6 +69,11 @@ def draw_draft(
         entropies=drafts.entropies.at[place].set(entropy, mode="drop"),
         confidence=drafts.confidence * jnp.where(drawing, top, 1.0),
     )
+
+
+def check_confidence(threshold: float | None) -> None:
+    if not (threshold is None or (isinstance(threshold, numbers.Real) and 0 <= threshold <= 1)):
+        raise SpecjaxError(f"min_confidence must be from 0 to 1, or None, not {quoted(threshold)}")
 
 
 def draft_keys(

@@ -1,6 +1,5 @@
 """Drafts with a smaller model that shares the target's tokenizer."""
 
-import numbers
 from collections.abc import Callable
 from dataclasses import KW_ONLY, replace
 from typing import Any, ClassVar, NamedTuple
@@ -11,19 +10,19 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from specjax.attention.heads import HeadIds, as_head_ids, check_heads, layers_of
 from specjax.attention.queries import Queries, no_queries, save
-from specjax.core.costs import Work, pair_operations
+from specjax.core.costs import Work
 from specjax.core.drafter import Drafter, PagedCache
 from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, Span, State
-from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
+from specjax.drafters.drafts import Drafts, check_confidence, draft_keys, draw_draft
+from specjax.drafters.work import draft_work
 from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV, Taps
 from specjax.kv.scores import Reach
 from specjax.kv.sizes import bytes_per_token, bytes_read
-from specjax.models.load import weight_bytes
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Model, unembed
-from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import part, pytree
 
 # After a fully accepted round the model has seen neither its last draft nor the target's token.
@@ -75,8 +74,7 @@ class ModelDrafter(Drafter):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "heads", as_head_ids(self.heads))
-        if not (isinstance(threshold := self.min_confidence or 0, numbers.Real) and 0 <= float(threshold) <= 1):
-            raise SpecjaxError(f"min_confidence must be from 0 to 1, or None, not {quoted(threshold)}")
+        check_confidence(self.min_confidence)
 
     @property
     def needs(self) -> Needs:
@@ -93,7 +91,7 @@ class ModelDrafter(Drafter):
     def model(self, params: Params) -> Model:
         if (model := params.find(lambda each: isinstance(each, Model))) is None:
             raise SpecjaxError("this drafter needs a draft model: pass Params(target, load_model(...))")
-        return model
+        return model.for_drafts()
 
     # The next four methods manage the draft model's cache, which a subclass may replace.
     def paged_cache(self, params: Params) -> PagedCache:
@@ -198,15 +196,7 @@ class ModelDrafter(Drafter):
         return state, jnp.where(behind(state), 0, wanted)
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
-        small, target = self.model(params), params.target
-        weights, keys = (
-            weight_bytes(small.parallel, jnp.int8) / weight_bytes(target.parallel, jnp.int8),
-            bytes_per_token(small.parallel, small.dtype) / bytes_per_token(target.parallel, target.dtype),
-        )
-        read = self.tokens_read(params, lengths).astype(jnp.float32)
-        narrower = small.weight_dtype.itemsize / target.weight_dtype.itemsize
-        pairs = pair_operations(small.parallel) / pair_operations(target.parallel)
-        return Work(weights * narrower, weights, keys * read, pairs * read), Work()
+        return draft_work(self.model(params), params.target, self.tokens_read(params, lengths)), Work()
 
     def catching_up_work(self, params: Params, backlog: Float[Array, " batch"]) -> Work:
         each = self.drafting_work(params, backlog.astype(jnp.int32))[0]

@@ -15,6 +15,7 @@ from specjax.core.drafter import Drafter
 from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
+from specjax.drafters.work import draft_work
 from specjax.kv.paged import Taps
 from specjax.models.transformer import unembed
 from specjax.utils.structs import part
@@ -22,13 +23,16 @@ from specjax.utils.structs import part
 
 @part
 class SelfDrafter(Budgeted, Drafter):
-    """Drafts with the target. The drafts' KV lies past the kept tokens, where verification overwrites it."""
+    """Drafts with the target, or with its rounded copy if it has one.
+
+    The drafts' KV lies past the kept tokens, where verification overwrites it.
+    """
 
     description: ClassVar[str] = "sparse self-drafting"
 
     @property
     def needs(self) -> Needs:
-        return Needs(resident_kv="the target drafts on tokens from anywhere in its cache")
+        return Needs(self_drafts=True, resident_kv="the target drafts on tokens from anywhere in its cache")
 
     def view(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
@@ -48,7 +52,7 @@ class SelfDrafter(Budgeted, Drafter):
         return state, drafts.proposal(state)
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
-        return Work.of_pass(1.0, self.budget(lengths).astype(jnp.float32)), Work()
+        return draft_work(params.target.for_drafts(), params.target, self.budget(lengths)), Work()
 
 
 def draft_once(
@@ -60,7 +64,8 @@ def draft_once(
     taps: Taps = Taps(),
 ) -> tuple[State, Drafts, Queries]:
     """Runs the target on the newest token of each `drafting` row, and draws the next draft."""
-    target, inputs = params.target, state.inputs(state.cached + drafts.counts, drafting.astype(jnp.int32), 1)
+    target = params.target.for_drafts()
+    inputs = state.inputs(state.cached + drafts.counts, drafting.astype(jnp.int32), 1)
     kv, outputs = state.kv.extend(target, state.page_tables.target, inputs, view, taps)
     logits, keys = unembed(target, outputs.hidden, drafting), draft_keys(state, state.lengths, drafts.counts)
     drafts = drafts.charged(outputs.bytes_read)

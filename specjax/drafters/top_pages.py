@@ -50,6 +50,8 @@ class TopPageDrafter(SelfDrafter):
 
     With `refresh`, that layer reads everything while drafting too, and the list follows each draft. Without,
     the list changes only at a verification. If `synchronized`, rows wait to be verified together.
+
+    A pass that verifies any row runs the target's real weights, so only the other passes use a rounded copy.
     """
 
     tokens: int = option(512, LEAST_TOKENS, 2**24)
@@ -61,7 +63,7 @@ class TopPageDrafter(SelfDrafter):
 
     @property
     def needs(self) -> Needs:
-        return super().needs | Needs(page_size=PAGE_SIZE, same_rounds=True)
+        return super().needs | Needs(page_size=PAGE_SIZE, same_rounds=True, mixed_passes=not self.synchronized)
 
     @property
     def can_pause(self) -> bool:

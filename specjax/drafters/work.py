@@ -1,0 +1,21 @@
+"""What one draft of a transformer costs, in units of the target's pass."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from specjax.core.costs import Work, pair_operations
+from specjax.kv.sizes import bytes_per_token
+from specjax.models.load import weight_bytes
+from specjax.models.transformer import Model
+
+INTEGER_PRODUCTS = {"int4": 0.4, "int8": 0.6}  # their time in the CPU kernels, as a share of float products'
+
+
+def draft_work(model: Model, target: Model, keys: Int[Array, " batch"]) -> Work:
+    """Returns the work of running `model`, as `for_drafts` gives it, on one token that reads `keys` keys."""
+    weights = weight_bytes(model.parallel, jnp.int8) / weight_bytes(target.parallel, jnp.int8)
+    narrower = model.weight_dtype.itemsize / target.weight_dtype.itemsize
+    faster = INTEGER_PRODUCTS.get(model.weight_dtype.name, 1.0) if model.backend.name == "cpu" else 1.0
+    key = bytes_per_token(model.parallel, model.dtype) / bytes_per_token(target.parallel, target.dtype)
+    pair, read = pair_operations(model.parallel) / pair_operations(target.parallel), keys.astype(jnp.float32)
+    return Work(weights * narrower, weights * faster, key * read, pair * read)
