@@ -33,11 +33,12 @@ from specjax import (
     Params,
     Sampling,
 )
+from specjax.engine.rounding import Rounding
 from specjax.kv.allocator import one_row
 from specjax.kv.paged import PagedKV
 from specjax.kv.tables import PageTables
 from specjax.utils.files import read_text
-from specjax_kernels import PAGE_SIZE
+from specjax_kernels import INT8, PAGE_SIZE
 
 OPENINGS = "The In This A It He She They We One At Here There After When As"
 ANSWER = 384  # the most tokens in one
@@ -152,7 +153,10 @@ def main() -> None:
     if max(arguments.context) > LONGEST:
         parser.error(f"a context may have at most {LONGEST} tokens")
 
-    models, context = Models(MEDIUM, SMALL, int8="drafter"), max(arguments.context) + PAGE_SIZE
+    models, context = (
+        Models(MEDIUM, SMALL, rounding=Rounding(draft_model=INT8)),
+        max(arguments.context) + PAGE_SIZE,
+    )
     target, small = models.params.target, models.params.drafter
     useless = Params(target, random_model(small.config, target.backend, int8=True))
     texts = models.excerpts([read_text(arguments.book)], arguments.context)

@@ -17,6 +17,7 @@ from specjax.core.commit import observe
 from specjax.core.generate import equal_shares
 from specjax.core.prefill import prefill_chunk
 from specjax.engine.presets import PRESETS
+from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.source import Source, load_sources, make_calibrator
 from specjax.kv.paged import PagedKV
@@ -42,10 +43,10 @@ class Passage(NamedTuple):
 class Models:
     """A target and perhaps a draft model, and the means to start any method on them."""
 
-    def __init__(self, *names: str, dtype: str = "bfloat16", int8: str = "none") -> None:
+    def __init__(self, *names: str, dtype: str = "bfloat16", rounding: Rounding = Rounding()) -> None:
         sources = [source(name) for name in names]
         self.params, self.tokenizer = (
-            load_sources(sources, Settings(dtype=dtype, int8=int8)),
+            load_sources(sources, Settings(dtype=dtype), rounding),
             sources[0].tokenizer,
         )
         self.calibrator = make_calibrator(sources, self.params)

@@ -20,6 +20,7 @@ from specjax.core.state import Params
 from specjax.text.tokenizer import Tokenizer
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.hosts import first_hosts
+from specjax_kernels import Quantization
 from specjax_kernels.cache import Cache
 from specjax_kernels.host import cache_folder, thread_count
 
@@ -27,7 +28,7 @@ SHIPPED = Path(__file__).with_name("shipped")
 NEEDLES, NEEDLE_TOKENS = 8, 2048
 LEAST_CONTEXT = 32
 MOST_BYTES = 64 << 20
-ENTRY = r"(costs|refresh_layer|retrieval)(-[0-9a-f]{12}){1,2}\.json"
+ENTRY = r"(costs|refresh_layer|retrieval)(-[0-9a-f]{12}){1,3}\.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,16 +52,16 @@ class Calibrator:
 
     def _find(self, part: str) -> Any:
         """Finds or measures one part. All hosts take the first host's result, to compile the same program."""
-        cache, name = Cache(cache_folder() / "calibration", ENTRY, MOST_BYTES), f"{part}-{self._key(part)}.json"
-        found = ""
-        if not self.afresh:
+        cache = Cache(cache_folder() / "calibration", ENTRY, MOST_BYTES)
+        names, found = [f"{part}-{key}.json" for key in self._keys(part)], ""
+        for name in () if self.afresh else names:
             shipped = (SHIPPED / name).read_bytes() if (SHIPPED / name).exists() else b""
-            found = self._if_usable(cache.read(name), part) or self._if_usable(shipped, part)
+            found = found or self._if_usable(cache.read(name), part) or self._if_usable(shipped, part)
         if not (found := first_hosts(found)):
             measured = self._models(part) | {part: self._measure(part)}
             found = first_hosts(Calibration(**measured).to_json())
             with contextlib.suppress(OSError):  # A read-only home only makes start-up slower.
-                cache.write(name, found.encode())
+                cache.write(names[0], found.encode())
         return getattr(Calibration.from_json(found), part)
 
     def _if_usable(self, stored: bytes, part: str) -> str:
@@ -74,9 +75,16 @@ class Calibrator:
         is_for_these = all(getattr(found, role) == each for role, each in self._models(part).items())
         return found.to_json() if is_for_these and getattr(found, part) is not None else ""
 
-    def _key(self, part: str) -> str:
+    def _keys(self, part: str) -> list[str]:
+        """Returns the key to store a part under, followed by any other at which a usable one may be.
+
+        Heads and layers that were found on a checkpoint's own weights serve rounded ones, but not the reverse.
+        """
         if part != "costs":
-            return "-".join(self._models(part).values())
+            exact, models = "-".join(self._models(part).values()), (self.params.target, self.params.drafter)
+            kinds = [model.weight_dtype for model in models[: len(self._models(part))]]
+            rounded = [kind.name if isinstance(kind, Quantization) else None for kind in kinds]
+            return [f"{exact}-{short_hash(rounded)}", exact] if any(rounded) else [exact]
         model, device = self.params.target, jax.devices()[0]
         host = (platform.machine(), thread_count()) if device.platform == "cpu" else ()
         setup = (
@@ -87,7 +95,7 @@ class Calibrator:
             device.device_kind,
             *host,
         )
-        return f"{self.fingerprints[0]}-{hashlib.sha256(repr(setup).encode()).hexdigest()[:12]}"
+        return [f"{self.fingerprints[0]}-{short_hash(setup)}"]
 
     def _measure(self, part: str) -> Any:
         if part == "costs":
@@ -103,3 +111,7 @@ class Calibrator:
         if part == "refresh_layer":
             return find_refresh_layer(self.params.target, prompts)
         return find_retrieval(traces(self.params, prompts))
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

@@ -14,6 +14,7 @@ from specjax.cli import options as shared
 from specjax.cli.output import write
 from specjax.cli.rows import Row, read_requests
 from specjax.engine.request import encode
+from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.source import Source, load_sources, make_calibrator
 from specjax.text.tokenizer import check_same_tokens
@@ -55,7 +56,8 @@ def calibrate(
     if options.draft_model:
         check_same_tokens(*(source.tokenizer for source in sources))
     prompts = [prompt_ids(row, sources[0]) for row in rows]
-    params = load_sources(sources, settings)
+    rounding = Rounding.asked(settings) or Rounding()
+    params = load_sources(sources, settings, rounding._replace(copy=None))
     calibrator = make_calibrator(sources, params, prompts=prompts, afresh=True)
     parts = [
         "costs",

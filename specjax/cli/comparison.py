@@ -20,7 +20,7 @@ from specjax.evaluation.methods import Variant
 from specjax.evaluation.problems import Reader
 from specjax.evaluation.records import Record
 from specjax.text.tokenizer import check_same_tokens
-from specjax.utils.errors import printable
+from specjax.utils.errors import SpecjaxError, printable
 from specjax.utils.progress import say
 
 VARIANT_KEYS = {"draft_model": str, "drafter": str} | {
@@ -45,12 +45,19 @@ def open_methods(options: shared.Options, named: Iterable[str]) -> tuple[Source,
 
 
 def default_methods(options: shared.Options) -> list[str]:
-    """The presets that are not sparse, and that can run with the given weights and verifier."""
+    """The presets that are not sparse, and that can run with the given weights and settings."""
     trained, is_lossy = options.trained_for, options.settings.get("verifier") == "dustin"
 
     def can_run(preset: Preset) -> bool:
         lacks_weights = preset.needs.trained or (preset.needs.draft_model and not options.draft_model)
-        return not (lacks_weights or (is_lossy and preset.offload != "never"))
+        return not (lacks_weights or (is_lossy and preset.offload != "never")) and takes_settings(preset)
+
+    def takes_settings(preset: Preset) -> bool:
+        try:
+            preset.settings(**options.settings)
+        except SpecjaxError:
+            return False
+        return True
 
     dense = (preset for preset in PRESETS.values() if not (preset.is_sparse or preset.verifier))
     return [preset.name for preset in dense if preset.name in (trained, "auto") or can_run(preset)]

@@ -101,6 +101,7 @@ def summary(completions: Sequence[Completion], seconds: float) -> str:
     else:
         speed = f"1 token in {first.prefill_seconds:.2f} s"
     method = f"{first.method}, {'lossless' if first.lossless else 'lossy'}, {first.backend} kernels"
+    method += f", {first.rounded}" if first.rounded else ""
     notes = "".join(f"; {note}" for note in {each.note for each in stats} if note)
     notes += f". {first.choice}" if first.choice and len(stats) == 1 else ""
     return f"{speed}, accepted length {length:.2f} ({method}){notes}"

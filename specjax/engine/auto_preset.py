@@ -5,20 +5,50 @@ from dataclasses import replace
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from specjax.auto.one_of import OneOf
 from specjax.auto.pricing import self_drafting_can_pay
 from specjax.auto.schedule import AutoLength
 from specjax.calibration.results import Calibration
+from specjax.core.costs import Roofline, Work
 from specjax.core.decoder import Decoder
-from specjax.drafters import ModelDrafter, NgramDrafter, TopTokenDrafter
+from specjax.drafters import ModelDrafter, NgramDrafter, QuantizedDrafter, TopTokenDrafter
 from specjax.engine.preset import UNMEASURED, Preset, kv_budget
+from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
+from specjax.models.load import weight_bytes
+from specjax.models.parallel import TensorParallel
+from specjax_kernels import INT4, INT8, Backend, Quantization
+
+# What `copy_speedup` assumes. The copy's drafts are accepted at these rates, by its bits.
+ACCEPTANCE = {4: 0.9, 8: 0.97}
+# A layer's fixed cost, as the bytes that the device could read meanwhile: about 40 and 30 microseconds.
+LAYER_BYTES_ON_A_CPU, LAYER_BYTES_ON_AN_ACCELERATOR = 1e6, 9e7
+FEW_ROWS = 2  # Even an engine with a large batch often runs no more.
+LEAST_SPEEDUP = 1.2  # that is worth the copy's memory, and the time to round and compile it
+
+
+def copy_speedup(parallel: TensorParallel, dtype: jnp.dtype, copy: Quantization, rows: int) -> float:
+    """Predicts the gain from drafting with a rounded copy, at a short context and the best number of drafts."""
+    on_a_cpu = jax.default_backend() == "cpu"
+    fixed = parallel.config.num_layers * (LAYER_BYTES_ON_A_CPU if on_a_cpu else LAYER_BYTES_ON_AN_ACCELERATOR)
+
+    def pass_time(weights: jnp.dtype | Quantization, tokens: int) -> float:
+        reads = Roofline.predicted(parallel, weights, dtype).time(Work(passes=1.0, tokens=rows * tokens))
+        return fixed + float(reads) * weight_bytes(parallel, weights)
+
+    def speedup(drafts: int) -> float:
+        tokens = sum(ACCEPTANCE[copy.bits] ** kept for kept in range(drafts + 1))
+        return tokens * pass_time(dtype, 1) / (drafts * pass_time(copy, 1) + pass_time(dtype, drafts + 1))
+
+    return max(map(speedup, range(1, AutoLength.max_drafts + 1)))
 
 
 @dataclasses.dataclass(frozen=True)
 class AutoPreset(Preset):
+    copy: Quantization | None = None  # of the target, if that is one of the choices
     is_automatic: ClassVar[bool] = True
 
     @classmethod
@@ -38,14 +68,40 @@ class AutoPreset(Preset):
 
         return cls("auto", parts)
 
-    def for_devices(self, settings: Settings) -> Settings:
-        """Rounds a draft model to int8 on a CPU, the only device with an int8 kernel of ours.
+    def with_copy(self, copy: Quantization) -> "AutoPreset":
+        """Adds a rounded copy of the target as the last choice."""
+
+        def parts(settings: Settings, calibration: Calibration) -> Decoder:
+            decoder = self.parts(settings, calibration)
+            assert isinstance(decoder.drafter, OneOf)
+            drafters = *decoder.drafter.drafters, QuantizedDrafter(None)
+            return replace(decoder, drafter=replace(decoder.drafter, drafters=drafters))
+
+        return replace(self, parts=parts, copy=copy)
+
+    def wanted_copy(self, settings: Settings, budget: MemoryBudget, backend: Backend) -> Quantization | None:
+        """Returns how to round a copy of the target, if the settings allow one and it should pay."""
+        asked = Rounding.asked(settings)
+        copy = INT4 if asked is None else asked.copy
+        if copy is None or settings.self_draft == "never" or settings.offload != "never":
+            return None
+        if asked and (settings.self_draft == "always" or not self.needs.draft_model):
+            return copy  # The user's `drafter` can only have meant the copy, or a self-drafter that reads it.
+        if backend.name == "reference" or budget.target is None:  # XLA widens rounded weights in every pass.
+            return None
+        rows = min(settings.batch_size, FEW_ROWS)
+        return copy if copy_speedup(*budget.target, copy, rows) >= LEAST_SPEEDUP else None
+
+    def rounding(self, settings: Settings) -> Rounding:
+        """Unless told otherwise, rounds a draft model to int8 on a CPU, where that is measured to pay.
 
         It does not in float32, which a user asks for in order to rule out rounding.
         """
-        if jax.default_backend() == "cpu" and settings.dtype != "float32":
-            return replace(settings, int8=settings.int8 or "drafter")
-        return settings
+        rounding = Rounding.asked(settings)
+        if rounding is None:
+            on_a_cpu = jax.default_backend() == "cpu" and settings.dtype != "float32"
+            rounding = Rounding(draft_model=INT8 if on_a_cpu else None)
+        return Rounding(rounding.target, rounding.draft_model if self.needs.draft_model else None, self.copy)
 
     def for_memory(self, settings: Settings, budget: MemoryBudget, context: int) -> Settings:
         """Streams history only if a request could not fit alone, since queueing is faster than streaming.

@@ -13,6 +13,7 @@ from specjax.core.state import Info, Params
 from specjax.core.tuner import Load
 from specjax.engine.core_request import CoreOutput, CoreRequest, CoreStats, FinishReason
 from specjax.engine.repeatability import drafts_vary, must_replay
+from specjax.engine.rounding import with_copy_of, with_fresh_copy
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
 from specjax.engine.tuners import Tuners
@@ -99,9 +100,10 @@ class EngineCore:
         """Takes new weights of the same shapes, with no compilation. KV from the old ones is never read again.
 
         Running requests keep the output that they have, and resume under the new weights. The output cache
-        stays, since its drafts are verified like any others.
+        stays, since its drafts are verified like any others. A rounded copy is made anew from the new target.
         """
-        self.runner.check_params(params)
+        self.runner.check_params(params := with_copy_of(self.params, params))
+        params = with_fresh_copy(params)
         self._preempt_all()
         self._scheduler.raise_weights_version()
         self.runner.params = params

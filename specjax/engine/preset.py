@@ -14,10 +14,12 @@ from specjax.core.drafter import Drafter
 from specjax.core.part import Needs
 from specjax.core.verifier import Verifier
 from specjax.drafters import ModelDrafter
+from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
 from specjax.utils.errors import SpecjaxError
 from specjax.verifiers.sparse import SparseVerifier
+from specjax_kernels import INT4
 
 # An engine plans its memory with this, before it has weights to measure. A measured one needs no more memory.
 UNMEASURED = Calibration(costs=Costs(), retrieval=Retrieval(target_heads=((0, 0),), draft_heads=()))
@@ -72,11 +74,21 @@ class Preset:
         decoder = self.build(settings, UNMEASURED)
         if (reason := decoder.needs.resident_kv) and (settings.offload or self.offload) != "never":
             raise SpecjaxError(f"method {self.name!r} cannot stream history, since {reason}; set offload=never")
+        if decoder.needs.draft_weights and not self.rounding(settings).copy:
+            key = "int8" if settings.int8 == "all" or not settings.int4 else "int4"
+            given = getattr(settings, key)
+            cause = "the target as coarse as the copy" if given == "all" else "it no copy"
+            raise SpecjaxError(
+                f"method {self.name!r} drafts with a rounded copy of the target, and {key}={given} "
+                f"leaves {cause}; set {key}=drafter, or use another method"
+            )
         return settings if "page_size" in given else replace(settings, page_size=decoder.page_size)
 
-    def for_devices(self, settings: Settings) -> Settings:
-        """Settles what depends on the kind of device. It is called before memory is measured."""
-        return settings
+    def rounding(self, settings: Settings) -> Rounding:
+        """Returns how the weights that its parts take are rounded, given the user's own settings."""
+        needs, asked = self.needs, Rounding.asked(settings)
+        target, small, copy = asked or Rounding(copy=INT4 if needs.draft_weights else None)
+        return Rounding(target, small if needs.draft_model else None, copy if needs.self_drafts else None)
 
     def for_memory(self, settings: Settings, budget: MemoryBudget, context: int) -> Settings:
         """Settles what depends on the memory at hand."""

@@ -1,10 +1,12 @@
 """The built-in methods: which parts each name stands for."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from specjax.calibration.results import Calibration
 from specjax.core.decoder import Decoder
+from specjax.core.drafter import Drafter
 from specjax.core.schedule import FixedLength
 from specjax.drafters import (
     BlockDrafter,
@@ -12,6 +14,7 @@ from specjax.drafters import (
     MemoryDrafter,
     ModelDrafter,
     NgramDrafter,
+    QuantizedDrafter,
     RunAhead,
     SuffixDrafter,
     TopPageDrafter,
@@ -43,7 +46,10 @@ def with_costs(schedule: AdaptiveLength, calibration: Calibration) -> AdaptiveLe
     return replace(schedule, costs=costs, max_drafts=schedule.max_drafts if has_spare_arithmetic else NARROW)
 
 
-def with_draft_model(settings: Settings, _: Calibration, kind: type[ModelDrafter] = ModelDrafter) -> Decoder:
+def while_confident(
+    settings: Settings, _: Calibration, kind: Callable[[float | None], Drafter] = ModelDrafter
+) -> Decoder:
+    """Drafts with a model until it is unsure, unless the settings fix the length."""
     min_confidence = None if settings.draft_length is None else 0.0
     return Decoder(kind(min_confidence), fixed(settings, 5))
 
@@ -81,15 +87,16 @@ PRESETS = {
         Preset("plain", lambda s, _: Decoder()),
         Preset("ngram", lambda s, _: Decoder(NgramDrafter(s.ngram_min, s.ngram_max), fixed(s))),
         Preset("suffix", suffix),
-        Preset("draft", with_draft_model),
+        Preset("self", partial(while_confident, kind=QuantizedDrafter)),
+        Preset("draft", while_confident),
         Preset("specstream", specstream, offload="auto"),
         Preset("window", lambda s, _: Decoder(WindowDrafter(**kv_budget(s)), fixed(s)), is_sparse=True),
         Preset("sparsespec-l", sparsespec_l, is_sparse=True, calibrated=("costs",)),
         Preset("aspire", aspire, is_sparse=True, calibrated=("costs", "refresh_layer")),
-        Preset("dustin", with_draft_model, verifier="dustin"),
+        Preset("dustin", while_confident, verifier="dustin"),
         Preset("hspec", lambda s, _: Decoder(HybridDrafter(), fixed(s, 7))),
         Preset("dflash", lambda s, _: Decoder(BlockDrafter(), fixed(s, 7))),
-        Preset("memory", partial(with_draft_model, kind=MemoryDrafter)),
+        Preset("memory", partial(while_confident, kind=MemoryDrafter)),
     )
 }
 PRESETS["auto"] = AutoPreset.around(PRESETS["draft"])

@@ -27,6 +27,7 @@ class Settings:
     self_draft: str = choice("auto", "auto", "always", "never")
     calibration: str | None = None
     dtype: str = choice("auto", "auto", "bfloat16", "float16", "float32")
+    int4: str | None = choice(None, "none", "drafter", "all")
     int8: str | None = choice(None, "none", "drafter", "all")
     backend: str = choice("auto", "auto", *BACKENDS)
     tensor_parallel: int = option(1, 1)
@@ -45,13 +46,12 @@ class Settings:
     full_restore: bool = False
     overlap: str = choice("auto", "auto", "always", "never")
 
-    @property
-    def rounded(self) -> tuple[bool, bool]:
-        """Whether the target's weights are int8, and whether a draft model's are."""
-        return self.int8 == "all", self.int8 in ("drafter", "all")
-
     def __post_init__(self) -> None:
         check_fields(self)
+        if {self.int4, self.int8} <= {"drafter", "all"}:
+            raise SpecjaxError(
+                f"int4={self.int4} and int8={self.int8} both round the drafter's weights; set one to none"
+            )
         if self.kv_tokens is not None and self.device_kv_bytes is not None:
             raise SpecjaxError("kv_tokens and device_kv_bytes both set the KV budget; give only one")
         if (self.offload_chunk or 0) % (step := 2 * self.page_size):

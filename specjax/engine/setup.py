@@ -7,16 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 
 from specjax.calibration.results import Calibration, read_calibration
 from specjax.core.decoder import Decoder
 from specjax.core.state import Params
+from specjax.engine.auto_preset import AutoPreset
 from specjax.engine.plan import Plan, make_plan, too_long
 from specjax.engine.prefixes import Prefixes
 from specjax.engine.preset import UNMEASURED
 from specjax.engine.presets import choose_preset
 from specjax.engine.request import Request, encode
+from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget, measure_budget, tree_bytes
 from specjax.engine.source import (
@@ -32,14 +34,16 @@ from specjax.engine.user_decoder import DecoderLike, UserDecoder
 from specjax.kv.allocator import Allocator
 from specjax.kv.capacity import Capacity
 from specjax.models.abstract import abstract_model
-from specjax.models.load import parse_dtype, weight_bytes
+from specjax.models.load import draft_weight_bytes, parse_dtype, weight_bytes
 from specjax.models.parallel import TensorParallel, make_mesh
+from specjax.models.quantize import with_draft_weights
 from specjax.models.transformer import Model
 from specjax.networks.folder import open_drafter
 from specjax.text.tokenizer import check_same_tokens
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_keys, scalar_types
 from specjax.utils.progress import say
+from specjax_kernels import Quantization
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,16 +133,20 @@ class Setup:
     @functools.cached_property
     def plan(self) -> Plan:
         """The store and the sizes of the caches on this machine."""
-        preset, context = self._preset, self.max_context
-        settings = preset.for_devices(self.settings)
+        preset, settings, context = self._preset, self.settings, self.max_context
         # A model that cannot fit even in 16 bits is refused before the download, which tells its true dtype.
         self._measure(replace(settings, dtype="bfloat16") if settings.dtype == "auto" else settings)
         for source in self.sources:
             source.check_weights()
-        settings = with_dtype(settings, self.target, common_backend(self.sources, settings, self._drafter))
+        backend = common_backend(self.sources, settings, self._drafter)
+        settings = with_dtype(settings, self.target, backend)
         # The method may add a part once it knows the budget, and that part's state takes memory too.
         settings = preset.for_memory(settings, self._measure(settings), context)
-        return make_plan(preset, settings, self._measure(settings), context)
+        budget = self._measure(settings)
+        # A copy that the user did not ask for gets only what the KV leaves, so it shortens no request.
+        if isinstance(preset, AutoPreset) and (copy := preset.wanted_copy(settings, budget, backend)):
+            preset = preset.with_copy(copy) if self._copy_bytes(settings, copy) <= budget.spare else preset
+        return make_plan(preset, settings, budget, context)
 
     def _measure(self, settings: Settings) -> MemoryBudget:
         """Measures the memory for KV, with shapes in the place of the weights that are not loaded yet."""
@@ -146,18 +154,34 @@ class Setup:
         shares = {source: TensorParallel(source.checkpoint.known_config(), mesh) for source in self.sources}
         network, own = self._drafter and self._drafter.abstract(dtype), self._own
         weights = tree_bytes(network) + (own.bytes_to_place(mesh) if own else 0)
-        for source, int8 in set(zip(self.sources, settings.rounded, strict=False)):
-            if not source.is_loaded(settings, int8):
-                weights += weight_bytes(shares[source], jnp.int8 if int8 else dtype)
-        models = (abstract_model(shares[source], dtype) for source in self.sources)
-        params = as_params(*models, network, own and own.weights)
-        decoder = self._preset.build(settings, UNMEASURED)
-        return measure_budget(settings, decoder, params, weights, self.max_context)
+        rounding = self._preset.rounding(self.settings)
+        for source, quantization in set(
+            zip(self.sources, (rounding.target, rounding.draft_model), strict=False)
+        ):
+            if not source.holds(settings, quantization):
+                weights += weight_bytes(shares[source], quantization or dtype)
+        target, *others = (abstract_model(shares[source], dtype) for source in self.sources)
+        if rounding.copy:
+            target = jax.eval_shape(functools.partial(with_draft_weights, quantization=rounding.copy), target)
+        params = as_params(target, *others, network, own and own.weights)
+        decoder, copy = self._preset.build(settings, UNMEASURED), self._copy_bytes(settings, rounding.copy)
+        return measure_budget(settings, decoder, params, weights, self.max_context, copy)
+
+    def _copy_bytes(self, settings: Settings, copy: Quantization | None) -> int:
+        """Returns the memory that a rounded copy of the target has yet to take on each device."""
+        if copy is None or self.target.holds(settings, None, copy):
+            return 0
+        config, mesh = self.target.checkpoint.known_config(), make_mesh(settings.tensor_parallel)
+        return draft_weight_bytes(TensorParallel(config, mesh), copy)
+
+    @functools.cached_property
+    def rounding(self) -> Rounding:
+        return self.plan.preset.rounding(self.settings)
 
     @property
     def lossless(self) -> bool:
         """Whether the output is what plain decoding of the checkpoint's weights would give."""
-        return self.plan.decoder.lossless and not self.settings.rounded[0]
+        return self.plan.decoder.lossless and not self.rounding.target
 
     def note(self, max_length: int) -> str | None:
         """Says why a request of up to `max_length` tokens will be slower than it could be, if it will."""
@@ -174,7 +198,7 @@ class Setup:
                 f"answer included; {self.plan.remedy_for_context}"
             )
         own = self._own and self._own.placed(make_mesh(self.settings.tensor_parallel))
-        params = load_sources(self.sources, self.plan.settings, self._drafter, own)
+        params = load_sources(self.sources, self.plan.settings, self.rounding, self._drafter, own)
         plan = self.plan.calibrated(self._calibration(params))
         chunk = self.settings.prefill_chunk or params.target.backend.prefill_chunk
         chunk = min(chunk, plan.capacity.widest, plan.capacity.context)
@@ -183,7 +207,7 @@ class Setup:
 
     def _calibration(self, params: Params) -> Calibration:
         """Takes what the method needs from the user's file, and finds or measures the rest."""
-        preset, settings, given = self._preset, self.plan.settings, self._given
+        preset, settings, given = self.plan.preset, self.plan.settings, self._given
         if not (fields := preset.to_calibrate(settings)):
             return given
         # A draft model is calibrated with the target only if its attention will guide the verifier.

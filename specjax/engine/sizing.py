@@ -35,6 +35,7 @@ class MemoryBudget:
     drafter_token: int = 0  # for each of a request's tokens, after any compression
     compression: Compression = Compression()
     target: tuple[TensorParallel, jnp.dtype] | None = None
+    spare: int = 0  # what the KV could have had on the device too, but has no use for
 
 
 def token_budget(decoder: Decoder, params: Params) -> MemoryBudget:
@@ -74,18 +75,20 @@ def tree_bytes(tree: Any) -> int:
 
 
 def measure_budget(
-    settings: Settings, decoder: Decoder, params: Params, weights: int, context: int
+    settings: Settings, decoder: Decoder, params: Params, weights: int, context: int, copy: int = 0
 ) -> MemoryBudget:
     """Grants the KV what the settings ask for, or else what is free. It refuses what the devices cannot hold.
 
     The `params` may be mere shapes, and `weights` are the bytes of them that each device has yet to load.
+    `copy` is the same for the target's rounded copy.
     """
     costs, devices = token_budget(decoder, params), settings.tensor_parallel
     token_bytes, state = (
         costs.target_token + costs.drafter_token,
         state_bytes(decoder, params, settings, context),
     )
-    fixed = weights + state
+    fixed = weights + copy + state
+    room = int(KV_SHARE * (free_bytes(devices) - fixed))
 
     def in_whole_pages(count: int) -> int:
         return (count + -count % settings.page_size) * token_bytes
@@ -95,15 +98,18 @@ def measure_budget(
     elif settings.device_kv_bytes is not None:
         device = settings.device_kv_bytes
     else:
-        fitting = int(KV_SHARE * (free_bytes(devices) - fixed) / token_bytes)
-        device = in_whole_pages(steady(max(SMALLEST_POOL, fitting)))
+        device = in_whole_pages(steady(max(SMALLEST_POOL, room // token_bytes)))
     device = min(device, settings.batch_size * in_whole_pages(context))
     remedy = "use a smaller model, more devices, or a lower kv_tokens or device_kv_bytes"
     if state > weights + device:
         remedy = f"the decoder's own state takes {state / 1e9:.2f} GB, so lower batch_size or max_context"
     elif params.target.dtype == jnp.float32:
         remedy = f"halve both with --dtype bfloat16, which rounds them, or {remedy}"
-    require_memory(fixed + device, devices, f"the weights and {device // token_bytes} tokens of KV", remedy)
+    kv = f"{device // token_bytes} tokens of KV"
+    require_memory(fixed - copy + device, devices, f"the weights and {kv}", remedy)
+    if copy:
+        remedy = f"the rest fits, so use method auto, which goes without the copy, or {remedy}"
+        require_memory(fixed + device, devices, f"the weights, their rounded copy and {kv}", remedy)
 
     free = agree(host_room()) // min(devices, jax.local_device_count())
     if jax.default_backend() == "cpu":  # The device's memory is the host's.
@@ -111,7 +117,7 @@ def measure_budget(
     host = steady(int(HOST_SHARE * free))
     if settings.host_kv_bytes is not None:
         host = min(settings.host_kv_bytes, steady(free))
-    return replace(costs, device=device, host=host)
+    return replace(costs, device=device, host=host, spare=max(0, room - device))
 
 
 def steady(amount: int) -> int:

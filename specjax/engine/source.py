@@ -8,13 +8,15 @@ from typing import Any
 from specjax.calibration.cache import Calibrator
 from specjax.core.state import Params
 from specjax.engine.compilation import enable_compilation_cache
+from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.models.checkpoint import open_checkpoint
 from specjax.models.load import parse_backend, parse_dtype, read_model, resolve_dtype
+from specjax.models.quantize import with_draft_weights
 from specjax.models.transformer import Model
 from specjax.networks.folder import DrafterFolder
 from specjax.text.tokenizer import load_tokenizer
-from specjax_kernels import Backend
+from specjax_kernels import Backend, Quantization
 
 
 class Source:
@@ -24,19 +26,35 @@ class Source:
         self.checkpoint = open_checkpoint(name)
         self.config = self.checkpoint.config
         self.tokenizer = load_tokenizer(name)
-        self._models: dict[tuple[str, int, bool, Backend], Model] = {}
+        self._models: dict[tuple[str, int, Quantization | None, Quantization | None, Backend], Model] = {}
 
     def check_weights(self) -> None:
         """Downloads the weights if need be, and reads their headers."""
         self.checkpoint.open_weights()
 
-    def is_loaded(self, settings: Settings, int8: bool = False) -> bool:
-        return any(key[:3] == (settings.dtype, settings.tensor_parallel, int8) for key in self._models)
+    def holds(
+        self, settings: Settings, quantization: Quantization | None, copy: Quantization | None = None
+    ) -> bool:
+        """Whether `load` has these weights already, on any backend."""
+        return any(
+            key[:4] == (settings.dtype, settings.tensor_parallel, quantization, copy) for key in self._models
+        )
 
-    def load(self, settings: Settings, backend: Backend, int8: bool = False) -> Model:
+    def load(
+        self,
+        settings: Settings,
+        backend: Backend,
+        quantization: Quantization | None = None,
+        copy: Quantization | None = None,
+    ) -> Model:
+        """Returns the model, with `draft_weights` if a `copy` is asked for. Its other arrays are shared."""
         dtype, devices = resolve_dtype(settings.dtype, self.checkpoint, backend), settings.tensor_parallel
-        if (key := (dtype.name, devices, int8, backend)) not in self._models:
-            self._models[key] = read_model(self.checkpoint, dtype, backend, devices, int8)
+        if (key := (dtype.name, devices, quantization, copy, backend)) not in self._models:
+            self._models[key] = (
+                with_draft_weights(self.load(settings, backend, quantization), copy)
+                if copy
+                else read_model(self.checkpoint, dtype, backend, devices, quantization)
+            )
         return self._models[key]
 
 
@@ -55,7 +73,11 @@ def with_dtype(settings: Settings, target: Source, backend: Backend) -> Settings
 
 
 def load_sources(
-    sources: Sequence[Source], settings: Settings, trained: DrafterFolder | None = None, own: Any = None
+    sources: Sequence[Source],
+    settings: Settings,
+    rounding: Rounding = Rounding(),
+    trained: DrafterFolder | None = None,
+    own: Any = None,
 ) -> Params:
     """Loads the target and any draft model. A trained drafter belongs to the last of them.
 
@@ -66,9 +88,8 @@ def load_sources(
     enable_compilation_cache()
     backend = common_backend(sources, settings, trained)
     settings = with_dtype(settings, sources[0], backend)
-    models = [
-        source.load(settings, backend, int8) for source, int8 in zip(sources, settings.rounded, strict=False)
-    ]
+    models = [sources[0].load(settings, backend, rounding.target, rounding.copy)]
+    models += [source.load(settings, backend, rounding.draft_model) for source in sources[1:]]
     options = parse_dtype(settings.dtype), backend, settings.tensor_parallel
     return as_params(*models, trained and trained.read(sources[-1].checkpoint, *options), own)
 

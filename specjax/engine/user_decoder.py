@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import numbers
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -21,6 +21,7 @@ from specjax.core.part import Needs
 from specjax.core.schedule import FixedLength
 from specjax.core.state import networks_in
 from specjax.engine.preset import Preset
+from specjax.engine.rounding import ROUNDING_KEYS
 from specjax.engine.settings import Settings
 from specjax.kv.store import ResidentKV
 from specjax.kv.streamed import StreamedKV
@@ -108,6 +109,11 @@ class UserDecoder:
             unused.append("draft_length")
         return unused
 
+    def unused_rounding(self, settings: Mapping[str, Any]) -> list[str]:
+        """Returns the settings that ask to round a drafter's weights, if it has none that can be."""
+        has_weights = self.needs.draft_model or self.needs.self_drafts
+        return [key for key in ROUNDING_KEYS if settings.get(key) == "drafter" and not has_weights]
+
     def bytes_to_place(self, mesh: Mesh | None) -> int:
         """Returns the memory that `placed` has yet to take on each device."""
         leaves = [] if mesh in self._placed else jax.tree.leaves(self.weights)
@@ -150,8 +156,11 @@ class UserPreset(Preset):
         for key in self.user.unused_settings(given.get("verifier")):
             if given.get(key) is not None:
                 raise SpecjaxError(f"{key} does not apply to {self.name}, a decoder of your own; leave it out")
-        if given.get("int8") == "drafter" and not self.needs.draft_model:
-            raise SpecjaxError(f"int8=drafter rounds a --draft-model, and {self.name} takes none; leave it out")
+        for key in self.user.unused_rounding(given):
+            raise SpecjaxError(
+                f"{key}=drafter rounds a --draft-model or a self-drafter's copy, "
+                f"and {self.name} takes none; leave it out"
+            )
         if isinstance(store := self.user.decoder.store, StreamedKV):
             streaming = {"offload": "always", "offload_chunk": store.chunk, "offload_tail": store.tail}
             streaming |= {"full_restore": store.restore, "page_size": self.user.decoder.page_size}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from specjax.engine.presets import PRESETS, choose_preset
+from specjax.engine.rounding import ROUNDING_KEYS
 from specjax.engine.settings import Settings
 from specjax.engine.source import Source
 from specjax.engine.user_decoder import UserDecoder
@@ -59,16 +60,17 @@ class Variant:
 
 def applicable(method: str | UserDecoder, shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out the shared settings that are meant for other methods."""
-    settings, unused = dict(shared), list[str]()
+    unused: list[str] = []
     preset = method.preset if isinstance(method, UserDecoder) else PRESETS.get(method)
     if preset and not (preset.needs.trained or preset.is_automatic):
         unused.append("drafter")
     if isinstance(method, UserDecoder):
         unused += method.unused_settings({**shared, **own}.get("verifier"))
-        if shared.get("int8") == "drafter" and not method.needs.draft_model:
-            unused.append("int8")
+        unused += method.unused_rounding(shared)
     elif method == "auto":
         unused.append("draft_length")
     elif method == "plain" and not own:  # The others are compared with it, so it stays exact.
-        settings |= {"int8": "none", "verifier": None}
-    return {key: value for key, value in settings.items() if key not in unused}
+        unused += [*ROUNDING_KEYS, "verifier"]
+    if any(own.get(key) in ("drafter", "all") for key in ROUNDING_KEYS):
+        unused += ROUNDING_KEYS  # Its own precision replaces the shared one.
+    return {key: value for key, value in shared.items() if key not in unused}

@@ -17,7 +17,7 @@ from specjax.models.transformer import Model
 from specjax.models.weights import tensor_shapes
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.free_memory import require_memory
-from specjax_kernels import INT8, PAGE_SIZE, Backend, Quantization, select_backend
+from specjax_kernels import INT4, INT8, PAGE_SIZE, Backend, Quantization, select_backend
 
 
 def load_model(
@@ -27,6 +27,7 @@ def load_model(
     backend: str = "auto",
     tensor_parallel: int = 1,
     mesh: Mesh | None = None,
+    int4: bool = False,
     int8: bool = False,
 ) -> Model:
     """Loads a Hugging Face hub id or a folder.
@@ -39,18 +40,20 @@ def load_model(
         tensor_parallel: How many devices to split it over. A target and its drafter must agree.
         mesh: Your own mesh, in place of `tensor_parallel`. The model is split over the axis named "model", if
             there is one, and copied along the others.
-        int8: Rounds the matrices to 8 bits. That is lossless for a draft model, and lossy for a target.
+        int4: Rounds the matrices to 4 bits. That is lossless for a draft model, and lossy for a target.
+        int8: The same, to 8 bits.
     """
+    if int4 and int8:
+        raise SpecjaxError("int4 and int8 both round the same weights; give only one")
+    quantization = INT4 if int4 else INT8 if int8 else None
     check_dtype(dtype)
     devices = chosen_devices(tensor_parallel, mesh)
     checkpoint = open_checkpoint(source)
     kernels = parse_backend(backend, [checkpoint.config])
     # A model that cannot fit is refused before its weights are downloaded.
-    least = jnp.bfloat16 if is_auto(dtype) else parse_dtype(dtype)
-    _require_room(
-        checkpoint.name, TensorParallel(checkpoint.config, make_mesh(devices)), jnp.int8 if int8 else least
-    )
-    return read_model(checkpoint, resolve_dtype(dtype, checkpoint, kernels), kernels, devices, int8)
+    least = parse_dtype(jnp.bfloat16 if is_auto(dtype) else dtype)
+    _require_room(checkpoint.name, TensorParallel(checkpoint.config, make_mesh(devices)), quantization or least)
+    return read_model(checkpoint, resolve_dtype(dtype, checkpoint, kernels), kernels, devices, quantization)
 
 
 def is_auto(dtype: DTypeLike) -> bool:
@@ -113,20 +116,28 @@ def weight_bytes(parallel: TensorParallel, dtype: DTypeLike | Quantization) -> i
     return math.ceil(sum(map(math.prod, tensor_shapes(own).values())) * itemsize)
 
 
+def draft_weight_bytes(parallel: TensorParallel, quantization: Quantization) -> int:
+    """Returns the size of a model's `draft_weights` on each device. They hold a head, but no embedding."""
+    tied = dataclasses.replace(parallel.config, tied_head=True)
+    return weight_bytes(TensorParallel(tied, parallel.mesh), quantization)
+
+
 def read_model(
-    checkpoint: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int | Mesh, int8: bool = False
+    checkpoint: Checkpoint,
+    dtype: jnp.dtype,
+    backend: Backend,
+    devices: int | Mesh,
+    quantization: Quantization | None = None,
 ) -> Model:
     weights = checkpoint.open_weights()
     parallel = TensorParallel(weights.config, make_mesh(devices))
-    _require_room(checkpoint.name, parallel, jnp.int8 if int8 else dtype)
-    return build_model(
-        weights.read, parallel, resolve_dtype(dtype, checkpoint, backend), backend, INT8 if int8 else None
-    )
+    _require_room(checkpoint.name, parallel, quantization or dtype)
+    return build_model(weights.read, parallel, resolve_dtype(dtype, checkpoint, backend), backend, quantization)
 
 
-def _require_room(name: str, parallel: TensorParallel, dtype: DTypeLike) -> None:
+def _require_room(name: str, parallel: TensorParallel, dtype: jnp.dtype | Quantization) -> None:
     remedy = "use a smaller model or more devices"
-    if jnp.dtype(dtype) == jnp.float32:
+    if dtype.name == "float32":
         remedy = f"halve them with --dtype bfloat16, which rounds them, or {remedy}"
     devices = 1 if parallel.mesh is None else parallel.mesh.size
     require_memory(weight_bytes(parallel, dtype), devices, f"the weights of {name}", remedy)

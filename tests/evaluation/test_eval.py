@@ -14,9 +14,7 @@ from specjax.cli.options import gather_values
 from specjax.engine.presets import PRESETS
 from specjax.evaluation import comparison, methods, trials
 from specjax.evaluation.sums import Sums
-from specjax.models import load
 from specjax.utils.fields import scalar_types
-from specjax_kernels import INT4
 from tests.evaluation.scripted import results
 from tests.helpers import all_logits
 
@@ -25,7 +23,7 @@ ROWS = [
     {"question_id": MARKUP, "category": "coding", "turns": ["hello", "more"]},
     *({"question": f"sum {index}", "answer": "#### 1"} for index in range(4)),
 ]
-TWIN, ROUNDED, TOO_SMALL = "draft draft_length=4", "plain int8=all", "ngram device_kv_bytes=1"
+TWIN, ROUNDED, TOO_SMALL = "draft draft_length=4", "plain int4=all", "ngram device_kv_bytes=1"
 MODEL = {"max_position_embeddings": 256}
 
 
@@ -52,8 +50,7 @@ def evaluate(cli, tiny_folder, tmp_path, engines, monkeypatch):
     )
 
 
-def test_it_reports_each_cell_and_goes_on_past_a_failed_one(evaluate, tiny, tmp_path, engines, monkeypatch):
-    monkeypatch.setattr(load, "INT8", INT4)  # Coarser, so that a short output is sure to differ.
+def test_it_reports_each_cell_and_goes_on_past_a_failed_one(evaluate, tiny, tmp_path, engines):
     outcome = evaluate("--method", TOO_SMALL, "--method", ROUNDED)
     plain, twin, failed, rounded = outcome.rows
     assert (outcome.status, failed["failed_heats"]) == (1, 3) and "no page of KV" in failed["error"]
@@ -66,9 +63,7 @@ def test_it_reports_each_cell_and_goes_on_past_a_failed_one(evaluate, tiny, tmp_
     trials = next(each["trials"] for each in results(tmp_path / "out")[1:] if "difference" in str(each))
     request = next(each for each in trials[-1]["requests"] if "difference" in each)
     untimed = (each.engine for each in engines.values())
-    engine = next(
-        each for each in untimed if each.setup.method == "plain" and each.setup.settings.int8 == "none"
-    )
+    engine = next(each for each in untimed if each.setup.method == "plain" and each.setup.lossless)
     at, ids = request["difference"], engine.generate(request["prompt"], max_tokens=21).token_ids
     logits = all_logits(tiny(**MODEL), np.array([engine.tokenize(request["prompt"]) + ids[: at["position"]]]))[
         0, -1
