@@ -19,8 +19,10 @@ from specjax.engine.presets import PRESETS
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import token_budget
 from specjax.engine.source import as_params
+from specjax.models.abstract import abstract_model
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
+from specjax.models.quantize import with_draft_weights
 from specjax.models.rope import Rope
 from specjax.models.shards import Read, build_model
 from specjax.models.transformer import Model
@@ -66,7 +68,12 @@ def trained_config(method: str, models: Sequence[Model]) -> BlockConfig | Memory
 
 
 def params_for(method: str, models: Sequence[Model]) -> Params:
-    """Adds a trained drafter if the method needs one. It has constant weights, or none if the models do."""
+    """Adds the rounded copy or the trained drafter that the method needs.
+
+    A trained drafter has constant weights, or none if the models do.
+    """
+    if PRESETS[method].needs.draft_weights:
+        return Params(with_copy(models[0]))
     if (config := trained_config(method, models)) is None:
         return Params(*models)
     from specjax.networks.layers import for_decoding, variables
@@ -77,9 +84,7 @@ def params_for(method: str, models: Sequence[Model]) -> Params:
     network = for_decoding(like, lambda name: np.full(shapes[name], 0.01, BFLOAT16), target.backend, BFLOAT16)
     if isinstance(target.norm, jax.ShapeDtypeStruct):
         everywhere = cast(jax.NamedSharding, target.norm.sharding).update(spec=REPLICATED)
-        network = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=everywhere), network
-        )
+        network = with_sharding(network, everywhere)
     else:
         network = jax.device_put(network)
     return Params(target, (*small, network) if small else network)
@@ -128,16 +133,17 @@ def random_model(config: ModelConfig, backend: Backend, int8: bool = False) -> M
     return dataclasses.replace(model, layers=layers, parallel=TensorParallel(config))
 
 
-def abstract_model(parallel: TensorParallel, backend: Backend, mesh: jax.sharding.Mesh) -> Model:
-    """Returns a model of mere shapes, laid out on `mesh`. The real loader builds one layer, which repeats."""
+def abstract_on_mesh(parallel: TensorParallel, backend: Backend, mesh: jax.sharding.Mesh) -> Model:
+    """Returns a model of mere shapes for an accelerator's backend, laid out on `mesh`."""
+    return with_sharding(abstract_model(parallel, BFLOAT16, backend), jax.NamedSharding(mesh, SHARDED))
 
-    def describe(own: np.ndarray) -> jax.ShapeDtypeStruct:
-        size = (len(own) * parallel.devices, *own.shape[1:])
-        return jax.ShapeDtypeStruct(size, own.dtype, sharding=jax.NamedSharding(mesh, SHARDED))
 
-    one_layer = TensorParallel(dataclasses.replace(parallel.config, num_layers=1), parallel.mesh)
-    read = reader(one_layer.config, lambda size: np.broadcast_to(np.zeros((), BFLOAT16), size))
-    model = build_model(
-        read, one_layer, BFLOAT16, backend, place=lambda _, make: jax.tree.map(describe, make(0))
-    )
-    return dataclasses.replace(model, layers=model.layers * parallel.config.num_layers, parallel=parallel)
+def with_sharding(shapes: Any, sharding: jax.sharding.Sharding) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)
+
+
+def with_copy(model: Model) -> Model:
+    """Adds the rounded copy to a model of arrays or of mere shapes."""
+    if not isinstance(model.norm, jax.ShapeDtypeStruct):
+        return with_draft_weights(model)
+    return with_sharding(jax.eval_shape(with_draft_weights, model), model.norm.sharding)

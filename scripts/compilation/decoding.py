@@ -8,7 +8,14 @@ from typing import Any
 
 import jax
 
-from scripts.common.random_models import BFLOAT16, MODELS, abstract_model, model_config, params_for, roomy_plan
+from scripts.common.random_models import (
+    BFLOAT16,
+    MODELS,
+    abstract_on_mesh,
+    model_config,
+    params_for,
+    roomy_plan,
+)
 from scripts.compilation import hlo
 from scripts.compilation.cases import BATCH, CASES, CONTEXT, FEW_LAYERS, Case
 from scripts.compilation.results import print_result
@@ -122,7 +129,7 @@ def check_case(name: str, layers: int | None) -> bool:
         for each in (case.target, case.drafter)
     )
     checker = Checker(
-        name, case, devices, [abstract_model(parallel, devices.backend, mesh) for parallel in layouts]
+        name, case, devices, [abstract_on_mesh(parallel, devices.backend, mesh) for parallel in layouts]
     )
     for preset in PRESETS.values():
         if layers and preset.name not in (case.methods or PRESETS):

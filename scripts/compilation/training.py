@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from scripts.common.random_models import abstract_model, model_config
+from scripts.common.random_models import abstract_on_mesh, model_config
 from scripts.compilation.cases import FEW_LAYERS, RECIPE_FILES, TRAINING
 from scripts.compilation.results import print_result
 from scripts.compilation.virtual_devices import Program, VirtualDevices, virtual_devices
@@ -31,7 +31,7 @@ def compile_step(method: str, devices: VirtualDevices, layers: int | None) -> Pr
     config = model_config(recipe.model.partition("/")[2].removesuffix("-Instruct"), layers)
     task = TASKS[method].of(recipe, config)
     trainer = Trainer(task, recipe, recipe.steps or 10**5, mesh)
-    model = abstract_model(TensorParallel(config), task.backend(devices.backend), devices.mesh)
+    model = abstract_on_mesh(TensorParallel(config), task.backend(devices.backend), devices.mesh)
     learning, graph, rest = jax.eval_shape(trainer.start, {})
 
     def laid_out(tree: Any, spec: jax.P) -> Any:

@@ -11,8 +11,8 @@ from specjax.models.transformer import Layer, Linear, Model
 from specjax_kernels import Backend
 
 
-def abstract_model(parallel: TensorParallel, dtype: jnp.dtype) -> Model:
-    """Returns a `Model` for `jax.eval_shape`. It has the reference backend, whose matrices are not packed."""
+def abstract_model(parallel: TensorParallel, dtype: jnp.dtype, backend: Backend = Backend()) -> Model:
+    """Returns a `Model` for `jax.eval_shape`. The `backend` must be one that packs no matrices."""
     config, (queries, keys) = parallel.config, parallel.heads()
     hidden, dim, inner = config.hidden_size, config.head_dim, parallel.mlp().size
 
@@ -35,4 +35,4 @@ def abstract_model(parallel: TensorParallel, dtype: jnp.dtype) -> Model:
     )
     embedding = linear(parallel.vocabulary().size, hidden)
     head = None if config.tied_head else embedding
-    return Model(embedding, (layer,) * config.num_layers, array(hidden), head, parallel, dtype, Backend())
+    return Model(embedding, (layer,) * config.num_layers, array(hidden), head, parallel, dtype, backend)

@@ -111,7 +111,6 @@ def build_model(
     dtype: jnp.dtype,
     backend: Backend,
     quantization: Quantization | None = None,
-    place: Callable[..., Any] = place,
 ) -> Model:
     def piece(make: Callable[[Shard, Any], Any], which: str | int) -> Any:
         placed = place(parallel, lambda device: make(Shard(read, parallel, dtype, backend, device), which))

@@ -6,22 +6,25 @@ from specjax.cli.options import gather
 
 def test_by_default_it_takes_every_dense_method_that_can_run(tiny_folder):
     alone, pair = ({"model": str(tiny_folder()), "draft_model": each} for each in (None, str(tiny_folder())))
-    assert list(open_methods(gather(None, [], alone), [])[1]) == ["plain", "ngram", "suffix", "auto"]
+    assert list(open_methods(gather(None, [], alone), [])[1]) == ["plain", "ngram", "suffix", "self", "auto"]
     assert list(open_methods(gather(None, [], pair), [])[1]) == [
         "plain",
         "ngram",
         "suffix",
+        "self",
         "draft",
         "specstream",
         "auto",
     ]
+    for setting in ("int8=none", "int4=all", "offload=always"):
+        assert "self" not in open_methods(gather(None, [setting], alone), [])[1]
 
 
 def test_a_shared_verifier_goes_to_every_method_but_the_baseline(tiny_folder):
     flags = {"model": str(tiny_folder()), "draft_model": str(tiny_folder()), "verifier": "dustin"}
     methods = open_methods(gather(None, [], flags), [])[1]
     sparse = {name: each.is_sparse for name, each in methods.items()}
-    assert sparse == {"plain": False, "ngram": True, "suffix": True, "draft": True, "auto": True}
+    assert sparse == {"plain": False} | dict.fromkeys(["ngram", "suffix", "self", "draft", "auto"], True)
 
 
 def test_bench_compares_each_method_with_plain(cli, tiny_folder, tmp_path):

@@ -9,6 +9,9 @@ import pytest
 import specjax
 from scripts.common.random_models import MODELS
 from specjax import Decoder, Engine, SpecjaxError
+from specjax.calibration import cache
+from specjax.calibration.results import Calibration
+from specjax.cli.output import summary
 from specjax.engine import auto_preset, sizing
 from specjax.engine.auto_preset import LEAST_SPEEDUP, copy_speedup
 from specjax.engine.source import Source
@@ -91,6 +94,38 @@ def test_self_gives_plains_tokens_from_drafts_that_are_nearly_the_targets(plain,
     assert tokens([own]) == tokens(plain)
     assert (own.stats.lossless, own.stats.rounded) == (True, "int4 copy")
     assert own.stats.mean_accepted_length > 2 and own.stats.accepted < own.stats.drafted
+    assert "(self, lossless, cpu kernels, int4 copy)" in summary([own], 1.0)
+
+
+def test_a_users_self_drafter_gets_the_copy_that_it_needs_or_is_asked_for(tiny_folder):
+    def rounded(drafter, **settings):
+        return Engine(tiny_folder(), decoder=Decoder(drafter), **settings).setup.rounding.describe()
+
+    assert rounded(specjax.QuantizedDrafter()) == "int4 copy"
+    assert (rounded(specjax.WindowDrafter()), rounded(specjax.WindowDrafter(), int8="drafter")) == (
+        None,
+        "int8 copy",
+    )
+
+
+def test_load_model_rounds_to_int4_but_not_to_both(tiny_folder):
+    assert specjax.load_model(tiny_folder(), int4=True).weight_dtype == INT4
+    with pytest.raises(SpecjaxError, match="both round the same weights"):
+        specjax.load_model(tiny_folder(), int4=True, int8=True)
+
+
+def test_a_calibration_of_rounded_weights_never_serves_the_exact_ones(tiny_folder, tmp_path, monkeypatch):
+    layers = iter([1, 0])
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(cache, "find_refresh_layer", lambda *_: next(layers))
+
+    def refresh_layer(**rounding):
+        params = specjax.Params(specjax.load_model(tiny_folder(), **rounding))
+        calibrator = cache.Calibrator(params, None, ["0" * 12], prompts=[[1]])
+        return calibrator.complete(Calibration(), ["refresh_layer"]).refresh_layer
+
+    found = [refresh_layer(**each) for each in ({"int4": True}, {}, {"int8": True}, {"int4": True})]
+    assert found == [1, 0, 0, 1]
 
 
 @pytest.mark.thorough
