@@ -1,6 +1,7 @@
 """Matrices rounded to 4 or 8 bits: the value that holds one, and the rounding in plain XLA."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 
 LEAST_GROUP = 32
+BLOCK_WEIGHTS = 2**22  # that are rounded at a time
 # An int4 group tries these multiples of the scale that just covers it, and keeps the one with the least error.
 SCALE_FACTORS = (1.0, 0.97, 0.94, 0.91, 1.03, 1.07, 1.12)
 
@@ -96,6 +98,34 @@ def quantize(matrix: Float[Array, "columns depth"], quantization: Quantization) 
         columns,
         depth,
     )
+
+
+def in_blocks(
+    round_block: Callable[[Float[Array, "block depth"]], Quantized],
+    matrix: Float[Array, "columns depth"],
+    multiple: int = 1,
+    axis: int = 0,
+) -> Quantized:
+    """Rounds a block of columns at a time, so that the float32 temporaries stay small.
+
+    The columns are padded to a `multiple`, and the blocks' arrays are joined along `axis`.
+    """
+    columns, depth = matrix.shape
+    padded = columns + -columns % multiple
+    block = min(padded, multiple * max(1, BLOCK_WEIGHTS // (multiple * depth)))
+
+    def add_block(index: Int[Array, ""], whole: Quantized) -> Quantized:
+        start = jnp.minimum(index * block, padded - block)  # The last block may overlap the one before.
+        part = round_block(jnp.take(matrix, start + jnp.arange(block), axis=0, mode="clip"))
+
+        def put(leaf: Array, own: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(leaf, own, start // (block // own.shape[axis]), axis)
+
+        return jax.tree.map(put, whole, dataclasses.replace(part, columns=padded))
+
+    like = jax.eval_shape(round_block, jax.ShapeDtypeStruct((padded, depth), matrix.dtype))
+    whole = lax.fori_loop(0, -(-padded // block), add_block, jax.tree.map(jnp.zeros_like, like))
+    return dataclasses.replace(whole, columns=columns, depth=depth)
 
 
 def scaled(

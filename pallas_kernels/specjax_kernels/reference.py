@@ -15,7 +15,7 @@ from specjax_kernels.blockwise import Reduce, attend_pages, attend_tokens, score
 from specjax_kernels.dense import contract
 from specjax_kernels.pages import NOWHERE, Pool, Selection, write
 from specjax_kernels.partial import Partial, pack_partial
-from specjax_kernels.quantized import Quantization, Quantized, dequantize, quantize
+from specjax_kernels.quantized import Quantization, Quantized, dequantize, in_blocks, quantize
 from specjax_kernels.rows import Rows
 
 # A `[columns, depth]` matrix, laid out as one backend's `pack` or `quantize` chose.
@@ -61,7 +61,7 @@ class Backend:
 
     def quantize(self, weight: Weight, quantization: Quantization) -> Quantized:
         """Rounds a packed matrix, on the device. `matmul` and `take` accept the result."""
-        return quantize(weight, quantization)
+        return in_blocks(functools.partial(quantize, quantization=quantization), weight)
 
     def take(self, weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
         """Reads rows of a packed matrix, so that a tied output head can serve as the embedding table."""

@@ -5,22 +5,29 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from specjax_kernels import Pool, Rows
+from specjax_kernels import INT4, INT8, Pool, Quantization, Rows
 from specjax_kernels.gpu import GpuBackend
 from specjax_kernels.tpu import TpuBackend
 
-
-@pytest.mark.parametrize(
+on_each_chip = pytest.mark.parametrize(
     ("backend", "platform", "chip", "call"),
     [(GpuBackend(), "cuda", "NVIDIA H100", "triton"), (TpuBackend(), "tpu", "TPU v5 lite", "tpu_custom_call")],
     ids=["gpu", "tpu"],
 )
+
+
+def lowered(function, platform, chip, *arguments):
+    device = AbstractDevice(device_kind=chip, num_cores=1, platform=platform)
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+        return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+
+
+@on_each_chip
 @pytest.mark.parametrize(("dim", "sparse"), [(128, False), (64, True)])
 def test_packed_int8_attention_with_a_window_and_scores_lowers(backend, platform, chip, call, dim, sparse):
     def ints(*shape):
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
-    @jax.jit
     def attend(q, pool, rows, selected):
         return backend.attend(q, pool, rows, selected=selected, window=1000, scores=jnp.max)
 
@@ -28,7 +35,16 @@ def test_packed_int8_attention_with_a_window_and_scores_lowers(backend, platform
     pages, scales = (9, 2, 128, 2 * dim), (9, 2, 128, 2)
     pool = Pool(jax.ShapeDtypeStruct(pages, jnp.int8), jax.ShapeDtypeStruct(scales, jnp.float32))
     rows = Rows(ints(3, 40), ints(3), ints(3), ints(3), width=50, offsets=ints(3))
-    device = AbstractDevice(device_kind=chip, num_cores=1, platform=platform)
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
-        traced = attend.trace(q, pool, rows, ints(3, 2, 300) if sparse else None)
-        assert call in traced.lower(lowering_platforms=(platform,)).as_text()
+    assert call in lowered(attend, platform, chip, q, pool, rows, ints(3, 2, 300) if sparse else None)
+
+
+@on_each_chip
+@pytest.mark.parametrize(
+    ("kind", "rows", "columns", "depth"),
+    [(INT4, 1, 960, 576), (INT8, 700, 37, 13), (Quantization(4, 96, zero_points=True), 40, 4096, 11008)],
+)
+def test_the_matmul_of_rounded_weights_lowers(backend, platform, chip, call, kind, rows, columns, depth):
+    matrix = jax.ShapeDtypeStruct((columns, depth), jnp.bfloat16)
+    weight = jax.eval_shape(lambda matrix: backend.quantize(matrix, kind), matrix)
+    x, live = jax.ShapeDtypeStruct((rows, depth), jnp.float32), jax.ShapeDtypeStruct((rows,), bool)
+    assert call in lowered(backend.matmul, platform, chip, x, weight, live)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax_kernels import INT4, INT8, Quantization, select_backend
+from specjax_kernels import INT4, INT8, Quantization, quantized, select_backend
+from tests.kernels.conftest import NAMES
 
 KINDS = {"int8": INT8, "int4": INT4, "int4-zeros": Quantization(4, 64, zero_points=True)}
 SIZES = [(1, 16, 32), (3, 37, 13), (6, 200, 960), (75, 48, 320)]
@@ -18,9 +19,18 @@ def backend(request):
     return select_backend(request.param)
 
 
+@pytest.fixture(params=[name for name in NAMES if name.startswith(("gpu", "tpu"))])
+def pallas(request):
+    return select_backend(request.param)
+
+
 @pytest.fixture(params=KINDS)
 def kind(request):
     return KINDS[request.param]
+
+
+def is_pallas(backend):
+    return backend.name.startswith(("gpu", "tpu"))
 
 
 def noise(*shape):
@@ -31,6 +41,11 @@ def noise(*shape):
 def round_trip(backend, kind, packed):
     weight = backend.quantize(packed, kind)
     return weight, backend.take(weight, jnp.arange(weight.columns))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def at_once(matrix, kind):
+    return quantized.dequantize(quantized.quantize(matrix, kind))
 
 
 def in_groups(x, size):
@@ -51,7 +66,10 @@ def test_int4_has_16_levels_in_a_group_and_less_error_than_the_covering_scale(ba
     exact, groups = (in_groups(np.asarray(each, np.float32), KINDS[kind].group) for each in (matrix, rounded))
     assert np.sqrt((np.square(groups - exact).sum((0, 2)) / np.square(exact).sum((0, 2))).mean()) < most
     assert (np.diff(np.sort(groups)) != 0).sum(-1).max() == 15
-    assert sum(leaf.nbytes for leaf in jax.tree.leaves(weight)) <= 256 * 960 * KINDS[kind].itemsize
+    assert (
+        sum(leaf.nbytes for leaf in jax.tree.leaves(weight))
+        <= 256 * (1024 if is_pallas(backend) else 960) * KINDS[kind].itemsize
+    )
 
 
 def test_zero_points_serve_weights_that_are_all_of_one_sign(backend):
@@ -67,14 +85,61 @@ def test_a_weight_that_is_not_finite_spoils_only_its_own_output(backend, kind):
     assert not rounded[7].any()
 
 
+def check_matmul(backend, kind, rows, columns, depth):
+    weight, rounded = round_trip(backend, kind, backend.pack(noise(columns, depth)))
+    x, live, rounded = noise(rows, depth), np.arange(rows) % 4 != 1, np.asarray(rounded, np.float64)
+    out, slack = np.asarray(jax.jit(backend.matmul)(x, weight, live)), 1e-6 * depth
+    if is_pallas(backend):
+        x = x.astype(jnp.bfloat16)
+        if kind.bits == 4:  # Each weight is rounded to bfloat16 too, and the errors add up at random.
+            slack += 2**-6 * np.sqrt(np.square(x.astype(np.float64)) @ np.square(rounded).T)
+    expected = x.astype(np.float64) @ rounded.T
+    assert (abs(out - expected) <= slack + 1e-5 * abs(expected))[live].all()
+    assert np.isfinite(out).all()
+
+
 @pytest.mark.parametrize(("rows", "columns", "depth"), SIZES)
 def test_the_matmul_matches_float64_on_the_rounded_weights(backend, kind, rows, columns, depth):
-    weight, rounded = round_trip(backend, kind, backend.pack(noise(columns, depth)))
-    x, live = noise(rows, depth), np.arange(rows) % 4 != 1
-    out = np.asarray(jax.jit(backend.matmul)(x, weight, live))
-    expected = x.astype(np.float64) @ np.asarray(rounded, np.float64).T
-    np.testing.assert_allclose(out[live], expected[live], rtol=1e-5, atol=1e-6 * depth)
-    assert np.isfinite(out).all()
+    check_matmul(backend, kind, rows, columns, depth)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "columns", "depth"),
+    [
+        pytest.param(INT4, 3, 37, 13, id="tiny"),
+        pytest.param(INT4, 1, 130, 4200, id="uneven-splits"),
+        pytest.param(INT8, 270, 600, 2100, id="int8"),
+        pytest.param(Quantization(4, 96, zero_points=True), 270, 600, 2100, id="groups-of-96"),
+    ],
+)
+def test_pallas_matches_float64_on_ragged_tiles_and_blocks(pallas, kind, rows, columns, depth):
+    check_matmul(pallas, kind, rows, columns, depth)
+
+
+def test_pallas_widens_every_level_exactly_whatever_the_models_dtype(pallas, kind):
+    """The matrix and its scales are exact in every dtype, and the inputs are far past float16's range."""
+    low, high = {"int8": (-127, 127), "int4": (-8, 7)}[kind.name] if not kind.zero_points else (-3, 12)
+    random, x = np.random.default_rng(0), np.eye(192, dtype=np.float32).reshape(2, 96, 192) * 2**40
+    levels = random.integers(low, high + 1, (37, 192))
+    levels[:, ::32], levels[:, 1::32] = low, high
+    matrix = levels * 2.0 ** random.integers(-4, 4, (37, 192 // (kind.group or 192))).repeat(
+        kind.group or 192, 1
+    )
+    weight, _ = round_trip(pallas, kind, matrix.astype(jnp.bfloat16 if kind.zero_points else jnp.float16))
+    np.testing.assert_array_equal(jax.jit(pallas.matmul)(x, weight, np.ones((2, 96), bool)), x @ matrix.T)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("kind", [INT8, KINDS["int4-zeros"]], ids=["int8", "int4-zeros"])
+def test_rounding_a_block_at_a_time_gives_what_rounding_at_once_does(name, kind, monkeypatch):
+    monkeypatch.setattr(quantized, "BLOCK_WEIGHTS", 256 * 70)
+    backend, matrix = select_backend(name), noise(300, 70)
+    matrix[290, 3] = np.inf
+    expected = at_once(matrix, kind)
+    differs = ~np.isclose(
+        round_trip(backend, kind, backend.pack(matrix))[1], expected, rtol=1e-6, equal_nan=True
+    )
+    assert differs.mean() < 0.002  # A near tie may fall either way.
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU platform")

@@ -11,14 +11,16 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels.blockwise import Reduce
+from specjax_kernels.gpu import matmul
 from specjax_kernels.gpu.kernels import Common, Plan, paged_kernel, scores_kernel, selected_kernel
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection, by_slot, clamped_table, locate_selected, selected_ends
 from specjax_kernels.partial import Partial, merge, pack_partial
-from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores
+from specjax_kernels.quantized import Quantization, Quantized
+from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores, Weight
 from specjax_kernels.rows import Rows, window_start
 from specjax_kernels.softmax import compute_dtype
 from specjax_kernels.tiles import Request, ceil_div, from_rows, pad_to, to_rows
@@ -54,6 +56,25 @@ class GpuBackend(Backend):
 
     def pool_dtype(self, dtype: jnp.dtype) -> jnp.dtype:
         return dtype
+
+    def quantize(self, weight: Weight, quantization: Quantization) -> Quantized:
+        return matmul.quantize(weight, quantization)
+
+    def take(self, weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
+        if not isinstance(weight, Quantized):
+            return super().take(weight, ids)
+        return matmul.take(weight, ids.ravel().clip(0, weight.columns - 1)).reshape(*ids.shape, weight.depth)
+
+    @with_int32_indices
+    def matmul(
+        self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
+    ) -> Float[Array, "*rows columns"]:
+        """Rounded weights meet the activations in bfloat16, whatever the model's dtype. Sums are float32."""
+        if not isinstance(weight, Quantized):
+            return super().matmul(x, weight, live)
+        rows = x.reshape(live.size, weight.depth)
+        plan = matmul.Plan.of(len(rows), weight, self.cores, self.roomy)
+        return matmul.matmul(plan, rows, weight, self.interpret).reshape(*live.shape, weight.columns)
 
     @with_int32_indices
     def _attend(

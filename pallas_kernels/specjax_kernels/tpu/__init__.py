@@ -1,6 +1,6 @@
 """The backend for TPUs.
 
-Its kernels take rectangular tiles, so XLA unpacks a run of queries that has offsets, and packs the result.
+Attention takes rectangular tiles, so XLA unpacks a run of queries that has offsets, and packs the result.
 """
 
 import dataclasses
@@ -12,17 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels.blockwise import Reduce
 from specjax_kernels.dense import RowQueries
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection, clamped_table, locate_selected, selected_ends, take_slots
 from specjax_kernels.partial import Partial, pack_partial
-from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores
+from specjax_kernels.quantized import Quantization, Quantized
+from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores, Weight
 from specjax_kernels.rows import Rows
 from specjax_kernels.softmax import Softmax, compute_dtype
 from specjax_kernels.tiles import from_rows, pad_to, to_rows
+from specjax_kernels.tpu import matmul
 from specjax_kernels.tpu.kernels import Buffers, Plan, Scalars, Source, attention_kernel, scores_kernel
 from specjax_kernels.window import trim_rows, untrim_scores
 
@@ -44,6 +46,10 @@ class TpuBackend(Backend):
     def name(self) -> str:
         return "tpu-interpreted" if self.interpret else "tpu"
 
+    @property
+    def _interpreter(self) -> pltpu.InterpretParams | bool:
+        return self.interpret and pltpu.InterpretParams(detect_races=True, num_cores_or_threads=self.cores)
+
     def unsupported(self, head_dim: int, page_size: int) -> str | None:
         if head_dim not in (64, 128):
             return f"head size {head_dim} is not 64 or 128"
@@ -53,6 +59,24 @@ class TpuBackend(Backend):
 
     def pool_dtype(self, dtype: jnp.dtype) -> jnp.dtype:
         return dtype
+
+    def quantize(self, weight: Weight, quantization: Quantization) -> Quantized:
+        return matmul.quantize(weight, quantization)
+
+    def take(self, weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
+        if not isinstance(weight, Quantized):
+            return super().take(weight, ids)
+        return matmul.take(weight, ids.ravel().clip(0, weight.columns - 1)).reshape(*ids.shape, weight.depth)
+
+    @with_int32_indices
+    def matmul(
+        self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
+    ) -> Float[Array, "*rows columns"]:
+        """Rounded weights meet the activations in bfloat16, whatever the model's dtype. Sums are float32."""
+        if not isinstance(weight, Quantized):
+            return super().matmul(x, weight, live)
+        rows = x.reshape(live.size, weight.depth)
+        return matmul.matmul(rows, weight, self._interpreter).reshape(*live.shape, weight.columns)
 
     @with_int32_indices
     def _attend(
@@ -127,7 +151,6 @@ class TpuBackend(Backend):
         """Calls `kernel(plan, scalars, q, source, extra, *results, *scratch)`."""
         kv_heads, source = pool.kv_heads, Source(pool.pages, scales_by_block(plan, pool, scalars))
         tiles = pad_to(to_rows(q.astype(compute_dtype(pool.pages.dtype)), kv_heads, plan.tile), 3, plan.lanes)
-        checks = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=self.cores)
         return pl.pallas_call(
             functools.partial(kernel, plan),
             out_shape=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape, _ in results],
@@ -143,7 +166,7 @@ class TpuBackend(Backend):
                 scratch_shapes=scratch,
             ),
             compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3),
-            interpret=checks if self.interpret else False,
+            interpret=self._interpreter,
             name="specjax_attention",
         )(scalars, tiles, source, extra[0])
 

@@ -1,0 +1,113 @@
+"""The Pallas Triton matmul for rounded weights. A program takes a tile of rows and a strip of columns.
+
+Its levels are `[strips, steps, 128, words]`, so each step is one contiguous read. Its scales and zeros are
+`[strips, groups, 128]`. The weights are the dot's left operand, which tensor cores take from registers, so they
+are never stored once widened. Few rows then pad to 16, rather than to the 64 of that operand.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jaxtyping import Array, BFloat16, Float, Int, Int32
+
+from specjax_kernels.gpu.kernels import Ref
+from specjax_kernels.quantized import Quantization, Quantized, in_blocks
+from specjax_kernels.softmax import dot
+from specjax_kernels.tiles import pad_to
+from specjax_kernels.words import STEP, STRIP, dequantize_words, quantize_to_words, widen
+
+LEAST_STEPS = 4  # of a split, so that its partial result is small beside the weights that it reads
+
+
+class Plan(NamedTuple):
+    """The static sizes of one launch, on a grid of (tiles, strips, splits)."""
+
+    rows: int
+    tile: int  # rows
+    splits: int  # of the depth
+    warps: int
+    stages: int
+
+    @classmethod
+    def of(cls, rows: int, weight: Quantized, cores: int, roomy: bool) -> "Plan":
+        """Splits the depth until every core has as many programs as it can hold at once.
+
+        One program widens and multiplies in turn, so it takes several to keep a core's loads in flight.
+        """
+        strips, steps = weight.levels.shape[:2]
+        tile = min(max(16, pl.next_power_of_2(rows)), 128 if roomy else 64)
+        on_a_core, warps, shared_kib = (1, 8, 160) if tile > 64 else (4 if tile == 16 else 2, 4, 96)
+        splits = min(on_a_core * cores // (pl.cdiv(rows, tile) * strips), steps // LEAST_STEPS)
+        step_bytes = STEP * (2 * tile + STRIP * weight.quantization.itemsize)
+        return cls(rows, tile, max(1, splits), warps, min(4, int(shared_kib * 1024 // step_bytes)))
+
+
+def quantize(matrix: Float[Array, "columns depth"], quantization: Quantization) -> Quantized:
+    def laid_out(block: Float[Array, "block depth"]) -> Quantized:
+        weight = quantize_to_words(pad_to(block, 1, STEP), quantization)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, STRIP, *leaf.shape[1:]).swapaxes(1, 2), weight)
+
+    return in_blocks(laid_out, matrix, multiple=STRIP)
+
+
+def take(weight: Quantized, ids: Int[Array, " ids"]) -> Float[Array, "ids depth"]:
+    rows = jax.tree.map(lambda leaf: leaf[ids // STRIP, :, ids % STRIP], weight)
+    return jax.vmap(dequantize_words)(rows)
+
+
+def matmul(
+    plan: Plan, x: Float[Array, "rows depth"], weight: Quantized, interpret: bool
+) -> Float[Array, "rows columns"]:
+    """Each split writes its own result and XLA adds them, since atomic adds would come in any order."""
+    x = pad_to(pad_to(x.astype(jnp.bfloat16), 0, plan.tile), 1, STEP)
+    strips, is_int8 = len(weight.levels), weight.quantization.bits == 8
+    given = dataclasses.replace(weight, scales=None) if is_int8 else weight  # type: ignore[arg-type]
+
+    def own_strip(leaf: Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, *leaf.shape[1:]), lambda t, strip, s: (strip, *(0,) * (leaf.ndim - 1)))
+
+    partials = pl.pallas_call(
+        functools.partial(kernel, plan),
+        out_shape=jax.ShapeDtypeStruct((plan.splits, len(x), strips * STRIP), jnp.float32),
+        grid=(len(x) // plan.tile, strips, plan.splits),
+        in_specs=[pl.BlockSpec((plan.tile, x.shape[1]), lambda t, *_: (t, 0)), jax.tree.map(own_strip, given)],
+        out_specs=pl.BlockSpec((None, plan.tile, STRIP), lambda tile, strip, split: (split, tile, strip)),
+        compiler_params=triton.CompilerParams(num_warps=plan.warps, num_stages=plan.stages),
+        interpret=interpret,
+        name="specjax_matmul",
+    )(x, given)
+    out = partials[:, : plan.rows].sum(0)
+    return (out * weight.scales.reshape(1, -1) if is_int8 else out)[:, : weight.columns]
+
+
+def halves(words: Int32[Array, "strip planes words"]) -> BFloat16[Array, "strip planes inputs"]:
+    """Triton cannot bitcast to another width. This compiles to nothing, as a pair shares a register."""
+    pairs = jnp.concatenate([half.astype(jnp.int16)[..., None] for half in (words, words >> 16)], axis=-1)
+    return lax.bitcast_convert_type(pairs, jnp.bfloat16).reshape(*words.shape[:2], -1)
+
+
+def kernel(plan: Plan, x: Ref, weight: Quantized, out: Ref) -> None:
+    bits, group, steps = weight.quantization.bits, weight.quantization.group, weight.levels.shape[0]
+    planes = jnp.arange(16 // bits)
+
+    def of_planes(ref: Ref | None, step: Int[Array, ""]) -> BFloat16[Array, "strip planes 1"] | None:
+        if ref is None or group is None:
+            return None
+        groups = lax.div(step * STEP + planes * (STEP // len(planes)), jnp.int32(group))
+        return ref[groups, :].T.astype(jnp.bfloat16)[..., None]
+
+    def add_step(step: Int[Array, ""], total: Float[Array, "strip tile"]) -> Array:
+        shifted = weight.levels[step][:, None] >> bits * planes[None, :, None]
+        weights = widen(shifted, halves, of_planes(weight.scales, step), of_planes(weight.zeros, step))
+        return total + dot(weights.reshape(STRIP, STEP), x[:, pl.ds(step * STEP, STEP)], 1)
+
+    first, end = (lax.div((pl.program_id(2) + each) * steps, jnp.int32(plan.splits)) for each in (0, 1))
+    total = lax.fori_loop(first, end, add_step, jnp.zeros((STRIP, plan.tile), jnp.float32))
+    rows = pl.program_id(0) * plan.tile + lax.broadcasted_iota(jnp.int32, out.shape, 0)
+    triton.store(out, total.T, mask=rows < plan.rows)
