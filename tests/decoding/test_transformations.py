@@ -49,7 +49,7 @@ def specs(params):
 def rows_in_each_matmul(program):
     return {
         int(rows)
-        for rows in re.findall(r"= f32\[(\d+),\d+\]\S* custom-call.*specjax_matmul", program.as_text())
+        for rows in re.findall(r"= f32\[(\d+),\d+\]\S* custom-call.*specjax_linear", program.as_text())
     }
 
 
