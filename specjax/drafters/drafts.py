@@ -5,7 +5,6 @@ import numbers
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
@@ -14,6 +13,8 @@ from specjax.sampling.filters import sample
 from specjax.sampling.keys import Use, round_keys
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.tokens import read_tokens, write_tokens
+
+LEAST_GAP = -80.0  # A weight this small counts for nothing, and a banned token's gap must not be infinite.
 
 
 class Drafts(NamedTuple):
@@ -57,11 +58,7 @@ def draw_draft(
     ends, made = state.lengths + drafts.counts, drawing.astype(jnp.int32)
     scores = state.penalized(logits, ends)[:, 0]
     token, distribution = sample(scores, state.sampling, keys)
-    belief = jax.nn.softmax(scores)
-    entropy = jax.scipy.special.entr(belief).sum(-1)
-    # NaN logits count as maximum entropy, so that they do not spoil a schedule's running means.
-    lost = jnp.isnan(entropy)
-    entropy, top = jnp.where(lost, math.log(scores.shape[-1]), entropy), jnp.where(lost, 0.0, belief.max(-1))
+    top, entropy = certainty(scores)
     place = jnp.arange(len(ends)), jnp.where(drawing, drafts.counts, drafts.probs.shape[1])
     return replace(state, tokens=write_tokens(state.tokens, ends, token[:, None], made)), drafts._replace(
         counts=drafts.counts + made,
@@ -69,6 +66,21 @@ def draw_draft(
         entropies=drafts.entropies.at[place].set(entropy, mode="drop"),
         confidence=drafts.confidence * jnp.where(drawing, top, 1.0),
     )
+
+
+def certainty(
+    logits: Float[Array, "batch vocabulary"],
+) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
+    """Returns the softmax's top probability and its entropy, without a logarithm for each token.
+
+    Logits that give no distribution count as wholly unsure, so they spoil no schedule's running means.
+    """
+    gaps = (logits - logits.max(-1, keepdims=True)).clip(LEAST_GAP)
+    weights = jnp.exp(gaps)
+    total = weights.sum(-1)
+    entropy = jnp.log(total) - (weights * gaps).sum(-1) / total
+    lost = jnp.isnan(entropy)
+    return jnp.where(lost, 0.0, 1 / total), jnp.where(lost, math.log(logits.shape[-1]), entropy)
 
 
 def check_confidence(threshold: float | None) -> None:
