@@ -15,7 +15,7 @@ from specjax.core.drafter import Drafter, PagedCache
 from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, check_confidence, draft_keys, draw_draft
-from specjax.drafters.work import draft_work
+from specjax.drafters.work import draft_work, paying_confidence
 from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV, Taps
 from specjax.kv.scores import Reach
@@ -28,8 +28,6 @@ from specjax.utils.structs import part, pytree
 # After a fully accepted round the model has seen neither its last draft nor the target's token.
 PASS_WIDTH = 2
 LAZY_PASS_WIDTH = 4  # A lazy model has also missed the rounds in which another source drafted.
-# A draft pays if its chance of being kept exceeds the tokens that its time would otherwise give.
-TOKENS_A_PASS, HIGHEST_THRESHOLD = 2.5, 0.4
 CATCH_UP_PASSES = 4  # in one round, so that a long prompt does not stall the other rows
 
 
@@ -213,9 +211,7 @@ class ModelDrafter(Drafter):
         model, rows, width = self.model(params), jnp.arange(len(wanted)), self.pass_width
         wanted = jnp.minimum(wanted, model.config.context_length - start.state.lengths + 1)
         if (threshold := self.min_confidence) is None:
-            threshold = min(
-                HIGHEST_THRESHOLD, TOKENS_A_PASS * float(self.drafting_work(params, wanted)[0].passes)
-            )
+            threshold = paying_confidence(model, params.target)
 
         def unfinished(so_far: Drafting) -> Bool[Array, " batch"]:
             more = so_far.drafts.counts < wanted

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from specjax.attention.views import View
 from specjax.core.costs import Work
@@ -13,22 +13,16 @@ from specjax.core.drafter import Drafter
 from specjax.core.part import Needs
 from specjax.core.state import MAX_DRAFTS, Params, Proposal, State
 from specjax.drafters.drafts import Drafts, check_confidence, draft_keys, draw_draft
+from specjax.drafters.head import draft_logits
 from specjax.drafters.ngram import NgramDrafter
 from specjax.drafters.self_drafting import draft_once
 from specjax.drafters.suffix import SuffixDrafter
-from specjax.drafters.work import draft_work
+from specjax.drafters.work import draft_work, paying_confidence
 from specjax.kv.capacity import Capacity
-from specjax.models.transformer import unembed
 from specjax.utils.arrays import describe
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.structs import part
 from specjax.utils.tokens import read_tokens, write_tokens
-
-# A draft pays if its chance of being kept exceeds the tokens that its time would otherwise give.
-TOKENS_A_PASS, HIGHEST_CHANCE = 1.6, 0.9
-FREE_DRAFTS, VERIFYING_COST = 3, 0.22  # On a CPU, each later draft adds this share of a pass to verification.
-# A rounded copy is right more often than it is sure: its chance is about its confidence to this power.
-CHANCE_EXPONENT = 0.5
 
 
 @part
@@ -36,7 +30,7 @@ class QuantizedDrafter(Drafter):
     """Drafts with the target's `draft_weights`. Verification overwrites the KV that they wrote.
 
     A row's round ends early once the product of the copy's top probabilities falls under `min_confidence`.
-    None sets it by what each draft costs.
+    None sets it by what a draft costs.
 
     With a `lookup`, each pass of the copy also runs up to `guesses` tokens that were looked up, and gives one
     more draft for each that is right. The drafts are the same as without it.
@@ -111,7 +105,10 @@ class QuantizedDrafter(Drafter):
             state.cached + drafts.counts, jnp.where(drafting, 1 + guessed, 0), 1 + self.guesses
         )
         kv, outputs = state.kv.extend(copy, state.page_tables.target, inputs)
-        logits, tokens = inputs.unpack(unembed(copy, outputs.hidden, inputs.live)), inputs.unpack(inputs.tokens)
+        logits, tokens = (
+            inputs.unpack(draft_logits(params.target, outputs.hidden, inputs.live)),
+            inputs.unpack(inputs.tokens),
+        )
 
         def draw(
             place: Array, drawing: Array, state: State, drafts: Drafts
@@ -125,15 +122,9 @@ class QuantizedDrafter(Drafter):
         return lax.while_loop(lambda carry: carry[1].any(), lambda carry: draw(*carry), start)[2:]
 
     def unfinished(self, params: Params, drafts: Drafts, wanted: Int[Array, " batch"]) -> Bool[Array, " batch"]:
-        return (drafts.counts < wanted) & (drafts.confidence >= self.threshold(params, drafts.counts))
-
-    def threshold(self, params: Params, counts: Int[Array, " batch"]) -> Float[Array, " batch"] | float:
-        """Returns the confidence that a row with `counts` drafts needs to make another."""
-        if self.min_confidence is not None:
-            return self.min_confidence
-        is_dear = (counts >= FREE_DRAFTS) & params.target.backend.skips_dead_rows
-        cost = self.drafting_work(params, counts)[0].passes + jnp.where(is_dear, VERIFYING_COST, 0.0)
-        return jnp.minimum(TOKENS_A_PASS * cost, HIGHEST_CHANCE) ** (1 / CHANCE_EXPONENT)
+        if (threshold := self.min_confidence) is None:
+            threshold = paying_confidence(params.target.for_drafts(), params.target)
+        return (drafts.counts < wanted) & (drafts.confidence >= threshold)
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         return draft_work(params.target.for_drafts(), params.target, lengths), Work()

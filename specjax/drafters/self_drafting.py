@@ -15,9 +15,9 @@ from specjax.core.drafter import Drafter
 from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
+from specjax.drafters.head import draft_logits
 from specjax.drafters.work import draft_work
 from specjax.kv.paged import Taps
-from specjax.models.transformer import unembed
 from specjax.utils.structs import part
 
 
@@ -67,6 +67,9 @@ def draft_once(
     target = params.target.for_drafts()
     inputs = state.inputs(state.cached + drafts.counts, drafting.astype(jnp.int32), 1)
     kv, outputs = state.kv.extend(target, state.page_tables.target, inputs, view, taps)
-    logits, keys = unembed(target, outputs.hidden, drafting), draft_keys(state, state.lengths, drafts.counts)
+    logits, keys = (
+        draft_logits(params.target, outputs.hidden, drafting),
+        draft_keys(state, state.lengths, drafts.counts),
+    )
     drafts = drafts.charged(outputs.bytes_read)
     return *draw_draft(replace(state, kv=kv), drafts, logits[:, None], drafting, keys), outputs.queries

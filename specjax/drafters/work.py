@@ -9,6 +9,9 @@ from specjax.models.load import weight_bytes
 from specjax.models.transformer import Model
 
 INTEGER_PRODUCTS = {"int4": 0.4, "int8": 0.6}  # their time in the CPU kernels, as a share of float products'
+# A draft pays if its chance of being kept exceeds the tokens that its time would otherwise give.
+TOKENS_A_PASS, HIGHEST_THRESHOLD = 2.5, 0.4
+VERIFYING_COST = 0.07  # the share of a pass that verifying one more draft takes on a CPU
 
 
 def draft_work(model: Model, target: Model, keys: Int[Array, " batch"]) -> Work:
@@ -19,3 +22,9 @@ def draft_work(model: Model, target: Model, keys: Int[Array, " batch"]) -> Work:
     key = bytes_per_token(model.parallel, model.dtype) / bytes_per_token(target.parallel, target.dtype)
     pair, read = pair_operations(model.parallel) / pair_operations(target.parallel), keys.astype(jnp.float32)
     return Work(weights * narrower, weights * faster, key * read, pair * read)
+
+
+def paying_confidence(model: Model, target: Model) -> float:
+    """Returns the product of `model`'s top probabilities under which another draft would probably be wasted."""
+    reading = float(draft_work(model, target, jnp.zeros(1, jnp.int32)).passes)
+    return min(HIGHEST_THRESHOLD, TOKENS_A_PASS * (reading + VERIFYING_COST * target.backend.skips_dead_rows))
