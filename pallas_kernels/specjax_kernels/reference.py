@@ -139,6 +139,13 @@ class Backend:
             return tuple(map(Pool, pages))
         return tuple(map(Pool, pages, arrays((*shape[:-1], 2), jnp.dtype(jnp.float32))))
 
+    def scratch(self, shape: tuple[int, ...], after: Array) -> Float[Array, "..."]:
+        """Makes a large array with undefined contents, of which only the parts that are written cost time.
+
+        It depends on `after`, since XLA would otherwise make it once, and copy it for each use.
+        """
+        return jnp.zeros(shape, jnp.float32)
+
     def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Array, ...]:
         return tuple(lax.empty(shape, dtype) for _ in range(count))
 

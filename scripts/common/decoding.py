@@ -75,7 +75,7 @@ class Decoding:
         self.state, stacked = self._program(self.params, self.state, rounds, self._tables, plans)
         done = Rounds(tuple(unstacked(stacked)), time.perf_counter() - start)
         self._tuners.record(done.infos, done.seconds)
-        self._burst_size = max(1, int(BURST_SECONDS * len(done.infos) / done.seconds))
+        self._burst_size = int(BURST_SECONDS * len(done.infos) / done.seconds) + 1
         self._emitted += int(done.total("emitted"))
         return done
 

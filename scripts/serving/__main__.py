@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--book", type=Path, required=True, help="a long text file")
     parser.add_argument("--spec-bench", type=Path, required=True, help="Spec-Bench's question.jsonl")
     arguments = parser.parse_args()
-    book, offline = read_text(arguments.book), Engine(MEDIUM, batch_size=CLIENTS)
+    book, offline = read_text(arguments.book), Engine(MEDIUM, batch_size=CLIENTS, output_cache_tokens=0)
     offline.warm_up()
     with serving("--model", MEDIUM) as server:
         llama = LlamaCpp(arguments.binaries)

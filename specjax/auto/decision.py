@@ -7,7 +7,7 @@ from specjax.utils.structs import pytree
 
 @pytree
 class Decision:
-    """Which drafter each row was given in a round, and on what grounds. Source 0 is n-gram lookup."""
+    """Which drafter each row was given in a round, and on what grounds. Source 0 is lookup."""
 
     sources: Int[Array, " batch"]
     chances: Float[Array, "batch sources"]  # the probability that a source's first draft is accepted

@@ -1,71 +1,78 @@
-"""How often each kind of draft has been accepted: for each request, and over all of them."""
+"""How often each source's drafts have been accepted: for each request, and over all of them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-# A looked-up draft's kind follows from the length of its match: 1, 2, 3, 4-5, 6-7, 8-11, or more.
-KIND_OF_MATCH = (0, 0, 1, 2, 3, 3, 4, 4, 5, 5, 5, 5, 6)
-LOOKUP_PRIORS = (0.15, 0.35, 0.5, 0.6, 0.75, 0.85, 0.95)
-DRAFTER_PRIOR = 0.7
-PRIOR_WEIGHT = 6.0  # in drafts
+# What a prior weighs, in drafts. Requests differ less than drafters do, so a request's own counts move it less.
+SHARED_WEIGHT, OWN_WEIGHT = 6.0, 16.0
 # Evidence fades with each round, so that a drafter which was dropped is tried again.
 OWN_FADE, SHARED_FADE = 1 - 1 / 50, 1 - 1 / 1000
 MOST_SHARED = 200.0  # drafts
 
 
 class Tally(NamedTuple):
-    accepted: Float[Array, "rows kinds"]
-    tried: Float[Array, "rows kinds"]
+    accepted: Float[Array, "rows sources"]
+    tried: Float[Array, "rows sources"]
 
-    def rates(self, prior: Float[Array, "1 kinds"]) -> Float[Array, "rows kinds"]:
-        return (self.accepted + PRIOR_WEIGHT * prior) / (self.tried + PRIOR_WEIGHT)
+    @classmethod
+    def none(cls, rows: int, sources: int) -> "Tally":
+        return cls(jnp.zeros((rows, sources), jnp.float32), jnp.zeros((rows, sources), jnp.float32))
 
 
 class Evidence(NamedTuple):
-    """Counts of tried and accepted drafts, by kind of draft.
-
-    Lookup has a kind for each range of match lengths, and each other drafter has one kind.
-    """
+    """Counts of tried and accepted drafts. Source 0 is lookup."""
 
     own: Tally
-    shared: Tally  # a new request starts from this
+    expected: Float[
+        Array, " batch"
+    ]  # how many of the guesses that were tried lookup itself expected to be right
+    shared: (
+        Tally  # A new request starts from this. Lookup is left out, since its counts follow from users' text.
+    )
 
     @classmethod
     def none(cls, batch: int, drafters: int) -> "Evidence":
-        shapes = ((rows, len(LOOKUP_PRIORS) + drafters) for rows in (batch, 1))
-        return cls(*(Tally(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)) for shape in shapes))
+        return cls(Tally.none(batch, 1 + drafters), jnp.zeros(batch, jnp.float32), Tally.none(1, drafters))
 
     def forget(self, rows: Int[Array, " rows"]) -> "Evidence":
-        return self._replace(own=jax.tree.map(lambda counts: counts.at[rows].set(0), self.own))
+        return Evidence(*jax.tree.map(lambda counts: counts.at[rows].set(0), self[:2]), self.shared)
 
-    def kinds(self, matched: Int[Array, " batch"], width: int) -> Int[Array, "batch sources width"]:
-        """Returns the kind of each source's draft at each position.
+    def chances(
+        self, looked_up: Float[Array, "batch width"], priors: Sequence[float]
+    ) -> Float[Array, "batch sources width"]:
+        """Returns the chance that each draft is accepted, if those before it are.
 
-        Each looked-up draft that is accepted makes the next one's match longer.
+        `looked_up` are lookup's own estimates, and `priors` the other drafters'.
         """
-        lengths = matched[:, None] + jnp.arange(width)[None]
-        looked_up = jnp.take(jnp.array(KIND_OF_MATCH), lengths, mode="clip")
-        others = range(len(LOOKUP_PRIORS), self.own.tried.shape[1])
-        return jnp.stack([looked_up, *(jnp.full_like(looked_up, kind) for kind in others)], axis=1)
-
-    def chances(self, kinds: Int[Array, "batch sources width"]) -> Float[Array, "batch sources width"]:
-        """Returns the chance that each draft is accepted, if those before it are."""
-        priors = [*LOOKUP_PRIORS, *[DRAFTER_PRIOR] * (kinds.shape[1] - 1)]
-        return jax.vmap(jnp.take)(self.own.rates(self.shared.rates(jnp.array([priors], jnp.float32))), kinds)
+        (accepted, tried), shared = self.own, self.shared
+        usual = (shared.accepted + SHARED_WEIGHT * jnp.array([priors], jnp.float32)) / (
+            shared.tried + SHARED_WEIGHT
+        )
+        rates = (accepted[:, 1:] + OWN_WEIGHT * usual) / (tried[:, 1:] + OWN_WEIGHT)
+        # Lookup's odds are scaled by how its hits and its misses have compared with those that it expected.
+        hits = (accepted[:, 0] + OWN_WEIGHT / 4) / (self.expected + OWN_WEIGHT / 4)
+        misses = (tried[:, 0] - accepted[:, 0] + OWN_WEIGHT / 4) / (
+            tried[:, 0] - self.expected + OWN_WEIGHT / 4
+        )
+        right, wrong = looked_up * hits[:, None], (1 - looked_up) * misses[:, None]
+        return jnp.concatenate(
+            [(right / (right + wrong))[:, None], rates[..., None].repeat(right.shape[1], 2)], 1
+        )
 
     def after(
         self,
-        kinds: Int[Array, "batch sources width"],
+        looked_up: Float[Array, "batch width"],
         accepted: Bool[Array, "batch sources width"],
         tried: Bool[Array, "batch sources width"],
     ) -> "Evidence":
-        of_kind = jax.nn.one_hot(kinds, self.own.tried.shape[1], dtype=jnp.float32)
-        new = Tally(*(jnp.where(each[..., None], of_kind, 0.0).sum((1, 2)) for each in (accepted, tried)))
+        new = Tally(accepted.sum(-1, dtype=jnp.float32), tried.sum(-1, dtype=jnp.float32))
         fade = jnp.minimum(SHARED_FADE, MOST_SHARED / self.shared.tried.clip(1))
         return Evidence(
             jax.tree.map(lambda old, more: OWN_FADE * old + more, self.own, new),
-            jax.tree.map(lambda old, more: fade * old + more.sum(0, keepdims=True), self.shared, new),
+            OWN_FADE * self.expected + jnp.where(tried[:, 0], looked_up, 0.0).sum(-1),
+            jax.tree.map(lambda old, more: fade * old + more[:, 1:].sum(0, keepdims=True), self.shared, new),
         )

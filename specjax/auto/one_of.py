@@ -7,15 +7,16 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.decoder import Decoder
-from specjax.core.drafter import Drafter, PagedCache
+from specjax.core.drafter import Drafter, Guesses, PagedCache
 from specjax.core.part import Needs
 from specjax.core.part_checks import checked_observe, checked_propose
 from specjax.core.schedule import Schedule
 from specjax.core.state import Params, Proposal, Span, State
-from specjax.drafters.ngram import NgramDrafter
+from specjax.drafters.suffix import SuffixDrafter
 from specjax.kv.capacity import Capacity
 from specjax.models.config import ModelConfig
 from specjax.utils.errors import SpecjaxError
@@ -43,13 +44,13 @@ class AssigningSchedule(Schedule):
 
 @part
 class OneOf(Drafter):
-    """Drafts for each row with one of several sources: n-gram lookup (source 0), or one of `drafters`.
+    """Drafts for each row with one of several sources: suffix lookup (source 0), or one of `drafters`.
 
     Each finds its own weights in `params.drafter`.
     """
 
     drafters: tuple[Drafter, ...] = ()
-    lookup: ClassVar[NgramDrafter] = NgramDrafter(min_match=1, max_match=12)
+    lookup: ClassVar[SuffixDrafter] = SuffixDrafter()
 
     def __post_init__(self) -> None:
         drafters = self.drafters if isinstance(self.drafters, tuple | list) else [None]
@@ -101,6 +102,9 @@ class OneOf(Drafter):
         guesses = jnp.zeros((capacity.batch, capacity.drafts), jnp.int32)
         return Assignment(slots, jnp.zeros(capacity.batch, jnp.int32), guesses)
 
+    def look_up(self, state: State, width: int) -> Guesses:
+        return self.lookup.look_up(seen_by(state, 0), width)
+
     def assign(self, state: State, sources: Int[Array, " batch"], guesses: Int[Array, "batch drafts"]) -> State:
         return replace(state, drafter=Assignment(state.drafter.slots, sources, guesses))
 
@@ -113,7 +117,7 @@ class OneOf(Drafter):
             after, own = checked_propose(
                 drafter, params, seen_by(state, index), jnp.where(rows, wanted, 0), width
             )
-            state, whole = changed_by(state, index, after), merged(whole, own, rows)
+            state, whole = changed_by(state, index, after), merged(whole, own, rows, state)
         return state, whole
 
     def observe(self, params: Params, state: State, span: Span) -> State:
@@ -124,6 +128,11 @@ class OneOf(Drafter):
     def forget(self, state: State, positions: Int[Array, " batch"]) -> State:
         for index, source in enumerate(self.sources):
             state = changed_by(state, index, source.forget(seen_by(state, index), positions))
+        return state
+
+    def remember(self, state: State, row: Int[Array, ""]) -> State:
+        for index, source in enumerate(self.sources):
+            state = changed_by(state, index, source.remember(seen_by(state, index), row))
         return state
 
     def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
@@ -148,7 +157,7 @@ def changed_by(before: State, index: int, after: State) -> State:
     return replace(after, drafter=before.drafter._replace(slots=tuple(slots)))
 
 
-def merged(whole: Proposal, own: Proposal, rows: Bool[Array, " batch"]) -> Proposal:
+def merged(whole: Proposal, own: Proposal, rows: Bool[Array, " batch"], state: State) -> Proposal:
     """Takes these rows from `own`, and the others from `whole`."""
 
     def pick(new: Array | None, old: Array | None) -> Any:
@@ -159,13 +168,16 @@ def merged(whole: Proposal, own: Proposal, rows: Bool[Array, " batch"]) -> Propo
             jnp.expand_dims(rows, range(1, given.ndim)), 0 if new is None else new, 0 if old is None else old
         )
 
-    # `drawn` says which rows' probabilities count, so they are copied only if two sources have them.
-    only = own.probs if whole.probs is None else whole.probs
+    # `drawn` says which rows' probabilities count, so they are copied only if both sources have some.
+    drawn = rows & (own.counts > 0) & (state.sampling.temperature > 0) & (own.probs is not None)
+    probs = own.probs if whole.probs is None else whole.probs
+    if own.probs is not None and whole.probs is not None:
+        probs = lax.fori_loop(0, drawn.any().astype(jnp.int32), lambda _, old: pick(own.probs, old), probs)
     return Proposal(
         pick(own.tokens, whole.tokens),
         pick(own.counts, whole.counts),
-        only if own.probs is None or whole.probs is None else pick(own.probs, whole.probs),
-        jnp.where(rows, own.probs is not None, whole.drawn),
+        probs,
+        jnp.where(rows, drawn, whole.drawn),
         kv_bytes_read=whole.kv_bytes_read + own.kv_bytes_read,
         entropies=pick(own.entropies, whole.entropies),
         importance=pick(own.importance, whole.importance),

@@ -15,7 +15,7 @@ RATES = tuple(name for name in Roofline._fields if name.startswith("per_"))
 # The logarithms of measured over predicted times: one for each rate, then one for each drafter's whole cost.
 CORRECTIONS = len(RATES) + MOST_DRAFTERS
 HORIZON = 512  # the most tokens over which reading a backlog may pay off
-SHORT_BACKLOG = 16
+SHORT_BACKLOG = SHORT_ANSWER = 16  # tokens
 TYPICAL_WIDTH = 5
 
 
@@ -82,14 +82,27 @@ class RoundCosts(NamedTuple):
             cost += self.factors[index] * self.roofline.time(Work(jnp.max(passes), *map(jnp.sum, rest)))
         return cost
 
-    def backlog_costs(self, room: Int[Array, " batch"]) -> Float[Array, "batch sources"]:
+    def highest_speedup(self, room: Int[Array, " batch"]) -> Float[Array, ""]:
+        """Returns the speed-up from drafts that cost nothing to make and are all accepted."""
+        rows, lookup = (self.keys > 0).sum().clip(1), jnp.zeros_like(room)
+        counts = [room.clip(max=width) for width in self.widths]
+        speeds = jnp.stack(
+            [(rows + each.sum()).astype(jnp.float32) / self.round(lookup, each) for each in counts]
+        )
+        return speeds.max() / speeds[0]
+
+    def backlog_costs(
+        self, room: Int[Array, " batch"], written: Int[Array, " batch"]
+    ) -> Float[Array, "batch sources"]:
         """Returns the time to read a long backlog, divided among the tokens that will gain from it.
 
-        A backlog is the text that a drafter must read before it can draft, and reading it is compute-bound. The
-        tokens that gain are taken to be no more than the backlog, since lookup may soon take over again.
+        A backlog is the text that a drafter must read before it can draft, and reading it is compute-bound. An
+        answer may end at any time, so it is expected to go on only in proportion to what it has `written`.
+        Nor do more tokens gain than the backlog has, since lookup may soon take over again.
         """
         unread = jnp.where(jnp.isfinite(self.backlogs) & (self.backlogs > SHORT_BACKLOG), self.backlogs, 0.0)
-        gaining = jnp.minimum(unread, room.clip(max=HORIZON)[:, None].astype(jnp.float32)).clip(1)
+        to_come = jnp.minimum(room, SHORT_ANSWER + 2 * written).clip(max=HORIZON)
+        gaining = jnp.minimum(unread, to_come[:, None].astype(jnp.float32)).clip(1)
         each = (
             self.roofline.per_token * work.tokens + self.roofline.per_pair * work.pairs / 2
             for work, _ in self.works

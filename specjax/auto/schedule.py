@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.auto.decision import Decision
@@ -25,15 +26,15 @@ from specjax.utils.structs import part
 NARROW = 2  # drafts in a batch's narrower verification
 # A plan takes every draft whose chance of being kept is over some threshold. These are the ones tried.
 THRESHOLDS = (0.0, 0.1, 0.17, 0.24, 0.31, 0.38, 0.45, 0.52, 0.6, 0.68, 0.76, 0.84, 0.92)
-LEAST_GAIN = 1.02  # the speed-up that a plan must promise, since the costs are not exact
+LEAST_GAIN = 1.05  # the speed-up that a plan must promise, since the costs are not exact
 
 
 class AutoState(NamedTuple):
     evidence: Evidence
     corrections: Float[Array, " corrections"]  # from the tuner
     # The remaining fields describe the current round.
-    guesses: Int[Array, "batch max_drafts"]  # the drafts that n-gram lookup found
-    matched: Int[Array, " batch"]
+    guesses: Int[Array, "batch max_drafts"]  # the drafts that lookup found
+    looked_up: Float[Array, "batch max_drafts"]  # their chances, as lookup estimates them
     lengths: Int[Array, " batch"]
     decision: Decision
 
@@ -67,7 +68,8 @@ class AutoLength(AssigningSchedule):
             jnp.zeros((batch, self.max_drafts), jnp.int32),
             jnp.zeros(CORRECTIONS, jnp.float32),
         )
-        return AutoState(Evidence.none(batch, sources - 1), corrections, guesses, zeros, zeros, decision)
+        looked_up = jnp.zeros(guesses.shape, jnp.float32)
+        return AutoState(Evidence.none(batch, sources - 1), corrections, guesses, looked_up, zeros, decision)
 
     def narrower_widths(self, batch: int) -> tuple[int, ...]:
         return (0, NARROW) if batch > 2 else (0,)
@@ -77,18 +79,25 @@ class AutoLength(AssigningSchedule):
 
     def plan(self, decoder: Decoder, params: Params, state: State) -> tuple[State, Int[Array, " batch"]]:
         drafter, own = choices(decoder), state.schedule
-        guesses, matched = drafter.lookup.look_up(state, self.max_drafts)
-        chances = own.evidence.chances(own.evidence.kinds(matched, self.max_drafts))
-        chances = chances.at[:, 0].multiply((matched > 0).astype(jnp.float32)[:, None])
         backlogs = drafter.backlogs(params, state)
         costs = RoundCosts.of(decoder, params, state, state.active, backlogs, own.corrections)
         room = jnp.where(state.draft_limits > 0, state.room_for_drafts, 0)
-        sources, lengths, speedups = best_plan(costs, chances, room)
-        decision = replace(
-            own.decision, sources=sources, chances=chances[..., 0], backlogs=backlogs, speedups=speedups
+
+        def planned() -> tuple[Array, Array, Array, Decision]:
+            guesses, _, looked_up = drafter.look_up(state, self.max_drafts)
+            chances = own.evidence.chances(looked_up, [each.usual_acceptance for each in drafter.drafters])
+            sources, lengths, speedups = best_plan(costs, chances, room, state.lengths - state.prompt_lengths)
+            decision = replace(own.decision, sources=sources, chances=chances[..., 0], speedups=speedups)
+            return guesses, looked_up, lengths, decision
+
+        # Where arithmetic bounds the round, even drafts that were free and certain would gain nothing.
+        nothing = jax.tree.map(jnp.zeros_like, (own.guesses, own.looked_up, own.lengths, own.decision))
+        guesses, looked_up, lengths, decision = lax.cond(
+            costs.highest_speedup(room) > LEAST_GAIN, planned, lambda: nothing
         )
-        own = own._replace(guesses=guesses, matched=matched, lengths=lengths, decision=decision)
-        return drafter.assign(replace(state, schedule=own), sources, guesses), lengths
+        decision = replace(decision, backlogs=backlogs)
+        own = own._replace(guesses=guesses, looked_up=looked_up, lengths=lengths, decision=decision)
+        return drafter.assign(replace(state, schedule=own), decision.sources, guesses), lengths
 
     def update(self, decoder: Decoder, params: Params, state: State, proposal: Proposal, info: Info) -> State:
         own, places = state.schedule, jnp.arange(self.max_drafts)[None]
@@ -97,12 +106,11 @@ class AutoLength(AssigningSchedule):
         # Lookup's guesses are scored against the new tokens even if it did not draft, so it needs no trial
         # rounds.
         new = jnp.take(info.tokens, places[0], axis=1, mode="clip")
-        known = (places < info.emitted[:, None]) & (own.matched > 0)[:, None]
+        known = (places < info.emitted[:, None]) & (own.looked_up > 0)
         right = jnp.repeat(info.accepted[:, None], chosen.shape[1], axis=1)
         right = right.at[:, 0].set(leading_run(known & (new == own.guesses)))[..., None]
         made = (chosen[..., None] & (places < info.drafted[:, None])[:, None]).at[:, 0].set(known)
-        kinds = evidence.kinds(own.matched, self.max_drafts)
-        evidence = evidence.after(kinds, made & (places[None] < right), made & (places[None] <= right))
+        evidence = evidence.after(own.looked_up, made & (places[None] < right), made & (places[None] <= right))
 
         def cost(corrections: Array) -> Array:
             costs = RoundCosts.of(decoder, params, state, info.emitted > 0, decision.backlogs, corrections)
@@ -123,7 +131,10 @@ def choices(decoder: Decoder) -> OneOf:
 
 
 def best_plan(
-    costs: RoundCosts, chances: Float[Array, "batch sources width"], room: Int[Array, " batch"]
+    costs: RoundCosts,
+    chances: Float[Array, "batch sources width"],
+    room: Int[Array, " batch"],
+    written: Int[Array, " batch"],
 ) -> tuple[Int[Array, " batch"], Int[Array, " batch"], Float[Array, " sources"]]:
     """Finds the plan that is expected to give the most tokens per unit of time.
 
@@ -134,7 +145,7 @@ def best_plan(
     possible = jnp.isfinite(costs.backlogs)
     gains = jnp.where((places < room[:, None, None]) & possible[..., None], chances_kept(chances), 0.0)
     plain = rows / costs.round(nothing, nothing)
-    overheads = costs.backlog_costs(room) * plain  # in tokens that plain decoding would have made
+    overheads = costs.backlog_costs(room, written) * plain  # in tokens that plain decoding would have made
     dearer = jnp.array([1 + each.tokens for each, _ in costs.works], jnp.float32)[None, :, None]
 
     def speed(subset: Bool[Array, " sources"], cap: Array, threshold: Array) -> tuple[Array, Array, Array]:

@@ -19,7 +19,8 @@ Amount = Float[Array, "..."] | float
 
 # The operations that a device does while it reads one byte: 5 to 11 as measured on two EPYC CPUs, and the
 # published figure for an H100.
-ON_A_CPU, ON_AN_ACCELERATOR = 8, 250
+ON_A_CPU, ON_AN_ACCELERATOR = 6, 250
+SLOT_BYTES = 64  # read and written for each logit, by all the passes over it
 
 
 class Work(NamedTuple):
@@ -65,12 +66,15 @@ class Roofline(NamedTuple):
         byte = 1 / weight_bytes(parallel, weight_dtype)
         operation = byte / (ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR)
         token, pair = 2 * weight_bytes(parallel, jnp.int8) * operation, pair_operations(parallel) * operation
-        return cls(1.0, token, bytes_per_token(parallel, kv_dtype) * byte, pair, token / 12, overlap=3)
+        slot = SLOT_BYTES * parallel.config.vocab_size * byte
+        return cls(1.0, token, bytes_per_token(parallel, kv_dtype) * byte, pair, slot, overlap=5)
 
     def time(self, work: Work) -> Amount:
         reading, arithmetic = self.per_pass * work.passes, self.per_token * work.tokens
         # The small term keeps the gradient finite where there is no work.
-        matmuls = (reading**self.overlap + arithmetic**self.overlap + 1e-12) ** (1 / self.overlap)
+        total = reading + arithmetic + 1e-12
+        share = reading / total
+        matmuls = total * (share**self.overlap + (1 - share) ** self.overlap) ** (1 / self.overlap)
         return matmuls + self.per_key * work.keys + self.per_pair * work.pairs + self.per_slot * work.slots
 
 

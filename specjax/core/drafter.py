@@ -25,6 +25,7 @@ class Drafter(Observer):
     """
 
     description: ClassVar[str] = "the drafter"
+    usual_acceptance: ClassVar[float] = 0.7  # what a schedule assumes until it has counted some drafts
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int

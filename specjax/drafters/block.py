@@ -115,7 +115,7 @@ class OnePassDrafter(Drafter):
 
         read = jnp.where(wanted > 0, self.bytes_read(params, state.cached), 0.0)
         state, drafts = lax.fori_loop(
-            0, wanted.max(), draw, (state, Drafts.none(params, len(wanted), width).charged(read))
+            0, wanted.max(), draw, (state, Drafts.for_round(params, state, wanted, width).charged(read))
         )
         return state, drafts.proposal(state)
 

@@ -36,6 +36,14 @@ class Drafts(NamedTuple):
         probs = jnp.zeros((batch, width, params.target.config.vocab_size), jnp.float32)
         return cls.of(jnp.zeros(batch, jnp.int32), probs)
 
+    @classmethod
+    def for_round(cls, params: Params, state: State, wanted: Int[Array, " batch"], width: int) -> "Drafts":
+        """Like `none`, but `probs` are undefined until drawn, so that an unused drafter costs nothing."""
+        shape = len(wanted), width, params.target.config.vocab_size
+        return cls.of(
+            jnp.zeros_like(wanted), params.target.backend.scratch(shape, after=state.lengths + wanted)
+        )
+
     def charged(self, kv_bytes: Float[Array, " batch"]) -> "Drafts":
         """Adds `kv_bytes` to the count of KV bytes that were read to make these drafts."""
         return self._replace(kv_bytes_read=self.kv_bytes_read + kv_bytes)

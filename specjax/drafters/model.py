@@ -154,7 +154,7 @@ class ModelDrafter(Drafter):
         model, batch = self.model(params), len(wanted)
         if self.lazy:
             state, wanted = self.catch_up(params, state, wanted)
-        start = Drafting.after(state, Drafts.none(params, batch, width))
+        start = Drafting.after(state, Drafts.for_round(params, state, wanted, width))
         start = start._replace(queries=no_queries(model, layers_of(self.heads), batch, width))
         done = self.draft_until(params, start, wanted, lambda index: draft_keys(state, state.lengths, index))
         proposal = done.proposal()

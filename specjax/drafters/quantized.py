@@ -43,6 +43,7 @@ class QuantizedDrafter(Drafter):
     lookup: NgramDrafter | SuffixDrafter | None = None
     guesses: int = 3
     description: ClassVar[str] = "the rounded copy"
+    usual_acceptance: ClassVar[float] = 0.9
 
     def __post_init__(self) -> None:
         check_confidence(self.min_confidence)
@@ -83,7 +84,7 @@ class QuantizedDrafter(Drafter):
         state, drafts = lax.while_loop(
             lambda carry: self.unfinished(params, carry[1], wanted).any(),
             lambda carry: one_pass(*carry),
-            (state, Drafts.none(params, len(wanted), width)),
+            (state, Drafts.for_round(params, state, wanted, width)),
         )
         return state, drafts.proposal(state)
 

@@ -29,6 +29,7 @@ class SelfDrafter(Budgeted, Drafter):
     """
 
     description: ClassVar[str] = "sparse self-drafting"
+    usual_acceptance: ClassVar[float] = 0.8
 
     @property
     def needs(self) -> Needs:
@@ -47,7 +48,7 @@ class SelfDrafter(Budgeted, Drafter):
         state, drafts = lax.while_loop(
             lambda carry: (carry[1].counts < wanted).any(),
             lambda carry: draft_once(params, *carry, carry[1].counts < wanted, view)[:2],
-            (state, Drafts.none(params, len(wanted), width).charged(scoring)),
+            (state, Drafts.for_round(params, state, wanted, width).charged(scoring)),
         )
         return state, drafts.proposal(state)
 

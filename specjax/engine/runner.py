@@ -28,7 +28,7 @@ from specjax.models.parallel import REPLICATED
 from specjax.sampling.settings import Sampling, for_rows
 from specjax.utils.errors import SpecjaxError
 
-# Rounds go to the device in bursts of about this long, so that calls are few and text still flows.
+# Rounds go to the device in bursts of just over this long, so that calls are few and text still flows.
 BURST_SECONDS = 0.1
 MAX_BURST = 16  # rounds
 LOCKSTEP_BURST = 8  # rounds, across several hosts, whose clocks would disagree
@@ -218,6 +218,6 @@ class Runner:
         self.state, stacked = self.burst_program(self.params, self.state, most, page_tables, plans)
         rounds = unstacked(stacked)
         seconds = time.perf_counter() - start
-        in_time = min(max(1, int(BURST_SECONDS * len(rounds) / seconds)), MAX_BURST)
+        in_time = min(int(BURST_SECONDS * len(rounds) / seconds) + 1, MAX_BURST)
         self._burst_rounds = in_time if jax.process_count() == 1 else LOCKSTEP_BURST
         return rounds, seconds

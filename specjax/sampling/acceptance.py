@@ -116,6 +116,7 @@ def draft_distributions(proposal: Candidates, vocabulary: int) -> tuple[Scores, 
     certain, probs = jax.nn.one_hot(proposal.tokens, vocabulary, dtype=jnp.float32), proposal.probs
     if probs is None:
         return certain, jnp.ones(proposal.tokens.shape, jnp.float32)
+    probs = probs[:, : certain.shape[1]]
     total, own = jnp.where(probs >= 0, probs, jnp.inf).sum(-1), chances(probs, proposal.tokens)
     drawn = jnp.reshape(proposal.drawn, (-1, 1)) & (abs(total - 1) < SUM_TOLERANCE) & (own > 0)
     return jnp.where(drawn[..., None], probs, certain), jnp.where(drawn, own, 1.0)

@@ -9,7 +9,7 @@ import pytest
 
 import specjax
 from specjax import AutoLength, Decoder, ModelDrafter, OneOf, Params, SpecjaxError
-from specjax.auto.evidence import DRAFTER_PRIOR, Evidence
+from specjax.auto.evidence import Evidence
 from specjax.auto.pricing import CORRECTIONS, RATES
 from specjax.core.costs import ON_A_CPU, ON_AN_ACCELERATOR
 from specjax.utils.structs import part
@@ -84,9 +84,9 @@ def test_a_useless_drafter_is_dropped(strangers):
 
 
 def test_nothing_is_drafted_where_every_token_costs_in_full(twins):
-    infos, _ = trace(twins, drafter=0.0, arithmetic=3.0)
+    infos, _ = trace(twins, drafter=0.0, arithmetic=6.0)
     assert not infos.drafted.any()
-    assert (infos.schedule.speedups < 1.02).all()
+    assert not infos.schedule.chances.any()  # Nor was anything looked up or planned.
 
 
 def test_a_prompt_is_read_only_if_the_answer_can_pay_for_it(twins):
@@ -108,18 +108,24 @@ def test_a_long_match_is_taken_over_the_models_draft(twins):
 
 
 def test_evidence_fades_so_that_a_dropped_drafter_is_tried_again():
-    evidence = Evidence.none(1, 1)
-    kinds = evidence.kinds(jnp.zeros(1, jnp.int32), 1)
-    never = jnp.zeros(kinds.shape, bool)
+    guess, never = jnp.full((1, 1), 0.5), jnp.zeros((1, 2, 1), bool)
 
     @jax.jit
     def chance_after(rounds):
-        failed = jax.lax.fori_loop(0, 8, lambda _, each: each.after(kinds, never, ~never), evidence)
-        rested = jax.lax.fori_loop(0, rounds, lambda _, each: each.after(kinds, never, never), failed)
-        return rested.chances(kinds)[0, MODEL, 0]
+        failed = jax.lax.fori_loop(0, 8, lambda _, each: each.after(guess, never, ~never), Evidence.none(1, 1))
+        rested = jax.lax.fori_loop(0, rounds, lambda _, each: each.after(guess, never, never), failed)
+        return rested.chances(guess, [0.7])[0, MODEL, 0]
 
-    assert chance_after(0) < 0.15 < 0.3 < chance_after(200) < 0.4
-    assert chance_after(10_000) == pytest.approx(DRAFTER_PRIOR, abs=0.01)
+    assert chance_after(0) < 0.25 < 0.3 < chance_after(200) < 0.4
+    assert chance_after(10_000) == pytest.approx(0.7, abs=0.01)
+
+
+def test_lookups_chances_follow_its_own_requests_hits_and_no_others():
+    guess, tried = jnp.full((4, 1), 0.5), jnp.array([True, True, True, False])[:, None, None]
+    evidence = Evidence.none(4, 0)
+    for turn in range(20):
+        evidence = evidence.after(guess, jnp.array([True, False, turn % 2, False], bool)[:, None, None], tried)
+    np.testing.assert_allclose(evidence.chances(guess, [])[:, LOOKUP, 0], [0.84, 0.16, 0.5, 0.5], atol=0.01)
 
 
 @pytest.mark.thorough

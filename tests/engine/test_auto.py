@@ -55,7 +55,7 @@ def test_auto_is_the_default_repeats_a_seed_and_explains_itself(tiny_folder, com
     assert tokens(completions) == expected
     stats = max((each.stats for each in completions), key=lambda each: each.rounds)
     assert (stats.method, stats.lossless) == ("auto", True)
-    assert stats.choice.startswith(f"Of {stats.rounds} rounds: n-gram lookup in")
+    assert stats.choice.startswith(f"Of {stats.rounds} rounds: suffix lookup in")
     assert "the draft model in" in stats.choice and "sparse self-drafting in" in stats.choice
     assert all_free(auto) and not compilations
 

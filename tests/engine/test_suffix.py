@@ -43,7 +43,7 @@ def test_a_repeated_request_is_copied_in_long_drafts_and_equals_plain(engine, pl
     first, second = engine.generate(request), engine.generate(request)
     assert not compilations
     assert first.token_ids == second.token_ids == plain.generate(request).token_ids
-    assert (first.stats.rounds, second.stats.rounds) == (119, 5)
+    assert (first.stats.rounds, second.stats.rounds) == (119, 7)
 
 
 def test_mixed_traffic_equals_plain(engine, plain):

@@ -312,7 +312,7 @@ def test_sigterm_lets_the_requests_in_hand_end(tiny_folder, solo):
 @pytest.mark.thorough
 def test_auto_says_what_it_chose_and_a_second_signal_ends_the_drain(tiny_folder):
     with serving("--model", tiny_folder(**CONFIG), "--batch-size", 1, *SETTINGS) as server:
-        assert "n-gram lookup" in complete(server).metrics["speculative_decoding"]["choice"]
+        assert "suffix lookup" in complete(server).metrics["speculative_decoding"]["choice"]
         with ask(server, ENDLESS, stream=True, n=100):
             server.process.send_signal(signal.SIGTERM)
             server.process.send_signal(signal.SIGINT)

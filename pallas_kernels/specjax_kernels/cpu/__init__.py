@@ -106,6 +106,11 @@ class CpuBackend(Backend):
         call = kernel("write", pool.pages, input_output_aliases={1: 0})
         return Pool(over_rows(call, keys.reshape(shape), pool, rows, None, values.reshape(shape)))
 
+    def scratch(self, shape: tuple[int, ...], after: Array) -> Float[Array, "..."]:
+        if jax.debug_nans.value:
+            return super().scratch(shape, after)
+        return kernel("allocate", jax.ShapeDtypeStruct(shape, jnp.float32))(after)
+
     def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Array, ...]:
         return tuple(kernel("allocate", [jax.ShapeDtypeStruct(shape, dtype)] * count)())
 

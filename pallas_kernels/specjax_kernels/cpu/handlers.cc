@@ -23,13 +23,14 @@ auto data_or_null(Buffer buffer) {
   return buffer.element_count() ? buffer.typed_data() : nullptr;
 }
 
-// Without huge pages, a long read would cost a walk of the page tables every few lines.
+// On small pages, a long read costs a walk of the page tables every few lines, and a first write costs a fault
+// every few lines. The advice is harmless to the buffer's neighbours, so it covers whole huge pages.
 void ask_for_huge_pages([[maybe_unused]] ffi::AnyBuffer buffer) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t start = reinterpret_cast<uintptr_t>(buffer.untyped_data());
-  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + buffer.size_bytes()) & -kHugePage;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  const uintptr_t first = start & -kHugePage, last = (start + buffer.size_bytes() + kHugePage - 1) & -kHugePage;
+  if (buffer.size_bytes() >= kHugePage / 4) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
 
@@ -48,11 +49,12 @@ Weights rounded(ffi::AnyBuffer words, ffi::AnyBuffer scales, Zeros zeros) {
 
 ffi::Error run_linear(Matrix x, ffi::AnyBuffer words, ffi::AnyBuffer scales, Zeros zeros, ffi::BufferR1<ffi::PRED> live,
                       Vector norm, Vector bias, Matrix residual, float eps, bool gated, bool integer_dots,
-                      ffi::Result<Matrix> out) {
+                      ffi::Result<ffi::AnyBuffer> out) {
+  ask_for_huge_pages(*out);  // XLA maps a large program's temporaries afresh for each run.
   const bool is_rounded = scales.element_count();
   const Linear problem{x.typed_data(), is_rounded ? rounded(words, scales, zeros) : unrounded(words),
                        live.typed_data(), data_or_null(norm), data_or_null(bias), data_or_null(residual),
-                       out->typed_data(), x.dimensions()[0], x.dimensions()[1] / (1 + gated), out->dimensions()[1],
+                       out->typed_data<float>(), x.dimensions()[0], x.dimensions()[1] / (1 + gated), out->dimensions()[1],
                        eps, gated};
   const auto call = !is_rounded                         ? words.element_type() == ffi::F32 ? linear<float> : linear<Bfloat16>
                     : scales.element_type() == ffi::F32 ? integer_dots ? linear<int8_t, RoundedGroup> : linear<int8_t>
@@ -145,7 +147,7 @@ auto bind_queries() {
 }
 
 // XLA would zero a new pool. Left untouched, its memory is committed only as pages are used.
-ffi::Error leave_untouched(ffi::RemainingRets pools) {
+ffi::Error leave_untouched(ffi::RemainingArgs, ffi::RemainingRets pools) {
   for (size_t i = 0; i < pools.size(); ++i) ask_for_huge_pages(*pools.get<ffi::AnyBuffer>(i).value());
   return ffi::Error::Success();
 }
@@ -155,7 +157,7 @@ ffi::Error leave_untouched(ffi::RemainingRets pools) {
 extern "C" void specjax_start(int threads) { team = new Team(threads); }
 extern "C" int specjax_strip() { return kStrip; }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_allocate, leave_untouched, ffi::Ffi::Bind().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_allocate, leave_untouched, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, run_linear,
                               ffi::Ffi::Bind()
@@ -170,7 +172,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, run_linear,
                                   .Attr<float>("eps")
                                   .Attr<bool>("gated")
                                   .Attr<bool>("integer_dots")
-                                  .Ret<Matrix>());
+                                  .Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     specjax_quantize, run_quantize,
