@@ -16,34 +16,39 @@ import jax.numpy as jnp
 import numpy as np
 
 from scripts.common.decoding import Decoding, Rounds
-from scripts.common.long_prompts import LONGEST, Models, Passage
+from scripts.common.long_prompts import LONGEST, Models, Passage, source
 from scripts.common.random_models import random_model
 from scripts.common.smollm2 import MEDIUM, SMALL
 from scripts.common.states import cached_state, draft_cache, with_draft_cache
 from scripts.common.tables import print_header, print_row
 from scripts.common.timing import Ratio, interleave
 from specjax import (
-    AutoLength,
     Capacity,
     Decoder,
     FixedLength,
     ModelDrafter,
     NgramDrafter,
-    OneOf,
     Params,
+    Request,
     Sampling,
 )
+from specjax.engine.auto_preset import AutoPreset
+from specjax.engine.preset import UNMEASURED
+from specjax.engine.presets import PRESETS
 from specjax.engine.rounding import Rounding
+from specjax.engine.settings import Settings
+from specjax.evaluation.trials import TimedEngine
 from specjax.kv.allocator import one_row
 from specjax.kv.paged import PagedKV
 from specjax.kv.tables import PageTables
 from specjax.utils.files import read_text
-from specjax_kernels import INT8, PAGE_SIZE
+from specjax_kernels import INT4, INT8, PAGE_SIZE
 
 OPENINGS = "The In This A It He She They We One At Here There After When As"
 ANSWER = 384  # the most tokens in one
-TURN, LAP = 4, 32  # tokens for each row, on average
-WITH_MODEL = Decoder(OneOf((ModelDrafter(None, lazy=True),)), AutoLength())
+TURN = 4  # tokens for each row, on average
+HOPELESS = 0.8  # A fixed choice that warms up at under this share of `plain`'s speed is timed no further.
+SHORT_ANSWER, SHORT_PROMPTS = 16, (32, 128, 512)  # tokens
 DRAFTERS = "good", "useless", "absent"
 CONTROL = "plain again"  # Its ratio would be 1 on a quiet machine.
 
@@ -93,11 +98,17 @@ def choices(batch: int, good: Params, useless: Params) -> Methods:
     alone = Params(good.target)
     methods = dict.fromkeys(("plain", CONTROL), (Decoder(), alone))
     methods |= {f"ngram {k}": (Decoder(NgramDrafter(), FixedLength(k)), alone) for k in (2, 4)}
+    for name, params in (("suffix", alone), ("self", alone), ("draft", good)):
+        methods[name] = PRESETS[name].build(Settings(), UNMEASURED), params
     k = 3 if batch == 1 else 1  # A batch has less arithmetic to spare.
     methods[f"draft {k}"] = Decoder(ModelDrafter(), FixedLength(k)), good
-    methods["draft"] = Decoder(ModelDrafter(None), FixedLength(5)), good  # the method's default
-    auto = (WITH_MODEL, good), (WITH_MODEL, useless), (Decoder(OneOf(), AutoLength()), alone)
-    return methods | dict(zip(DRAFTERS, auto, strict=True))
+    with_model, without = (
+        AutoPreset.around(PRESETS[best]).with_copy(INT4).build(Settings(), UNMEASURED)
+        for best in ("draft", "ngram")
+    )
+    return methods | dict(
+        zip(DRAFTERS, ((with_model, good), (with_model, useless), (without, alone)), strict=True)
+    )
 
 
 def start(
@@ -110,6 +121,7 @@ def start(
     for index, (name, (decoder, params)) in enumerate(methods.items()):
         # The state's own pages are never used, so it gets only one.
         capacity = Capacity(batch, context + ANSWER, PAGE_SIZE, 8, 1, 1, drafts=decoder.max_drafts)
+        capacity = replace(capacity, output_cache_tokens=Settings.output_cache_tokens)  # Empty, but searched.
         tables, cached, endless = (
             kv.tables(capacity, index),
             [len(passage.ids)] * batch,
@@ -120,15 +132,22 @@ def start(
     return kv, started
 
 
-def lap_speeds(kv: SharedKV, methods: dict[str, Decoding], laps: int) -> dict[str, list[float]]:
-    """Returns each method's tokens a second in each lap. A further lap comes first, to compile and warm up."""
-    sides = {name: functools.partial(kv.run_until, each) for name, each in methods.items()}
-    size = LAP // TURN
-    turns = interleave(sides, range(TURN, (laps + 1) * LAP + 1, TURN), warm_up=size)
-    return {
-        name: [Rounds.joined(each[at : at + size]).tokens_per_second for at in range(0, len(each), size)]
-        for name, each in turns.items()
-    }
+def lap_speeds(kv: SharedKV, methods: dict[str, Decoding], laps: int, lap: int) -> dict[str, list[float]]:
+    """Returns each method's tokens a second in each lap. A further lap comes first, to warm up."""
+    sides, speeds = {name: functools.partial(kv.run_until, each) for name, each in methods.items()}, {}
+    for index in range(1 + laps):
+        turns = interleave(
+            sides, range(index * lap + TURN, (index + 1) * lap + 1, TURN), warm_up=int(not index)
+        )
+        now = {name: Rounds.joined(each).tokens_per_second for name, each in turns.items()}
+        if index:
+            speeds = {name: [*speeds.get(name, ()), each] for name, each in now.items()}
+        else:
+            kept = [
+                name for name in sides if name in (*DRAFTERS, CONTROL) or now[name] > HOPELESS * now["plain"]
+            ]
+            sides = {name: sides[name] for name in kept}
+    return speeds
 
 
 def cells(speeds: dict[str, list[float]]) -> Iterator[str]:
@@ -143,29 +162,51 @@ def cells(speeds: dict[str, list[float]]) -> Iterator[str]:
     yield f"{Ratio.of(speeds[CONTROL], speeds['plain']).median:.2f}"
 
 
+def short_answers(models: Models, book: str, pairs: int) -> dict[str, Ratio]:
+    """Times whole engines from their first request on, so that what `auto` spends on learning counts too."""
+
+    def speed(engine: TimedEngine, text: str) -> float:
+        request = Request(prompt_token_ids=models.prompt(text), max_tokens=SHORT_ANSWER, ignore_eos=True)
+        return engine.trial([request]).decode_tokens_per_second
+
+    options = {"plain": {"method": "plain"}, "good": {"draft_model": source(SMALL)}, "absent": {}}
+    engines = {name: TimedEngine(source(MEDIUM), **each) for name, each in options.items()}
+    for engine in engines.values():
+        engine.get_ready()
+    texts = models.excerpts([book], np.resize(SHORT_PROMPTS, pairs) + len(models.prompt("")))
+    speeds = interleave({name: functools.partial(speed, each) for name, each in engines.items()}, texts)
+    plain = speeds.pop("plain")
+    return {name: Ratio.of(each, plain) for name, each in speeds.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.auto_grid", description=__doc__)
     parser.add_argument("book", type=Path, help="a text file, whose passages are to be summarised")
     parser.add_argument("--batch-size", type=int, nargs="+", default=[1, 4, 16])
     parser.add_argument("--context", type=int, nargs="+", default=[128, 4096])
-    parser.add_argument("--laps", type=int, default=5, choices=range(1, 8))
+    parser.add_argument("--laps", type=int, default=9, choices=range(1, 11))
     arguments = parser.parse_args()
     if max(arguments.context) > LONGEST:
         parser.error(f"a context may have at most {LONGEST} tokens")
 
     models, context = (
-        Models(MEDIUM, SMALL, rounding=Rounding(draft_model=INT8)),
+        Models(MEDIUM, SMALL, rounding=Rounding(draft_model=INT8, copy=INT4)),
         max(arguments.context) + PAGE_SIZE,
     )
     target, small = models.params.target, models.params.drafter
     useless = Params(target, random_model(small.config, target.backend, int8=True))
-    texts = models.excerpts([read_text(arguments.book)], arguments.context)
+    book = read_text(arguments.book)
+    print_header(f"Answers of {SHORT_ANSWER} tokens", "`auto` over `plain`")
+    for name, ratio in short_answers(models, book, arguments.laps).items():
+        print_row(name, ratio)
+    texts = models.excerpts([book], arguments.context)
     passages = [models.prefill(text, left_out=0) for text in texts]
     print_header("Batch", "Context", "`plain`, tokens/s", *DRAFTERS, CONTROL)
     for batch in arguments.batch_size:
         for passage in passages:
             methods = choices(batch, models.params, useless)
-            speeds = lap_speeds(*start(models, methods, passage, batch, context), arguments.laps)
+            lap = 32 if batch == 1 else 16  # tokens for each row
+            speeds = lap_speeds(*start(models, methods, passage, batch, context), arguments.laps, lap)
             print_row(batch, len(passage.ids), f"{np.median(speeds['plain']):.1f}", *cells(speeds))
 
 

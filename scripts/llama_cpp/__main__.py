@@ -13,6 +13,7 @@ from scripts.llama_cpp.start_up import start_up
 SECTIONS: dict[str, Callable[[LlamaCpp, Path], Iterator[Figure]]] = {
     "start": lambda llama, prompts: start_up(3),
     "short": lambda llama, prompts: plain.short_context(llama, 9),
+    "large": lambda llama, prompts: plain.large_model(llama, 9),
     "long": lambda llama, prompts: plain.long_context(llama, 3),
     "pass": lambda llama, prompts: plain.pass_cost(100),
     "speculation": lambda llama, prompts: speculation.spec_bench(llama, prompts, per_group=2),

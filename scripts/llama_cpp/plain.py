@@ -1,4 +1,4 @@
-"""Times plain decoding and prefill on SmolLM2-360M, and what a pass of several tokens costs."""
+"""Times plain decoding and prefill, a pass over int4 weights, and a pass of several tokens."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import specjax
-from scripts.common.smollm2 import MEDIUM
+from scripts.common.decoding import Decoding
+from scripts.common.smollm2 import LARGE, MEDIUM
 from scripts.common.timing import interleave, seconds
 from scripts.llama_cpp.figures import Figure, against_best, paired
 from scripts.llama_cpp.programs import ATTENTION_FLAGS, LlamaCpp, Speeds
 from specjax.engine.source import Source
 from specjax.evaluation.trials import TimedEngine
+
+PREFILL = jax.jit(specjax.prefill, static_argnames="max_tokens")
 
 
 def ready(model: str | Source, **settings: Any) -> TimedEngine:
@@ -50,6 +53,29 @@ def short_context(llama: LlamaCpp, pairs: int) -> Iterator[Figure]:
     yield time_both(engine, theirs, 256, 0, pairs)("360M prefill of 256", "prefill")
 
 
+def large_model(llama: LlamaCpp, pairs: int, output: int = 32) -> Iterator[Figure]:
+    """Times 1.7B in 16 bits and in 4. The int4 pass is the one that drafts, run here as if it were a target."""
+    engine = ready(LARGE, method="plain")
+    yield time_both(engine, functools.partial(llama.short, LARGE), 0, output, pairs)("1.7B decode", "decode")
+
+    def ours(model: specjax.Model, _: int) -> float:
+        decoder, params, endless = specjax.Decoder(), specjax.Params(model), specjax.Sampling(ignore_eos=True)
+        state = PREFILL(decoder, params, jnp.array([[100]]), sampling=endless, max_tokens=output + 1)
+        return Decoding(decoder, params, state).compile().run_until(output).tokens_per_second
+
+    off, on = (
+        {flags: lambda _, flags=flags: llama.short(LARGE, flags, 0, output, "Q4_0").decode}
+        for flags in ATTENTION_FLAGS
+    )
+    rounded = functools.partial(ours, specjax.with_draft_weights(engine.target).for_drafts())
+    speeds = interleave(
+        {**off, "int4": rounded, **on, "whole": functools.partial(ours, engine.target)}, range(pairs)
+    )
+    int4, whole = speeds.pop("int4"), speeds.pop("whole")
+    yield paired("1.7B int4 passes, over our 16-bit ones", int4, whole, "tok/s")
+    yield against_best("1.7B int4 passes, over Q4_0's", int4, speeds)
+
+
 def long_context(llama: LlamaCpp, pairs: int) -> Iterator[Figure]:
     figure = time_both(ready(MEDIUM, method="plain"), functools.partial(llama.batched, MEDIUM), 4096, 96, pairs)
     yield figure("360M prefill of 4096", "prefill")
@@ -58,8 +84,8 @@ def long_context(llama: LlamaCpp, pairs: int) -> Iterator[Figure]:
 
 def pass_cost(pairs: int) -> Iterator[Figure]:
     decoder, params = specjax.Decoder(), specjax.Params(specjax.load_model(MEDIUM))
-    start = functools.partial(specjax.prefill, sampling=specjax.Sampling(ignore_eos=True), max_tokens=2048)
-    states = [jax.jit(start)(decoder, params, jnp.arange(100, 132)[None])]
+    endless = specjax.Sampling(ignore_eos=True)
+    states = [PREFILL(decoder, params, jnp.arange(100, 132)[None], sampling=endless, max_tokens=2048)]
     verify = jax.jit(specjax.verify, donate_argnames="state")
 
     def milliseconds(width: int, _: int) -> float:

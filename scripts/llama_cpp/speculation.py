@@ -1,8 +1,7 @@
-"""Times SmolLM2-1.7B in 16 bits under the default method: with the 135M drafter, and with none."""
+"""Times SmolLM2-1.7B in 16 bits under `self`, and under `auto` with and without the 135M drafter."""
 
 import functools
 import inspect
-import json
 import statistics
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 
 import specjax
 from scripts.common.smollm2 import LARGE, SMALL
+from scripts.common.spec_bench import read_groups
 from scripts.common.timing import interleave
 from scripts.llama_cpp.figures import Figure, paired
 from scripts.llama_cpp.plain import ready
@@ -20,14 +20,29 @@ from scripts.llama_cpp.programs import ATTENTION_FLAGS, LlamaCpp
 from specjax.engine.source import Source
 from specjax.evaluation.trials import TimedEngine
 
-# MT-Bench's own eight categories make up the sixth group.
-GROUPS = ("translation", "summarization", "qa", "math_reasoning", "rag")
-LENGTHS = [(2, 0), (3, 0), (5, 0), (7, 0.5)]  # llama.cpp's most drafts, and its least probability
+OURS: dict[str, dict[str, str]] = {
+    "plain": {"method": "plain"},
+    "self": {"method": "self"},
+    "auto": {},
+    "auto with 135M": {"draft_model": SMALL},
+}
+# llama.cpp's choices. Its drafter may be the target itself, rounded.
+DRAFT_MODELS = (SMALL, "Q8_0"), (SMALL, "Q4_0"), (LARGE, "Q4_0")
+LENGTHS = [f"--spec-draft-n-max {n} --spec-draft-p-min {p}" for n, p in ((2, 0), (3, 0), (5, 0), (7, 0.5))]
+SPECULATORS = "--spec-type draft-simple", "--spec-type ngram-mod,draft-simple"
 EDITS = (
     (textwrap.dedent, "margin", "common"),
     (textwrap.indent, "prefix", "lead"),
     (statistics.median, "data", "values"),
 )
+
+
+class Flags(NamedTuple):
+    draft_model: str
+    kind: str
+    length: str
+    speculators: str
+    attention: str
 
 
 class Run(NamedTuple):
@@ -49,37 +64,40 @@ def accepted(runs: Sequence[Run]) -> str:
 
 
 def spec_bench(llama: LlamaCpp, questions: Path, per_group: int, output: int = 128) -> Iterator[Figure]:
-    groups: dict[str, list[str]] = {}
-    for row in map(json.loads, questions.read_text().splitlines()):
-        groups.setdefault(row["category"] if row["category"] in GROUPS else "chat", []).append(row["turns"][0])
-    prompts = [each[at * len(each) // per_group] for at in range(per_group) for each in groups.values()]
-    target = Source(LARGE)
-    plain, auto = ready(target, method="plain"), ready(target, draft_model=SMALL)
+    groups, target = read_groups(questions, per_group), Source(LARGE)
+    prompts = [each[at] for at in range(per_group) for each in groups.values()]
+    flags = best_flags(llama, target, [groups[name][0] for name in ("chat", "qa", "math_reasoning")])
+    sides = {name: functools.partial(run, ready(target, **each), output) for name, each in OURS.items()}
+    runs = interleave(sides | {"theirs": functools.partial(theirs, llama, target, flags, output)}, prompts)
+    others, baseline = speeds(runs.pop("theirs")), speeds(runs.pop("plain"))
+    for name, ours in runs.items():
+        by_group = np.divide(speeds(ours), baseline).reshape(per_group, -1).mean(0)
+        each = ", ".join(f"{group} {ratio:.2f}" for group, ratio in zip(groups, by_group, strict=True))
+        yield paired(
+            f"1.7B {name}, over our plain", speeds(ours), baseline, "tok/s", f"{accepted(ours)}; {each}"
+        )
+    name, ours = runs.popitem()
+    yield paired(f"1.7B {name}, over llama.cpp's best", speeds(ours), others, "tok/s", " ".join(flags))
 
-    def theirs(kind: str, flags: str, prompt: str, output: int) -> Run:
-        text = target.tokenizer.chat_template.render([{"role": "user", "content": prompt}])
-        return Run(llama.speculate(LARGE, llama.quantized(SMALL, kind), flags, text, output))
 
-    def best(candidates: Sequence[tuple[str, str]]) -> tuple[str, str]:
-        """llama.cpp is tuned on some of the very prompts that it is timed on. Ours has its defaults."""
-        short = [groups[name][0] for name in ("chat", "qa", "math_reasoning")]
-        tried = interleave({each: functools.partial(theirs, *each, output=32) for each in candidates}, short)
-        return max(tried, key=lambda each: statistics.harmonic_mean(speeds(tried[each])))
+def theirs(llama: LlamaCpp, target: Source, flags: Flags, output: int, prompt: str) -> Run:
+    text = target.tokenizer.chat_template.render([{"role": "user", "content": prompt}])
+    drafter, options = llama.quantized(flags.draft_model, flags.kind), " ".join(flags[2:])
+    return Run(llama.speculate(LARGE, drafter, options, text, output))
 
-    kind, flags = best([("Q8_0", f"--spec-draft-n-max {n} --spec-draft-p-min {p}") for n, p in LENGTHS])
-    kind, flags = best([(kind, f"{flags} {attention}") for attention in ATTENTION_FLAGS])
-    kind, flags = best([(each, flags) for each in ("Q8_0", "Q4_0")])
-    sides = {
-        "plain": functools.partial(run, plain, output),
-        "auto": functools.partial(run, auto, output),
-        "theirs": functools.partial(theirs, kind, flags, output=output),
-    }
-    runs = interleave(sides, prompts)
-    baseline, ours, others = map(speeds, runs.values())
-    by_group = np.divide(ours, baseline).reshape(per_group, -1).mean(0)
-    each = ", ".join(f"{name} {ratio:.2f}" for name, ratio in zip(groups, by_group, strict=True))
-    yield paired("1.7B with 135M, over our plain", ours, baseline, "tok/s", f"{accepted(runs['auto'])}; {each}")
-    yield paired("1.7B with 135M, over llama.cpp's", ours, others, "tok/s", f"{kind} {flags}")
+
+def best_flags(llama: LlamaCpp, target: Source, prompts: Sequence[str]) -> Flags:
+    """Tunes llama.cpp, a choice at a time, on some of the very prompts that it is timed on."""
+    best = Flags(*DRAFT_MODELS[0], LENGTHS[0], SPECULATORS[0], ATTENTION_FLAGS[0])
+    speed = functools.cache(
+        lambda flags: statistics.harmonic_mean(
+            speeds([theirs(llama, target, flags, 32, each) for each in prompts])
+        )
+    )
+    best = max((best._replace(length=each) for each in LENGTHS), key=speed)
+    best = max((best._replace(draft_model=name, kind=kind) for name, kind in DRAFT_MODELS), key=speed)
+    best = max((best._replace(speculators=each) for each in SPECULATORS), key=speed)
+    return max((best._replace(attention=each) for each in ATTENTION_FLAGS), key=speed)
 
 
 def edit() -> Iterator[Figure]:
