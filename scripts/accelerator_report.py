@@ -1,7 +1,7 @@
 """Measures this machine's accelerator, with random weights at Qwen3-8B shapes and no network.
 
-It runs the doctor, times our attention beside cuDNN's and XLA's, times each method's rounds in the engine's
-bursts, and times streamed history beside a full restore.
+It runs the doctor, times our attention beside cuDNN's and XLA's and our rounded matmuls beside bfloat16's,
+times each method's rounds in the engine's bursts, and times streamed history beside a full restore.
 """
 
 import argparse
@@ -18,6 +18,7 @@ sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in 
 import jax
 
 from scripts.accelerators.attention import time_attention
+from scripts.accelerators.matmul import time_matmul
 from scripts.accelerators.rounds import auto_cases, round_cases, streaming_cases, time_cases
 from scripts.accelerators.sizes import FULL, SMALL, Sizes
 from scripts.common.random_models import model_config, random_model
@@ -28,7 +29,7 @@ from specjax.utils.free_memory import link_speed
 from specjax_kernels import Backend, select_backend
 
 RESULT_VERSION = 2
-SECTIONS = ("attention", "auto", "streaming", "rounds")
+SECTIONS = ("attention", "matmul", "auto", "streaming", "rounds")
 
 
 def with_baselines(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -41,6 +42,8 @@ def with_baselines(rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 def measure(sections: Sequence[str], backend: Backend, sizes: Sizes) -> Iterator[tuple[str, dict[str, Any]]]:
     if "attention" in sections:
         yield from (("attention", row) for row in time_attention(backend, sizes))
+    if "matmul" in sections:
+        yield from (("matmul", row) for row in time_matmul(backend, sizes))
     makers = {"auto": auto_cases, "streaming": streaming_cases, "rounds": round_cases}
     cases = {section: list(make(sizes)) for section, make in makers.items() if section in sections}
     if not cases:

@@ -15,7 +15,9 @@ class Batch(NamedTuple):
 class Sizes:
     contexts: tuple[int, ...]
     widths: tuple[int, ...]
-    rotated_bytes: int  # of KV that the timed calls cycle through, so that no cache holds it
+    matrices: tuple[tuple[int, int], ...]  # columns and depth
+    matmul_rows: tuple[int, ...]
+    rotated_bytes: int  # of KV or weights that the timed calls cycle through, so that no cache holds it
     models: tuple[str, str]
     layers: int | None
     long: Batch
@@ -29,6 +31,8 @@ class Sizes:
 FULL = Sizes(
     contexts=(4096, 32768, 131072),
     widths=(1, 4, 8, 16),
+    matrices=((4096, 4096), (4096, 12288), (24576, 4096)),
+    matmul_rows=(1, 16, 64, 512),
     rotated_bytes=2**31,
     models=("Qwen3-8B", "Qwen3-0.6B"),
     layers=None,
@@ -42,6 +46,8 @@ FULL = Sizes(
 SMALL = Sizes(
     contexts=(512,),
     widths=(1, 4),
+    matrices=((960, 960),),
+    matmul_rows=(1,),
     rotated_bytes=2**22,
     models=("SmolLM2-360M", "SmolLM2-135M"),
     layers=1,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from specjax_kernels import PAGE_SIZE, Backend, Pool, Rows
+from specjax_kernels import INT4, PAGE_SIZE, Backend, Pool, Rows
 from specjax_kernels.pages import to_stored
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # as in Qwen3-8B and Llama-3.1-8B
@@ -147,12 +147,19 @@ def check_kernels(backend: Backend, context: int, layers: int) -> Iterator[Check
     )
     weights = [jax.device_put(backend.pack(matrix.copy())) for _ in range(layers)]
     x = jax.random.normal(jax.random.key(2), (4, depth))
+    live = jnp.ones(4, jnp.bool_)
+    yield check("matmul", lambda b, *given: b.matmul(*given), matrix.nbytes, x, weights, live, unpacked=matrix)
+
+    # Each backend rounds for itself, so this checks the rounding too.
+    rounded = jax.jit(lambda b, weight: b.quantize(weight, INT4), static_argnums=0)
+    first = rounded(backend, weights[0])
+    del weights
     yield check(
-        "matmul",
-        lambda b, *given: b.matmul(*given),
-        matrix.nbytes,
+        "int4 matmul",
+        lambda b, *given: b.for_drafts().matmul(*given),
+        int(matrix.size * INT4.itemsize),
         x,
-        weights,
-        jnp.ones(4, jnp.bool_),
-        unpacked=matrix,
+        [jax.tree.map(jnp.copy, first) for _ in range(layers)],
+        live,
+        unpacked=rounded(reference, matrix),
     )

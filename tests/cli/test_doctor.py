@@ -16,9 +16,8 @@ def test_doctor_checks_every_kernel_of_the_backend_in_use(cli):
     outcome = cli("doctor", "--json")
     (found,) = outcome.rows
     assert (outcome.status, found["backend"]) == (0, jax.default_backend())
-    assert [check["error"] < 0.01 and check["gigabytes_per_second"] > 0 for check in found["checks"]] == [
-        True
-    ] * 5
+    assert all(check["error"] < 0.015 and check["gigabytes_per_second"] > 0 for check in found["checks"])
+    assert [check["kernel"] for check in found["checks"]][4:] == ["matmul", "int4 matmul"]
     assert [found["backends"][name] == "available" for name in ("cpu", "gpu", "tpu")].count(True) == 1
 
 
@@ -31,4 +30,4 @@ class SkipsAPage(Backend):
 def test_doctor_fails_on_a_wrong_kernel(cli, monkeypatch):
     monkeypatch.setattr(devices, "parse_backend", lambda name: SkipsAPage())
     outcome = cli("doctor")
-    assert (outcome.status, outcome.out.count("WRONG"), outcome.out.count(" ok ")) == (1, 3, 2)
+    assert (outcome.status, outcome.out.count("WRONG"), outcome.out.count(" ok ")) == (1, 3, 3)
