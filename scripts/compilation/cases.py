@@ -24,7 +24,7 @@ CASES = {
         80e9,
         streaming_checks=True,
         # The other methods are parts of these, or are among the streamed programs.
-        methods=("specstream", "sparsespec-l", "aspire", "dustin", "hspec", "dflash", "memory", "auto"),
+        methods=("specstream", "sparsespec-l", "aspire", "dustin", "hspec", "dflash", "memory", "self", "auto"),
     ),
     "8b-tpu-lowered": Case("Qwen3-8B", "Qwen3-0.6B", "lowered:1", 0),
     "8b-v5e": Case(
@@ -33,7 +33,7 @@ CASES = {
         "v5e:2x2",
         15.75 * GIB,
         streaming_checks=True,
-        methods=("specstream", "sparsespec-l", "aspire", "dustin"),
+        methods=("specstream", "sparsespec-l", "aspire", "dustin", "self"),
     ),
     "8b-v6e": Case("Qwen3-8B", "Qwen3-0.6B", "v6e:2x2", 31.25 * GIB),
     # The drafter has 2 KV heads, and heads of 64.

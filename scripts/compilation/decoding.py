@@ -18,6 +18,7 @@ from scripts.common.random_models import (
 )
 from scripts.compilation import hlo
 from scripts.compilation.cases import BATCH, CASES, CONTEXT, FEW_LAYERS, Case
+from scripts.compilation.matmuls import check_matmuls, widens
 from scripts.compilation.results import print_result
 from scripts.compilation.virtual_devices import Program, VirtualDevices, virtual_devices
 from specjax.attention.queries import LayerQueries
@@ -73,8 +74,9 @@ class Checker:
             traced = trace_program(program, plan.decoder, params, state, self.devices.backend.prefill_chunk)
         compiled = self.devices.compile(traced)
         figures = self.devices.figures(compiled) | {"Seconds": f"{time.perf_counter() - start:.0f}"}
+        rounded = self.rounding_faults(params.target, compiled) if method == "self" else {}
         if self.devices.only_lowers:
-            self.report(label, figures, {"kernels missing": "tpu_custom_call" not in compiled.text})
+            self.report(label, figures, {"kernels missing": "tpu_custom_call" not in compiled.text} | rounded)
             return compiled
 
         names = (self.case.target, self.case.drafter)[: len(models)]
@@ -98,8 +100,19 @@ class Checker:
             and overlapped < 2 * pipelines * models[0].config.num_layers,
             "overlap where there can be none": overlapped and not streams,
         }
-        self.report(label, figures | {"Of the KV": f"{share:.2%}"}, faults)
+        self.report(label, figures | {"Of the KV": f"{share:.2%}"}, faults | rounded)
         return compiled
+
+    def rounding_faults(self, model: Model, compiled: Program) -> dict[str, bool]:
+        """Checks a round that drafts with the model's rounded copy."""
+        config, lowered = model.config, self.devices.only_lowers
+        layers = 1 if lowered else config.num_layers  # A lowered program has one function for them all.
+        faults = {"matmul kernels missing": hlo.count_matmuls(compiled.text) < 4 * layers + 1}
+        # The sampler's temporaries would hide a smaller matrix, or one device's share of this one.
+        if self.case.target == "Qwen3-8B" and self.devices.mesh.size == 1:
+            weights = config.hidden_size * config.intermediate_size
+            faults["widens the weights"] = widens(self.devices, compiled, weights, BFLOAT16.itemsize)
+        return faults
 
     def check_growth(self) -> None:
         """Checks that a longer streamed context takes little more memory, with a drafter that has no KV."""
@@ -142,6 +155,9 @@ def check_case(name: str, layers: int | None) -> bool:
         checker.check("plain, streamed, prefill", "prefill", "plain", offload="always")
         checker.check("plain, full restore", "burst", "plain", offload="always", full_restore=True)
         checker.check_growth()
+    if case.target == "Qwen3-8B":
+        for row in check_matmuls(devices):
+            checker.report(*row)
     return not checker.failed
 
 

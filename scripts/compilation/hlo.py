@@ -13,6 +13,17 @@ def count_kernels(text: str) -> int:
     return sum(map(is_kernel, text.splitlines()))
 
 
+def count_matmuls(text: str) -> int:
+    """Counts the calls of the kernel for rounded weights, in a compiled or a lowered program."""
+    return len(re.findall(r"custom[-_]call.*specjax_matmul", text))
+
+
+def most_converted(lowered: str) -> int:
+    """The most integers that one operation of a lowered program turns into floats, outside its kernels."""
+    shapes = re.findall(r"stablehlo\.convert .*\(tensor<([\dx]+)xu?i\d+>\) -> tensor<[\dx]+xb?f\d+>", lowered)
+    return max((math.prod(map(int, shape.split("x"))) for shape in shapes), default=0)
+
+
 def copies_any(text: str, sizes: Collection[int]) -> bool:
     """Whether it copies a bfloat16 array with one of these numbers of elements."""
     copied = re.findall(r"= \(?bf16\[([\d,]+)\]\S* (?:copy|transpose|reshape)\(", text)

@@ -80,7 +80,7 @@ class VirtualDevices:
         if self.only_lowers:
             return {}
         return {
-            "Kernels": hlo.count_kernels(program.text),
+            "Kernels": hlo.count_kernels(program.text) + hlo.count_matmuls(program.text),
             "Overlapped": hlo.count_overlapped_kernels(program.text),
             "Device GB": f"{program.device / 1e9:.2f}",
             "Host GB": f"{program.host / 1e9:.2f}",

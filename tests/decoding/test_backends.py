@@ -30,6 +30,17 @@ def test_a_tiny_model_gives_the_references_tokens(tiny_folder, backend):
     assert ours[0].stats.backend == backend
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_rounded_copy_drafts_as_on_the_reference(tiny_folder, backend):
+    folder, request = tiny_folder(head_dim=64), Request(prompt_token_ids=range(3, 12), max_tokens=8)
+    ours, reference = (
+        counts(Engine(folder, method="self", draft_length=2, backend=name, **SETTINGS).generate([request]))
+        for name in (backend, "reference")
+    )
+    assert ours == reference and ours[0][1] > 0
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("method", ["sparsespec-l", "aspire", "dustin"])
 def test_sparse_methods_read_what_they_read_on_the_reference(tiny_folder, tmp_path, backend, method):

@@ -13,8 +13,10 @@ import pytest
 import specjax
 from specjax import Engine, Request
 from specjax.models.load import weight_bytes
-from specjax.models.parallel import TensorParallel, make_mesh
+from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel, make_mesh
+from specjax.models.quantize import quantize_weight
 from specjax.models.weights import Weights
+from specjax_kernels import INT4, select_backend
 from tests.helpers import all_logits, counts, outputs, run, sparse_requests, sparse_settings
 
 pytestmark = [pytest.mark.thorough, pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")]
@@ -104,6 +106,18 @@ def test_trained_drafters_draft_as_on_one_device(tiny_folder, tiny_drafter, meth
     )
     assert (ours.token_ids, ours.stats.accepted) == (solo.token_ids, solo.stats.accepted)
     assert 0 < ours.stats.accepted < ours.stats.drafted
+
+
+@pytest.mark.parametrize("name", ["gpu-interpreted", "tpu-interpreted"])
+def test_each_device_rounds_and_multiplies_its_own_ragged_share(tiny, name):
+    parallel, backend = TensorParallel(tiny().config, make_mesh(2)), select_backend(name)
+    matrix = np.random.default_rng(0).integers(-7, 8, (2 * 37, 30)).astype(np.float32)
+    matrix[:, 0] = -8  # Every scale is then 1.
+    weight = quantize_weight(parallel, backend, INT4, matrix)
+    product = parallel.per_device(
+        lambda x, own: backend.matmul(x, own, np.ones(30, bool)).T, (REPLICATED, SHARDED), SHARDED
+    )
+    np.testing.assert_array_equal(jax.jit(product)(np.eye(30, dtype=np.float32), weight), matrix)
 
 
 def test_weights_are_read_and_held_a_share_at_a_time(tiny_folder, monkeypatch):
