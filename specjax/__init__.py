@@ -26,6 +26,7 @@ from specjax.drafters import (
     TopTokenDrafter,
     WindowDrafter,
 )
+from specjax.drafters.vocabulary import with_draft_vocabulary
 from specjax.engine import Completion, Engine, Logprob, Request, Stats, Update
 from specjax.kv.capacity import Capacity
 from specjax.kv.streamed import StreamedKV
@@ -93,5 +94,6 @@ __all__ = [
     "prefill",
     "step",
     "verify",
+    "with_draft_vocabulary",
     "with_draft_weights",
 ]

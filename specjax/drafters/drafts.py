@@ -14,8 +14,6 @@ from specjax.sampling.keys import Use, round_keys
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.tokens import read_tokens, write_tokens
 
-LEAST_GAP = -80.0  # A weight this small counts for nothing, and a banned token's gap must not be infinite.
-
 
 class Drafts(NamedTuple):
     counts: Int[Array, " batch"]
@@ -83,10 +81,10 @@ def certainty(
 
     Logits that give no distribution count as wholly unsure, so they spoil no schedule's running means.
     """
-    gaps = (logits - logits.max(-1, keepdims=True)).clip(LEAST_GAP)
-    weights = jnp.exp(gaps)
+    highest = logits.max(-1)
+    weights = jnp.exp(logits - highest[:, None])
     total = weights.sum(-1)
-    entropy = jnp.log(total) - (weights * gaps).sum(-1) / total
+    entropy = jnp.log(total) + highest - (weights * logits.clip(-1e30)).sum(-1) / total  # Banned ones are -inf.
     lost = jnp.isnan(entropy)
     return jnp.where(lost, 0.0, 1 / total), jnp.where(lost, math.log(logits.shape[-1]), entropy)
 

@@ -1,25 +1,73 @@
-"""The output head of a draft."""
+"""The logits of a draft, from a head that may be rounded, or cover only the likely tokens."""
 
 import math
+from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.models.parallel import REPLICATED, SHARDED
-from specjax.models.transformer import Linear, Model, unembed
+from specjax.models.transformer import LikelyHead, Linear, Model, unembed
 from specjax_kernels import RmsNorm
 
 RESCORED = 8  # tokens
 BLOCK = 128  # tokens
+RARE_SHARE = 0.005  # of the probability
 
 
 def draft_logits(
-    model: Model, hidden: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]
+    model: Model,
+    hidden: Float[Array, "tokens hidden"],
+    live: Bool[Array, " tokens"],
+    text: Int[Array, "batch context"],
+    starts: Int[Array, " batch"],
 ) -> Float[Array, "tokens vocabulary"]:
-    """Returns the logits for the hidden states of `model.for_drafts()`."""
-    logits = unembed(model.for_drafts(), hidden, live)
+    """Returns the logits for the hidden states of `model.for_drafts()`.
+
+    Each row has equally many hidden states, which are for the tokens of its `text` from its `start` on.
+    """
+    fast = model.for_drafts()
+    if (head := model.likely_head) is None:
+        logits = unembed(fast, hidden, live)
+    else:
+        positions = starts[:, None] + jnp.arange(len(live) // len(text))[None]
+        expects_rare = led_to_rare(head, model.config.vocab_size, text, positions).reshape(-1)
+        logits = likely_logits(fast, head, hidden, live, expects_rare)
     return logits if model.draft_weights is None else rescored(model, logits, hidden)
+
+
+def likely_logits(
+    model: Model,
+    head: LikelyHead,
+    hidden: Float[Array, "tokens hidden"],
+    live: Bool[Array, " tokens"],
+    expects_rare: Bool[Array, " tokens"],
+) -> Float[Array, "tokens vocabulary"]:
+    """Gives all but the likely tokens no chance, except where a rare one may be next. There it reads them all.
+
+    Where the rarer half of the likely tokens has some probability, still rarer ones usually have some too.
+    """
+    own = unembed(replace(model, head=head.linear), hidden, live & ~expects_rare)[:, : head.first + head.last]
+    share = jax.nn.softmax(own)[:, head.first // 2 : head.first].sum(-1)
+    whole = live & (expects_rare | (share > RARE_SHARE))
+    rare = jnp.full((len(own), model.config.vocab_size - own.shape[1]), -jnp.inf, jnp.float32)
+    logits = jnp.concatenate([own[:, : head.first], rare, own[:, head.first :]], axis=1)
+    return lax.cond(
+        whole.any(), lambda: jnp.where(whole[:, None], unembed(model, hidden, whole), logits), lambda: logits
+    )
+
+
+def led_to_rare(
+    head: LikelyHead, vocabulary: int, text: Int[Array, "batch context"], positions: Int[Array, "batch width"]
+) -> Bool[Array, "batch width"]:
+    """Whether a rare token followed an earlier occurrence of the token at each position."""
+    is_rare = (text >= head.first) & (text < vocabulary - head.last)
+    same = text[:, None, :-1] == jnp.take_along_axis(text, positions, axis=1, mode="clip")[..., None]
+    return (
+        same & is_rare[:, None, 1:] & (jnp.arange(text.shape[1] - 1)[None, None] < positions[..., None])
+    ).any(-1)
 
 
 def rescored(

@@ -15,13 +15,14 @@ from specjax.core.drafter import Drafter, PagedCache
 from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, check_confidence, draft_keys, draw_draft
+from specjax.drafters.head import draft_logits
 from specjax.drafters.work import draft_work, paying_confidence
 from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV, Taps
 from specjax.kv.scores import Reach
 from specjax.kv.sizes import bytes_per_token, bytes_read
 from specjax.models.token_batch import TokenBatch
-from specjax.models.transformer import Model, unembed
+from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import part, pytree
 
@@ -229,7 +230,7 @@ class ModelDrafter(Drafter):
 
             last = drafting[:, None] & (jnp.arange(width)[None] == counts[:, None] - 1)
             saved = save(saved, rows, queries, jnp.where(last, drafts.counts[:, None], -1))
-            logits = unembed(model, hidden, drafting)[:, None]
+            logits = draft_logits(model, hidden, drafting, state.tokens, ends - 1)[:, None]
             read = self.tokens_read(params, jnp.where(counts > 0, state.drafter.cached, 0))
             logits, drafts = fit(logits, drafts.probs.shape[-1]), drafts.charged(bytes_read(model, read))
             return Drafting(*draw_draft(state, drafts, logits, drafting, keys(drafts.counts)), saved)

@@ -106,10 +106,8 @@ class QuantizedDrafter(Drafter):
             state.cached + drafts.counts, jnp.where(drafting, 1 + guessed, 0), 1 + self.guesses
         )
         kv, outputs = state.kv.extend(copy, state.page_tables.target, inputs)
-        logits, tokens = (
-            inputs.unpack(draft_logits(params.target, outputs.hidden, inputs.live)),
-            inputs.unpack(inputs.tokens),
-        )
+        logits = draft_logits(params.target, outputs.hidden, inputs.live, state.tokens, inputs.starts)
+        logits, tokens = inputs.unpack(logits), inputs.unpack(inputs.tokens)
 
         def draw(
             place: Array, drawing: Array, state: State, drafts: Drafts

@@ -68,9 +68,7 @@ def draft_once(
     target = params.target.for_drafts()
     inputs = state.inputs(state.cached + drafts.counts, drafting.astype(jnp.int32), 1)
     kv, outputs = state.kv.extend(target, state.page_tables.target, inputs, view, taps)
-    logits, keys = (
-        draft_logits(params.target, outputs.hidden, drafting),
-        draft_keys(state, state.lengths, drafts.counts),
-    )
+    logits = draft_logits(params.target, outputs.hidden, drafting, state.tokens, inputs.starts)
+    keys = draft_keys(state, state.lengths, drafts.counts)
     drafts = drafts.charged(outputs.bytes_read)
     return *draw_draft(replace(state, kv=kv), drafts, logits[:, None], drafting, keys), outputs.queries

@@ -1,9 +1,13 @@
 """Which of an engine's weights are rounded, and to what."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from specjax.core.state import Params
+import jax
+
+from specjax.core.state import Params, networks_in
+from specjax.drafters.vocabulary import with_draft_vocabulary
 from specjax.engine.settings import Settings
 from specjax.models.quantize import with_draft_weights
 from specjax.models.transformer import Model
@@ -39,16 +43,33 @@ class Rounding(NamedTuple):
 
 
 def with_copy_of(old: Params, new: Params) -> Params:
-    """Gives new weights the old ones' copy, so that the two can be compared. Other values pass unchanged."""
+    """Gives new weights what was derived from the old ones, so that the two can be compared.
+
+    Other values pass unchanged.
+    """
     if not (isinstance(new, Params) and isinstance(new.target, Model)):
         return new
+    heads = (each.likely_head for each in networks_in(old) if isinstance(each, Model))
+    new = map_models(lambda model: replace(model, likely_head=next(heads, None)), new)
     return replace(new, target=replace(new.target, draft_weights=old.target.draft_weights))
 
 
 def with_fresh_copy(params: Params) -> Params:
-    """Rounds the target's copy again, if it has one. A stale one would draft badly, and raise no error."""
-    if params.target.draft_weights is None:
-        return params
-    quantization = params.target.for_drafts().weight_dtype
-    assert isinstance(quantization, Quantization)
-    return replace(params, target=with_draft_weights(params.target, quantization))
+    """Makes the target's copy and any likely heads again. Stale ones would draft badly, and raise no error."""
+
+    def with_fresh_head(model: Model) -> Model:
+        return with_draft_vocabulary(model, head.first + head.last) if (head := model.likely_head) else model
+
+    if params.target.draft_weights is not None:
+        quantization = params.target.for_drafts().weight_dtype
+        assert isinstance(quantization, Quantization)
+        params = replace(params, target=with_draft_weights(params.target, quantization))
+    return map_models(with_fresh_head, params)
+
+
+def map_models(function: Callable[[Model], Model], params: Params) -> Params:
+    return jax.tree.map(
+        lambda node: function(node) if isinstance(node, Model) else node,
+        params,
+        is_leaf=lambda node: hasattr(node, "config"),
+    )

@@ -4,6 +4,7 @@ import dataclasses
 
 from specjax.attention.budget import LEAST_TOKENS
 from specjax.core.state import MAX_DRAFTS
+from specjax.drafters.vocabulary import LEAST_DRAFT_VOCABULARY
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_fields, choice, option
 from specjax_kernels import BACKENDS, PAGE_SIZE
@@ -29,6 +30,7 @@ class Settings:
     dtype: str = choice("auto", "auto", "bfloat16", "float16", "float32")
     int4: str | None = choice(None, "none", "drafter", "all")
     int8: str | None = choice(None, "none", "drafter", "all")
+    draft_vocabulary: int | None = option(None, LEAST_DRAFT_VOCABULARY, 2**24)
     backend: str = choice("auto", "auto", *BACKENDS)
     tensor_parallel: int = option(1, 1)
     batch_size: int = option(1, 1, 4096)

@@ -12,6 +12,7 @@ import jax
 from specjax.calibration.results import Calibration, read_calibration
 from specjax.core.decoder import Decoder
 from specjax.core.state import Params
+from specjax.drafters.vocabulary import likely_head_bytes
 from specjax.engine.auto_preset import AutoPreset
 from specjax.engine.plan import Plan, make_plan, too_long
 from specjax.engine.prefixes import Prefixes
@@ -160,6 +161,10 @@ class Setup:
         ):
             if not source.holds(settings, quantization):
                 weights += weight_bytes(shares[source], quantization or dtype)
+        for source in self.sources[1:]:
+            weights += likely_head_bytes(
+                shares[source], settings.draft_vocabulary, rounding.draft_model or dtype
+            )
         target, *others = (abstract_model(shares[source], dtype) for source in self.sources)
         if rounding.copy:
             target = jax.eval_shape(functools.partial(with_draft_weights, quantization=rounding.copy), target)
@@ -169,10 +174,11 @@ class Setup:
 
     def _copy_bytes(self, settings: Settings, copy: Quantization | None) -> int:
         """Returns the memory that a rounded copy of the target has yet to take on each device."""
-        if copy is None or self.target.holds(settings, None, copy):
+        if copy is None:
             return 0
-        config, mesh = self.target.checkpoint.known_config(), make_mesh(settings.tensor_parallel)
-        return draft_weight_bytes(TensorParallel(config, mesh), copy)
+        parallel = TensorParallel(self.target.checkpoint.known_config(), make_mesh(settings.tensor_parallel))
+        layers = 0 if self.target.holds(settings, None, copy) else draft_weight_bytes(parallel, copy)
+        return layers + likely_head_bytes(parallel, settings.draft_vocabulary, copy)
 
     @functools.cached_property
     def rounding(self) -> Rounding:

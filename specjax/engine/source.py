@@ -7,6 +7,7 @@ from typing import Any
 
 from specjax.calibration.cache import Calibrator
 from specjax.core.state import Params
+from specjax.drafters.vocabulary import with_draft_vocabulary
 from specjax.engine.compilation import enable_compilation_cache
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
@@ -90,6 +91,9 @@ def load_sources(
     settings = with_dtype(settings, sources[0], backend)
     models = [sources[0].load(settings, backend, rounding.target, rounding.copy)]
     models += [source.load(settings, backend, rounding.draft_model) for source in sources[1:]]
+    if tokens := settings.draft_vocabulary:
+        first = 0 if rounding.copy else 1
+        models[first:] = [with_draft_vocabulary(model, tokens) for model in models[first:]]
     options = parse_dtype(settings.dtype), backend, settings.tensor_parallel
     return as_params(*models, trained and trained.read(sources[-1].checkpoint, *options), own)
 

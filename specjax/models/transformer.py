@@ -81,6 +81,15 @@ class DraftWeights:
 
 
 @pytree
+class LikelyHead:
+    """The output head's rows for the `first` and the `last` ids of the vocabulary. Only drafts read it."""
+
+    linear: Linear
+    first: int = static()
+    last: int = static()
+
+
+@pytree
 class Model:
     """A frozen model, from `load_model`. Its weights are the leaves; pass it to `jit` as an argument."""
 
@@ -93,6 +102,7 @@ class Model:
     dtype: jnp.dtype = static()
     backend: Backend = static()
     draft_weights: DraftWeights | None = None
+    likely_head: LikelyHead | None = None
 
     @property
     def config(self) -> ModelConfig:

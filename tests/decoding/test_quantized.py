@@ -14,9 +14,10 @@ from specjax.models.transformer import unembed
 from specjax_kernels import INT8
 from tests.decoding.test_greedy import RAGGED
 from tests.decoding.test_sampling import EIGHT, SETTINGS, goodness_of_fit
-from tests.helpers import outputs, pad, prefill, run, step
+from tests.helpers import SMALL_PAGES, ids, outputs, pad, prefill, run, step
 
 SELF = Decoder(QuantizedDrafter())
+TEXT = np.zeros((5, 2), np.int32)
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,9 @@ def test_the_real_head_gives_the_copys_highest_logits(rounded):
     highest = screen >= np.sort(screen)[:, -RESCORED, None]
     assert abs(real - screen)[highest].mean() > 0.05
     np.testing.assert_allclose(
-        jax.jit(draft_logits)(target, hidden, live), np.where(highest, real, screen), atol=1e-5
+        jax.jit(draft_logits)(target, hidden, live, TEXT, TEXT[:, 0]),
+        np.where(highest, real, screen),
+        atol=1e-5,
     )
 
 
@@ -113,3 +116,14 @@ def test_a_split_copy_drafts_what_one_devices_does(tiny_folder, rounded):
     split = with_draft_weights(specjax.load_model(tiny_folder(), dtype="float32", tensor_parallel=2))
     ours, solo = (run(SELF, each, RAGGED, 24) for each in (Params(split), rounded))
     assert (outputs(ours), ours.accepted.tolist()) == (outputs(solo), solo.accepted.tolist())
+
+
+@pytest.mark.thorough
+def test_a_seed_repeats_on_pages_that_another_request_drafted_in(tiny_folder):
+    engine = specjax.Engine(tiny_folder(), method="self", draft_length=4, **SMALL_PAGES)
+    (earlier,) = engine.generate([ids([9, 3], max_tokens=30, cache_salt="shared")])
+    prompt, options = [9, 3, *earlier.token_ids], {"max_tokens": 24, "temperature": 1.0, "seed": 5}
+    warm, cold = (engine.generate([ids(prompt, cache_salt=salt, **options)])[0] for salt in ("shared", "own"))
+    assert cold.stats.cached_tokens == 0 < 24 < warm.stats.cached_tokens
+    assert (warm.token_ids, warm.stats.accepted) == (cold.token_ids, cold.stats.accepted)
+    assert cold.stats.accepted > 5
