@@ -58,7 +58,7 @@ class RoundCosts(NamedTuple):
         predicted = Roofline.predicted(target.parallel, target.weight_dtype, target.dtype)
         sources, short = decoder.drafter.sources, jnp.where(backlogs <= SHORT_BACKLOG, backlogs, 0.0)
         return cls(
-            [each.drafting_work(params, state.lengths) for each in sources],
+            [each.drafting_work(params, jnp.where(active, state.lengths, 0)) for each in sources],
             [each.catching_up_work(params, short[:, index]) for index, each in enumerate(sources)],
             jnp.where(active, state.lengths, 0).astype(jnp.float32),
             backlogs,

@@ -72,7 +72,7 @@ class AutoLength(AssigningSchedule):
         return AutoState(Evidence.none(batch, sources - 1), corrections, guesses, looked_up, zeros, decision)
 
     def narrower_widths(self, batch: int) -> tuple[int, ...]:
-        return (0, NARROW) if batch > 2 else (0,)
+        return (0, NARROW, AutoLength.max_drafts) if batch > 2 else (0, AutoLength.max_drafts)
 
     def restart(self, decoder: Decoder, params: Params, state: State, rows: Int[Array, " rows"]) -> State:
         return replace(state, schedule=state.schedule._replace(evidence=state.schedule.evidence.forget(rows)))
@@ -160,7 +160,9 @@ def best_plan(
 
     # Each source alone, and then each drafter with lookup beside it.
     alone = np.eye(count, dtype=bool)
-    subsets, caps = [*alone, *(alone[1:] | alone[0])], sorted({1, *costs.widths[1:]})
+    subsets = [*alone, *(alone[1:] | alone[0])]
+    # No threshold tells apart drafts whose chances are all high, so a small batch also tries each short length.
+    caps = sorted({1, *costs.widths[1:], *(range(2, min(width, 6)) if batch <= 2 else ())})
     combinations = itertools.product(subsets, caps, np.array(THRESHOLDS, np.float32))
     plans = [jnp.array(np.array(each)) for each in zip(*combinations, strict=True)]
     sources, counts, speedups = jax.vmap(speed)(*plans)

@@ -51,7 +51,7 @@ class CostTuner(Tuner):
 
     def record(self, rounds: Sequence[Info], seconds: float) -> None:
         costs = np.array([info.schedule.cost for info in rounds], np.float64)
-        if not costs.all():
+        if self._bursts <= 1 or not costs.all():  # The first burst also touches its memory for the first time.
             return
         shares = np.append(np.sum([info.schedule.gradient for info in rounds], axis=0) / costs.sum(), 1.0)
         error = np.log(seconds / costs.sum()) - shares @ (self._mean - np.append(self._sent, 0.0))

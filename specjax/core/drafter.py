@@ -25,7 +25,8 @@ class Drafter(Observer):
     """
 
     description: ClassVar[str] = "the drafter"
-    usual_acceptance: ClassVar[float] = 0.7  # what a schedule assumes until it has counted some drafts
+    # What a schedule assumes before it has counted any: as if so many drafts had been accepted, of so many.
+    usual_acceptance: ClassVar[tuple[int, int]] = 4, 6
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int

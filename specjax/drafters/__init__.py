@@ -2,6 +2,7 @@
 
 from specjax.drafters.ahead import RunAhead
 from specjax.drafters.block import BlockDrafter, HybridDrafter
+from specjax.drafters.levels import TwoLevelDrafter
 from specjax.drafters.memory import MemoryDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.ngram import NgramDrafter
@@ -22,5 +23,6 @@ __all__ = [
     "SuffixDrafter",
     "TopPageDrafter",
     "TopTokenDrafter",
+    "TwoLevelDrafter",
     "WindowDrafter",
 ]

@@ -43,7 +43,7 @@ class QuantizedDrafter(Drafter):
     lookup: NgramDrafter | SuffixDrafter | None = None
     guesses: int = 3
     description: ClassVar[str] = "the rounded copy"
-    usual_acceptance: ClassVar[float] = 0.9
+    usual_acceptance: ClassVar[tuple[int, int]] = 45, 50
 
     def __post_init__(self) -> None:
         check_confidence(self.min_confidence)

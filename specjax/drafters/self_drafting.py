@@ -29,7 +29,7 @@ class SelfDrafter(Budgeted, Drafter):
     """
 
     description: ClassVar[str] = "sparse self-drafting"
-    usual_acceptance: ClassVar[float] = 0.8
+    usual_acceptance: ClassVar[tuple[int, int]] = 8, 10
 
     @property
     def needs(self) -> Needs:

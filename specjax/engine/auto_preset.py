@@ -13,8 +13,8 @@ from specjax.auto.schedule import AutoLength
 from specjax.calibration.results import Calibration
 from specjax.core.costs import Roofline, Work
 from specjax.core.decoder import Decoder
-from specjax.drafters import ModelDrafter, NgramDrafter, QuantizedDrafter, TopTokenDrafter
-from specjax.engine.preset import UNMEASURED, Preset, kv_budget
+from specjax.drafters import ModelDrafter, NgramDrafter, TopTokenDrafter, TwoLevelDrafter
+from specjax.engine.preset import UNMEASURED, Preset, kv_budget, rounded_copy
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
@@ -28,6 +28,8 @@ ACCEPTANCE = {4: 0.9, 8: 0.97}
 LAYER_BYTES_ON_A_CPU, LAYER_BYTES_ON_AN_ACCELERATOR = 1e6, 9e7
 FEW_ROWS = 2  # Even an engine with a large batch often runs no more.
 LEAST_SPEEDUP = 1.2  # that is worth the copy's memory, and the time to round and compile it
+MOST_SMALL_SHARE = 0.25  # A larger draft model's guesses cost nearly as much as the copy's own drafts.
+LONG_COPY, MOST_ROWS_FOR_LONG_COPIES = 31, 4
 
 
 def copy_speedup(parallel: TensorParallel, dtype: jnp.dtype, copy: Quantization, rows: int) -> float:
@@ -68,16 +70,30 @@ class AutoPreset(Preset):
 
         return cls("auto", parts)
 
-    def with_copy(self, copy: Quantization) -> "AutoPreset":
-        """Adds a rounded copy of the target as the last choice."""
+    def with_copy(self, copy: Quantization, small_share: float = 1.0) -> "AutoPreset":
+        """Adds a rounded copy of the target as the last choice.
+
+        A draft model whose weights are a `small_share` of the copy's bytes may draft together with it.
+        """
 
         def parts(settings: Settings, calibration: Calibration) -> Decoder:
             decoder = self.parts(settings, calibration)
             assert isinstance(decoder.drafter, OneOf)
-            drafters = *decoder.drafter.drafters, QuantizedDrafter(None)
-            return replace(decoder, drafter=replace(decoder.drafter, drafters=drafters))
+            in_levels = small_share <= MOST_SMALL_SHARE and not self.verifies_sparsely(settings)
+            drafters = [
+                TwoLevelDrafter(**vars(each)) if in_levels and type(each) is ModelDrafter else each
+                for each in decoder.drafter.drafters
+            ]
+            return replace(decoder, drafter=OneOf((*drafters, rounded_copy(settings, None))))
 
         return replace(self, parts=parts, copy=copy)
+
+    def with_long_copies(self, settings: Settings) -> "AutoPreset":
+        """Lets lookup copy tens of tokens in a round, where a pass has that much arithmetic to spare."""
+        is_roomy = jax.default_backend() != "cpu" and settings.batch_size <= MOST_ROWS_FOR_LONG_COPIES
+        if not is_roomy or settings.offload != "never":
+            return self
+        return replace(self, parts=lambda *given: replace(self.parts(*given), schedule=AutoLength(LONG_COPY)))
 
     def wanted_copy(self, settings: Settings, budget: MemoryBudget, backend: Backend) -> Quantization | None:
         """Returns how to round a copy of the target, if the settings allow one and it should pay."""

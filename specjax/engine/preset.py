@@ -13,7 +13,7 @@ from specjax.core.decoder import Decoder
 from specjax.core.drafter import Drafter
 from specjax.core.part import Needs
 from specjax.core.verifier import Verifier
-from specjax.drafters import ModelDrafter
+from specjax.drafters import ModelDrafter, QuantizedDrafter, SuffixDrafter
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
@@ -99,6 +99,13 @@ def kv_budget(settings: Settings) -> dict[str, Any]:
     """Returns a sparse part's budget arguments. `kv_budget` without `kv_share` is the whole budget."""
     given: dict[str, Any] = {} if settings.kv_budget is None else {"tokens": settings.kv_budget, "share": 0.0}
     return given if settings.kv_share is None else given | {"share": settings.kv_share}
+
+
+def rounded_copy(settings: Settings, min_confidence: float | None) -> QuantizedDrafter:
+    """Lookup guesses for the copy only in a small batch, where a few more tokens in its pass cost little."""
+    return QuantizedDrafter(
+        min_confidence, lookup=SuffixDrafter() if settings.batch_size <= 2 else None, guesses=2
+    )
 
 
 def scoring_with(drafter: Any, heads: HeadIds) -> Drafter | None:

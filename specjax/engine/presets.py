@@ -14,7 +14,6 @@ from specjax.drafters import (
     MemoryDrafter,
     ModelDrafter,
     NgramDrafter,
-    QuantizedDrafter,
     RunAhead,
     SuffixDrafter,
     TopPageDrafter,
@@ -22,7 +21,7 @@ from specjax.drafters import (
     WindowDrafter,
 )
 from specjax.engine.auto_preset import AutoPreset
-from specjax.engine.preset import Preset, kv_budget
+from specjax.engine.preset import Preset, kv_budget, rounded_copy
 from specjax.engine.settings import Settings
 from specjax.engine.user_decoder import UserDecoder
 from specjax.schedules import AcceptanceLength, EntropyLength, LookupLength, MeasuredLength
@@ -87,7 +86,7 @@ PRESETS = {
         Preset("plain", lambda s, _: Decoder()),
         Preset("ngram", lambda s, _: Decoder(NgramDrafter(s.ngram_min, s.ngram_max), fixed(s))),
         Preset("suffix", suffix),
-        Preset("self", partial(while_confident, kind=QuantizedDrafter)),
+        Preset("self", lambda s, given: while_confident(s, given, partial(rounded_copy, s))),
         Preset("draft", while_confident),
         Preset("specstream", specstream, offload="auto"),
         Preset("window", lambda s, _: Decoder(WindowDrafter(**kv_budget(s)), fixed(s)), is_sparse=True),

@@ -144,10 +144,18 @@ class Setup:
         # The method may add a part once it knows the budget, and that part's state takes memory too.
         settings = preset.for_memory(settings, self._measure(settings), context)
         budget = self._measure(settings)
-        # A copy that the user did not ask for gets only what the KV leaves, so it shortens no request.
-        if isinstance(preset, AutoPreset) and (copy := preset.wanted_copy(settings, budget, backend)):
-            preset = preset.with_copy(copy) if self._copy_bytes(settings, copy) <= budget.spare else preset
+        if isinstance(preset, AutoPreset):
+            copy, preset = preset.wanted_copy(settings, budget, backend), preset.with_long_copies(settings)
+            # A copy that the user did not ask for gets only what the KV leaves, so it shortens no request.
+            if copy and self._copy_bytes(settings, copy) <= budget.spare:
+                preset = preset.with_copy(copy, self._small_share(settings, copy))
         return make_plan(preset, settings, budget, context)
+
+    def _small_share(self, settings: Settings, copy: Quantization) -> float:
+        """Returns the bytes of the last model, which is the draft model if there is one, over the copy's."""
+        stored = self._preset.rounding(settings).draft_model or parse_dtype(settings.dtype)
+        small, target = (TensorParallel(each.config) for each in (self.sources[-1], self.target))
+        return weight_bytes(small, stored) / weight_bytes(target, copy)
 
     def _measure(self, settings: Settings) -> MemoryBudget:
         """Measures the memory for KV, with shapes in the place of the weights that are not loaded yet."""

@@ -9,6 +9,8 @@ import pytest
 
 import specjax
 from specjax import Decoder, FixedLength, ModelDrafter, Params, QuantizedDrafter
+from specjax.drafters import TwoLevelDrafter, levels
+from tests.decoding.test_sampling import EIGHT, SETTINGS, goodness_of_fit
 from tests.helpers import REPETITIVE, pad, prefill
 
 PROMPTS = [REPETITIVE, [9, 3], list(range(20, 33)), REPETITIVE[::-1]]
@@ -67,6 +69,37 @@ def test_the_drafts_are_the_same_and_the_passes_fewer(params, one_at_a_time, dra
     *made, passes = drafts_of(drafter, params)
     jax.tree.map(np.testing.assert_array_equal, made, list(one_at_a_time[:2]))
     assert passes.sum() < 0.9 * one_at_a_time[2].sum()
+
+
+@pytest.fixture
+def copy_always_pays(monkeypatch):
+    monkeypatch.setattr(levels, "DEAREST_PASS", 100.0)
+
+
+@pytest.mark.thorough
+def test_the_copy_makes_the_first_drafts_and_the_model_the_rest(tiny, params, copy_always_pays):
+    """A stranger's guesses are wrong, so the copy makes one draft. Its twin's are right, so it makes three."""
+
+    def first_round(drafter, small):
+        decoder, both = Decoder(drafter, FixedLength(5)), Params(params.target, small)
+        state = prefill(decoder, both, *pad(PROMPTS), specjax.Sampling(temperature=1.0), max_tokens=40)
+        return np.asarray(one_round(decoder, both, state)[1][1])
+
+    by_copy = first_round(QuantizedDrafter(), None)
+    for small, fewest in ((tiny(seed=1), 1), (tiny(), 3)):
+        probs = first_round(TwoLevelDrafter(lazy=True), small)
+        made = np.isclose(probs, by_copy, atol=1e-5).all(-1).sum(-1)
+        assert fewest in made and set(made) <= {1, 2, 3}
+        np.testing.assert_allclose(probs.sum(-1), 1, rtol=1e-4)
+
+
+@pytest.mark.thorough
+def test_two_levels_keep_the_distribution(tiny, copy_always_pays):
+    params = Params(specjax.with_draft_weights(tiny(**EIGHT)), tiny(**EIGHT, seed=1))
+    decoder = Decoder(TwoLevelDrafter(0.1, lazy=True), FixedLength(3))
+    p_value, rate = goodness_of_fit(decoder, params, SETTINGS["top-p"], 5, batch=500, prompt=[3, 1, 3])
+    assert p_value > 1e-3
+    assert 0.3 < rate < 0.95
 
 
 def test_bad_levels_are_named():
