@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -134,7 +135,8 @@ def start(
 
 def lap_speeds(kv: SharedKV, methods: dict[str, Decoding], laps: int, lap: int) -> dict[str, list[float]]:
     """Returns each method's tokens a second in each lap. A further lap comes first, to warm up."""
-    sides, speeds = {name: functools.partial(kv.run_until, each) for name, each in methods.items()}, {}
+    sides = {name: functools.partial(kv.run_until, each) for name, each in methods.items()}
+    speeds: dict[str, list[float]] = {}
     for index in range(1 + laps):
         turns = interleave(
             sides, range(index * lap + TURN, (index + 1) * lap + 1, TURN), warm_up=int(not index)
@@ -169,7 +171,11 @@ def short_answers(models: Models, book: str, pairs: int) -> dict[str, Ratio]:
         request = Request(prompt_token_ids=models.prompt(text), max_tokens=SHORT_ANSWER, ignore_eos=True)
         return engine.trial([request]).decode_tokens_per_second
 
-    options = {"plain": {"method": "plain"}, "good": {"draft_model": source(SMALL)}, "absent": {}}
+    options: dict[str, dict[str, Any]] = {
+        "plain": {"method": "plain"},
+        "good": {"draft_model": source(SMALL)},
+        "absent": {},
+    }
     engines = {name: TimedEngine(source(MEDIUM), **each) for name, each in options.items()}
     for engine in engines.values():
         engine.get_ready()

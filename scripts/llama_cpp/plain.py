@@ -63,14 +63,13 @@ def large_model(llama: LlamaCpp, pairs: int, output: int = 32) -> Iterator[Figur
         state = PREFILL(decoder, params, jnp.array([[100]]), sampling=endless, max_tokens=output + 1)
         return Decoding(decoder, params, state).compile().run_until(output).tokens_per_second
 
-    off, on = (
-        {flags: lambda _, flags=flags: llama.short(LARGE, flags, 0, output, "Q4_0").decode}
-        for flags in ATTENTION_FLAGS
-    )
-    rounded = functools.partial(ours, specjax.with_draft_weights(engine.target).for_drafts())
-    speeds = interleave(
-        {**off, "int4": rounded, **on, "whole": functools.partial(ours, engine.target)}, range(pairs)
-    )
+    def theirs(flags: str, _: int) -> float:
+        return llama.short(LARGE, flags, 0, output, "Q4_0").decode
+
+    off, on = ({flags: functools.partial(theirs, flags)} for flags in ATTENTION_FLAGS)
+    models = {"int4": specjax.with_draft_weights(engine.target).for_drafts(), "whole": engine.target}
+    own = {name: functools.partial(ours, model) for name, model in models.items()}
+    speeds = interleave({**off, **own, **on}, range(pairs))
     int4, whole = speeds.pop("int4"), speeds.pop("whole")
     yield paired("1.7B int4 passes, over our 16-bit ones", int4, whole, "tok/s")
     yield against_best("1.7B int4 passes, over Q4_0's", int4, speeds)

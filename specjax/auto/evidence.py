@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-# Against a request's own counts, the rate of all requests weighs this many drafts more than the drafter's prior.
+from specjax.core.drafter import Acceptance
+
+# Against a request's own counts, the rate of all requests weighs this many drafts more than a drafter's prior.
 OWN_WEIGHT = 10.0
 LOOKUP_WEIGHT = 4.0  # hits, and as many misses
 # Evidence fades with each round, so that a drafter which was dropped is tried again.
@@ -16,12 +18,14 @@ MOST_SHARED = 200.0  # drafts
 
 
 class Tally(NamedTuple):
-    accepted: Float[Array, "rows sources"]
-    tried: Float[Array, "rows sources"]
+    """Counts a round's first draft apart from its later ones."""
+
+    accepted: Float[Array, "rows sources 2"]
+    tried: Float[Array, "rows sources 2"]
 
     @classmethod
     def none(cls, rows: int, sources: int) -> "Tally":
-        return cls(jnp.zeros((rows, sources), jnp.float32), jnp.zeros((rows, sources), jnp.float32))
+        return cls(*(jnp.zeros((rows, sources, 2), jnp.float32) for _ in cls._fields))
 
 
 class Evidence(NamedTuple):
@@ -40,22 +44,29 @@ class Evidence(NamedTuple):
         return Evidence(own, expected, self.shared)
 
     def chances(
-        self, looked_up: Float[Array, "batch width"], priors: Sequence[tuple[int, int]]
+        self, looked_up: Float[Array, "batch width"], priors: Sequence[Acceptance]
     ) -> Float[Array, "batch sources width"]:
         """Returns the chance that each draft is accepted, if those before it are.
 
         `looked_up` are lookup's own estimates, and `priors` the other drafters' `usual_acceptance`.
         """
-        (accepted, tried), prior = self.own, Tally(*jnp.array(priors, jnp.float32).reshape(-1, 2).T[:, None])
-        usual = (self.shared.accepted + prior.accepted) / (self.shared.tried + prior.tried)
-        weight = OWN_WEIGHT + prior.tried
-        rates = (accepted[:, 1:] + weight * usual) / (tried[:, 1:] + weight)
-        # Lookup's odds are scaled by how its hits and its misses have compared with those that it expected.
-        hits = (accepted[:, 0] + LOOKUP_WEIGHT) / (self.expected + LOOKUP_WEIGHT)
-        misses = (tried[:, 0] - accepted[:, 0] + LOOKUP_WEIGHT) / (tried[:, 0] - self.expected + LOOKUP_WEIGHT)
+        rates, weights = (
+            jnp.array([(each.first, each.later) for each in priors], jnp.float32).reshape(1, -1, 2),
+            jnp.array([each.weight for each in priors], jnp.float32).reshape(1, -1, 1),
+        )
+        rates = (self.shared.accepted + weights * rates) / (self.shared.tried + weights)
+        weights += OWN_WEIGHT
+        rates = (self.own.accepted[:, 1:] + weights * rates) / (self.own.tried[:, 1:] + weights)
+        by_place = rates[..., jnp.arange(looked_up.shape[1]).clip(max=1)]
+        return jnp.concatenate([self._corrected(looked_up)[:, None], by_place], axis=1)
+
+    def _corrected(self, looked_up: Float[Array, "batch width"]) -> Float[Array, "batch width"]:
+        """Scales lookup's odds by how its hits and its misses have compared with those that it expected."""
+        accepted, tried = (each[:, 0].sum(-1) for each in self.own)
+        hits = (accepted + LOOKUP_WEIGHT) / (self.expected + LOOKUP_WEIGHT)
+        misses = (tried - accepted + LOOKUP_WEIGHT) / (tried - self.expected + LOOKUP_WEIGHT)
         right, wrong = looked_up * hits[:, None], (1 - looked_up) * misses[:, None]
-        drafters = rates[..., None].repeat(looked_up.shape[1], axis=2)
-        return jnp.concatenate([(right / (right + wrong))[:, None], drafters], axis=1)
+        return right / (right + wrong)
 
     def after(
         self,
@@ -63,7 +74,10 @@ class Evidence(NamedTuple):
         accepted: Bool[Array, "batch sources width"],
         tried: Bool[Array, "batch sources width"],
     ) -> "Evidence":
-        new = Tally(accepted.sum(-1, dtype=jnp.float32), tried.sum(-1, dtype=jnp.float32))
+        def counts(flags: Bool[Array, "batch sources width"]) -> Float[Array, "batch sources 2"]:
+            return jnp.stack([each.sum(-1, dtype=jnp.float32) for each in jnp.split(flags, [1], -1)], axis=-1)
+
+        new = Tally(counts(accepted), counts(tried))
         fade = jnp.minimum(SHARED_FADE, MOST_SHARED / self.shared.tried.clip(1))
         return Evidence(
             jax.tree.map(lambda old, more: OWN_FADE * old + more, self.own, new),

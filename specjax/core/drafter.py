@@ -18,6 +18,14 @@ class PagedCache(NamedTuple):
     compression: Compression = Compression()
 
 
+class Acceptance(NamedTuple):
+    """What a schedule assumes of a drafter before it has counted any of its drafts."""
+
+    first: float  # the chance of a round's first draft
+    later: float  # that of each later one, if those before it are accepted
+    weight: int  # the number of drafts that this belief is worth
+
+
 class Drafter(Observer):
     """Guesses the next tokens. A bad guess costs time, never correctness.
 
@@ -25,8 +33,7 @@ class Drafter(Observer):
     """
 
     description: ClassVar[str] = "the drafter"
-    # What a schedule assumes before it has counted any: as if so many drafts had been accepted, of so many.
-    usual_acceptance: ClassVar[tuple[int, int]] = 4, 6
+    usual_acceptance: ClassVar[Acceptance] = Acceptance(0.7, 0.7, weight=6)
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int

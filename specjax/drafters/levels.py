@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from specjax.core.costs import Roofline, Work
+from specjax.core.drafter import Acceptance
 from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, State
 from specjax.drafters.drafts import Drafts, draft_keys
@@ -16,19 +17,19 @@ from specjax.kv.capacity import Capacity
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import part
 
-DEAREST_PASS = 0.4  # The copy takes part only while its pass costs at most this share of a plain step.
+DEAREST_PASS = 0.45  # The copy takes part only while its pass costs at most this share of a plain step.
 
 
 @part
 class TwoLevelDrafter(ModelDrafter):
-    """The copy makes a round's first drafts, in one pass over the model's guesses. The model makes the rest.
+    """The copy makes a round's first drafts, in one pass over the model's guess. The model makes the rest.
 
     An early draft that is wrong wastes all the later ones, so that is where the better drafter gains most.
     """
 
-    copy: ClassVar[QuantizedDrafter] = QuantizedDrafter(guesses=2)
+    copy: ClassVar[QuantizedDrafter] = QuantizedDrafter(guesses=1)
     description: ClassVar[str] = "the draft model with the rounded copy"
-    usual_acceptance: ClassVar[tuple[int, int]] = 20, 24
+    usual_acceptance: ClassVar[Acceptance] = Acceptance(0.9, 0.8, weight=20)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,5 +86,4 @@ class TwoLevelDrafter(ModelDrafter):
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         each, pays = super().drafting_work(params, lengths)[0], self.copy_pays(params, lengths, lengths > 0)
-        once = self.copy_pass(params, lengths).plus(each)  # About one guess goes to waste.
-        return each, Work().plus(once, pays.astype(jnp.float32))
+        return each, Work().plus(self.copy_pass(params, lengths), pays.astype(jnp.float32))

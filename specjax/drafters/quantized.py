@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Int
 
 from specjax.attention.views import View
 from specjax.core.costs import Work
-from specjax.core.drafter import Drafter
+from specjax.core.drafter import Acceptance, Drafter
 from specjax.core.part import Needs
 from specjax.core.state import MAX_DRAFTS, Params, Proposal, State
 from specjax.drafters.drafts import Drafts, check_confidence, draft_keys, draw_draft
@@ -43,7 +43,7 @@ class QuantizedDrafter(Drafter):
     lookup: NgramDrafter | SuffixDrafter | None = None
     guesses: int = 3
     description: ClassVar[str] = "the rounded copy"
-    usual_acceptance: ClassVar[tuple[int, int]] = 45, 50
+    usual_acceptance: ClassVar[Acceptance] = Acceptance(0.9, 0.9, weight=40)
 
     def __post_init__(self) -> None:
         check_confidence(self.min_confidence)

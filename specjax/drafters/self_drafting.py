@@ -11,7 +11,7 @@ from specjax.attention.budget import Budgeted
 from specjax.attention.queries import Queries
 from specjax.attention.views import View
 from specjax.core.costs import Work
-from specjax.core.drafter import Drafter
+from specjax.core.drafter import Acceptance, Drafter
 from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
@@ -29,7 +29,7 @@ class SelfDrafter(Budgeted, Drafter):
     """
 
     description: ClassVar[str] = "sparse self-drafting"
-    usual_acceptance: ClassVar[tuple[int, int]] = 8, 10
+    usual_acceptance: ClassVar[Acceptance] = Acceptance(0.8, 0.8, weight=10)
 
     @property
     def needs(self) -> Needs:

@@ -114,10 +114,10 @@ def test_evidence_fades_so_that_a_dropped_drafter_is_tried_again():
     def chance_after(rounds):
         failed = jax.lax.fori_loop(0, 8, lambda _, each: each.after(guess, never, ~never), Evidence.none(1, 1))
         rested = jax.lax.fori_loop(0, rounds, lambda _, each: each.after(guess, never, never), failed)
-        return rested.chances(guess, [(4, 6)])[0, MODEL, 0]
+        return rested.chances(guess, [ModelDrafter.usual_acceptance])[0, MODEL, 0]
 
     assert chance_after(0) < 0.25 < 0.3 < chance_after(200) < 0.4
-    assert chance_after(10_000) == pytest.approx(4 / 6, abs=0.01)
+    assert chance_after(10_000) == pytest.approx(0.7, abs=0.01)
 
 
 def test_lookups_chances_follow_its_own_requests_hits_and_no_others():

@@ -78,7 +78,7 @@ def copy_always_pays(monkeypatch):
 
 @pytest.mark.thorough
 def test_the_copy_makes_the_first_drafts_and_the_model_the_rest(tiny, params, copy_always_pays):
-    """A stranger's guesses are wrong, so the copy makes one draft. Its twin's are right, so it makes three."""
+    """A stranger's guess is wrong, so the copy makes one draft. Its twin's is right, so it makes two."""
 
     def first_round(drafter, small):
         decoder, both = Decoder(drafter, FixedLength(5)), Params(params.target, small)
@@ -86,10 +86,10 @@ def test_the_copy_makes_the_first_drafts_and_the_model_the_rest(tiny, params, co
         return np.asarray(one_round(decoder, both, state)[1][1])
 
     by_copy = first_round(QuantizedDrafter(), None)
-    for small, fewest in ((tiny(seed=1), 1), (tiny(), 3)):
+    for small, fewest in ((tiny(seed=1), 1), (tiny(), 2)):
         probs = first_round(TwoLevelDrafter(lazy=True), small)
         made = np.isclose(probs, by_copy, atol=1e-5).all(-1).sum(-1)
-        assert fewest in made and set(made) <= {1, 2, 3}
+        assert fewest in made and set(made) <= {1, 2}
         np.testing.assert_allclose(probs.sum(-1), 1, rtol=1e-4)
 
 
