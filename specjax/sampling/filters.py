@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from specjax.sampling.settings import RowSampling
 
 Scores: TypeAlias = Float[Array, "batch width vocabulary"]
+DRAW_GROUPS = 256
 
 
 def keep_top(weights: Scores, enough: Callable[[Bool[Array, "..."]], Bool[Array, "batch width"]]) -> Scores:
@@ -74,7 +75,17 @@ def well_defined(logits: Float[Array, "*rows vocabulary"]) -> Bool[Array, "*rows
 
 
 def draw(keys: Key[Array, " batch"], weights: Float[Array, "batch vocabulary"]) -> Int[Array, " batch"]:
-    return jax.vmap(jax.random.categorical)(keys, jnp.log(weights)).astype(jnp.int32)
+    """Draws a group of tokens and then one of its members, since a random number for each token is slow.
+
+    Both draws are Gumbel's, so that two similar distributions mostly give the same token for the same key. A
+    group's ids lie far apart, which keeps the likely tokens in different groups.
+    """
+    groups = min(DRAW_GROUPS, weights.shape[-1])
+    table = jnp.pad(weights, ((0, 0), (0, -weights.shape[-1] % groups))).reshape(len(weights), -1, groups)
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, (groups + table.shape[1],), jnp.float32))(keys)
+    group = (jnp.log(table.sum(1)) + noise[:, :groups]).argmax(-1)
+    members = jnp.take_along_axis(table, group[:, None, None], axis=2)[..., 0]
+    return ((jnp.log(members) + noise[:, groups:]).argmax(-1) * groups + group).astype(jnp.int32)
 
 
 def sample(

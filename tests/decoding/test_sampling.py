@@ -15,7 +15,7 @@ from scipy import stats
 import specjax
 from specjax import Decoder, FixedLength, Params, Sampling
 from specjax.sampling.acceptance import accept
-from specjax.sampling.filters import probabilities, top_token
+from specjax.sampling.filters import draw, probabilities, top_token
 from specjax.sampling.settings import for_rows
 from specjax.utils.structs import part
 from tests.helpers import DECODERS, all_logits, outputs, run, sparse_decoders
@@ -207,6 +207,14 @@ def test_filters_match_their_sorted_definitions(seed, **sampling):
 def test_the_top_token_is_the_first_of_the_highest(vocabulary):
     logits = np.random.default_rng(0).integers(0, 40, (9, 3, vocabulary)).astype(np.float32)
     np.testing.assert_array_equal(jax.jit(top_token)(logits), logits.argmax(-1))
+
+
+def test_a_draw_from_many_groups_of_tokens_follows_the_weights():
+    weights, likely = np.zeros((SAMPLES, 700), np.float32), [0, 256, 512, 3, 259, 255, 699]
+    weights[:, likely] = np.arange(1, 8)
+    counts = np.bincount(jax.jit(draw)(jax.random.split(jax.random.key(0), SAMPLES), weights))[likely]
+    assert counts.sum() == SAMPLES
+    assert stats.chisquare(counts, np.arange(1, 8) * SAMPLES / 28).pvalue > 1e-3
 
 
 def test_a_twin_drafter_is_accepted_under_every_filter(tiny):
