@@ -103,7 +103,8 @@ class AutoPreset(Preset):
             return None
         if asked and (settings.self_draft == "always" or not self.needs.draft_model):
             return copy  # The user's `drafter` can only have meant the copy, or a self-drafter that reads it.
-        if backend.name == "reference" or budget.target is None:  # XLA widens rounded weights in every pass.
+        # XLA widens rounded weights in every pass, and the TPU's kernel has yet to be compiled for one.
+        if backend.name in ("reference", "tpu") or budget.target is None:
             return None
         rows = min(settings.batch_size, FEW_ROWS)
         return copy if copy_speedup(*budget.target, copy, rows) >= LEAST_SPEEDUP else None

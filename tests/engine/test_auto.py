@@ -5,13 +5,19 @@ import numpy as np
 import pytest
 
 from scripts.common.random_models import BFLOAT16, MODELS
-from specjax import Engine, Info
+from specjax import AutoLength, Decoder, Engine, Info, ModelDrafter, OneOf, QuantizedDrafter
 from specjax.auto.decision import Decision
 from specjax.auto.pricing import CORRECTIONS, self_drafting_can_pay
 from specjax.auto.tuner import OPTIMISTIC_EVERY, CostTuner
+from specjax.core import costs
 from specjax.core.tuner import Load
+from specjax.drafters import TwoLevelDrafter
+from specjax.engine.preset import UNMEASURED
+from specjax.engine.presets import PRESETS
+from specjax.engine.settings import Settings
 from specjax.models.parallel import TensorParallel
-from tests.helpers import all_free, tokens, traffic
+from specjax_kernels import INT4
+from tests.helpers import all_free, ids, tokens, traffic
 
 SMALL_PAGES = {"dtype": "float32", "page_size": 4, "prefill_chunk": 8}
 
@@ -79,3 +85,30 @@ def test_self_drafting_is_offered_where_reading_kv_dominates(monkeypatch, platfo
 def test_a_draft_length_turns_auto_into_the_fixed_method_at_hand(tiny_folder, small, method):
     engine = Engine(tiny_folder(), draft_model=tiny_folder() if small else None, draft_length=3)
     assert (engine.setup.method, engine.setup.plan.decoder.max_drafts) == (method, 3)
+
+
+@pytest.mark.parametrize(
+    ("share", "verifier", "kind"),
+    [(0.1, None, TwoLevelDrafter), (0.6, None, ModelDrafter), (0.1, "dustin", ModelDrafter)],
+)
+def test_only_a_small_draft_model_drafts_together_with_the_copy(share, verifier, kind):
+    decoder = PRESETS["auto"].with_copy(INT4, share).build(Settings(verifier=verifier), UNMEASURED)
+    assert [type(each) for each in decoder.drafter.drafters] == [kind, QuantizedDrafter]
+
+
+@pytest.mark.parametrize(("platform", "rows", "most"), [("gpu", 4, 31), ("gpu", 8, 7), ("cpu", 1, 7)])
+def test_copies_are_long_only_where_arithmetic_is_spare(monkeypatch, platform, rows, most):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    settings = Settings(batch_size=rows, offload="never")
+    assert PRESETS["auto"].with_long_copies(settings).build(settings, UNMEASURED).max_drafts == most
+
+
+@pytest.mark.thorough
+def test_auto_copies_an_earlier_output_of_its_own_scope_in_long_rounds(tiny_folder, monkeypatch):
+    monkeypatch.setattr(costs, "ON_A_CPU", costs.ON_AN_ACCELERATOR)
+    monkeypatch.setattr(CostTuner, "record", lambda *_: None)  # No clock decides the test.
+    engine = Engine(tiny_folder(), decoder=Decoder(OneOf(), AutoLength(31)), **SMALL_PAGES)
+    options = {"max_tokens": 100, "ignore_eos": True, "temperature": 2.0, "seed": 1}
+    first, stranger, again = (engine.generate(ids([9, 3], **options), cache_salt=salt) for salt in "aba")
+    assert first.token_ids == stranger.token_ids == again.token_ids
+    assert again.stats.rounds < 100 / 8 < 50 < first.stats.rounds == stranger.stats.rounds
