@@ -139,12 +139,9 @@ class Backend:
             return tuple(map(Pool, pages))
         return tuple(map(Pool, pages, arrays((*shape[:-1], 2), jnp.dtype(jnp.float32))))
 
-    def scratch(self, shape: tuple[int, ...], after: Array) -> Float[Array, "..."]:
-        """Makes a large array with undefined contents, of which only the parts that are written cost time.
-
-        It depends on `after`, since XLA would otherwise make it once, and copy it for each use.
-        """
-        return jnp.zeros(shape, jnp.float32)
+    def zeros(self, live: Bool[Array, " rows"], shape: tuple[int, ...]) -> Float[Array, "rows *shape"]:
+        """Makes zeros for each live row. The other rows may hold anything, and then cost no time."""
+        return jnp.zeros((len(live), *shape), jnp.float32)
 
     def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Array, ...]:
         return tuple(lax.empty(shape, dtype) for _ in range(count))

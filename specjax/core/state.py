@@ -165,8 +165,8 @@ class Proposal(Candidates):
         return cls(jnp.zeros((batch, 0), jnp.int32), jnp.zeros(batch, jnp.int32))
 
     def first(self, drafts: int) -> "Proposal":
-        """Keeps the first drafts. `probs` stay whole, since greedy rows would copy them for nothing."""
-        return dataclasses.replace(self, tokens=self.tokens[:, :drafts])
+        probs = None if self.probs is None else self.probs[:, :drafts]
+        return dataclasses.replace(self, tokens=self.tokens[:, :drafts], probs=probs)
 
 
 @pytree

@@ -35,7 +35,11 @@ def step(decoder: Decoder, params: Params, state: State) -> tuple[State, Info]:
 def draft(decoder: Decoder, params: Params, state: State) -> tuple[State, Proposal]:
     """Asks the drafter for as many tokens as the schedule wants and each row has room for."""
     check_round(decoder, params, state)
-    return propose(decoder, params, *plan(decoder, params, state), decoder.max_drafts)
+    state, proposal = propose(decoder, params, *plan(decoder, params, state), decoder.max_drafts)
+    if proposal.probs is None:
+        return state, proposal
+    # A row without drafts may have any probabilities, which must not count for tokens that the caller adds.
+    return state, replace(proposal, probs=jnp.where(proposal.counts[:, None, None] > 0, proposal.probs, 0.0))
 
 
 def verify(
@@ -91,7 +95,7 @@ def judge(
 
     def within(width: int, state: State) -> tuple[State, Info]:
         mask = None if allowed is None else allowed[:, : width + 1]
-        return run_target(decoder, params, state, proposal.first(width), rows, mask)
+        return run_target(decoder, params, state, proposal, width, rows, mask)
 
     widths = [width for width in decoder.compiled_widths(batch, drafts) if width or not drafts]
     state, info = at_least(jnp.where(rows.verifying, proposal.counts, 0).max(), widths, within, state)
@@ -100,21 +104,28 @@ def judge(
 
 
 def run_target(
-    decoder: Decoder, params: Params, state: State, proposal: Proposal, rows: PassPlan, allowed: Allowed
+    decoder: Decoder,
+    params: Params,
+    state: State,
+    whole: Proposal,
+    width: int,
+    rows: PassPlan,
+    allowed: Allowed,
 ) -> tuple[State, Info]:
     """Runs the target once and commits the result.
 
-    A verified row runs its newest token and all of its drafts.
+    A verified row runs its newest token and all of its drafts, which are at most `width`.
     """
-    target, table = params.target, state.page_tables.target
+    target, table, proposal = params.target, state.page_tables.target, whole.first(width)
     starts = state.cached + jnp.where(rows.drafting, proposal.counts, 0)
     counts = jnp.where(rows.verifying, proposal.counts + 1, rows.drafting.astype(jnp.int32))
-    inputs = state.inputs(starts, counts, proposal.tokens.shape[1] + 1, max_tokens=rows.max_tokens)
+    inputs = state.inputs(starts, counts, width + 1, max_tokens=rows.max_tokens)
     view, choosing = decoder.verifier.view(params, state, proposal)
 
     kv, outputs = state.kv.extend(target, table, inputs, rows.view or view, decoder.taps(params))
     logits = inputs.unpack(unembed(target, outputs.hidden, inputs.live))
-    judged = replace(proposal, counts=jnp.where(rows.verifying, proposal.counts, 0))
+    # The probabilities stay whole, since a slice is a copy that greedy rows would never read.
+    judged = replace(proposal, counts=jnp.where(rows.verifying, proposal.counts, 0), probs=whole.probs)
     state, info = commit(params, state, logits, judged, rows.verifying, allowed)
     state = replace(
         state, cached=state.cached + info.emitted, kv=kv.commit(target, table, starts, info.emitted)

@@ -36,11 +36,11 @@ class Drafts(NamedTuple):
 
     @classmethod
     def for_round(cls, params: Params, state: State, wanted: Int[Array, " batch"], width: int) -> "Drafts":
-        """Like `none`, but `probs` are undefined until drawn, so that an unused drafter costs nothing."""
-        shape = len(wanted), width, params.target.config.vocab_size
-        return cls.of(
-            jnp.zeros_like(wanted), params.target.backend.scratch(shape, after=state.lengths + wanted)
-        )
+        """Like `none`, but `probs` are undefined in the rows that want no drafts, which then cost nothing."""
+        # Depending on the state keeps XLA from making the array before the round, and copying it.
+        live = (wanted > 0) & (state.lengths > 0)
+        probs = params.target.backend.zeros(live, (width, params.target.config.vocab_size))
+        return cls.of(jnp.zeros_like(wanted), probs)
 
     def charged(self, kv_bytes: Float[Array, " batch"]) -> "Drafts":
         """Adds `kv_bytes` to the count of KV bytes that were read to make these drafts."""

@@ -12,6 +12,7 @@ from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel, even_sh
 from specjax.models.quantize import quantize_piece
 from specjax.models.shards import place
 from specjax.models.transformer import LikelyHead, Linear, Model, embed
+from specjax.utils.arrays import describe
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax_kernels import Quantization
 
@@ -25,6 +26,10 @@ def with_draft_vocabulary(model: Model, tokens: int) -> Model:
     They are the lowest ids, since BPE numbers its tokens roughly by frequency, and the highest few. The head is
     rounded as the model's drafts are, so call this after `with_draft_weights`, and outside `jit`.
     """
+    if not isinstance(model, Model) or isinstance(model.norm, jax.core.Tracer):
+        raise SpecjaxError(
+            f"with_draft_vocabulary takes a model from load_model, outside jit, not {describe(model)}"
+        )
     if not isinstance(tokens, numbers.Integral) or tokens < LEAST_DRAFT_VOCABULARY:
         raise SpecjaxError(
             f"a draft vocabulary needs {LEAST_DRAFT_VOCABULARY} tokens or more, not {quoted(tokens)}"

@@ -80,7 +80,7 @@ class Preset:
             cause = "the target as coarse as the copy" if given == "all" else "it no copy"
             raise SpecjaxError(
                 f"method {self.name!r} drafts with a rounded copy of the target, and {key}={given} "
-                f"leaves {cause}; set {key}=drafter, or use another method"
+                f"leaves {cause}; leave it out, or use another method"
             )
         return settings if "page_size" in given else replace(settings, page_size=decoder.page_size)
 

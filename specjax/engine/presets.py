@@ -54,7 +54,9 @@ def while_confident(
 
 
 def suffix(settings: Settings, _: Calibration) -> Decoder:
-    return Decoder(SuffixDrafter(), LookupLength() if settings.draft_length is None else fixed(settings))
+    # Every row's logits take memory for the longest round, so a large batch has shorter ones.
+    longest = min(LookupLength.max_drafts, max(7, 256 // settings.batch_size))
+    return Decoder(SuffixDrafter(), LookupLength(longest) if settings.draft_length is None else fixed(settings))
 
 
 def specstream(settings: Settings, _: Calibration) -> Decoder:

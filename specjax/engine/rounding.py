@@ -9,11 +9,9 @@ import jax
 from specjax.core.state import Params, networks_in
 from specjax.drafters.vocabulary import with_draft_vocabulary
 from specjax.engine.settings import Settings
-from specjax.models.quantize import with_draft_weights
+from specjax.models.quantize import QUANTIZATIONS, with_draft_weights
 from specjax.models.transformer import Model
-from specjax_kernels import INT4, INT8, Quantization
-
-ROUNDING_KEYS = {"int4": INT4, "int8": INT8}
+from specjax_kernels import Quantization
 
 
 class Rounding(NamedTuple):
@@ -29,7 +27,7 @@ class Rounding(NamedTuple):
 
         A rounded target gets no copy, since it is already as fast as one.
         """
-        for key, kind in ROUNDING_KEYS.items():
+        for key, kind in QUANTIZATIONS.items():
             if (whose := getattr(settings, key)) == "all":
                 return cls(target=kind, draft_model=kind)
             if whose == "drafter":

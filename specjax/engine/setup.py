@@ -146,9 +146,11 @@ class Setup:
         budget = self._measure(settings)
         if isinstance(preset, AutoPreset):
             copy, preset = preset.wanted_copy(settings, budget, backend), preset.with_long_copies(settings)
-            # A copy that the user did not ask for gets only what the KV leaves, so it shortens no request.
+            # The copy gets only what the KV leaves, so it shortens no request.
             if copy and self._copy_bytes(settings, copy) <= budget.spare:
                 preset = preset.with_copy(copy, self._small_share(settings, copy))
+            elif copy and Rounding.asked(settings):
+                say("the KV leaves no room for a rounded copy; lower batch_size, max_context or kv_tokens")
         return make_plan(preset, settings, budget, context)
 
     def _small_share(self, settings: Settings, copy: Quantization) -> float:

@@ -21,12 +21,12 @@ from specjax.core.part import Needs
 from specjax.core.schedule import FixedLength
 from specjax.core.state import networks_in
 from specjax.engine.preset import Preset
-from specjax.engine.rounding import ROUNDING_KEYS
 from specjax.engine.settings import Settings
 from specjax.kv.store import ResidentKV
 from specjax.kv.streamed import StreamedKV
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import REPLICATED
+from specjax.models.quantize import QUANTIZATIONS
 from specjax.networks.configs import TrainedConfig
 from specjax.utils.arrays import describe
 from specjax.utils.errors import SpecjaxError
@@ -112,7 +112,7 @@ class UserDecoder:
     def unused_rounding(self, settings: Mapping[str, Any]) -> list[str]:
         """Returns the settings that ask to round a drafter's weights, if it has none that can be."""
         has_weights = self.needs.draft_model or self.needs.self_drafts
-        return [key for key in ROUNDING_KEYS if settings.get(key) == "drafter" and not has_weights]
+        return [key for key in QUANTIZATIONS if settings.get(key) == "drafter" and not has_weights]
 
     def bytes_to_place(self, mesh: Mesh | None) -> int:
         """Returns the memory that `placed` has yet to take on each device."""

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from specjax.engine.presets import PRESETS, choose_preset
-from specjax.engine.rounding import ROUNDING_KEYS
 from specjax.engine.settings import Settings
 from specjax.engine.source import Source
 from specjax.engine.user_decoder import UserDecoder
 from specjax.evaluation.trials import TimedEngine
 from specjax.models.parallel import make_mesh
+from specjax.models.quantize import QUANTIZATIONS
 from specjax.networks.folder import open_drafter
 from specjax.utils.errors import SpecjaxError
 
@@ -70,7 +70,7 @@ def applicable(method: str | UserDecoder, shared: Mapping[str, Any], own: Mappin
     elif method == "auto":
         unused.append("draft_length")
     elif method == "plain" and not own:  # The others are compared with it, so it stays exact.
-        unused += [*ROUNDING_KEYS, "verifier"]
-    if any(own.get(key) in ("drafter", "all") for key in ROUNDING_KEYS):
-        unused += ROUNDING_KEYS  # Its own precision replaces the shared one.
+        unused += [*QUANTIZATIONS, "verifier"]
+    if any(own.get(key) in ("drafter", "all") for key in QUANTIZATIONS):
+        unused += QUANTIZATIONS  # Its own precision replaces the shared one.
     return {key: value for key, value in shared.items() if key not in unused}

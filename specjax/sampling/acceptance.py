@@ -23,7 +23,7 @@ class Candidates:
 
     tokens: Int[Array, "batch drafts"]
     counts: Int[Array, " batch"]
-    # the distributions that they were drawn from, if they were sampled
+    # the distributions that they were drawn from, if they were sampled; any past the last draft are ignored
     probs: Float[Array, "batch drafts vocabulary"] | None = None
     drawn: Bool[Array, " batch"] | bool = True  # the rows for which `probs` hold
 

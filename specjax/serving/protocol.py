@@ -86,8 +86,8 @@ def read_call(
         options["logprobs"] = body.get("logprobs")
         options["max_tokens"] = envelope.max_completion_tokens or options.get("max_tokens")
         options["cache_salt"] = cache_scope(body, key_index)
-        # A key alone names no scope, since one key often serves all the users of an application.
-        if all(body.get(name) in (None, "") for name in SCOPE):
+        # Neither an API key nor `prompt_cache_key` names a scope, since one often serves a whole application.
+        if all(body.get(name) in (None, "") for name in SCOPE if name != "prompt_cache_key"):
             options["share_output"] = False
         defaults = {
             "max_tokens": context if is_chat else COMPLETION_TOKENS,

@@ -109,3 +109,30 @@ def test_bad_levels_are_named():
     }.items():
         with pytest.raises(specjax.SpecjaxError, match=message):
             call()
+
+
+def test_places_that_were_not_drafted_have_no_distribution(params):
+    """Memory that is used again would hold an earlier round's, which would bias tokens that a caller adds."""
+    decoder = Decoder(WARY, FixedLength(5))
+
+    def undrafted(state, _):
+        state, proposal = specjax.draft(decoder, params, state)
+        stray = jnp.where(proposal.offered, False, (proposal.probs != 0).any(-1))
+        return specjax.verify(decoder, params, state, proposal)[0], (stray, proposal.counts)
+
+    state = prefill(decoder, params, *pad(PROMPTS), SAMPLING, max_tokens=40)
+    stray, counts = jax.lax.scan(undrafted, state, length=20)[1]
+    assert {0, 3, 5} <= set(counts.ravel().tolist())
+    assert not stray.any()
+
+
+def test_mistakes_in_making_a_copy_are_named(tiny, params):
+    for message, call in {
+        "takes a model": lambda: specjax.with_draft_weights(params),
+        "already in int4": lambda: specjax.with_draft_weights(params.target.for_drafts()),
+        '"int4" or "int8"': lambda: specjax.with_draft_weights(tiny(), jnp.int8),
+        "outside jit": lambda: jax.jit(lambda model: specjax.with_draft_vocabulary(model, 16))(tiny()),
+    }.items():
+        with pytest.raises(specjax.SpecjaxError, match=message):
+            call()
+    assert specjax.with_draft_weights(tiny(), "int8").for_drafts().weight_dtype.name == "int8"

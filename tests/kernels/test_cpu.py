@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -112,3 +113,18 @@ def test_the_thread_count_can_be_set(monkeypatch):
     monkeypatch.setenv("SPECJAX_THREADS", "all")
     with pytest.raises(ValueError, match="SPECJAX_THREADS"):
         thread_count()
+
+
+@pytest.mark.thorough
+def test_the_portable_form_multiplies_rounded_weights_too(tmp_path):
+    compiler = tmp_path / "portable-compiler"
+    compiler.write_text(
+        f'#!/bin/sh\nexec {build.find_compiler()[0]} "$@" -O0 -U__AVX2__ -U__AVX512F__ -U__AVX512BW__\n'
+    )
+    compiler.chmod(0o755)
+    environment = os.environ | {"SPECJAX_CACHE": str(tmp_path), "CXX": str(compiler)}
+    tests = [Path(__file__).with_name("test_quantized.py"), "-k", "integer_dot and 6-200"]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", *tests], env=environment, capture_output=True, check=False
+    )
+    assert b"3 passed" in result.stdout

@@ -106,10 +106,10 @@ class CpuBackend(Backend):
         call = kernel("write", pool.pages, input_output_aliases={1: 0})
         return Pool(over_rows(call, keys.reshape(shape), pool, rows, None, values.reshape(shape)))
 
-    def scratch(self, shape: tuple[int, ...], after: Array) -> Float[Array, "..."]:
+    def zeros(self, live: Bool[Array, " rows"], shape: tuple[int, ...]) -> Float[Array, "rows *shape"]:
         if jax.debug_nans.value:
-            return super().scratch(shape, after)
-        return kernel("allocate", jax.ShapeDtypeStruct(shape, jnp.float32))(after)
+            return super().zeros(live, shape)
+        return kernel("zeros", jax.ShapeDtypeStruct((len(live), *shape), jnp.float32))(live)
 
     def uninitialized(self, count: int, shape: tuple[int, ...], dtype: jnp.dtype) -> tuple[Array, ...]:
         return tuple(kernel("allocate", [jax.ShapeDtypeStruct(shape, dtype)] * count)())

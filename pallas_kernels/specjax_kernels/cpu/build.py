@@ -18,7 +18,7 @@ from specjax_kernels.cache import Cache, checksum
 from specjax_kernels.host import cache_folder, thread_count
 
 SOURCES = Path(__file__).parent
-HANDLERS = ("allocate", "linear", "quantize", "write", "attention", "scores", "top")
+HANDLERS = ("allocate", "zeros", "linear", "quantize", "write", "attention", "scores", "top")
 MOST_BYTES = 64 << 20
 # A library's name holds a key for what it was built from and, except in specjax 0.1.0, its own checksum.
 LIBRARY = r"kernels(-[0-9a-f]{16}){1,2}\.so"

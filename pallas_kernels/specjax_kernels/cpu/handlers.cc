@@ -146,8 +146,16 @@ auto bind_queries() {
       .Attr<int64_t>("window");
 }
 
+ffi::Error zero_live_rows(ffi::BufferR1<ffi::PRED> live, ffi::ResultBuffer<ffi::F32> out) {
+  for (size_t row = 0, rows = live.element_count(); row < rows; ++row) {
+    const size_t size = out->element_count() / rows;
+    if (live.typed_data()[row]) std::fill_n(out->typed_data() + row * size, size, 0.f);
+  }
+  return ffi::Error::Success();
+}
+
 // XLA would zero a new pool. Left untouched, its memory is committed only as pages are used.
-ffi::Error leave_untouched(ffi::RemainingArgs, ffi::RemainingRets pools) {
+ffi::Error leave_untouched(ffi::RemainingRets pools) {
   for (size_t i = 0; i < pools.size(); ++i) ask_for_huge_pages(*pools.get<ffi::AnyBuffer>(i).value());
   return ffi::Error::Success();
 }
@@ -157,7 +165,10 @@ ffi::Error leave_untouched(ffi::RemainingArgs, ffi::RemainingRets pools) {
 extern "C" void specjax_start(int threads) { team = new Team(threads); }
 extern "C" int specjax_strip() { return kStrip; }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_allocate, leave_untouched, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_allocate, leave_untouched, ffi::Ffi::Bind().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_zeros, zero_live_rows,
+                              ffi::Ffi::Bind().Arg<ffi::BufferR1<ffi::PRED>>().Ret<ffi::Buffer<ffi::F32>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, run_linear,
                               ffi::Ffi::Bind()

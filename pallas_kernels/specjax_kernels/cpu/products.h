@@ -15,7 +15,7 @@ using StripSums = float[kStrip];
 // Each row keeps a pointer in a register.
 constexpr int kFloatRows = std::min(8, kAccumulators / kStripVectors);
 // An integer tile also holds a word's two halves for each vector.
-constexpr int kIntegerRows = std::min(8, kAccumulators / kStripVectors - 2);
+constexpr int kIntegerRows = std::clamp(kAccumulators / kStripVectors - 2, 1, 8);
 
 template <class Element, int Rows>
 __attribute__((noinline)) void strip_products(const Weights& w, int64_t strip, const float* const* in,
