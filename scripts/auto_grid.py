@@ -136,20 +136,24 @@ def start(
 def lap_speeds(kv: SharedKV, methods: dict[str, Decoding], laps: int, lap: int) -> dict[str, list[float]]:
     """Returns each method's tokens a second in each lap. A further lap comes first, to warm up."""
     sides = {name: functools.partial(kv.run_until, each) for name, each in methods.items()}
-    speeds: dict[str, list[float]] = {}
-    for index in range(1 + laps):
-        turns = interleave(
-            sides, range(index * lap + TURN, (index + 1) * lap + 1, TURN), warm_up=int(not index)
-        )
-        now = {name: Rounds.joined(each).tokens_per_second for name, each in turns.items()}
-        if index:
-            speeds = {name: [*speeds.get(name, ()), each] for name, each in now.items()}
-        else:
-            kept = [
-                name for name in sides if name in (*DRAFTERS, CONTROL) or now[name] > HOPELESS * now["plain"]
-            ]
-            sides = {name: sides[name] for name in kept}
-    return speeds
+    first = interleave(sides, range(TURN, lap + 1, TURN))
+    warm = {
+        name: Rounds.joined([each for each in turns if each.infos][1:] or turns)
+        for name, turns in first.items()
+    }
+    least = HOPELESS * warm["plain"].tokens_per_second
+    kept = [name for name in sides if name in (*DRAFTERS, CONTROL) or warm[name].tokens_per_second > least]
+    later = interleave({name: sides[name] for name in kept}, range(lap + TURN, (1 + laps) * lap + 1, TURN))
+    tokens = lap * len(methods["plain"].state.tokens)
+
+    def speeds(name: str) -> list[float]:
+        """A turn may run past a lap's end, so its time is shared out over its tokens."""
+        turns = [Rounds(), Rounds.joined(first[name]), *later[name]]
+        emitted, seconds = np.cumsum([(each.total("emitted"), each.seconds) for each in turns], axis=0).T
+        ends = np.linspace(emitted[1], tokens * (1 + laps), 1 + laps)
+        return (np.diff(ends) / np.diff(np.interp(ends, emitted, seconds))).tolist()
+
+    return {name: speeds(name) for name in kept}
 
 
 def cells(speeds: dict[str, list[float]]) -> Iterator[str]:

@@ -76,7 +76,14 @@ def test_server_calls_share_only_in_a_scope_that_they_name(engine):
         return engine.generate(call.prompts[0]).stats.rounds
 
     cold = rounds()
-    unnamed = [{}, {"key": 0}, {"user": ""}, {"share_output": True}, {"user": "c", "share_output": False}]
+    unnamed = [
+        {},
+        {"key": 0},
+        {"prompt_cache_key": "a"},
+        {"user": ""},
+        {"share_output": True},
+        {"user": "c", "share_output": False},
+    ]
     assert {rounds(**each) for each in unnamed * 2} == {cold}
     named = [{"user": "a"}, {"user": "b"}, {"user": "a", "key": 0}, {"cache_salt": "a"}, {"user": 0}]
     assert {rounds(**each) for each in named} == {cold}
