@@ -78,7 +78,7 @@ def test_what_the_settings_round(tiny_folder, method, settings, rounded):
         ({"int4": "drafter", "int8": "drafter"}, "both round the drafter's weights"),
         ({"int4": "drafter", "int8": "all"}, "int4=drafter and int8=all both"),
         ({"method": "self", "int4": "none"}, "int4=none leaves it no copy"),
-        ({"method": "self", "int8": "none"}, "set int8=drafter"),
+        ({"method": "self", "int8": "none"}, "int8=none leaves it no copy; leave it out"),
         ({"method": "self", "int8": "all", "int4": "none"}, "int8=all leaves the target as coarse"),
         ({"method": "self", "offload": "auto"}, "cannot stream history"),
         ({"decoder": Decoder(specjax.NgramDrafter()), "int4": "drafter"}, "takes none"),
