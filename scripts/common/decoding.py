@@ -12,7 +12,7 @@ import numpy as np
 from specjax import Decoder, Info, Params, State
 from specjax.core.tuner import Load
 from specjax.engine.results import accepted_length
-from specjax.engine.runner import BURST_SECONDS, MAX_BURST, burst, unstacked
+from specjax.engine.runner import MAX_BURST, burst, burst_size, unstacked
 from specjax.engine.tuners import Tuners
 
 compiled_burst = jax.jit(burst, donate_argnames="state")
@@ -71,11 +71,11 @@ class Decoding:
     def run_burst(self, max_rounds: int = MAX_BURST) -> Rounds:
         lengths = np.asarray(self.state.lengths)[np.asarray(self.state.active)]
         plans = self._tuners.plan(Load(len(lengths), int(lengths.sum())))
-        rounds, start = np.int32(min(self._burst_size, max_rounds, MAX_BURST)), time.perf_counter()
+        rounds, start = np.int32(min(self._burst_size, max_rounds)), time.perf_counter()
         self.state, stacked = self._program(self.params, self.state, rounds, self._tables, plans)
         done = Rounds(tuple(unstacked(stacked)), time.perf_counter() - start)
         self._tuners.record(done.infos, done.seconds)
-        self._burst_size = int(BURST_SECONDS * len(done.infos) / done.seconds) + 1
+        self._burst_size = burst_size(len(done.infos), done.seconds)
         self._emitted += int(done.total("emitted"))
         return done
 

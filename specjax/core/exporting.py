@@ -18,7 +18,7 @@ from specjax.utils.errors import SpecjaxError
 from specjax_kernels.cpu.build import HANDLERS
 
 # JAX refuses these custom calls by default, since their interfaces may change between versions.
-KERNELS = (*(f"specjax_{name}" for name in HANDLERS), "__gpu$xla.gpu.triton", "triton_kernel_call_ffi")
+KERNELS = (*HANDLERS, "__gpu$xla.gpu.triton", "triton_kernel_call_ffi")
 
 jax.export.register_pytree_node_serialization(
     Generation,

@@ -61,6 +61,11 @@ def burst(
     return lax.while_loop(unfinished, one_round, (jnp.int32(0), state, infos))[1:]
 
 
+def burst_size(rounds: int, seconds: float) -> int:
+    """Returns the rounds for the next burst, given those of the last one and their time."""
+    return min(int(BURST_SECONDS * rounds / seconds) + 1, MAX_BURST)
+
+
 def unstacked(stacked: Info) -> list[Info]:
     """Fetches a burst's infos to the host, and returns one for each round that ran."""
     leaves, structure = jax.tree.flatten(jax.device_get(stacked))
@@ -218,6 +223,5 @@ class Runner:
         self.state, stacked = self.burst_program(self.params, self.state, most, page_tables, plans)
         rounds = unstacked(stacked)
         seconds = time.perf_counter() - start
-        in_time = min(int(BURST_SECONDS * len(rounds) / seconds) + 1, MAX_BURST)
-        self._burst_rounds = in_time if jax.process_count() == 1 else LOCKSTEP_BURST
+        self._burst_rounds = burst_size(len(rounds), seconds) if jax.process_count() == 1 else LOCKSTEP_BURST
         return rounds, seconds

@@ -18,7 +18,10 @@ from specjax_kernels.cache import Cache, checksum
 from specjax_kernels.host import cache_folder, thread_count
 
 SOURCES = Path(__file__).parent
-HANDLERS = ("allocate", "zeros", "linear", "quantize", "write", "attention", "scores", "top")
+HANDLERS = [
+    f"specjax_{name}"
+    for name in ("allocate", "zeros", "linear", "quantize", "write", "attention", "scores", "top")
+]
 MOST_BYTES = 64 << 20
 # A library's name holds a key for what it was built from and, except in specjax 0.1.0, its own checksum.
 LIBRARY = r"kernels(-[0-9a-f]{16}){1,2}\.so"
@@ -109,6 +112,6 @@ def register() -> int:
     except OSError as error:
         raise BuildError(f"{error}; clear that folder, or set SPECJAX_CACHE to a writable one") from error
     library.specjax_start(thread_count())
-    for name in (f"specjax_{each}" for each in HANDLERS):
+    for name in HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return library.specjax_strip()
