@@ -31,6 +31,7 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     eos_ids: tuple[int, ...] = ()
+    no_rope_layers: tuple[int, ...] = ()  # whose queries and keys are not rotated
     layout: Literal["llama", "internlm2"] = "llama"  # how the checkpoint names and fuses its tensors
 
 
@@ -40,6 +41,7 @@ _FAMILY_DEFAULTS: dict[str, Json] = {
     "llama": {"max_position_embeddings": 2048, "eos_token_id": 2},
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": {**_QWEN_DEFAULTS, "head_dim": 128},
+    "smollm3": {"max_position_embeddings": 32768, "num_key_value_heads": 4},
     "internlm2": {"max_position_embeddings": 2048, "eos_token_id": 2, "bias": True},
 }
 # Transformers has no InternLM2, so every such checkpoint names this class, whose computation specjax has.
@@ -85,6 +87,9 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
         mlp_bias=family == "llama" and flag(config, "mlp_bias"),
         qk_norm=family == "qwen3",
         eos_ids=eos_ids,
+        no_rope_layers=tuple(
+            at for at, rotates in enumerate(config.get("no_rope_layers") or ()) if not rotates
+        ),
         layout="internlm2" if family == "internlm2" else "llama",
     )
     if model.num_heads % model.num_kv_heads:

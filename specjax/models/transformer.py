@@ -207,14 +207,15 @@ def run_layers(
     )
 
     @transform
-    def one_layer(layer: Layer, carry: Carry, own: In, x: Hidden) -> tuple[Carry, Out, Hidden]:
+    def one_layer(layer: Layer, carry: Carry, own: In, x: Hidden, angles: Angles) -> tuple[Carry, Out, Hidden]:
         projected = Projected(x, *before_attention(parallel, backend, layer, x, angles, live))
         carry, out, attended = attend(carry, own, projected, angles)
         return carry, out, after_attention(parallel, backend, layer, x, attended, live)
 
     outs, states = [], [x]
-    for layer, own in zip(model.layers, each, strict=True):
-        carry, out, x = one_layer(layer, carry, own, x)
+    for at, (layer, own) in enumerate(zip(model.layers, each, strict=True)):
+        unrotated = jnp.ones_like(angles[0]), jnp.zeros_like(angles[1])
+        carry, out, x = one_layer(layer, carry, own, x, unrotated if at in config.no_rope_layers else angles)
         outs.append(out)
         states.append(x)
     return carry, outs, states
