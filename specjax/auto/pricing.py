@@ -19,12 +19,14 @@ SHORT_BACKLOG = SHORT_ANSWER = 16  # tokens
 TYPICAL_WIDTH = 5
 
 
-def self_drafting_can_pay(parallel: TensorParallel, dtype: jnp.dtype, rows: int, keys: int) -> bool:
+def self_drafting_can_pay(
+    parallel: TensorParallel, dtype: jnp.dtype, kv_dtype: jnp.dtype, rows: int, keys: int
+) -> bool:
     """Tells whether drafting on a part of the KV can be faster than plain decoding.
 
     It can only if reading the KV takes longer than everything else in a verification.
     """
-    roofline = Roofline.predicted(parallel, dtype, dtype)
+    roofline = Roofline.predicted(parallel, dtype, kv_dtype)
     return bool(
         roofline.time(Work(keys=keys))
         > roofline.time(Work(1.0, TYPICAL_WIDTH * rows, 0.0, TYPICAL_WIDTH * keys))
@@ -55,7 +57,7 @@ class RoundCosts(NamedTuple):
     ) -> "RoundCosts":
         assert isinstance(decoder.drafter, OneOf)
         target, factors = params.target, jnp.exp(corrections)
-        predicted = Roofline.predicted(target.parallel, target.weight_dtype, target.dtype)
+        predicted = Roofline.predicted(target.parallel, target.weight_dtype, target.kv_dtype)
         sources, short = decoder.drafter.sources, jnp.where(backlogs <= SHORT_BACKLOG, backlogs, 0.0)
         return cls(
             [each.drafting_work(params, jnp.where(active, state.lengths, 0)) for each in sources],

@@ -80,12 +80,13 @@ class Calibrator:
 
         Heads and layers that were found on a checkpoint's own weights serve rounded ones, but not the reverse.
         """
+        model, device = self.params.target, jax.devices()[0]
+        rounded_kv = [model.kv_dtype.name] if model.kv_dtype != model.dtype else []
         if part != "costs":
             exact, models = "-".join(self._models(part).values()), (self.params.target, self.params.drafter)
-            kinds = [model.weight_dtype for model in models[: len(self._models(part))]]
-            rounded = [kind.name if isinstance(kind, Quantization) else None for kind in kinds]
+            kinds = [each.weight_dtype for each in models[: len(self._models(part))]]
+            rounded = [kind.name if isinstance(kind, Quantization) else None for kind in kinds] + rounded_kv
             return [f"{exact}-{short_hash(rounded)}", exact] if any(rounded) else [exact]
-        model, device = self.params.target, jax.devices()[0]
         host = (platform.machine(), thread_count()) if device.platform == "cpu" else ()
         setup = (
             model.dtype.name,
@@ -94,6 +95,7 @@ class Calibrator:
             model.parallel.devices,
             device.device_kind,
             *host,
+            *rounded_kv,
         )
         return [f"{self.fingerprints[0]}-{short_hash(setup)}"]
 

@@ -53,7 +53,7 @@ def measure_costs(model: Model) -> Costs:
     Each sweep runs every case once, so that drift in the machine's speed affects all cases alike.
     """
     batch, keys = ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR
-    room = free_bytes(model.parallel.devices) // 2 // bytes_per_token(model.parallel, model.dtype)
+    room = free_bytes(model.parallel.devices) // 2 // bytes_per_token(model.parallel, model.kv_dtype)
     pages = max(2, min(room, keys) // PAGE_SIZE)
     cases = [
         make_case(pages, rows, *shape, full)

@@ -123,7 +123,8 @@ class OnePassDrafter(Drafter):
         config, target = self.network(params).config, params.target
         tokens = jnp.stack([lengths.clip(max=sight.window) for sight in config.sights]).astype(jnp.float32)
         parallel = own_parallel(target, config)
-        return tokens.mean(0) * (bytes_per_token(parallel, target.dtype) * parallel.devices)
+        kv_dtype = target.dtype if self.needs.own_pages else target.kv_dtype
+        return tokens.mean(0) * (bytes_per_token(parallel, kv_dtype) * parallel.devices)
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         config, target = self.network(params).config, params.target
@@ -189,7 +190,8 @@ class BlockDrafter(OnePassDrafter):
         return PagedCache(bytes_per_token(parallel, params.target.dtype))
 
     def init(self, params: Params, capacity: Capacity) -> PagedKV:
-        like = replace(params.target, parallel=own_parallel(params.target, self.network(params).config))
+        parallel = own_parallel(params.target, self.network(params).config)
+        like = replace(params.target, parallel=parallel, kv_dtype=params.target.dtype)
         return PagedKV.allocate(like, capacity.drafter_pages, capacity.page_size)
 
     def observe(self, params: Params, state: State, span: Span) -> State:

@@ -77,7 +77,7 @@ class TwoLevelDrafter(ModelDrafter):
     ) -> Bool[Array, ""]:
         """It does not in a large batch or at a long context, where rounded weights save little of a pass."""
         target, count = params.target, rows.sum().clip(1).astype(jnp.float32)
-        roofline = Roofline.predicted(target.parallel, target.weight_dtype, target.dtype)
+        roofline = Roofline.predicted(target.parallel, target.weight_dtype, target.kv_dtype)
         keys = jnp.where(rows, lengths, 0).sum().astype(jnp.float32) / count
         own, plain = self.copy_pass(params, keys.astype(jnp.int32)), Work.of_pass(1.0, keys)
         return jnp.asarray(

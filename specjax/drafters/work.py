@@ -19,7 +19,7 @@ def draft_work(model: Model, target: Model, keys: Int[Array, " batch"]) -> Work:
     weights = weight_bytes(model.parallel, jnp.int8) / weight_bytes(target.parallel, jnp.int8)
     narrower = model.weight_dtype.itemsize / target.weight_dtype.itemsize
     faster = INTEGER_PRODUCTS.get(model.weight_dtype.name, 1.0) if model.backend.name == "cpu" else 1.0
-    key = bytes_per_token(model.parallel, model.dtype) / bytes_per_token(target.parallel, target.dtype)
+    key = bytes_per_token(model.parallel, model.kv_dtype) / bytes_per_token(target.parallel, target.kv_dtype)
     pair, read = pair_operations(model.parallel) / pair_operations(target.parallel), keys.astype(jnp.float32)
     return Work(weights * narrower, weights * faster, key * read, pair * read)
 

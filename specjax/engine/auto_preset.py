@@ -32,13 +32,15 @@ MOST_SMALL_SHARE = 0.25  # A larger draft model's guesses cost nearly as much as
 LONG_COPY, MOST_ROWS_FOR_LONG_COPIES = 31, 4
 
 
-def copy_speedup(parallel: TensorParallel, dtype: jnp.dtype, copy: Quantization, rows: int) -> float:
+def copy_speedup(
+    parallel: TensorParallel, dtype: jnp.dtype, kv_dtype: jnp.dtype, copy: Quantization, rows: int
+) -> float:
     """Predicts the gain from drafting with a rounded copy, at a short context and the best number of drafts."""
     on_a_cpu = jax.default_backend() == "cpu"
     fixed = parallel.config.num_layers * (LAYER_BYTES_ON_A_CPU if on_a_cpu else LAYER_BYTES_ON_AN_ACCELERATOR)
 
     def pass_time(weights: jnp.dtype | Quantization, tokens: int) -> float:
-        reads = Roofline.predicted(parallel, weights, dtype).time(Work(passes=1.0, tokens=rows * tokens))
+        reads = Roofline.predicted(parallel, weights, kv_dtype).time(Work(passes=1.0, tokens=rows * tokens))
         return fixed + float(reads) * weight_bytes(parallel, weights)
 
     def speedup(drafts: int) -> float:

@@ -34,7 +34,7 @@ class MemoryBudget:
     target_token: int
     drafter_token: int = 0  # for each of a request's tokens, after any compression
     compression: Compression = Compression()
-    target: tuple[TensorParallel, jnp.dtype] | None = None
+    target: tuple[TensorParallel, jnp.dtype, jnp.dtype] | None = None  # with its dtype, and its KV's
     spare: int = 0  # what the KV could have had on the device too, but has no use for
 
 
@@ -44,10 +44,10 @@ def token_budget(decoder: Decoder, params: Params) -> MemoryBudget:
     return MemoryBudget(
         device=0,
         host=0,
-        target_token=bytes_per_token(target.parallel, target.dtype),
+        target_token=bytes_per_token(target.parallel, target.kv_dtype),
         drafter_token=-(-cache.entry_bytes // cache.compression.ratio),
         compression=cache.compression,
-        target=(target.parallel, target.dtype),
+        target=(target.parallel, target.dtype, target.kv_dtype),
     )
 
 

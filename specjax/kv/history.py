@@ -88,7 +88,7 @@ def allocate(model: Model, slots: int, chunk: int, page_size: int) -> History:
     shape = (layers * slots * 2, chunk // (2 * page_size), *page_shape(model, page_size))
 
     def on_host() -> Pool:
-        return jax.device_put(model.backend.allocate(1, shape, model.dtype)[0], jax.memory.Space.Host)
+        return jax.device_put(model.backend.allocate(1, shape, model.kv_dtype)[0], jax.memory.Space.Host)
 
     return History(model.parallel.per_device(on_host, (), SHARDED)(), layers)
 

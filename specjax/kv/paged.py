@@ -59,7 +59,7 @@ class PagedKV:
     def allocate(model: Model, pages: int, page_size: int) -> "PagedKV":
         layers, shape = model.config.num_layers, (pages, *page_shape(model, page_size))
         on_device = model.parallel.per_device(
-            lambda: model.backend.allocate(layers, shape, model.dtype), (), SHARDED
+            lambda: model.backend.allocate(layers, shape, model.kv_dtype), (), SHARDED
         )
         return PagedKV(on_device())
 

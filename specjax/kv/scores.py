@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.attention.heads import HeadIds, layers_of
 from specjax.attention.queries import LayerQueries, Queries
-from specjax.kv.sizes import bytes_read
+from specjax.kv.sizes import bytes_read, key_bytes
 from specjax.kv.tables import PageTable
 from specjax.models.parallel import BY_HEAD, REPLICATED, SHARDED
 from specjax.models.transformer import Model
@@ -94,7 +94,7 @@ def head_scores(
         )
         for layer in layers_of(heads)
     ]
-    key_bytes = len(heads) * model.config.head_dim * model.dtype.itemsize
+    per_token = len(heads) * key_bytes(model.config.head_dim, model.kv_dtype)
     # Not a reduction, which XLA's CPU runtime hands to threads that must wait for the kernels' own.
     total = functools.reduce(jnp.add, jnp.unstack(jnp.concatenate(by_layer, axis=1), axis=1))
-    return total, reach.keys.astype(jnp.float32) * key_bytes
+    return total, reach.keys.astype(jnp.float32) * per_token

@@ -35,4 +35,4 @@ def abstract_model(parallel: TensorParallel, dtype: jnp.dtype, backend: Backend 
     )
     embedding = linear(parallel.vocabulary().size, hidden)
     head = None if config.tied_head else embedding
-    return Model(embedding, (layer,) * config.num_layers, array(hidden), head, parallel, dtype, backend)
+    return Model(embedding, (layer,) * config.num_layers, array(hidden), head, parallel, dtype, dtype, backend)

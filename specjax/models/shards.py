@@ -122,4 +122,5 @@ def build_model(
     head = None if parallel.config.tied_head else piece(Shard.vocabulary, "lm_head.weight")
     with ThreadPoolExecutor(LOADING_THREADS) as pool:
         layers = tuple(pool.map(lambda index: piece(Shard.layer, index), range(parallel.config.num_layers)))
-    return Model(embedding, layers, piece(Shard.vector, "model.norm.weight"), head, parallel, dtype, backend)
+    norm = piece(Shard.vector, "model.norm.weight")
+    return Model(embedding, layers, norm, head, parallel, dtype=dtype, kv_dtype=dtype, backend=backend)

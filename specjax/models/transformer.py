@@ -100,6 +100,7 @@ class Model:
     head: Linear | None  # None when tied to the embedding
     parallel: TensorParallel = static()
     dtype: jnp.dtype = static()
+    kv_dtype: jnp.dtype = static()  # `dtype`, or int8
     backend: Backend = static()
     draft_weights: DraftWeights | None = None
     likely_head: LikelyHead | None = None

@@ -55,4 +55,4 @@ def round_times(decoder: Decoder, params: Params, state: State) -> Float[Array, 
     work = Work.of_pass(1 + jnp.array([drafts], jnp.float32), state.lengths.astype(jnp.float32)[:, None])
     work = work.batched(state.active.sum().clip(1).astype(jnp.float32))
     work = work._replace(slots=slots, tokens=work.tokens if target.backend.skips_dead_rows else slots)
-    return jnp.asarray(Roofline.predicted(target.parallel, target.weight_dtype, target.dtype).time(work))
+    return jnp.asarray(Roofline.predicted(target.parallel, target.weight_dtype, target.kv_dtype).time(work))

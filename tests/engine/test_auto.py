@@ -78,7 +78,10 @@ def test_history_streams_only_if_one_request_cannot_fit(tiny_folder, kv_tokens, 
 )
 def test_self_drafting_is_offered_where_reading_kv_dominates(monkeypatch, platform, rows, context, pays):
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    assert self_drafting_can_pay(TensorParallel(MODELS["Qwen3-8B"]), BFLOAT16, rows, rows * context) == pays
+    assert (
+        self_drafting_can_pay(TensorParallel(MODELS["Qwen3-8B"]), BFLOAT16, BFLOAT16, rows, rows * context)
+        == pays
+    )
 
 
 @pytest.mark.parametrize(("small", "method"), [(True, "draft"), (False, "ngram")])

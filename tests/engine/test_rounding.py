@@ -193,7 +193,8 @@ def test_autos_copy_never_costs_context_or_rows(tiny_folder, set_free_bytes, mon
 def test_a_copy_is_predicted_to_pay_for_a_large_model_and_not_for_a_tiny_one(tiny, monkeypatch, platform):
     layouts = tiny().parallel, TensorParallel(MODELS["Qwen3-8B"])
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    small, large = (copy_speedup(each, jnp.dtype(jnp.bfloat16), INT4, rows=2) for each in layouts)
+    bfloat16 = jnp.dtype(jnp.bfloat16)
+    small, large = (copy_speedup(each, bfloat16, bfloat16, INT4, rows=2) for each in layouts)
     assert small < 1 < LEAST_SPEEDUP < large
 
 
