@@ -1,5 +1,6 @@
 """A model's KV in pages on the device. Rolling back is a change of length: stale entries are never read."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -12,7 +13,8 @@ from specjax.attention.heads import HeadIds
 from specjax.attention.queries import LayerQueries, Queries
 from specjax.attention.views import View
 from specjax.attention.window import attend_before
-from specjax.kv import scores
+from specjax.kv import blocks, scores
+from specjax.kv.blocks import Block
 from specjax.kv.scores import Reach
 from specjax.kv.sizes import bytes_read, page_shape
 from specjax.kv.tables import PageTable
@@ -98,6 +100,22 @@ class PagedKV:
         """Marks `counts` tokens from `starts` on as final, so that they will never be rolled back."""
         return self
 
+    def read_block(self, model: Model, table: PageTable, start: Int[Array, ""], size: int) -> Block:
+        """Copies out `size` tokens of the table's one row. They must still be on the device."""
+        read = model.parallel.per_device(functools.partial(blocks.read, size=size), BLOCK_SPECS[:3], SHARDED)
+        return read(self.pools, table.pages[0], start)
+
+    def write_block(
+        self, model: Model, table: PageTable, start: Int[Array, ""], block: Block, kept: Int[Array, " 2"]
+    ) -> Self:
+        """Undoes `read_block` for the positions in the range `kept`, as if a pass had run and kept them.
+
+        A row's blocks must come in order, and none may be wider than a pass.
+        """
+        write = model.parallel.per_device(blocks.write, BLOCK_SPECS, SHARDED)
+        kv = replace(self, pools=write(self.pools, table.pages[0], start, block, kept))
+        return kv.commit(model, table, kept[:1], jnp.diff(kept))
+
     def layer_scores(
         self, model: Model, queries: Queries, reach: Reach, reduce: Reduce
     ) -> tuple[Float[Array, "layers batch kv_heads context"], Float[Array, " batch"]]:
@@ -137,6 +155,7 @@ class PagedKV:
         return replace(self, pools=tuple(write(pool, k, v, rows) for pool, (k, v) in each))
 
 
+BLOCK_SPECS = SHARDED, REPLICATED, REPLICATED, SHARDED, REPLICATED  # of the arguments of `blocks.write`
 PASS_SPECS = REPLICATED, BY_HEAD, REPLICATED  # of the last three results of `run_pass`
 
 
