@@ -1,6 +1,7 @@
 """Attention over some of the keys, in a form that merges with attention over the rest."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,15 +10,33 @@ from jaxtyping import Array, Float
 from specjax_kernels.rows import Rows
 
 
+class Scoring(NamedTuple):
+    """Asks attention for scores: the probabilities that each token drew.
+
+    They are reduced over a row's queries and the GQA group, and then summed over each `block` tokens.
+    """
+
+    reduce: Callable[..., Array]  # `jnp.sum` or `jnp.max`
+    block: int = 1
+
+    def blocks(self, tokens: int) -> int:
+        return -(-tokens // self.block)
+
+    def pooled(self, scores: Float[Array, "*rows tokens"]) -> Float[Array, "*rows blocks"]:
+        *rows, tokens = scores.shape
+        padded = jnp.pad(scores, [(0, 0)] * len(rows) + [(0, -tokens % self.block)])
+        return padded.reshape(*rows, -1, self.block).sum(-1)
+
+
 class Partial(NamedTuple):
     """The result of attention. A query that saw no key has `out` 0 and `logsumexp` -inf.
 
-    `scores` is there only if `attend` was asked for it. It holds the attention that each key drew.
+    `scores` is there only if `attend` was asked for it. See `Scoring`.
     """
 
     out: Float[Array, "*queries dim"]
     logsumexp: Float[Array, "*queries"]
-    scores: Float[Array, "batch kv_heads context"] | None = None
+    scores: Float[Array, "batch kv_heads blocks"] | None = None
 
 
 def empty_partial(shape: tuple[int, ...]) -> Partial:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax_kernels.blockwise import Reduce, attend_pages, attend_tokens, score_pages
 from specjax_kernels.dense import contract
 from specjax_kernels.pages import NOWHERE, Pool, Selection, write
-from specjax_kernels.partial import Partial, pack_partial
+from specjax_kernels.partial import Partial, Scoring, pack_partial
 from specjax_kernels.quantized import Quantization, Quantized, dequantize, in_blocks, quantize
 from specjax_kernels.rows import Rows
 
@@ -164,7 +164,7 @@ class Backend:
         *,
         selected: Selection | None = None,
         window: int | None = None,
-        scores: Reduce | None = None,
+        scores: Scoring | None = None,
     ) -> Partial:
         """Attention of a flat run of queries over their rows' keys. Its work follows the rows' lengths.
 
@@ -175,14 +175,15 @@ class Backend:
         With a `window`, the query at position `p` sees only the keys after `p - window`. The work then follows
         the window, and the table's entries and the slots before it may hold anything.
 
-        With `scores`, which is `jnp.sum` or `jnp.max`, the result also holds the `token_scores` of these
-        queries. They cover the tokens that are not selected too.
+        With `scores`, the result also holds the attention that the tokens drew, or 0 where no query sees. With
+        a selection they cover the other tokens too, which takes a second pass over all the keys.
         """
         check_arguments(q, pool, rows, selected, window)
-        partial = self._attend(q, pool, rows, selected, window)
         if scores is None:
-            return partial
-        return partial._replace(scores=self._token_scores(q, pool, rows, partial.logsumexp, scores, window))
+            return self._attend(q, pool, rows, selected, window)
+        if selected is None:
+            return self._attend_and_score(q, pool, rows, window, scores)
+        return self._scored(self._attend(q, pool, rows, selected, window), q, pool, rows, window, scores)
 
     def token_scores(
         self,
@@ -208,6 +209,18 @@ class Backend:
         if selected is None:
             return pack_partial(attend_pages(rows.unpack(q), pool, rows, window), rows, len(q))
         return pack_partial(attend_tokens(rows.unpack(q), pool, rows, selected, window), rows, len(q))
+
+    def _attend_and_score(
+        self, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring
+    ) -> Partial:
+        """`attend` with scores. A native kernel emits them itself, and so reads the keys only once."""
+        return self._scored(self._attend(q, pool, rows, None, window), q, pool, rows, window, scoring)
+
+    def _scored(
+        self, partial: Partial, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring
+    ) -> Partial:
+        scores = self._token_scores(q, pool, rows, partial.logsumexp, scoring.reduce, window)
+        return partial._replace(scores=scoring.pooled(scores))
 
     def _token_scores(
         self, q: Queries, pool: Pool, rows: Rows, logsumexp: Logsumexp, reduce: Reduce, window: int | None

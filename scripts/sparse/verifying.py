@@ -37,7 +37,7 @@ class WindowVerifier(SparseVerifier):
 
     def view(self, params: Params, state: State, proposal: Proposal) -> Any:
         window = specjax.WindowDrafter(self.tokens, self.share)
-        return window.view(params, state, proposal.counts, proposal.tokens.shape[1] + 1)
+        return window.view(params, state, proposal.counts, proposal.tokens.shape[1] + 1), 0.0
 
 
 def verified_tokens(state: State, proposal: Proposal) -> TokenBatch:

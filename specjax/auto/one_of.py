@@ -21,6 +21,7 @@ from specjax.kv.capacity import Capacity
 from specjax.models.config import ModelConfig
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import part
+from specjax_kernels import Scoring
 
 MOST_DRAFTERS = 3  # besides lookup
 ONLY_TOGETHER = "several drafters and a schedule that chooses among them work only together"
@@ -83,6 +84,9 @@ class OneOf(Drafter):
 
     def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
         return tuple(layer for each in self.drafters for layer in each.query_layers(config))
+
+    def scoring(self, config: ModelConfig) -> dict[int, Scoring]:
+        return {layer: scoring for each in self.drafters for layer, scoring in each.scoring(config).items()}
 
     def hidden_layers(self, params: Params) -> tuple[int, ...]:
         return tuple(layer for each in self.drafters for layer in each.hidden_layers(params))

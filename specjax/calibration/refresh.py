@@ -13,7 +13,7 @@ from specjax.calibration.answers import Seen, answers, read
 from specjax.core.state import Params
 from specjax.drafters.top_pages import TopPageDrafter, page_scores
 from specjax.kv.paged import PagedKV
-from specjax.kv.scores import Reach
+from specjax.kv.scores import Reach, layer_scores
 from specjax.kv.tables import PageTable
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Model, unembed
@@ -55,7 +55,8 @@ def scores_by_token(
 ) -> Float[Array, "tokens pages"]:
     table, rows = one_row_a_token(table, inputs)
     before = LayerQueries(*(each[0, :-1, None] for each in queries))
-    return page_scores(model, kv, {0: before}, Reach(table, rows.starts, rows.counts))[0]
+    scores = layer_scores(model, kv.pools[0], before, Reach(table, rows.starts, rows.counts), jnp.max)
+    return page_scores(model, scores, kv.page_size)
 
 
 @jax.jit(donate_argnames="seen")

@@ -18,6 +18,7 @@ from specjax.models.config import ModelConfig
 from specjax.utils.arrays import describe
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.structs import part
+from specjax_kernels import Scoring
 
 NO_DRAFTS = FixedLength(0)
 
@@ -87,8 +88,11 @@ class Decoder:
     def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
         return tuple(sorted({layer for each in self.observers for layer in each.query_layers(config)}))
 
+    def scoring(self, config: ModelConfig) -> tuple[tuple[int, Scoring], ...]:
+        return tuple(pair for each in self.observers for pair in each.scoring(config).items())
+
     def taps(self, params: Params) -> Taps:
-        """Returns the layers whose queries and hidden states each pass of the target must give to the parts."""
+        """Returns the layers whose queries, hidden states and scores the target must give to the parts."""
         config = params.target.config
         layers, last = (
             {layer for each in self.observers for layer in each.hidden_layers(params)},
@@ -98,7 +102,7 @@ class Decoder:
             raise SpecjaxError(
                 f"hidden_layers gave {quoted(wrong.pop())}, but the target's are 0 to {last}, or -1"
             )
-        return Taps(self.query_layers(config), tuple(sorted(layers)))
+        return Taps(self.query_layers(config), tuple(sorted(layers)), self.scoring(config))
 
     def compiled_widths(self, batch: int, drafts: int) -> tuple[int, ...]:
         """Returns the numbers of drafts that a round is compiled for, up to `drafts`."""

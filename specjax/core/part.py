@@ -10,6 +10,7 @@ from specjax.core.state import Params, Span, State
 from specjax.core.tuner import Tuner
 from specjax.kv.capacity import Capacity
 from specjax.models.config import ModelConfig
+from specjax_kernels import Scoring
 
 if TYPE_CHECKING:
     from specjax.core.decoder import Decoder
@@ -93,3 +94,7 @@ class Observer(Part):
     def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
         """Names the target's layers whose queries go in `span.queries`."""
         return ()
+
+    def scoring(self, config: ModelConfig) -> dict[int, Scoring]:
+        """Names the target's layers whose attention scores go in a round's `span.scores`."""
+        return {}

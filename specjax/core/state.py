@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.attention.queries import Queries
 from specjax.attention.views import View
-from specjax.kv.paged import HiddenStates, PagedKV
+from specjax.kv.paged import HiddenStates, LayerScores, PagedKV
 from specjax.kv.tables import PageTables
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Model
@@ -116,6 +116,7 @@ class Span:
     hidden_states: HiddenStates = dataclasses.field(default_factory=dict)  # of the layers that a part asked for
     queries: Queries = dataclasses.field(default_factory=dict)  # of the layers that a part asked for
     # A round also has these, for every token that it ran.
+    scores: LayerScores = dataclasses.field(default_factory=dict)  # of the layers that a part asked for
     logits: Float[Array, "rows width vocabulary"] | None = None
     kv_bytes_read: Float[Array, " rows"] | float = 0.0
 

@@ -139,6 +139,7 @@ def run_target(
         is_prompt=False,
         hidden_states=outputs.hidden_states,
         queries=outputs.queries,
+        scores=outputs.scores,
         logits=logits,
         kv_bytes_read=outputs.bytes_read,
     )

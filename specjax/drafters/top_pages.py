@@ -4,30 +4,27 @@ import dataclasses
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.attention.budget import LEAST_TOKENS, best_positions
-from specjax.attention.queries import Queries, no_queries, save
 from specjax.attention.views import SomePages
 from specjax.core.costs import Work
 from specjax.core.decoder import Decoder
 from specjax.core.part import Needs
 from specjax.core.state import Params, PassPlan, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
-from specjax.drafters.self_drafting import SelfDrafter, draft_once
+from specjax.drafters.self_drafting import SparseDrafter, draft_once
 from specjax.kv.capacity import Capacity
-from specjax.kv.paged import PagedKV, Taps
-from specjax.kv.scores import Reach
+from specjax.kv.paged import LayerScores, Taps
 from specjax.models.config import ModelConfig
-from specjax.models.parallel import BY_HEAD, REPLICATED
+from specjax.models.parallel import BY_KV_HEAD, REPLICATED
 from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import option
 from specjax.utils.structs import part
-from specjax_kernels import Backend
+from specjax_kernels import Backend, Scoring
 
 PAGE_SIZE = 16  # tokens
 RECENT = 128  # tokens
@@ -38,14 +35,12 @@ class Progress(NamedTuple):
     """The drafter's state. Drafts outlive a step, since a row may be in mid-draft when another is verified."""
 
     drafts: Drafts
-    queries: Queries  # the refresh layer's last, and before it a verification's first
-    unscored: Int[Array, "batch 2"]  # how many tokens each of those saw; 0 once the scores have it
     scores: Float[Array, "batch pages"]
     drafting: Bool[Array, " batch"]  # the rows that draft in the target's next pass
 
 
 @part
-class TopPageDrafter(SelfDrafter):
+class TopPageDrafter(SparseDrafter):
     """Drafts on one list of pages for all layers and heads: those that the `refresh_layer` attends to most.
 
     With `refresh`, that layer reads everything while drafting too, and the list follows each draft. Without,
@@ -60,6 +55,11 @@ class TopPageDrafter(SelfDrafter):
     refresh: bool = True
     refresh_layer: int | None = None  # by default the last but one; a negative one counts from the end
     synchronized: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lookup is not None or self.min_confidence != 0:
+            raise SpecjaxError("TopPageDrafter takes no lookup or min_confidence, since its rows share passes")
 
     @property
     def needs(self) -> Needs:
@@ -76,42 +76,35 @@ class TopPageDrafter(SelfDrafter):
                 "pages and tokens; set synchronized=true to verify sparsely"
             )
 
-    def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
+    def scoring(self, config: ModelConfig) -> dict[int, Scoring]:
         layers = config.num_layers
         layer = max(0, layers - 2) if self.refresh_layer is None else self.refresh_layer
         if not -layers <= layer < layers:
             raise SpecjaxError(f"refresh_layer is {layer}, but the model's layers are 0 to {layers - 1}")
-        return (layer % layers,)
+        return {layer % layers: Scoring(jnp.max)}
 
     def init(self, params: Params, capacity: Capacity) -> Progress:
-        batch, layers = capacity.batch, self.query_layers(params.target.config)
-        return Progress(
-            Drafts.none(params, batch, capacity.drafts),
-            no_queries(params.target, layers, batch, 2),
-            jnp.zeros((batch, 2), jnp.int32),
-            jnp.zeros((batch, capacity.pages_for(capacity.context)), jnp.float32),
-            jnp.zeros(batch, jnp.bool_),
-        )
+        batch, pages = capacity.batch, capacity.pages_for(capacity.context)
+        drafts = Drafts.none(params, batch, capacity.drafts)
+        return Progress(drafts, jnp.zeros((batch, pages), jnp.float32), jnp.zeros(batch, jnp.bool_))
 
     def observe(self, params: Params, state: State, span: Span) -> State:
-        progress, rows, kept = state.drafter, span.rows, span.counts
-        two = (kept > 1) & (not span.is_prompt)
-        slots = span.last_slots(1).at[:, 0].max(jnp.where(two, 1, -1))
-        unscored = jnp.stack([span.starts + kept, jnp.where(two, span.starts + 1, 0)], axis=1)
+        progress, kept = state.drafter, span.counts > 0
 
-        def after_a_round(values: Array, new: Array | int) -> Array:
-            return values.at[jnp.where(kept > 0, rows, len(values))].set(new, mode="drop")
+        def anew(values: Array, new: Array | int) -> Array:
+            return values.at[jnp.where(kept, span.rows, len(values))].set(new, mode="drop")
 
         drafts = progress.drafts._replace(
-            counts=after_a_round(progress.drafts.counts, 0),
-            kv_bytes_read=after_a_round(progress.drafts.kv_bytes_read, 0),
+            counts=anew(progress.drafts.counts, 0), kv_bytes_read=anew(progress.drafts.kv_bytes_read, 0)
         )
-        queries, unscored = (
-            save(progress.queries, rows, span.queries, slots),
-            after_a_round(progress.unscored, unscored),
-        )
-        state = replace(state, drafter=progress._replace(drafts=drafts, queries=queries, unscored=unscored))
-        return state if span.is_prompt or not self._shares_pass(state) else self._draw_from_pass(state, span)
+        if span.is_prompt:  # Until a pass has scored them, the sinks' page and the newest ones count most.
+            by_age = jnp.arange(progress.scores.shape[1], dtype=jnp.float32).at[0].set(jnp.inf)[None]
+            return replace(
+                state, drafter=progress._replace(drafts=drafts, scores=anew(progress.scores, by_age))
+            )
+        state = replace(state, drafter=progress._replace(drafts=drafts))
+        state = self._rescored(params, state, span.scores, kept | (progress.drafting & self.refresh))
+        return self._draw_from_pass(state, span) if self._shares_pass(state) else state
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
@@ -124,18 +117,18 @@ class TopPageDrafter(SelfDrafter):
 
         def one_pass(state: State) -> State:
             drafting = behind(state)
-            state, view = self._select(params, state, drafting)
-            taps = Taps(queries=self.query_layers(params.target.config))
-            return self._advance(
-                *draft_once(params, state, state.drafter.drafts, drafting, view, taps), drafting
-            )
+            view = self._select(params, state, drafting)
+            taps = Taps(scores=tuple(self.scoring(params.target.config).items()) if self.refresh else ())
+            state, drafts, scores = draft_once(params, state, state.drafter.drafts, drafting, view, taps)
+            state = replace(state, drafter=state.drafter._replace(drafts=drafts))
+            return self._rescored(params, state, scores, drafting) if self.refresh else state
 
         state = lax.while_loop(none_to_verify, one_pass, state)
         if not self._shares_pass(state):
             return state, state.drafter.drafts.proposal(state)
 
         drafting = behind(state)
-        state, view = self._select(params, state, drafting)
+        view = self._select(params, state, drafting)
         # A row runs under two tokens a pass on average. One that is ready but finds no room waits.
         ready, drafts, room = state.active & ~drafting, state.drafter.drafts, 2 * len(wanted) + width
         tokens = drafting.sum() + jnp.cumsum(jnp.where(ready, drafts.counts + 1, 0))
@@ -145,9 +138,9 @@ class TopPageDrafter(SelfDrafter):
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         one_layer = lengths.astype(jnp.float32) / params.target.config.num_layers
-        refreshing = Work(keys=1.5 * one_layer, pairs=1.5 * one_layer)  # It attends, and then scores.
+        refreshing = Work(keys=one_layer, pairs=one_layer)
         draft = super().drafting_work(params, lengths)[0]
-        return draft.plus(refreshing, float(self.refresh)), Work(keys=one_layer, pairs=one_layer)
+        return draft.plus(refreshing, float(self.refresh)), Work()
 
     def choose_pages(
         self,
@@ -175,61 +168,34 @@ class TopPageDrafter(SelfDrafter):
         """Gives one more draft to each row that drafted in the target's pass."""
         assert span.logits is not None
         drafting, drafts = state.drafter.drafting, state.drafter.drafts
-        state = replace(state, drafter=state.drafter._replace(drafting=jnp.zeros_like(drafting)))
         drafts = drafts.charged(jnp.where(drafting, span.kv_bytes_read, 0.0))
-        keys, first = (
-            draft_keys(state, state.lengths, drafts.counts),
-            jax.tree.map(lambda x: x[:, :1], span.queries),
-        )
-        return self._advance(*draw_draft(state, drafts, span.logits[:, :1], drafting, keys), first, drafting)
+        keys = draft_keys(state, state.lengths, drafts.counts)
+        state, drafts = draw_draft(state, drafts, span.logits[:, :1], drafting, keys)
+        return replace(state, drafter=state.drafter._replace(drafts=drafts, drafting=jnp.zeros_like(drafting)))
 
     def _pages_read(self, lengths: Int[Array, " batch"], page_size: int) -> Int[Array, " batch"]:
         return (-(-self.budget(lengths) // page_size)).clip(LEAST_PAGES)
 
-    def _advance(self, state: State, drafts: Drafts, queries: Queries, drafted: Bool[Array, " batch"]) -> State:
-        progress = state.drafter._replace(drafts=drafts)
-        if self.refresh:
-            saved = save(
-                progress.queries, jnp.arange(len(drafted)), queries, jnp.where(drafted, 0, -1)[:, None]
-            )
-            seen = jnp.where(drafted, state.cached + drafts.counts, progress.unscored[:, 0])
-            progress = progress._replace(queries=saved, unscored=progress.unscored.at[:, 0].set(seen))
-        return replace(state, drafter=progress)
-
-    def _select(self, params: Params, state: State, drafting: Bool[Array, " batch"]) -> tuple[State, SomePages]:
+    def _select(self, params: Params, state: State, drafting: Bool[Array, " batch"]) -> SomePages:
         """Selects the pages for each row's next draft."""
         page_size, lengths = state.kv.page_size, state.cached + state.drafter.drafts.counts + 1
-        needed = self._pages_read(lengths, page_size) * page_size < lengths
-        state = self._rescore(params, state, drafting, needed)
         chosen = self.choose_pages(params.target.backend, state.drafter.scores, lengths, page_size)
-        (layer,) = self.query_layers(params.target.config)
-        return state, SomePages(chosen, drafting, page_size, layer if self.refresh else None)
+        (layer,) = self.scoring(params.target.config)
+        return SomePages(chosen, drafting, page_size, layer if self.refresh else None)
 
-    def _rescore(
-        self, params: Params, state: State, drafting: Bool[Array, " batch"], needed: Bool[Array, " batch"]
+    def _rescored(
+        self, params: Params, state: State, scores: LayerScores, rows: Bool[Array, " batch"]
     ) -> State:
-        progress, drafts = state.drafter, state.drafter.drafts
-        unscored, scores = jnp.where(drafting[:, None], progress.unscored, 0), jnp.zeros_like(progress.scores)
-        for slot, seen in enumerate(unscored.T):
-            reach = Reach(state.page_tables.target, seen, (needed & (seen > 0)).astype(jnp.int32))
-            queries = jax.tree.map(lambda each, slot=slot: each[:, slot, None], progress.queries)
-            more, bytes_read = page_scores(params.target, state.kv, queries, reach)
-            scores, drafts = scores + more, drafts.charged(bytes_read)
-        scores = jnp.where(unscored[:, :1] > 0, scores, progress.scores)
-        return replace(
-            state,
-            drafter=progress._replace(drafts=drafts, unscored=progress.unscored - unscored, scores=scores),
-        )
+        (layer,) = self.scoring(params.target.config)
+        new = page_scores(params.target, scores[layer], state.kv.page_size)
+        kept = jnp.where(rows[:, None], new, state.drafter.scores)
+        return replace(state, drafter=state.drafter._replace(scores=kept))
 
 
 def page_scores(
-    model: Model, kv: PagedKV, queries: Queries, reach: Reach
-) -> tuple[Float[Array, "batch pages"], Float[Array, " batch"]]:
-    """Returns each page's score, and the bytes read.
-
-    A token scores its highest probability in any of a layer's heads, and a page scores the sum over its tokens.
-    """
-    scores, bytes_read = kv.layer_scores(model, queries, reach, jnp.max)
+    model: Model, scores: Float[Array, "batch kv_heads context"], page_size: int
+) -> Float[Array, "batch pages"]:
+    """A token scores its highest probability in any of a layer's heads, and a page the sum over its tokens."""
     parallel = model.parallel
-    over_heads = parallel.per_device(lambda own: parallel.largest(own.squeeze(0).max(1)), BY_HEAD, REPLICATED)
-    return over_heads(scores).reshape(*reach.table.pages.shape, -1).sum(-1), bytes_read
+    over_heads = parallel.per_device(lambda own: parallel.largest(own.max(1)), BY_KV_HEAD, REPLICATED)
+    return over_heads(scores).reshape(len(scores), -1, page_size).sum(-1)

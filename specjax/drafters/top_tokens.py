@@ -1,67 +1,86 @@
 """SparseSpec-L's drafter (arXiv:2607.27735)."""
 
 from dataclasses import replace
+from typing import TypeAlias
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jax import lax
+from jaxtyping import Array, Float, Int
 
-from specjax.attention.budget import always_read
-from specjax.attention.queries import Queries, no_queries, save
 from specjax.attention.views import TokensByHead, View
-from specjax.core.costs import Work
 from specjax.core.part import Needs
 from specjax.core.state import Params, Span, State
-from specjax.drafters.self_drafting import SelfDrafter
+from specjax.drafters.self_drafting import SparseDrafter
 from specjax.kv.capacity import Capacity
-from specjax.kv.scores import Reach
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import BY_HEAD, REPLICATED
 from specjax.utils.structs import part
+from specjax_kernels import Scoring
 
-QUERIES = 16
-RECENT = 64
+Scores: TypeAlias = Float[Array, "layers batch kv_heads blocks"]
+
+BLOCK = 8  # tokens, which share a score and are read together
+SCORING = Scoring(jnp.sum, BLOCK)
+DECAY = 1 - 1 / 16  # for each kept token, since the paper sums over the last 16 queries
+RECENT = 64  # tokens
+LEAST_BLOCKS = 3  # The sinks, and the newest two, since the last may be nearly empty.
+TIE_BREAK = 1e-20  # Of blocks with no score yet, the newest are taken.
 
 
 @part
-class TopTokenDrafter(SelfDrafter):
-    """Drafts with the target, on the tokens that its last 16 kept queries attended to most.
+class TopTokenDrafter(SparseDrafter):
+    """Drafts with the target, on the blocks of tokens that its latest verifications attended to most.
 
-    Each layer and KV head has its own selection.
-
-    They are chosen afresh each round from the whole cache, so a dropped token can return.
+    Each layer and KV head has its own selection. It is made afresh each round from the whole cache, so a
+    dropped token can return. Its slot holds the running scores.
     """
 
     @property
     def needs(self) -> Needs:
-        return super().needs | Needs(prompt_tokens=QUERIES)
+        return super().needs | Needs(same_rounds=True)
 
-    def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
-        return tuple(range(config.num_layers))
+    def scoring(self, config: ModelConfig) -> dict[int, Scoring]:
+        return dict.fromkeys(range(config.num_layers), SCORING)
 
-    def init(self, params: Params, capacity: Capacity) -> Queries:
-        return no_queries(params.target, self.query_layers(params.target.config), capacity.batch, QUERIES)
+    def init(self, params: Params, capacity: Capacity) -> Scores:
+        parallel, tokens = params.target.parallel, capacity.pages_for(capacity.context) * capacity.page_size
+        shape = parallel.config.num_layers, capacity.batch, parallel.heads()[1].size, SCORING.blocks(tokens)
+        return parallel.per_device(lambda: jnp.zeros(shape, jnp.float32), (), BY_HEAD)()
 
     def observe(self, params: Params, state: State, span: Span) -> State:
-        return replace(state, drafter=save(state.drafter, span.rows, span.queries, span.last_slots(QUERIES)))
+        if span.is_prompt:
+            rows = jnp.where(span.counts > 0, span.rows, len(state.tokens))
+            return replace(state, drafter=state.drafter.at[:, rows].set(0.0, mode="drop"))
 
-    def view(
-        self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
-    ) -> tuple[View, Float[Array, " batch"]]:
-        target, cached, budget = params.target, state.cached, self.budget(state.cached)
-        scored = (wanted > 0) & (budget < cached) & (cached >= QUERIES)
-        # Only as far as the oldest query saw, so that their order does not matter. The rest are recent.
-        reach = Reach(state.page_tables.target, cached - QUERIES + 1, jnp.where(scored, QUERIES, 0))
-        scores, bytes_read = state.kv.layer_scores(target, state.drafter, reach, jnp.sum)
-        size = self.largest_budget(scores.shape[-1]) + width
+        # The update's cost follows the capacity, so it is skipped while every row is within its budget.
+        needed = (span.counts > 0) & (self.budget(state.cached) < state.cached)
 
-        def choose(scores: Array, pinned: Bool[Array, "batch context"], ends: Array, counts: Array) -> Array:
-            scores = jnp.where(pinned[None, :, None], jnp.inf, scores)
-            return target.backend.top_positions(scores, ends[None, :, None], counts[None, :, None], size)
+        def updated(_: Array, old: Scores) -> Scores:
+            new = jnp.stack([span.scores[layer] for layer in range(len(old))])
+            counted = needed[None, :, None, None] & (new > 0)  # A rejected draft's NaN would stay for ever.
+            decay = jnp.float32(DECAY) ** span.counts.astype(jnp.float32)[None, :, None, None]
+            return decay * old + jnp.where(counted, new, 0.0)
 
-        pinned = always_read(budget, cached, RECENT, scores.shape[-1])
+        turns = needed.any().astype(jnp.int32)
+        return replace(state, drafter=lax.fori_loop(0, turns, updated, state.drafter))
+
+    def view(self, params: Params, state: State, wanted: Int[Array, " batch"], width: int) -> View:
+        target, blocks = params.target, state.drafter.shape[-1]
+        held, ends, budget = (
+            -(-each // BLOCK) for each in (state.cached, state.cached + wanted, self.budget(state.cached))
+        )
+        first_recent = held - (budget // 2).clip(LEAST_BLOCKS - 1, RECENT // BLOCK)
+        counts = jnp.where(wanted > 0, budget.clip(LEAST_BLOCKS) + ends - held, 0)
+        size = max(LEAST_BLOCKS, SCORING.blocks(self.largest_budget(blocks * BLOCK))) + SCORING.blocks(width)
+
+        def choose(scores: Scores, *by_row: Int[Array, " batch"]) -> Int[Array, "layers batch kv_heads tokens"]:
+            first_recent, ends, counts = (each[None, :, None] for each in by_row)
+            places = lax.broadcasted_iota(jnp.int32, scores.shape, 3)
+            pinned = (places == 0) | (places >= first_recent[..., None])
+            scores = jnp.where(pinned, jnp.inf, scores + TIE_BREAK * places.astype(jnp.float32))
+            chosen = target.backend.top_positions(scores, ends, counts, size)[..., None]
+            within = lax.broadcasted_iota(jnp.int32, (*chosen.shape[:-1], BLOCK), 4)
+            return (chosen * BLOCK + within).reshape(*scores.shape[:-1], -1)
+
         on_devices = target.parallel.per_device(choose, (BY_HEAD, REPLICATED, REPLICATED, REPLICATED), BY_HEAD)
-        return TokensByHead(on_devices(scores, pinned, cached + wanted, budget + wanted)), bytes_read
-
-    def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
-        half = jnp.where(self.budget(lengths) < lengths, lengths / 2, 0.0)  # Keys without their values.
-        return super().drafting_work(params, lengths)[0], Work(keys=half, pairs=QUERIES * half)
+        return TokensByHead(on_devices(state.drafter, first_recent, ends, counts))

@@ -120,7 +120,7 @@ class Setup:
 
         self.max_context = self.settings.max_context or context  # Memory may hold less.
         # This call refuses a layer that the model does not have.
-        self._preset.build(self.settings, UNMEASURED).query_layers(self.config)
+        self._preset.build(self.settings, UNMEASURED).scoring(self.config)
 
     def encode(self, request: Request) -> list[int]:
         """Returns the prompt's token ids, after every check that needs neither the devices nor the weights."""

@@ -18,21 +18,25 @@ from specjax.kv.blocks import Block
 from specjax.kv.scores import Reach
 from specjax.kv.sizes import bytes_read, page_shape
 from specjax.kv.tables import PageTable
-from specjax.models.parallel import BY_HEAD, REPLICATED, SHARDED
+from specjax.models.parallel import BY_HEAD, BY_KV_HEAD, REPLICATED, SHARDED
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Heads, Hidden, Model, Projected, forward
 from specjax.utils.structs import pytree
-from specjax_kernels import Backend, Partial, Pool, Rows, Selection, write
-from specjax_kernels.reference import Reduce
+from specjax_kernels import Backend, Partial, Pool, Rows, Scoring, Selection, write
 
 HiddenStates: TypeAlias = dict[int, Float[Array, "batch width hidden"]]  # by layer
+LayerScores: TypeAlias = dict[int, Float[Array, "batch kv_heads blocks"]]
 
 
 class Taps(NamedTuple):
-    """Names the layers whose queries and hidden states a forward pass returns."""
+    """Names the layers whose queries, hidden states and attention scores a forward pass returns."""
 
     queries: tuple[int, ...] = ()
     hidden_states: tuple[int, ...] = ()
+    scores: tuple[tuple[int, Scoring], ...] = ()
+
+    def scoring(self, layer: int) -> Scoring | None:
+        return dict(self.scores).get(layer)
 
 
 class Outputs(NamedTuple):
@@ -44,6 +48,7 @@ class Outputs(NamedTuple):
     hidden: Float[Array, "tokens hidden"]
     queries: Queries
     hidden_states: HiddenStates
+    scores: LayerScores
     bytes_read: Float[Array, " batch"]
     host_bytes_read: Float[Array, " batch"]  # the part of `bytes_read` that came from host memory
 
@@ -82,17 +87,17 @@ class PagedKV:
             keys = view.keys(rows)
 
             def attend(_: None, layer: int, new: Projected) -> tuple[None, Pool, Partial]:
-                pool, attended = write_and_attend(model.backend, kv.pools[layer], new.heads, rows, *keys(layer))
-                return None, pool, attended
+                pool, scoring = kv.pools[layer], taps.scoring(layer)
+                return None, *write_and_attend(model.backend, pool, new.heads, rows, *keys(layer), scoring)
 
             _, pools, *outputs = run_pass(model, inputs, attend, None, taps)
             return replace(kv, pools=pools), *outputs
 
         takes = SHARDED, SHARDED, REPLICATED, REPLICATED, view.spec
         run = model.parallel.per_device(on_device, takes, (SHARDED, *PASS_SPECS))
-        kv, hidden, queries, hidden_states = run(model, self, table, inputs, view)
+        kv, *outputs = run(model, self, table, inputs, view)
         read = pass_bytes(model, inputs, view)
-        return kv, Outputs(hidden, queries, hidden_states, read, jnp.zeros_like(read))
+        return kv, Outputs._make((*outputs, read, jnp.zeros_like(read)))
 
     def commit(
         self, model: Model, table: PageTable, starts: Int[Array, " batch"], counts: Int[Array, " batch"]
@@ -115,12 +120,6 @@ class PagedKV:
         write = model.parallel.per_device(blocks.write, BLOCK_SPECS, SHARDED)
         kv = replace(self, pools=write(self.pools, table.pages[0], start, block, kept))
         return kv.commit(model, table, kept[:1], jnp.diff(kept))
-
-    def layer_scores(
-        self, model: Model, queries: Queries, reach: Reach, reduce: Reduce
-    ) -> tuple[Float[Array, "layers batch kv_heads context"], Float[Array, " batch"]]:
-        """Returns the attention that saved queries give each token in whole layers, and the bytes read."""
-        return scores.layer_scores(model, self.pools, queries, reach, reduce)
 
     def head_scores(
         self, model: Model, queries: Queries, reach: Reach, heads: HeadIds
@@ -156,7 +155,7 @@ class PagedKV:
 
 
 BLOCK_SPECS = SHARDED, REPLICATED, REPLICATED, SHARDED, REPLICATED  # of the arguments of `blocks.write`
-PASS_SPECS = REPLICATED, BY_HEAD, REPLICATED  # of the last three results of `run_pass`
+PASS_SPECS = REPLICATED, BY_HEAD, REPLICATED, BY_KV_HEAD  # of the last four results of `run_pass`
 
 
 def run_pass(
@@ -165,20 +164,22 @@ def run_pass(
     attend: Callable[[Any, int, Projected], tuple[Any, Pool, Partial]],
     carry: Any,
     taps: Taps,
-) -> tuple[Any, tuple[Pool, ...], Hidden, Queries, HiddenStates]:
+) -> tuple[Any, tuple[Pool, ...], Hidden, Queries, HiddenStates, LayerScores]:
     """Runs one device's share of a forward pass.
 
     `attend` takes a carry, and returns the next carry, its layer's new pool and its attention.
     """
 
-    def one_layer(carry: Any, layer: int, new: Projected) -> tuple[Any, tuple[Pool, LayerQueries], Heads]:
+    def one_layer(carry: Any, layer: int, new: Projected) -> tuple[Any, tuple[Any, ...], Heads]:
         carry, pool, attended = attend(carry, layer, new)
-        return carry, (pool, LayerQueries(new.q, attended.logsumexp)), attended.out
+        return carry, (pool, LayerQueries(new.q, attended.logsumexp), attended.scores), attended.out
 
     carry, by_layer, states = forward(model, inputs, one_layer, carry)
-    pools, queries = zip(*by_layer, strict=True)
+    pools, queries, drawn = zip(*by_layer, strict=True)
     saved = {at: jax.tree.map(inputs.unpack, queries[at]) for at in taps.queries}
-    return carry, pools, states[-1], saved, {at: inputs.unpack(states[at]) for at in taps.hidden_states}
+    hidden_states = {at: inputs.unpack(states[at]) for at in taps.hidden_states}
+    scored = {at: each for at, each in enumerate(drawn) if each is not None}
+    return carry, pools, states[-1], saved, hidden_states, scored
 
 
 def pass_bytes(model: Model, inputs: TokenBatch, view: View) -> Float[Array, " batch"]:
@@ -186,7 +187,7 @@ def pass_bytes(model: Model, inputs: TokenBatch, view: View) -> Float[Array, " b
     return bytes_read(model, view.tokens_read(lengths, model.config.num_layers))
 
 
-@jax.jit(static_argnums=0)
+@jax.jit(static_argnames=("backend", "scoring"))
 def write_and_attend(
     backend: Backend,
     pool: Pool,
@@ -194,6 +195,7 @@ def write_and_attend(
     rows: Rows,
     read: Rows,
     selected: Selection | None = None,
+    scoring: Scoring | None = None,
 ) -> tuple[Pool, Partial]:
     """Writes one layer's new KV and computes its attention.
 
@@ -201,4 +203,4 @@ def write_and_attend(
     """
     q, k, v = qkv
     pool = backend.write(pool, k, v, rows)
-    return pool, backend.attend(q, pool, read, selected=selected)
+    return pool, backend.attend(q, pool, read, selected=selected, scores=scoring)

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.attention.heads import HeadIds, layers_of
 from specjax.attention.queries import LayerQueries, Queries
-from specjax.kv.sizes import bytes_read, key_bytes
+from specjax.kv.sizes import key_bytes
 from specjax.kv.tables import PageTable
-from specjax.models.parallel import BY_HEAD, REPLICATED, SHARDED
+from specjax.models.parallel import BY_HEAD, BY_KV_HEAD, REPLICATED, SHARDED
 from specjax.models.transformer import Model
 from specjax_kernels import Pool, Rows, select_heads
 from specjax_kernels.reference import Reduce
@@ -36,22 +35,17 @@ class Reach(NamedTuple):
 
 
 def layer_scores(
-    model: Model, pools: Sequence[Pool], queries: Queries, reach: Reach, reduce: Reduce
-) -> tuple[Float[Array, "layers batch kv_heads context"], Float[Array, " batch"]]:
-    """Returns attention probabilities, reduced over the queries and each GQA group, and the bytes read."""
+    model: Model, pool: Pool, queries: LayerQueries, reach: Reach, reduce: Reduce
+) -> Float[Array, "batch kv_heads context"]:
+    """Returns one layer's attention probabilities, reduced over the queries and each GQA group."""
 
-    @jax.jit
-    def one_layer(pool: Pool, queries: LayerQueries, reach: Reach) -> Array:
+    def on_device(pool: Pool, queries: LayerQueries, reach: Reach) -> Array:
         q, logsumexp = (each.reshape(-1, *each.shape[2:]) for each in queries)
         return model.backend.token_scores(q, pool, reach.rows(queries.q.shape[1]), logsumexp, reduce)
 
-    def on_device(pools: Sequence[Pool], queries: Queries, reach: Reach) -> Array:
-        return jnp.stack([one_layer(pools[layer], queries[layer], reach) for layer in sorted(queries)])
-
-    scores = model.parallel.per_device(on_device, (SHARDED, BY_HEAD, REPLICATED), BY_HEAD)(
-        pools, queries, reach
+    return model.parallel.per_device(on_device, (SHARDED, BY_HEAD, REPLICATED), BY_KV_HEAD)(
+        pool, queries, reach
     )
-    return scores, bytes_read(model, reach.keys) * (len(queries) / model.config.num_layers / 2)
 
 
 def each_heads_scores(

@@ -107,9 +107,9 @@ class TieredKV(PagedKV):
 
         takes, gives = (SHARDED, SHARDED, REPLICATED, REPLICATED), (SHARDED, REPLICATED, *PASS_SPECS)
         run = model.parallel.per_device(on_device, takes, gives)
-        pools, halves, hidden, queries, hidden_states = run(model, self, table, inputs)
+        pools, halves, *tapped = run(model, self, table, inputs)
         from_host = halves.astype(jnp.float32) * self.history.half_bytes(model)
-        outputs = Outputs(hidden, queries, hidden_states, pass_bytes(model, inputs, view), from_host)
+        outputs = Outputs._make((*tapped, pass_bytes(model, inputs, view), from_host))
         return replace(self, pools=pools), outputs
 
     def commit(

@@ -22,6 +22,7 @@ from specjax.utils.structs import part
 AXIS = "model"
 SHARDED, REPLICATED = PartitionSpec(AXIS), PartitionSpec()
 BY_HEAD = PartitionSpec(None, None, AXIS)  # for arrays whose third axis is of heads
+BY_KV_HEAD = PartitionSpec(None, AXIS)  # for one layer's scores
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

@@ -28,18 +28,22 @@ WARY = QuantizedDrafter(0.02)
 def one_round(decoder, params, state):
     state, proposal = specjax.draft(decoder, params, state)
     offered = proposal.offered
-    made = jnp.where(offered, proposal.tokens, -1), jnp.where(offered[..., None], proposal.probs, 0.0)
+    made = (
+        jnp.where(offered, proposal.tokens, -1),
+        jnp.where(offered[..., None], proposal.probs, 0.0),
+        proposal.kv_bytes_read,
+    )
     return specjax.verify(decoder, params, state, proposal)[0], made
 
 
 def drafts_of(drafter, params):
-    """Every round's drafts and their distributions, and the drafter's last slot."""
+    """Every round's drafts and their distributions, and the KV that was read to make them."""
     decoder, rounds = Decoder(drafter, FixedLength(5)), []
     state = prefill(decoder, params, *pad(PROMPTS), SAMPLING, max_tokens=40)
     while state.active.any():
         state, made = one_round(decoder, params, state)
         rounds.append(made)
-    return *(np.stack(each) for each in zip(*rounds, strict=True)), jax.device_get(state.drafter)
+    return tuple(np.stack(each) for each in zip(*rounds, strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +53,10 @@ def params(tiny):
 
 @pytest.fixture(scope="module")
 def one_at_a_time(params):
-    tokens, probs, passes = drafts_of(WARY, params)
+    tokens, probs, read = drafts_of(WARY, params)
     counts = (tokens >= 0).sum(-1)
-    np.testing.assert_array_equal(passes, counts.sum(0))
     assert ((counts[:3] > 0) & (counts[:3] < 5)).any()  # Some rounds end on low confidence.
-    return tokens, probs, passes
+    return tokens, probs, read
 
 
 @pytest.mark.thorough
@@ -66,9 +69,9 @@ def one_at_a_time(params):
     ids=["ngram", "suffix"],
 )
 def test_the_drafts_are_the_same_and_the_passes_fewer(params, one_at_a_time, drafter):
-    *made, passes = drafts_of(drafter, params)
+    *made, read = drafts_of(drafter, params)
     jax.tree.map(np.testing.assert_array_equal, made, list(one_at_a_time[:2]))
-    assert passes.sum() < 0.9 * one_at_a_time[2].sum()
+    assert read.sum() < 0.9 * one_at_a_time[2].sum()
 
 
 @pytest.fixture

@@ -81,25 +81,37 @@ def test_under_the_budget_every_draft_is_accepted(params, plain, drafter):
 def test_the_window_reads_its_budget_and_its_own_drafts(params):
     decoder = Decoder(WindowDrafter(20), FixedLength(2))
     state = prefill(decoder, params, np.array([PROMPT]), max_tokens=20)
-    view, _ = decoder.drafter.view(params, state, jnp.array([2]), 2)
+    view = decoder.drafter.view(params, state, jnp.array([2]), 2)
     assert view.positions[0].tolist() == [0, 1, 2, 3, *range(124, 142)]
     assert step(decoder, params, state)[1].kv_bytes_read[0] == (21 + 22 + 143) * TOKEN_BYTES
 
 
-def test_each_head_drafts_on_what_the_last_16_kept_queries_attended_to(params):
-    decoder = Decoder(TopTokenDrafter(40), FixedLength(3))
+def test_each_head_drafts_on_the_blocks_that_its_verifications_attended_to(params):
+    decoder = Decoder(TopTokenDrafter(48), FixedLength(3))
     state = prefill(decoder, params, np.array([PROMPT]), max_tokens=60)
-    for _ in range(6):
-        state, info = step(decoder, params, state)
-    cached = int(state.cached[0])
-    view, scoring = jax.jit(decoder.drafter.view, static_argnums=3)(params, state, jnp.array([3]), 3)
-    drawn = dense_attention(params.target, text_of(state)[:-1])[:, :, -16:].reshape(2, 2, -1, cached).sum(2)
-    for layer, head in np.ndindex(2, 2):
-        expected = best(drawn[layer, head], 40, [*range(4), *range(cached - 20, cached)])
-        assert set(view.positions[layer, 0, head].tolist()) == expected | set(range(cached, cached + 3))
-    assert scoring[0] == (cached - 15) * TOKEN_BYTES / 2
-    before = cached - int(info.emitted[0])
-    assert info.kv_bytes_read[0] == (41 + 42 + 43 + before + 4 + (before - 15) / 2) * TOKEN_BYTES
+    select = jax.jit(decoder.drafter.view, static_argnums=3)
+
+    def blocks(state):
+        positions = np.asarray(select(params, state, jnp.array([3]), 3).positions)[:, 0]
+        return [set((each[each >= 0] // 8).tolist()) for each in positions.reshape(4, -1)]
+
+    assert blocks(state) == [{0, *range(13, 18)}] * 4  # With no scores yet, it is a window.
+    expected = np.zeros((2, 2, 19))
+    for _ in range(2):
+        ready, proposal = jax.jit(specjax.draft)(decoder, params, state)
+        text = [*text_of(state), *proposal.tokens[0].tolist()]
+        weights = dense_attention(params.target, [*text, *[0] * (152 - len(text))])
+        drawn = weights[:, :, len(text) - 4 : len(text)].reshape(2, 2, -1, 19, 8).sum((2, 4))
+        state, info = jax.jit(specjax.verify)(decoder, params, ready, proposal)
+        expected = (15 / 16) ** int(info.emitted[0]) * expected + drawn
+    np.testing.assert_allclose(state.drafter[:, 0, :, :19], expected, rtol=1e-3, atol=1e-6)
+    held, end = (-(-(int(state.cached[0]) + more) // 8) for more in (0, 3))
+    pinned = [0, *range(held - 3, held)]
+    assert blocks(state) == [
+        best(each[:held], 6, pinned) | set(range(held, end)) for each in expected.reshape(4, -1)
+    ]
+    # Only the drafts' budget and the verification are read: no key is read again to score it.
+    assert len(text) < info.kv_bytes_read[0] / TOKEN_BYTES <= len(text) + 3 * (48 + 3)
 
 
 @pytest.mark.parametrize("refresh", [True, False])
@@ -107,9 +119,10 @@ def test_pages_follow_each_draft_only_with_a_refresh_layer(params, refresh):
     drafter = TopPageDrafter(80, refresh=refresh, refresh_layer=0)
     decoder = Decoder(drafter, FixedLength(2))
     state = prefill(decoder, params, np.array([PROMPT]), max_tokens=60)
+    state, _ = jax.jit(specjax.verify)(decoder, params, state, specjax.Proposal.empty(1))
     state, _ = jax.jit(specjax.draft)(decoder, params, state)
-    state, view = jax.jit(drafter._select)(params, state, jnp.array([True]))
-    seen = 142 if refresh else 140  # A first layer's queries do not depend on what the others read.
+    view = jax.jit(drafter._select)(params, state, jnp.array([True]))
+    seen = 143 if refresh else 141  # A first layer's queries do not depend on what the others read.
     tokens = dense_attention(params.target, state.tokens[0, :seen].tolist())[0, :, -1].max(0)
     pages = np.pad(tokens, (0, 144 - seen)).reshape(9, 16).sum(1)
     np.testing.assert_allclose(state.drafter.scores[0, :9], pages, rtol=1e-4)

@@ -131,7 +131,9 @@ def assert_matches(partial, problem, visible, dtype):
     np.testing.assert_allclose(partial.logsumexp, problem.flat(logsumexp, -np.inf), atol=5e-5)
 
 
-def assert_scores_match(scores, problem, visible, reduce):
+def assert_scores_match(scores, problem, visible, reduce, block=1):
     probs = solve(problem, visible)[2]
     grouped = probs.reshape(*probs.shape[:2], problem.tokens.shape[1], -1, probs.shape[-1])
-    np.testing.assert_allclose(scores, getattr(np, reduce)(grouped, (1, 3)), rtol=1e-4, atol=1e-7)
+    reduced = getattr(np, reduce)(grouped, (1, 3))
+    pooled = np.add.reduceat(reduced, np.arange(0, reduced.shape[-1], block), axis=-1)
+    np.testing.assert_allclose(scores, pooled, rtol=1e-4, atol=1e-7)

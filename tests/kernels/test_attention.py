@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 
-from specjax_kernels import NO_PAGE, Partial, merge, select_pages, write
+from specjax_kernels import NO_PAGE, Partial, Scoring, merge, select_pages, write
 from specjax_kernels.partial import empty_partial
 from tests.kernels.oracle import Shape, assert_matches, assert_scores_match, make_problem, solve, visible_keys
 
@@ -108,32 +108,34 @@ def test_token_scores_match_float64(backend, shape, reduce):
 
 # Each case is compiled once for each backend, so the cases share the options out between them.
 @pytest.mark.parametrize(
-    ("shape", "packed", "window", "reduce"),
+    ("shape", "packed", "window", "reduce", "block"),
     [
-        (SHAPES[0], False, 530, "sum"),
-        (SHAPES[3], True, 9, "max"),
-        (INT8, True, None, "sum"),
+        (SHAPES[0], False, 530, "sum", 8),
+        (SHAPES[3], True, 9, "max", 1),
+        (INT8, True, None, "sum", 8),
         (
             Shape(width=3, kv_heads=1, group=2, dim=64, page_size=128, context=1152, dtype="int8"),
             False,
             70,
             "max",
+            16,
         ),
-        (Shape(width=7, kv_heads=2, group=1, dim=12, page_size=3, context=69, dtype="int8"), True, 1, None),
+        (Shape(width=7, kv_heads=2, group=1, dim=12, page_size=3, context=69, dtype="int8"), True, 1, None, 1),
+        (SHAPES[5], False, None, "sum", 8),
     ],
     ids=str,
 )
-def test_offsets_windows_scales_and_scores_match_float64(backend, shape, packed, window, reduce):
+def test_offsets_windows_scales_and_scores_match_float64(backend, shape, packed, window, reduce, block):
     def check(problem):
         problem = problem.pack(3 * shape.width + 4) if packed else problem
         if window:
             problem.forget_before(window)
-        options = {"window": window, "scores": reduce and getattr(jnp, reduce)}
+        options = {"window": window, "scores": reduce and Scoring(getattr(jnp, reduce), block)}
         partial = call(backend, "attend", *arguments(backend, shape, problem), **options)
         visible = visible_keys(problem, window)[:, :, None]
         assert_matches(partial, problem, visible, shape.dtype)
         if reduce:
-            assert_scores_match(partial.scores, problem, visible, reduce)
+            assert_scores_match(partial.scores, problem, visible, reduce, block)
         else:
             assert partial.scores is None
 
@@ -155,7 +157,7 @@ def test_a_window_may_begin_after_the_last_key_or_before_the_first(backend):
     shape = SHAPES[1]
     problem = make_problem(shape, [200, 200, 200], counts=[5, 5, 5], seed=4, starts=[236, 900, -2])
     problem.forget_before(40)
-    partial = call(backend, "attend", *arguments(backend, shape, problem), window=40, scores=jnp.sum)
+    partial = call(backend, "attend", *arguments(backend, shape, problem), window=40, scores=Scoring(jnp.sum))
     visible = visible_keys(problem, 40)[:, :, None]
     assert_matches(partial, problem, visible, shape.dtype)
     assert_scores_match(partial.scores, problem, visible, "sum")

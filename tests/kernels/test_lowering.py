@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from specjax_kernels import INT4, INT8, Pool, Quantization, Rows
+from specjax_kernels import INT4, INT8, Pool, Quantization, Rows, Scoring
 from specjax_kernels.gpu import GpuBackend
 from specjax_kernels.tpu import TpuBackend
 
@@ -29,7 +29,7 @@ def test_packed_int8_attention_with_a_window_and_scores_lowers(backend, platform
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
     def attend(q, pool, rows, selected):
-        return backend.attend(q, pool, rows, selected=selected, window=1000, scores=jnp.max)
+        return backend.attend(q, pool, rows, selected=selected, window=1000, scores=Scoring(jnp.max))
 
     q = jax.ShapeDtypeStruct((75, 6, dim), jnp.float32)
     pages, scales = (9, 2, 128, 2 * dim), (9, 2, 128, 2)

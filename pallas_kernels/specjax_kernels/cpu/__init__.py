@@ -14,10 +14,12 @@ from specjax_kernels.cpu import strips
 from specjax_kernels.cpu.strips import STREAMS, Strips
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection
-from specjax_kernels.partial import Partial
+from specjax_kernels.partial import Partial, Scoring
 from specjax_kernels.quantized import SCALE_FACTORS, Quantization, Quantized
 from specjax_kernels.reference import Backend, Logsumexp, Queries, RmsNorm, Scores, check_arguments
 from specjax_kernels.rows import Rows
+
+POOLED = 8  # the one size of block, besides 1, whose scores the attention kernel sums itself
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,9 +120,17 @@ class CpuBackend(Backend):
     def _attend(
         self, q: Queries, pool: Pool, rows: Rows, selected: Selection | None, window: int | None
     ) -> Partial:
-        results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (q.shape, q.shape[:-1])]
-        lists = absent(3, np.int32) if selected is None else selected
-        return Partial(*over_rows(kernel("attention", results), q, pool, rows, window, lists))
+        return attention(q, pool, rows, selected, window, None)
+
+    @with_int32_indices
+    def _attend_and_score(
+        self, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring
+    ) -> Partial:
+        if scoring.block == 1 or scoring == (jnp.sum, POOLED):
+            return attention(q, pool, rows, None, window, scoring)
+        partial = attention(q, pool, rows, None, window, scoring._replace(block=1))
+        assert partial.scores is not None
+        return partial._replace(scores=scoring.pooled(partial.scores))
 
     @with_int32_indices
     def _token_scores(
@@ -143,6 +153,19 @@ class CpuBackend(Backend):
         return call(flat, *(jnp.broadcast_to(each, rows).ravel() for each in (lengths, counts))).reshape(
             *rows, size
         )
+
+
+def attention(
+    q: Queries, pool: Pool, rows: Rows, selected: Selection | None, window: int | None, scoring: Scoring | None
+) -> Partial:
+    blocks = scoring.blocks(rows.table.shape[1] * pool.page_size) if scoring else 0
+    shapes = q.shape, q.shape[:-1], (rows.batch, pool.kv_heads, blocks)
+    call = kernel("attention", [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes])
+    lists, (reduce, block) = absent(3, np.int32) if selected is None else selected, scoring or (None, 1)
+    *attended, scores = over_rows(
+        call, q, pool, rows, window, lists, largest=reduce is jnp.max, pooled=block > 1
+    )
+    return Partial(*attended)._replace(scores=scores if scoring else None)
 
 
 def kernel(name: str, results: Any, **options: Any) -> Callable[..., Any]:

@@ -4,6 +4,7 @@
 // therefore the same bits alone, among drafts or in a prefill chunk, on any number of threads.
 #pragma once
 
+#include "emitted.h"
 #include "keys.h"
 #include "threads.h"
 
@@ -16,6 +17,7 @@ struct Attention {
   int64_t list_size;
   float* out;        // [tokens][heads][dim]
   float* logsumexp;  // [tokens][heads]
+  Scoring scoring;   // never with a selection
 };
 
 constexpr int kUnitRows = 192;  // query rows that share one pass over the keys
@@ -38,8 +40,9 @@ class Attender : KeyReader<Element> {
 
   const int64_t channels;  // the head size, rounded up to whole tiles
 
-  void segment(const Unit& unit, int64_t index, Sums& sums, const Unit* next = nullptr) {
+  void segment(const Unit& unit, int64_t index, Sums& sums, KeptWeights* kept, const Unit* next = nullptr) {
     this->next_ = next;
+    kept_ = kept;
     sums.reset(unit.rows, channels);
     this->for_each_tile(
         unit, index, [&] { pad_values(); },
@@ -48,8 +51,7 @@ class Attender : KeyReader<Element> {
 
   void finish(const Unit& unit, Sums& sums, const Attention& problem) const {
     for (int64_t r = 0; r < unit.rows; ++r) {
-      float total = 0;
-      for (int lane = 0; lane < kLanes; ++lane) total += sums.weights(r)[lane];
+      const float total = sums.total(r);
       if (total == 0) continue;
       const int64_t at = this->query_index(unit, r);
       for (int64_t d = 0; d < a_.dim; ++d) {
@@ -113,6 +115,7 @@ class Attender : KeyReader<Element> {
     for (int r = 0; r < Rows; ++r) {
       this->mask(row + r, first_key, scores[r]);
       keep[r] = sums.weigh(row + r, scores[r], this->scale_);
+      if (kept_) kept_->keep(row + r, first_key, scores[r], sums.top(row + r));
       if constexpr (kScaled<Element>) this->multiply(scores[r], this->value_scales_);
       totals[r] = sums.values(row + r);
     }
@@ -120,6 +123,7 @@ class Attender : KeyReader<Element> {
   }
 
   std::vector<Element> padded_;
+  KeptWeights* kept_ = nullptr;
 };
 
 // Keeps the positions of each list that lie within its row, and sorts them, so that a query sees a range of them.
@@ -141,7 +145,8 @@ inline std::vector<std::vector<int32_t>> tidy_selection(const Attention& problem
 
 inline std::vector<Unit> list_units(const Attention& problem, const std::vector<std::vector<int32_t>>& lists) {
   const Queries& a = problem.queries;
-  const int64_t queries = std::max<int64_t>(1, kUnitRows / a.group());
+  // One unit emits all of a KV head's scores, so it must have all the queries.
+  const int64_t queries = problem.scoring.out ? a.width : std::max<int64_t>(1, kUnitRows / a.group());
   std::vector<Unit> units;
   for (int64_t request = 0; request < a.batch; ++request) {
     for (int64_t head = 0; head < a.kv_heads; ++head) {
@@ -162,6 +167,8 @@ void attention(const Attention& problem, Team& team) {
   const Queries& a = problem.queries;
   std::fill_n(problem.out, a.tokens * a.heads * a.dim, 0.f);
   std::fill_n(problem.logsumexp, a.tokens * a.heads, -INFINITY);
+  const Scoring& scoring = problem.scoring;
+  std::fill_n(scoring.out, a.batch * a.kv_heads * scoring.size, 0.f);
   const auto lists = tidy_selection(problem);
   const std::vector<Unit> units = list_units(problem, lists);
 
@@ -177,24 +184,34 @@ void attention(const Attention& problem, Team& team) {
     }
   }
   std::vector<Sums> ready(shares.size());
+  std::vector<KeptWeights> all_kept(split && scoring.out ? units.size() : 0);
+  for (size_t u = 0; u < all_kept.size(); ++u) all_kept[u].reset(units[u], scoring);
   if (split) {
     team.share(shares.size(), [&](int64_t begin, int64_t end) {
       Attender<Element> attender(a);
-      for (int64_t i = begin; i < end; ++i) attender.segment(*shares[i].first, shares[i].second, ready[i]);
+      for (int64_t i = begin; i < end; ++i) {
+        const auto [unit, index] = shares[i];
+        attender.segment(*unit, index, ready[i], scoring.out ? &all_kept[unit - units.data()] : nullptr);
+      }
     });
   }
 
   team.share(units.size(), [&](int64_t begin, int64_t end) {
     Attender<Element> attender(a);
     Sums total, part;
+    KeptWeights own;
     for (int64_t u = begin; u < end; ++u) {
+      KeptWeights* kept = !scoring.out ? nullptr : split ? &all_kept[u] : &own;
+      if (kept == &own) own.reset(units[u], scoring);
       total.reset(units[u].rows, attender.channels);
       const int64_t first = units[u].skipped / kSegment;
       for (int64_t s = first; s * kSegment < units[u].keys; ++s) {
-        if (!split) attender.segment(units[u], s, part, u + 1 < end ? &units[u + 1] : nullptr);
+        if (!split) attender.segment(units[u], s, part, kept, u + 1 < end ? &units[u + 1] : nullptr);
         total.fold(split ? ready[first_share[u] + s - first] : part);
       }
       attender.finish(units[u], total, problem);
+      const int64_t head = units[u].request * a.kv_heads + units[u].kv_head;
+      if (kept) kept->emit(total, scoring.largest, scoring.out + head * scoring.size, scoring.size);
     }
   });
 }

@@ -110,10 +110,12 @@ ffi::Error run_write(Heads keys, ffi::AnyBuffer, Scales scales, Table table, Per
 
 ffi::Error run_attention(Heads q, ffi::AnyBuffer pool, Scales scales, Table table, PerRow lengths, PerRow starts,
                          PerRow counts, PerRow offsets, int64_t width, int64_t window,
-                         ffi::BufferR3<ffi::S32> selected, ffi::Result<Heads> out, ffi::Result<PerHead> logsumexp) {
+                         ffi::BufferR3<ffi::S32> selected, bool largest, bool pooled, ffi::Result<Heads> out,
+                         ffi::Result<PerHead> logsumexp, ffi::ResultBufferR3<ffi::F32> scores) {
   const Attention problem{describe(q, pool, scales, table, lengths, starts, counts, offsets, width, window),
                           selected.typed_data(), selected.dimensions()[1], selected.dimensions()[2],
-                          out->typed_data(), logsumexp->typed_data()};
+                          out->typed_data(), logsumexp->typed_data(),
+                          {data_or_null(*scores), scores->dimensions()[2], largest, pooled}};
   return with_element(pool, [&](auto element) { attention<decltype(element)>(problem, *team); });
 }
 
@@ -192,7 +194,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_write, run_write, bind_queries().Arg<Heads>().Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, run_attention,
-                              bind_queries().Arg<ffi::BufferR3<ffi::S32>>().Ret<Heads>().Ret<PerHead>());
+                              bind_queries()
+                                  .Arg<ffi::BufferR3<ffi::S32>>()
+                                  .Attr<bool>("largest")
+                                  .Attr<bool>("pooled")
+                                  .Ret<Heads>()
+                                  .Ret<PerHead>()
+                                  .Ret<ffi::BufferR3<ffi::F32>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     specjax_scores, run_scores,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "tile.h"
@@ -23,6 +24,7 @@ class Sums {
   float* values(int64_t r) { return &data_[r * (size_ + kLanes)]; }
   float* weights(int64_t r) { return values(r) + size_ - kLanes; }
   float& top(int64_t r) { return values(r)[size_]; }
+  float total(int64_t r) { return std::accumulate(weights(r), weights(r) + kLanes, 0.f); }
 
   // Turns a block's scores into weights in place. A score of -inf weighs 0.
   // Returns the factor by which the row's values must shrink before the block's are added.
