@@ -181,6 +181,14 @@ def test_one_selection_serves_every_head(backend):
     assert_matches(partial, problem, visible[:, :, None], shape.dtype)
 
 
+def assert_top_positions(backend, scores, lengths, counts, size):
+    found = np.asarray(jax.jit(backend.top_positions, static_argnums=3)(scores, lengths, counts, size))
+    for row, head in np.ndindex(scores.shape[:2]):
+        best = np.argsort(-scores[row, head, : lengths[row, 0]], kind="stable")[: counts[row, 0]]
+        assert sorted(found[row, head, : len(best)].tolist()) == sorted(best)
+        assert found[row, head, len(best) :].tolist() == [-1] * (size - len(best))
+
+
 @given(seed=st.integers(0, 999), size=st.sampled_from([40, 300]), distinct=st.sampled_from([2, 30, 10**6]))
 @settings(max_examples=20)
 def test_top_positions_are_those_of_a_stable_sort(backend, seed, size, distinct):
@@ -189,11 +197,17 @@ def test_top_positions_are_those_of_a_stable_sort(backend, seed, size, distinct)
         np.float32
     )
     lengths, counts = random.integers(0, [[[201]], [[size + 1]]], (2, 4, 1), np.int32)
-    found = jax.jit(backend.top_positions, static_argnums=3)(scores, lengths, counts, size)
-    for row, head in np.ndindex(4, 2):
-        best = np.argsort(-scores[row, head, : lengths[row, 0]], kind="stable")[: counts[row, 0]]
-        assert sorted(found[row, head, : len(best)].tolist()) == sorted(best)
-        assert found[row, head, len(best) :].tolist() == [-1] * (size - len(best))
+    assert_top_positions(backend, scores, lengths, counts, size)
+
+
+@pytest.mark.parametrize("longest", [625, 626, 2048, 2501, 5000])
+def test_top_positions_read_as_far_as_the_longest_row_and_break_ties_across_blocks(backend, longest):
+    scores = np.random.default_rng(longest).integers(0, 9, (4, 1, 5000)).astype(np.float32)
+    scores[0, 0, longest - 1], scores[..., longest:] = np.inf, np.nan
+    lengths, counts = np.array([[longest, longest, longest // 2, 7], [longest // 2, 1, 0, 9]], np.int32)[
+        ..., None
+    ]
+    assert_top_positions(backend, scores, lengths, counts, 2600)
 
 
 def test_selected_pages_match_float64_and_no_others_are_read(backend):

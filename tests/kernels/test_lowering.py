@@ -1,11 +1,13 @@
 """The interpreters take shapes and operations that the devices refuse. Lowering checks those with no device."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from specjax_kernels import INT4, INT8, Pool, Quantization, Rows, Scoring
+from specjax_kernels import INT4, INT8, Backend, Pool, Quantization, Rows, Scoring
 from specjax_kernels.gpu import GpuBackend
 from specjax_kernels.tpu import TpuBackend
 
@@ -36,6 +38,19 @@ def test_packed_int8_attention_with_a_window_and_scores_lowers(backend, platform
     pool = Pool(jax.ShapeDtypeStruct(pages, jnp.int8), jax.ShapeDtypeStruct(scales, jnp.float32))
     rows = Rows(ints(3, 40), ints(3), ints(3), ints(3), width=50, offsets=ints(3))
     assert call in lowered(attend, platform, chip, q, pool, rows, ints(3, 2, 300) if sparse else None)
+
+
+@on_each_chip
+def test_top_positions_lower_with_no_sort(backend, platform, chip, call):
+    scores, per_row = jax.ShapeDtypeStruct((3, 5000), jnp.float32), jax.ShapeDtypeStruct((3,), jnp.int32)
+
+    def sorts(backend):
+        text = lowered(
+            lambda *given: backend.top_positions(*given, 500), platform, chip, scores, *[per_row] * 2
+        )
+        return re.search(r"hlo\.(sort|top_?k)", text)
+
+    assert sorts(Backend()) and not sorts(backend)
 
 
 @on_each_chip

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels.blockwise import Reduce
-from specjax_kernels.gpu import matmul
+from specjax_kernels.gpu import matmul, top
 from specjax_kernels.gpu.kernels import Common, Plan, paged_kernel, scores_kernel, selected_kernel
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection, by_slot, clamped_table, locate_selected, selected_ends
@@ -24,6 +24,7 @@ from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores, Weigh
 from specjax_kernels.rows import Rows, window_start
 from specjax_kernels.softmax import compute_dtype
 from specjax_kernels.tiles import Request, ceil_div, from_rows, pad_to, to_rows
+from specjax_kernels.top import flat_rows
 
 # Our users can do nothing about it, and the supported range of JAX still has the backend.
 warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecated")
@@ -117,6 +118,17 @@ class GpuBackend(Backend):
         seen = Request(length, start, count, plan.group, window).seen_by_tile(tiles, plan.tile)
         written = seen.holds(jnp.arange(context)[None, None, None])
         return reduce(jnp.where(written, scores[..., :context], 0.0), 0)
+
+    @with_int32_indices
+    def top_positions(
+        self,
+        scores: Float[Array, "*rows context"],
+        lengths: Int[Array, "*#rows"],
+        counts: Int[Array, "*#rows"],
+        size: int,
+    ) -> Int[Array, "*rows size"]:
+        found = top.top_positions(*flat_rows(scores, lengths, counts, size), size, self.interpret)
+        return found.reshape(*scores.shape[:-1], size)
 
     def plan(self, q: Queries, pool: Pool, rows: Rows, window: int | None, keys: int) -> Plan:
         """Sizes a launch for rows that read at most so many keys.

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax_kernels import top
 from specjax_kernels.blockwise import Reduce
 from specjax_kernels.dense import RowQueries
 from specjax_kernels.indices import with_int32_indices
@@ -106,6 +107,17 @@ class TpuBackend(Backend):
         (scores,) = self._launch(kernel, plan, scalars, rows.unpack(q), pool, totals, [result], scratch)
         scores = reduce(scores, 0).reshape(rows.batch, kv_heads, -1)[..., :context]
         return untrim_scores(scores, rows, window, pool.page_size)
+
+    @with_int32_indices
+    def top_positions(
+        self,
+        scores: Float[Array, "*rows context"],
+        lengths: Int[Array, "*#rows"],
+        counts: Int[Array, "*#rows"],
+        size: int,
+    ) -> Int[Array, "*rows size"]:
+        found = top.top_positions(*top.flat_rows(scores, lengths, counts, size), size)
+        return found.reshape(*scores.shape[:-1], size)
 
     def plan(self, q: Queries, pool: Pool, rows: Rows, window: int | None) -> Plan:
         kv_heads, dim, group = pool.kv_heads, pool.head_dim, q.shape[1] // pool.kv_heads
