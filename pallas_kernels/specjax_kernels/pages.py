@@ -68,7 +68,8 @@ def quantize(
     """Rounds each key and each value so that its largest channel becomes 127 or -127. NaN gives a NaN scale."""
     halves = tokens.astype(jnp.float32).reshape(*tokens.shape[:-1], 2, -1)
     largest = jnp.where(jnp.isnan(halves), jnp.inf, abs(halves)).max(-1)  # XLA's maximum may pass over NaN.
-    scales = largest / 127 + (largest - largest)
+    # A product, because XLA may or may not turn a quotient into one, and the CPU kernel must round alike.
+    scales = largest * (1 / 127) + (largest - largest)
     steps = jnp.round(halves / jnp.where(scales > 0, scales, 1.0)[..., None])
     return steps.astype(jnp.int8).reshape(tokens.shape), scales
 

@@ -32,6 +32,7 @@ def bench(
     batch_size: Annotated[int | None, typer.Option(help="Rows decoded together (default 1).")] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Timed passes over the prompts.")] = 3,
     dtype: shared.DtypeFlag = None,
+    kv_dtype: shared.KvDtypeFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
     config: shared.ConfigFlag = None,
     assignments: shared.SetFlag = None,

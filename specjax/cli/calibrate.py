@@ -37,6 +37,7 @@ def calibrate(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the result here.")] = None,
     costs_only: Annotated[bool, typer.Option("--costs-only", help="Only time the target.")] = False,
     dtype: shared.DtypeFlag = None,
+    kv_dtype: shared.KvDtypeFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
     config: shared.ConfigFlag = None,
     assignments: shared.SetFlag = None,

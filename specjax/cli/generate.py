@@ -47,6 +47,7 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past end-of-sequence.")] = False,
     dtype: shared.DtypeFlag = None,
+    kv_dtype: shared.KvDtypeFlag = None,
     kv_budget: shared.KvBudgetFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
 ) -> None:

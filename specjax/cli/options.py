@@ -66,6 +66,9 @@ KvBudgetFlag = Annotated[int | None, typer.Option(metavar="TOKENS", help="Tokens
 DtypeFlag = Annotated[
     str | None, typer.Option(help="auto (default: the checkpoint's), bfloat16, float16 or float32.")
 ]
+KvDtypeFlag = Annotated[
+    str | None, typer.Option(help="auto (default: the dtype), or int8, which halves 16-bit KV and is lossy.")
+]
 TensorParallelFlag = Annotated[int | None, typer.Option(metavar="N", help="Devices to split the models over.")]
 InputFlag = Annotated[
     str | None,

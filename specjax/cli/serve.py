@@ -35,6 +35,7 @@ def serve(
     draft_length: shared.DraftLengthFlag = None,
     verifier: shared.VerifierFlag = None,
     dtype: shared.DtypeFlag = None,
+    kv_dtype: shared.KvDtypeFlag = None,
     kv_budget: shared.KvBudgetFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
 ) -> None:

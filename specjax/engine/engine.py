@@ -119,7 +119,7 @@ class Engine:
             backend=core.params.target.backend.name,
             prompt_tokens=len(prompt),
             compile_seconds=self._unreported_compile_seconds,
-            rounded=setup.rounding.describe(),
+            rounded=setup.rounding.describe(setup.settings.kv_dtype),
             note=setup.note(max_length),
         )
         in_tokens, text = (

@@ -24,7 +24,7 @@ class Stats:
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
-    rounded: str | None = None  # whose weights are int4 or int8
+    rounded: str | None = None  # whose weights are int4 or int8, and whether the target's KV is
     choice: str | None = None  # what `auto` drafted with, and why
     note: str | None = None  # why the method could not work in full, or that the context cut the answer
 

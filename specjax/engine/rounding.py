@@ -34,14 +34,15 @@ class Rounding(NamedTuple):
                 return cls(draft_model=kind, copy=kind)
         return cls() if settings.int4 or settings.int8 else None
 
-    def describe(self) -> str | None:
-        """Returns such a text as "int8 draft model, int4 copy", or None if nothing is rounded."""
+    def describe(self, kv_dtype: str = "auto") -> str | None:
+        """Returns such a text as "int8 draft model, int4 copy, int8 KV", or None if nothing is rounded."""
         kinds = zip(self, self._fields, strict=True)
-        return ", ".join(f"{kind.name} {whose.replace('_', ' ')}" for kind, whose in kinds if kind) or None
+        weights = [f"{kind.name} {whose.replace('_', ' ')}" for kind, whose in kinds if kind]
+        return ", ".join(weights if kv_dtype == "auto" else [*weights, f"{kv_dtype} KV"]) or None
 
 
 def with_copy_of(old: Params, new: Params) -> Params:
-    """Gives new weights what was derived from the old ones, so that the two can be compared.
+    """Gives new weights the old ones' KV dtype and what was derived from them, so that the two can be compared.
 
     Other values pass unchanged.
     """
@@ -49,7 +50,8 @@ def with_copy_of(old: Params, new: Params) -> Params:
         return new
     heads = (each.likely_head for each in networks_in(old) if isinstance(each, Model))
     new = map_models(lambda model: replace(model, likely_head=next(heads, None)), new)
-    return replace(new, target=replace(new.target, draft_weights=old.target.draft_weights))
+    target = replace(new.target, draft_weights=old.target.draft_weights, kv_dtype=old.target.kv_dtype)
+    return replace(new, target=target)
 
 
 def with_fresh_copy(params: Params) -> Params:

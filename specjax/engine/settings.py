@@ -5,6 +5,7 @@ import dataclasses
 from specjax.attention.budget import LEAST_TOKENS
 from specjax.core.state import MAX_DRAFTS
 from specjax.drafters.vocabulary import LEAST_DRAFT_VOCABULARY
+from specjax.models.load import KV_DTYPES
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_fields, choice, option
 from specjax_kernels import BACKENDS, PAGE_SIZE
@@ -28,6 +29,7 @@ class Settings:
     self_draft: str = choice("auto", "auto", "always", "never")
     calibration: str | None = None
     dtype: str = choice("auto", "auto", "bfloat16", "float16", "float32")
+    kv_dtype: str = choice("auto", *KV_DTYPES)
     int4: str | None = choice(None, "none", "drafter", "all")
     int8: str | None = choice(None, "none", "drafter", "all")
     draft_vocabulary: int | None = option(None, LEAST_DRAFT_VOCABULARY, 2**24)

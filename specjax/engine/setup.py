@@ -35,7 +35,7 @@ from specjax.engine.user_decoder import DecoderLike, UserDecoder
 from specjax.kv.allocator import Allocator
 from specjax.kv.capacity import Capacity
 from specjax.models.abstract import abstract_model
-from specjax.models.load import draft_weight_bytes, parse_dtype, weight_bytes
+from specjax.models.load import check_kv_dtype, draft_weight_bytes, parse_dtype, weight_bytes, with_kv_dtype
 from specjax.models.parallel import TensorParallel, make_mesh
 from specjax.models.quantize import with_draft_weights
 from specjax.models.transformer import Model
@@ -107,6 +107,7 @@ class Setup:
 
         self.target = target()
         self.config, self.tokenizer = self.target.config, self.target.tokenizer
+        check_kv_dtype(self.settings.kv_dtype, self.config)
         self.sources = [self.target]
         if draft_model is not None and self._preset.needs.draft_model:
             self.sources.append(self.target if draft_model == model else as_source(draft_model))
@@ -178,7 +179,7 @@ class Setup:
         target, *others = (abstract_model(shares[source], dtype) for source in self.sources)
         if rounding.copy:
             target = jax.eval_shape(functools.partial(with_draft_weights, quantization=rounding.copy), target)
-        params = as_params(target, *others, network, own and own.weights)
+        params = as_params(with_kv_dtype(target, settings.kv_dtype), *others, network, own and own.weights)
         decoder, copy = self._preset.build(settings, UNMEASURED), self._copy_bytes(settings, rounding.copy)
         return measure_budget(settings, decoder, params, weights, self.max_context, copy)
 
@@ -197,7 +198,7 @@ class Setup:
     @property
     def lossless(self) -> bool:
         """Whether the output is what plain decoding of the checkpoint's weights would give."""
-        return self.plan.decoder.lossless and not self.rounding.target
+        return self.plan.decoder.lossless and not self.rounding.target and self.settings.kv_dtype == "auto"
 
     def note(self, max_length: int) -> str | None:
         """Says why a request of up to `max_length` tokens will be slower than it could be, if it will."""

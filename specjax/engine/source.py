@@ -12,7 +12,7 @@ from specjax.engine.compilation import enable_compilation_cache
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.models.checkpoint import open_checkpoint
-from specjax.models.load import parse_backend, parse_dtype, read_model, resolve_dtype
+from specjax.models.load import parse_backend, parse_dtype, read_model, resolve_dtype, with_kv_dtype
 from specjax.models.quantize import with_draft_weights
 from specjax.models.transformer import Model
 from specjax.networks.folder import DrafterFolder
@@ -89,7 +89,8 @@ def load_sources(
     enable_compilation_cache()
     backend = common_backend(sources, settings, trained)
     settings = with_dtype(settings, sources[0], backend)
-    models = [sources[0].load(settings, backend, rounding.target, rounding.copy)]
+    target = sources[0].load(settings, backend, rounding.target, rounding.copy)
+    models = [with_kv_dtype(target, settings.kv_dtype)]
     models += [source.load(settings, backend, rounding.draft_model) for source in sources[1:]]
     if tokens := settings.draft_vocabulary:
         first = 0 if rounding.copy else 1

@@ -70,7 +70,7 @@ def applicable(method: str | UserDecoder, shared: Mapping[str, Any], own: Mappin
     elif method == "auto":
         unused.append("draft_length")
     elif method == "plain" and not own:  # The others are compared with it, so it stays exact.
-        unused += [*QUANTIZATIONS, "verifier"]
+        unused += [*QUANTIZATIONS, "kv_dtype", "verifier"]
     if any(own.get(key) in ("drafter", "all") for key in QUANTIZATIONS):
         unused += QUANTIZATIONS  # Its own precision replaces the shared one.
     return {key: value for key, value in shared.items() if key not in unused}

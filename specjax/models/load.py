@@ -19,6 +19,8 @@ from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.free_memory import require_memory
 from specjax_kernels import INT4, INT8, PAGE_SIZE, Backend, Quantization, select_backend
 
+KV_DTYPES = ("auto", "int8")
+
 
 def load_model(
     source: str | Path,
@@ -29,11 +31,12 @@ def load_model(
     mesh: Mesh | None = None,
     int4: bool = False,
     int8: bool = False,
+    kv_dtype: str = "auto",
 ) -> Model:
     """Loads a Hugging Face hub id or a folder.
 
     Args:
-        source: A Llama, Qwen2, Qwen3 or InternLM2 checkpoint in safetensors.
+        source: A Llama, Qwen2, Qwen3, SmolLM3 or InternLM2 checkpoint in safetensors.
         dtype: How weights and KV are stored: "bfloat16", "float16" or "float32". "auto" takes the
             smallest that loses none of the checkpoint's bits.
         backend: The kernels to run on. "auto" takes the best ones for the platform.
@@ -42,6 +45,8 @@ def load_model(
             there is one, and copied along the others.
         int4: Rounds the matrices to 4 bits. That is lossless for a draft model, and lossy for a target.
         int8: The same, to 8 bits.
+        kv_dtype: "int8" rounds the model's keys and values as they are cached, which is lossy for a target.
+            "auto" keeps them in `dtype`.
     """
     if int4 and int8:
         raise SpecjaxError("int4 and int8 both round the same weights; give only one")
@@ -49,11 +54,25 @@ def load_model(
     check_dtype(dtype)
     devices = chosen_devices(tensor_parallel, mesh)
     checkpoint = open_checkpoint(source)
+    check_kv_dtype(kv_dtype, checkpoint.config)
     kernels = parse_backend(backend, [checkpoint.config])
     # A model that cannot fit is refused before its weights are downloaded.
     least = parse_dtype(jnp.bfloat16 if is_auto(dtype) else dtype)
     _require_room(checkpoint.name, TensorParallel(checkpoint.config, make_mesh(devices)), quantization or least)
-    return read_model(checkpoint, resolve_dtype(dtype, checkpoint, kernels), kernels, devices, quantization)
+    model = read_model(checkpoint, resolve_dtype(dtype, checkpoint, kernels), kernels, devices, quantization)
+    return with_kv_dtype(model, kv_dtype)
+
+
+def check_kv_dtype(kv_dtype: str, config: ModelConfig) -> None:
+    if not (isinstance(kv_dtype, str) and kv_dtype in KV_DTYPES):
+        raise SpecjaxError(f'kv_dtype can be "auto" or "int8", not {quoted(kv_dtype)}')
+    if kv_dtype == "int8" and config.head_dim % 4:  # The CPU's kernels read four channels at a time.
+        raise SpecjaxError(f"kv_dtype int8 needs a head size that 4 divides, not {config.head_dim}; use auto")
+
+
+def with_kv_dtype(model: Model, kv_dtype: str) -> Model:
+    """Returns the model with one of `KV_DTYPES` for its KV. The two share their weights."""
+    return dataclasses.replace(model, kv_dtype=model.dtype if kv_dtype == "auto" else jnp.dtype(kv_dtype))
 
 
 def is_auto(dtype: DTypeLike) -> bool:

@@ -47,14 +47,17 @@ def test_write_drops_tokens_that_have_no_row_or_no_page():
     assert pages[:, 0, :, 0].tolist() == [[0, 0], [0, 2], [7, 0], [0, 0]]
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
 def test_each_backend_writes_the_same_bits(backend, dtype):
     rows = rows_of([[1, NO_PAGE], [3, 0], [2, 4]], [1, 1, 3], [3, 2, 3], width=3, offsets=[1, 5, 7])
     keys, values = np.random.default_rng(0).standard_normal((2, 10, 3, 20), np.float32)
     keys[5, 0, 0], values[5, 1, 19], values[6, 2, 3] = np.inf, np.nan, 3.4e38
-    pool = Pool(jnp.ones((5, 3, 2, 40), backend.pool_dtype(jnp.dtype(dtype))))
-    ours, theirs = (each(pool, keys, values, rows).pages for each in (jax.jit(backend.write), write))
-    np.testing.assert_array_equal(*(np.asarray(from_stored(each), np.float32) for each in (ours, theirs)))
+    keys[5, 0, 1], keys[7, 0], keys[7, 1], values[7, 2] = -900, 0, 1e-30 * keys[7, 1], 1e37 * values[7, 2]
+    values[8, 0] = [127, *np.arange(19) - 9.5]  # These are ties in int8.
+    pool = jax.tree.map(jnp.ones_like, *backend.allocate(1, (5, 3, 2, 40), jnp.dtype(dtype)))
+    pools = (jax.tree.leaves(each(pool, keys, values, rows)) for each in (jax.jit(backend.write), write))
+    for leaves in zip(*pools, strict=True):
+        np.testing.assert_array_equal(*(np.asarray(from_stored(each), np.float32) for each in leaves))
 
 
 def test_int8_pages_hold_each_key_and_value_to_within_half_a_step(backend):

@@ -101,12 +101,11 @@ class CpuBackend(Backend):
         values: Float[Array, "tokens kv_heads dim"],
         rows: Rows,
     ) -> Pool:
-        if pool.scales is not None:
-            return super().write(pool, keys, values, rows)
         check_arguments(keys, pool, rows, None, None)
         shape = len(keys), pool.kv_heads, pool.head_dim
-        call = kernel("write", pool.pages, input_output_aliases={1: 0})
-        return Pool(over_rows(call, keys.reshape(shape), pool, rows, None, values.reshape(shape)))
+        leaves = jax.tree.leaves(pool)
+        call = kernel("write", leaves, input_output_aliases={1 + at: at for at in range(len(leaves))})
+        return Pool(*over_rows(call, keys.reshape(shape), pool, rows, None, values.reshape(shape)))
 
     def zeros(self, live: Bool[Array, " rows"], shape: tuple[int, ...]) -> Float[Array, "rows *shape"]:
         if jax.debug_nans.value:

@@ -100,12 +100,13 @@ ffi::Error with_element(ffi::AnyBuffer pool, Body body) {
   return ffi::Error::Success();
 }
 
-// The result is the pool's own memory.
+// The results are the pool's own memory.
 ffi::Error run_write(Heads keys, ffi::AnyBuffer, Scales scales, Table table, PerRow lengths, PerRow starts, PerRow counts,
-                     PerRow offsets, int64_t width, int64_t window, Heads values, ffi::Result<ffi::AnyBuffer> pool) {
+                     PerRow offsets, int64_t width, int64_t window, Heads values, ffi::Result<ffi::AnyBuffer> pool,
+                     std::optional<ffi::Result<Scales>> new_scales) {
   const Queries tokens = describe(keys, *pool, scales, table, lengths, starts, counts, offsets, width, window);
-  (pool->element_type() == ffi::F32 ? write_tokens<float> : write_tokens<Bfloat16>)(tokens, values.typed_data());
-  return ffi::Error::Success();
+  float* to = new_scales ? (*new_scales)->typed_data() : nullptr;
+  return with_element(*pool, [&](auto element) { write_tokens<decltype(element)>(tokens, values.typed_data(), to); });
 }
 
 ffi::Error run_attention(Heads q, ffi::AnyBuffer pool, Scales scales, Table table, PerRow lengths, PerRow starts,
@@ -191,7 +192,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     specjax_quantize, run_quantize,
     ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<Vector>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<Zeros>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_write, run_write, bind_queries().Arg<Heads>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_write, run_write,
+                              bind_queries().Arg<Heads>().Ret<ffi::AnyBuffer>().OptionalRet<Scales>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, run_attention,
                               bind_queries()
