@@ -35,7 +35,7 @@ class Cache:
     def write(self, name: str, data: bytes) -> Path:
         """Writes or replaces an entry atomically, after making room for it."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._evict(self.most_bytes - max(BLOCK, len(data)))
+        self.evict(self.most_bytes - max(BLOCK, len(data)))
         partial = self.folder / f".specjax-{secrets.token_hex(8)}.partial"
         try:
             partial.write_bytes(data)
@@ -43,13 +43,13 @@ class Cache:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _evict(self, room: int) -> None:
-        """Keeps the most recently used entries that fit."""
+    def evict(self, room: int) -> None:
+        """Keeps the most recently used entries that fit, and of those used together the first by name."""
         is_entry, entries = re.compile(f"{self.pattern}|{PARTIAL}").fullmatch, []
         for file in os.scandir(self.folder):
             with contextlib.suppress(FileNotFoundError):  # Another process has evicted it.
                 if is_entry(file.name) and file.is_file(follow_symlinks=False):
-                    entries.append((file.stat().st_mtime_ns, file.stat().st_size, Path(file)))
-        for _, size, path in sorted(entries, reverse=True):
+                    entries.append((-file.stat().st_mtime_ns, file.name, file.stat().st_size))
+        for _, name, size in sorted(entries):
             if (room := room - max(BLOCK, size)) < 0:
-                path.unlink(missing_ok=True)
+                (self.folder / name).unlink(missing_ok=True)

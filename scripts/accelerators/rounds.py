@@ -19,7 +19,7 @@ from specjax import Model, Params, Sampling, State
 from specjax.core.prefill import empty_state
 from specjax.engine.plan import Plan
 from specjax.engine.presets import PRESETS
-from specjax.engine.runner import MAX_BURST, trace_program
+from specjax.engine.programs import MAX_BURST, trace_program
 from specjax.kv.tables import PageTables
 from specjax_kernels.pages import to_stored
 

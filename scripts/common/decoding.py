@@ -11,8 +11,9 @@ import numpy as np
 
 from specjax import Decoder, Info, Params, State
 from specjax.core.tuner import Load
+from specjax.engine.programs import MAX_BURST, burst
 from specjax.engine.results import accepted_length
-from specjax.engine.runner import MAX_BURST, burst, burst_size, unstacked
+from specjax.engine.runner import burst_size, unstacked
 from specjax.engine.tuners import Tuners
 
 compiled_burst = jax.jit(burst, donate_argnames="state")

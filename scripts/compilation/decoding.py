@@ -24,7 +24,7 @@ from scripts.compilation.virtual_devices import Program, VirtualDevices, virtual
 from specjax.attention.queries import LayerQueries
 from specjax.core.prefill import empty_state
 from specjax.engine.presets import PRESETS
-from specjax.engine.runner import trace_program
+from specjax.engine.programs import trace_program
 from specjax.kv.sizes import bytes_per_token
 from specjax.models.parallel import BY_HEAD, REPLICATED, SHARDED, TensorParallel
 from specjax.models.transformer import Model

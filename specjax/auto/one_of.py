@@ -99,7 +99,9 @@ class OneOf(Drafter):
         caches = [cache for each in self.drafters if (cache := each.paged_cache(params))]
         if len({cache.compression for cache in caches}) > 1:
             raise SpecjaxError("the drafters of a OneOf share their pages, so they must compress alike")
-        return caches[0]._replace(entry_bytes=sum(cache.entry_bytes for cache in caches)) if caches else None
+        if len(caches) > 1:
+            return PagedCache(sum(cache.entry_bytes for cache in caches), caches[0].compression)
+        return caches[0] if caches else None
 
     def init(self, params: Params, capacity: Capacity) -> Assignment:
         slots = tuple(each.init(params, capacity) for each in self.sources)

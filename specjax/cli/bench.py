@@ -34,6 +34,7 @@ def bench(
     dtype: shared.DtypeFlag = None,
     kv_dtype: shared.KvDtypeFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
+    prompt_cache: shared.PromptCacheFlag = None,
     config: shared.ConfigFlag = None,
     assignments: shared.SetFlag = None,
     as_json: shared.JsonFlag = False,

@@ -92,6 +92,7 @@ def evaluate(
     dtype: shared.DtypeFlag = None,
     kv_dtype: shared.KvDtypeFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
+    prompt_cache: shared.PromptCacheFlag = None,
     shard: Annotated[str, typer.Option(metavar="I/N", help="Run share I of N, counted from 0.")] = "0/1",
     retry: Annotated[bool, typer.Option("--retry", help="Run again where a method failed.")] = False,
     config: shared.ConfigFlag = None,

@@ -50,6 +50,7 @@ def generate(
     kv_dtype: shared.KvDtypeFlag = None,
     kv_budget: shared.KvBudgetFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
+    prompt_cache: shared.PromptCacheFlag = None,
 ) -> None:
     """Generate text for a prompt, or for each row of a data file."""
     flags = {key: value for key, value in locals().items() if key in shared.KEYS and value is not False}

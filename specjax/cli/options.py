@@ -70,6 +70,9 @@ KvDtypeFlag = Annotated[
     str | None, typer.Option(help="auto (default: the dtype), or int8, which halves 16-bit KV and is lossy.")
 ]
 TensorParallelFlag = Annotated[int | None, typer.Option(metavar="N", help="Devices to split the models over.")]
+PromptCacheFlag = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Keeps the KV of prompts there, for later runs.")
+]
 InputFlag = Annotated[
     str | None,
     typer.Option("--input", metavar="PATH", help="Rows of prompts: a file, a folder, hf://datasets/..., or -."),

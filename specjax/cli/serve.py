@@ -38,6 +38,7 @@ def serve(
     kv_dtype: shared.KvDtypeFlag = None,
     kv_budget: shared.KvBudgetFlag = None,
     tensor_parallel: shared.TensorParallelFlag = None,
+    prompt_cache: shared.PromptCacheFlag = None,
 ) -> None:
     """Serve a model over the OpenAI protocol."""
     flags = {key: value for key, value in locals().items() if key in KEYS}

@@ -1,6 +1,6 @@
 """The interface of a drafter."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -16,6 +16,8 @@ class PagedCache(NamedTuple):
 
     entry_bytes: int  # on each device
     compression: Compression = Compression()
+    # All that the entries depend on besides the tokens. If given, a prompt cache stores the slot's `PagedKV`.
+    weights: Any = None
 
 
 class Acceptance(NamedTuple):

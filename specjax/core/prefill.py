@@ -9,7 +9,7 @@ from jaxtyping import Array, Int, UInt32
 
 from specjax.core.commit import Allowed, commit, observe
 from specjax.core.decoder import Decoder
-from specjax.core.part_checks import checked_state
+from specjax.core.part_checks import checked_observe, checked_state
 from specjax.core.state import SCOPE_WORDS, Info, Params, Proposal, Span, State
 from specjax.kv.allocator import one_row
 from specjax.kv.capacity import Capacity
@@ -100,3 +100,20 @@ def prefill_chunk(
         rows, inputs.unpack(inputs.tokens), starts, counts, True, outputs.hidden_states, outputs.queries
     )
     return observe(decoder, params, state, span), info
+
+
+def catch_up(
+    decoder: Decoder,
+    params: Params,
+    state: State,
+    rows: Int[Array, " rows"],
+    counts: Int[Array, " rows"],
+    width: int,
+) -> State:
+    """Takes the place of `prefill_chunk` for tokens whose KV the target already has. Only the drafter runs."""
+    assert decoder.drafter is not None
+    starts = state.cached[rows]
+    inputs = state.inputs(starts, counts, width, rows)
+    state = replace(state, cached=state.cached.at[rows].add(counts))
+    span = Span(rows, inputs.unpack(inputs.tokens), starts, counts, True)
+    return checked_observe(decoder.drafter, params, state, span)

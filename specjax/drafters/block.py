@@ -186,8 +186,9 @@ class BlockDrafter(OnePassDrafter):
         return Needs(trained=self.method, own_pages=True)
 
     def paged_cache(self, params: Params) -> PagedCache:
-        parallel = own_parallel(params.target, self.network(params).config)
-        return PagedCache(bytes_per_token(parallel, params.target.dtype))
+        target, network = params.target, self.network(params)
+        entry_bytes = bytes_per_token(own_parallel(target, network.config), target.dtype)
+        return PagedCache(entry_bytes, weights=(target, network))
 
     def init(self, params: Params, capacity: Capacity) -> PagedKV:
         parallel = own_parallel(params.target, self.network(params).config)

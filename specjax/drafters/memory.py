@@ -53,7 +53,7 @@ class MemoryDrafter(ModelDrafter):
 
     def paged_cache(self, params: Params) -> PagedCache:
         compression = self.adaptor(params).config.compression
-        return super().paged_cache(params)._replace(compression=compression)
+        return super().paged_cache(params)._replace(compression=compression, weights=None)
 
     def allocate(self, params: Params, capacity: Capacity) -> tuple[Memory, ...]:
         adaptor, model = self.adaptor(params), self.model(params)

@@ -95,7 +95,7 @@ class ModelDrafter(Drafter):
     # The next four methods manage the draft model's cache, which a subclass may replace.
     def paged_cache(self, params: Params) -> PagedCache:
         model = self.model(params)
-        return PagedCache(bytes_per_token(model.parallel, model.kv_dtype))
+        return PagedCache(bytes_per_token(model.parallel, model.kv_dtype), weights=model)
 
     def allocate(self, params: Params, capacity: Capacity) -> Any:
         return PagedKV.allocate(self.model(params), capacity.drafter_pages, capacity.page_size)

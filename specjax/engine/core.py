@@ -12,11 +12,13 @@ import numpy as np
 from specjax.core.state import Info, Params
 from specjax.core.tuner import Load
 from specjax.engine.core_request import CoreOutput, CoreRequest, CoreStats, FinishReason
+from specjax.engine.prompt_cache import PromptCache
 from specjax.engine.repeatability import drafts_vary, must_replay
 from specjax.engine.rounding import with_copy_of, with_fresh_copy
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
 from specjax.engine.tuners import Tuners
+from specjax.kv.disk import BlockFolder
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.hosts import agree
 
@@ -28,9 +30,10 @@ class EngineCore:
     fails, the batch's state may be lost, so the caller must `reset` it.
     """
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, folder: BlockFolder | None = None) -> None:
         self.runner, self._scheduler, self._allocator = runner, scheduler, scheduler.allocator
         self.decoder, self.capacity = runner.decoder, runner.capacity
+        self.prompt_cache = folder and PromptCache(folder, runner, scheduler.allocator)
         self.tuners = Tuners(runner.decoder, runner.params)
         # For measurements: no row decodes while a prompt can be read, and clocks start with the first round.
         self.prefill_first = False
@@ -107,6 +110,8 @@ class EngineCore:
         self._preempt_all()
         self._scheduler.raise_weights_version()
         self.runner.params = params
+        if self.prompt_cache:
+            self.prompt_cache.weights_changed()
 
     def sleep(self) -> None:
         """Frees the device's KV and output cache until the next step. Running requests are preempted."""
@@ -121,6 +126,8 @@ class EngineCore:
     def reset(self) -> None:
         """Starts again from an empty batch. Running requests are dropped, and waiting ones stay."""
         self.runner.reset()
+        if self.prompt_cache:
+            self.prompt_cache.clear()
         self._scheduler.clear()
 
     def _preempt_all(self) -> None:
@@ -135,20 +142,25 @@ class EngineCore:
         for request in self.running:
             if request.unread:
                 return request
-        if admitted := self._scheduler.admit():
+        if (admitted := self._scheduler.admit()) and self.prompt_cache:
+            self.prompt_cache.admit(admitted, self._scheduler.running[admitted])
+        elif admitted:
             self.runner.admit(self._scheduler.running[admitted], admitted, self._allocator.page_tables)
         return admitted
 
     def _prefill(self, request: CoreRequest) -> list[CoreOutput]:
-        start, count = time.perf_counter(), min(self.runner.chunk, request.unread)
-        info = self.runner.prefill(self._scheduler.running[request], self._allocator.page_tables)
-        request.unread -= count
+        start, info = time.perf_counter(), None
+        if not (count := self.prompt_cache.restore(request) if self.prompt_cache else 0):
+            count = min(self.runner.chunk, request.unread)
+            info = self.runner.prefill(self._scheduler.running[request], self._allocator.page_tables)
+            request.unread -= count
+            self._store()
         self._prefill_budget -= count
         if not request.output:
             end = time.perf_counter()
             request.prefill_seconds += end - start
             request.decode_start = 0.0 if self.prefill_first else end
-        outputs = self._collect(info)
+        outputs = [] if info is None else self._collect(info)
         if request in self.running and not request.unread:
             self._publish(request)
         return outputs
@@ -160,9 +172,14 @@ class EngineCore:
             request.decode_start = request.decode_start or start
         rounds, seconds = self.runner.decode(self._allocator.page_tables, plans)
         self.tuners.record(rounds, seconds)
+        self._store()  # A lazy draft model reads its prompt in these rounds.
         self._rounds += len(rounds)
         self._rows_decoded += sum(int(((info.emitted > 0) | info.drafting).sum()) for info in rounds)
         return [output for info in rounds for output in self._collect(info)]
+
+    def _store(self) -> None:
+        if self.prompt_cache:
+            self.prompt_cache.store(self._scheduler.running)
 
     def _collect(self, info: Info) -> list[CoreOutput]:
         """Hands one pass's tokens to their requests, and releases those that it ended."""
@@ -172,7 +189,7 @@ class EngineCore:
             if failed[row]:
                 request.output += (new := [] if request.behind else tokens)
                 outputs.append(CoreOutput(request, new, "error", info, row))
-                self._release(request, publish=False)  # Its pages may hold NaN.
+                self._release(request, has_failed=True)
             elif tokens and request.behind:
                 request.replay(tokens)
                 if not request.replays:  # Rounding changed a token, so its output has to be prefilled.
@@ -199,8 +216,10 @@ class EngineCore:
             self.runner.remember(self._scheduler.running[request])
         self._release(request)
 
-    def _release(self, request: CoreRequest, publish: bool = True) -> None:
-        if publish:
+    def _release(self, request: CoreRequest, has_failed: bool = False) -> None:
+        if not has_failed:  # Its pages may hold NaN.
             self._publish(request)
+        if self.prompt_cache:
+            self.prompt_cache.release(request, has_failed)
         row = self._scheduler.release(request)
         self.runner.admit(row, None, self._allocator.page_tables)

@@ -47,6 +47,12 @@ class CoreRequest:
         """The tokens that need KV before its row can decode. A round runs the newest token of output itself."""
         return max(len(self.prompt), self.length - 1)
 
+    def found(self, cached: int) -> None:
+        """Notes that its new row already has the KV of this many tokens."""
+        self.unread = self.prefill_length - cached
+        if not self.preemptions:
+            self.cached_tokens = cached
+
     def rewind(self) -> None:
         """Prepares a request that has lost its row to be admitted again."""
         self.behind = len(self.output) if self.replays else 0

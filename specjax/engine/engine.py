@@ -133,8 +133,9 @@ class Engine:
             if self._frontend is None:
                 loaded = self.setup.load()
                 runner = Runner(loaded.decoder, loaded.params, loaded.capacity, loaded.prefill_chunk)
+                core = EngineCore(runner, Scheduler(loaded.allocator, loaded.prefixes), loaded.prompt_folder)
                 self._unreported_compile_seconds = runner.compile_seconds
-                self._frontend = Frontend(EngineCore(runner, Scheduler(loaded.allocator, loaded.prefixes)))
+                self._frontend = Frontend(core)
             return self._frontend
 
     def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
@@ -153,6 +154,8 @@ class Engine:
                 if update.error:
                     errors.append(naming_prompt(update.error, update.index, len(states)))
                 yield update
+            if prompt_cache := frontend.core.prompt_cache:  # The caller may next start another engine on it.
+                prompt_cache.folder.flush()
             if errors:  # Only now, so that the other requests' answers are not lost.
                 raise errors[0]
         finally:

@@ -18,7 +18,7 @@ from specjax.models.rope import DynamicScaling, Rope
 class Prefixes:
     """Makes the keys of the prefix cache.
 
-    A page's key is a hash of the request's `identity` and of all the tokens up to the page's end.
+    A page's key is a hash of the weights' version, `request_identity` and all the tokens up to the page's end.
     """
 
     decoder: Decoder
@@ -42,24 +42,24 @@ class Prefixes:
         """
         return self._keys(request, request.tokens if self.decoder.lossless else request.prompt)
 
-    def identity(self, request: CoreRequest) -> bytes:
-        """Returns everything besides the tokens that two requests must have in common to share a page.
-
-        It is enough within one engine. A key that outlives the process needs a digest of the weights too.
-        """
-        dynamic = (rope.scaling for rope in self.ropes if isinstance(rope.scaling, DynamicScaling))
-        # Past its original context, dynamic RoPE takes its angles from the prompt's length.
-        is_stretched = any(len(request.prompt) > scaling.original_length for scaling in dynamic)
-        fields = {
-            "weights_version": self.weights_version,
-            "scope": request.cache_scope,
-            "rope_length": len(request.prompt) if is_stretched else 0,
-        }
-        return json.dumps(fields).encode()
-
     def _keys(self, request: CoreRequest, tokens: Sequence[int]) -> list[bytes]:
-        digest, size, keys = hashlib.sha256(self.identity(request)), self.capacity.page_size, []
-        for page in np.array(tokens[: len(tokens) // size * size], np.int32).reshape(-1, size):
-            digest.update(page.tobytes())
-            keys.append(digest.digest())
-        return keys
+        identity = b"%d" % self.weights_version + request_identity(request, self.ropes)
+        return chained_hashes(identity, tokens, self.capacity.page_size)
+
+
+def request_identity(request: CoreRequest, ropes: Sequence[Rope]) -> bytes:
+    """Returns what two requests must have in common to share KV, besides the weights and the tokens."""
+    dynamic = (rope.scaling for rope in ropes if isinstance(rope.scaling, DynamicScaling))
+    # Past its original context, dynamic RoPE takes its angles from the prompt's length.
+    is_stretched = any(len(request.prompt) > scaling.original_length for scaling in dynamic)
+    fields = {"scope": request.cache_scope, "rope_length": len(request.prompt) if is_stretched else 0}
+    return json.dumps(fields).encode()
+
+
+def chained_hashes(identity: bytes, tokens: Sequence[int], size: int) -> list[bytes]:
+    """Returns, for each whole run of `size` tokens, a hash of the identity and all the tokens up to its end."""
+    digest, hashes = hashlib.sha256(identity), []
+    for run in np.array(tokens[: len(tokens) // size * size], np.int32).reshape(-1, size):
+        digest.update(run.tobytes())
+        hashes.append(digest.digest())
+    return hashes

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 
@@ -12,6 +12,8 @@ from specjax.engine.settings import Settings
 from specjax.models.quantize import QUANTIZATIONS, with_draft_weights
 from specjax.models.transformer import Model
 from specjax_kernels import Quantization
+
+Weights = TypeVar("Weights")
 
 
 class Rounding(NamedTuple):
@@ -67,9 +69,9 @@ def with_fresh_copy(params: Params) -> Params:
     return map_models(with_fresh_head, params)
 
 
-def map_models(function: Callable[[Model], Model], params: Params) -> Params:
+def map_models(function: Callable[[Model], Model], weights: Weights) -> Weights:
     return jax.tree.map(
         lambda node: function(node) if isinstance(node, Model) else node,
-        params,
+        weights,
         is_leaf=lambda node: hasattr(node, "config"),
     )

@@ -29,10 +29,7 @@ class Scheduler:
         tables = self.allocator.take(row, request.max_length, [each.max_length for each in later], prefix)
         if tables is None:
             return None
-        reused = int(tables.target.reused[0])
-        request.unread = request.prefill_length - reused
-        if not request.preemptions:
-            request.cached_tokens = reused
+        request.found(int(tables.target.reused[0]))
         del self.waiting[request]
         self.running[request] = row
         return request

@@ -6,7 +6,7 @@ from specjax.attention.budget import LEAST_TOKENS
 from specjax.core.state import MAX_DRAFTS
 from specjax.drafters.vocabulary import LEAST_DRAFT_VOCABULARY
 from specjax.models.load import KV_DTYPES
-from specjax.utils.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_fields, choice, option
 from specjax_kernels import BACKENDS, PAGE_SIZE
 
@@ -42,6 +42,8 @@ class Settings:
     page_size: int = option(PAGE_SIZE, 1, 4096)
     prefill_chunk: int | None = option(None, 1, 2**16)
     prefix_cache: bool = True
+    prompt_cache: str | None = None
+    prompt_cache_bytes: int = option(32 << 30, 1)
     output_cache_tokens: int = option(2**15, 0, 2**24)
     offload: str | None = choice(None, "auto", "always", "never")
     offload_chunk: int | None = option(None, 2, 2**16)
@@ -56,6 +58,8 @@ class Settings:
             raise SpecjaxError(
                 f"int4={self.int4} and int8={self.int8} both round the drafter's weights; set one to none"
             )
+        if self.prompt_cache is not None and (not self.prompt_cache.strip() or "\0" in self.prompt_cache):
+            raise SpecjaxError(f"prompt_cache must be a folder's path, not {quoted(self.prompt_cache)}")
         if self.kv_tokens is not None and self.device_kv_bytes is not None:
             raise SpecjaxError("kv_tokens and device_kv_bytes both set the KV budget; give only one")
         if (self.offload_chunk or 0) % (step := 2 * self.page_size):

@@ -34,6 +34,7 @@ from specjax.engine.source import (
 from specjax.engine.user_decoder import DecoderLike, UserDecoder
 from specjax.kv.allocator import Allocator
 from specjax.kv.capacity import Capacity
+from specjax.kv.disk import BlockFolder, open_folder
 from specjax.models.abstract import abstract_model
 from specjax.models.load import check_kv_dtype, draft_weight_bytes, parse_dtype, weight_bytes, with_kv_dtype
 from specjax.models.parallel import TensorParallel, make_mesh
@@ -46,6 +47,8 @@ from specjax.utils.fields import check_keys, scalar_types
 from specjax.utils.progress import say
 from specjax_kernels import Quantization
 
+PATHS = "calibration", "prompt_cache"  # the settings that may be given as a `Path`
+
 
 @dataclasses.dataclass(frozen=True)
 class Loaded:
@@ -57,6 +60,7 @@ class Loaded:
     prefill_chunk: int  # the most tokens of a prompt in one pass
     allocator: Allocator
     prefixes: Prefixes | None  # None if requests do not share pages
+    prompt_folder: BlockFolder | None
 
 
 class Setup:
@@ -82,8 +86,7 @@ class Setup:
                     "`specjax.generate` takes loaded models and drafters"
                 )
         check_keys(settings, scalar_types(Settings), "setting")
-        if isinstance(settings.get("calibration"), Path):
-            settings["calibration"] = str(settings["calibration"])
+        settings |= {key: str(settings[key]) for key in PATHS if isinstance(settings.get(key), Path)}
         self._drafter = None if drafter is None else open_drafter(drafter)
         trained = self._drafter.config if self._drafter else None
         checked, target = Settings(**settings), functools.cache(lambda: as_source(model))
@@ -104,6 +107,8 @@ class Setup:
         self.settings = self._preset.settings(**settings)
         path = self.settings.calibration
         self._given = Calibration() if path is None else read_calibration(Path(path).expanduser())
+        folder = self.settings.prompt_cache
+        self._prompt_folder = None if folder is None else open_folder(folder, self.settings.prompt_cache_bytes)
 
         self.target = target()
         self.config, self.tokenizer = self.target.config, self.target.tokenizer
@@ -136,6 +141,8 @@ class Setup:
     def plan(self) -> Plan:
         """The store and the sizes of the caches on this machine."""
         preset, settings, context = self._preset, self.settings, self.max_context
+        if self._prompt_folder and jax.process_count() > 1:
+            raise SpecjaxError("prompt_cache works on one host only, since hosts could find different entries")
         # A model that cannot fit even in 16 bits is refused before the download, which tells its true dtype.
         self._measure(replace(settings, dtype="bfloat16") if settings.dtype == "auto" else settings)
         for source in self.sources:
@@ -220,7 +227,9 @@ class Setup:
         chunk = self.settings.prefill_chunk or params.target.backend.prefill_chunk
         chunk = min(chunk, plan.capacity.widest, plan.capacity.context)
         prefixes = plan.prefixes([source.config for source in self.sources])
-        return Loaded(plan.decoder, params, plan.capacity, chunk, plan.allocator(), prefixes)
+        return Loaded(
+            plan.decoder, params, plan.capacity, chunk, plan.allocator(), prefixes, self._prompt_folder
+        )
 
     def _calibration(self, params: Params) -> Calibration:
         """Takes what the method needs from the user's file, and finds or measures the rest."""

@@ -57,7 +57,7 @@ def state_bytes(decoder: Decoder, params: Params, settings: Settings, context: i
     A sharded array is counted as if each device held all of it.
     """
     batch, page_size = settings.batch_size, settings.page_size
-    entry_bytes, compression = decoder.paged_cache(params) or PagedCache(0)
+    entry_bytes, compression, _ = decoder.paged_cache(params) or PagedCache(0)
     capacity = Capacity(batch, context, page_size, context, drafts=decoder.max_drafts, compression=compression)
     capacity = replace(capacity, output_cache_tokens=settings.output_cache_tokens)
 

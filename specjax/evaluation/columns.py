@@ -93,6 +93,8 @@ def caveats(rows: Sequence[Record]) -> Iterator[str]:
     with_even = (row for row in rows if EVEN_GROUP in row.get("groups", ()))
     if any(row["groups"][EVEN_GROUP]["requests"] < row["requests"] for row in with_even):
         yield "The score leaves out LongBench-E, which has groups of its own."
+    if any(row.get("cached_tokens") for row in rows):
+        yield "Some prompts were cached, so TTFT and total tok/s leave out part of their prefill."
     if copies := max(row.get("copies", 0) for row in rows):
         yield f"Rows that had no request and ran a copy of another, which is timed but not scored: {copies}."
     if split := next((row for row in rows if row.get("other_timings")), None):

@@ -121,7 +121,10 @@ class Comparison:
         if isinstance(plain, Run):
             base = plain.trial.decode_tokens_per_second
             record["speedup"] = trial.decode_tokens_per_second / base if base else 1.0
-            record["total_speedup"] = trial.total_tokens_per_second / plain.trial.total_tokens_per_second
+            # Whichever method comes first prefills a prompt for all that share its prompt cache.
+            is_shared = self._engine(name).engine.setup.settings.prompt_cache is not None
+            if not (is_shared and trial.total("cached_tokens") != plain.trial.total("cached_tokens")):
+                record["total_speedup"] = trial.total_tokens_per_second / plain.trial.total_tokens_per_second
             for request, (turn, answer), (plains_turn, plains) in zip(
                 requests, own.answered, plain.answered, strict=True
             ):

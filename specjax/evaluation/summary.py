@@ -30,11 +30,11 @@ class Trials:
         return [trial[key] for trial in self.trials if key in trial]
 
     def times(self) -> Record:
-        speedups, rounds = self.each("speedup"), sum(self.each("rounds"))
+        speedups, totals, rounds = self.each("speedup"), self.each("total_speedup"), sum(self.each("rounds"))
         return {
             "speedup": statistics.median(speedups) if speedups else None,
             "speedup_range": [min(speedups), max(speedups)] if speedups else None,
-            "total_speedup": statistics.median(self.each("total_speedup")) if speedups else None,
+            "total_speedup": statistics.median(totals) if totals else None,
             "total_tokens_per_second": sum(self.each("tokens")) / sum(self.each("seconds")),
             "mean_rows_decoding": sum(self.each("rows_decoded")) / rounds if rounds else None,
             **self.whole.times(),

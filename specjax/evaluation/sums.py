@@ -28,6 +28,7 @@ class Sums:
         decoded = request["rounds"] + request["accepted"]
         amounts = {key: request[key] for key in COUNTERS + CLOCKS} | {"requests": 1, "decoded": decoded}
         amounts |= {"cut": request["finish_reason"] == "length", "own_prompts": "own_prompt" in request}
+        amounts["cached_tokens"] = request.get("cached_tokens", 0)  # An older record has none.
         if decoded:
             amounts |= {"timed": 1, "tpot": request["decode_seconds"] / decoded}
         if "agrees" in request:
@@ -63,6 +64,7 @@ class Sums:
             "requests": int(totals["requests"]),
             "cut_answers": int(totals["cut"]),
             "mean_prompt_tokens": self.ratio("prompt_tokens", "requests"),
+            "cached_tokens": int(totals["cached_tokens"]),
             "prompt_tokens_range": [min(self.prompt_lengths), max(self.prompt_lengths)],
             "mean_accepted_length": accepted_length(int(totals["accepted"]), int(totals["rounds"])),
             "acceptance_by_position": [rounds / totals["rounds"] for rounds in reaching][::-1],

@@ -1,7 +1,9 @@
 """Hands out pages and slots of host memory to rows, and keeps the page tables that say so."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from specjax.kv.capacity import Capacity, Reservation
 from specjax.kv.pages import Pages
@@ -86,6 +88,16 @@ class Allocator:
         tables = one_row(self.store, self.capacity, self._held[row], reused, reservation.tail)
         self._row_tables[row], self._stacked = tables, None
         return tables
+
+    def row_tables(self, row: int) -> PageTables:
+        return self._row_tables[row]
+
+    def set_reused(self, row: int, target: int, drafter: int) -> None:
+        """Says how many leading tokens a row's pages hold, after the caller has filled some of them."""
+        tables = self._row_tables[row]
+        counts: Any = np.array([[target], [drafter]], np.int32)
+        filled = (table._replace(reused=count) for table, count in zip(tables[:2], counts, strict=True))
+        self._row_tables[row], self._stacked = PageTables.of(self.capacity, *filled), None
 
     def publish(self, row: int, keys: Sequence[bytes], cached: Iterable[int]) -> None:
         """Offers a row's full pages to later requests, up to what the target and the drafter have `cached`."""

@@ -10,7 +10,9 @@ from jaxtyping import Array, Int
 from specjax_kernels import NO_PAGE, Pool
 from specjax_kernels.pages import take_slots
 
-Block: TypeAlias = tuple[Pool, ...]  # For each layer, each device has one page that holds all of the tokens.
+# One for each layer. A device's share of a leaf has a row for each token and, within that, for each KV head.
+# It is a matrix because XLA would copy it to reshape it for the scatter.
+Block: TypeAlias = tuple[Pool, ...]
 
 
 def read(pools: Sequence[Pool], pages: Int[Array, " table_width"], start: Int[Array, ""], size: int) -> Block:
@@ -26,7 +28,7 @@ def write(
     kept: Int[Array, " 2"],
 ) -> tuple[Pool, ...]:
     """Writes those of the block's tokens whose positions are in the range `kept`."""
-    positions = start + jnp.arange(block[0].page_size, dtype=jnp.int32)
+    positions = start + jnp.arange(len(block[0].pages) // pools[0].kv_heads, dtype=jnp.int32)
     is_kept = (kept[0] <= positions) & (positions < kept[1])
     slots = slots_of(pools[0], pages, jnp.where(is_kept, positions, len(pages) * pools[0].page_size))
 
@@ -38,9 +40,9 @@ def write(
 
 def slots_of(
     pool: Pool, pages: Int[Array, " table_width"], positions: Int[Array, " tokens"]
-) -> Int[Array, "1 kv_heads tokens"]:
+) -> Int[Array, " slots"]:
     """Returns where the tokens lie in `by_slot(pool)`. One that has no page lies past the end."""
-    entries, within = jnp.divmod(positions, pool.page_size)
+    entries, within = jnp.divmod(positions[:, None], pool.page_size)
     page = jnp.take(pages, entries, mode="fill", fill_value=NO_PAGE)
     page, heads = jnp.where(page < 0, pool.num_pages, page), jnp.arange(pool.kv_heads, dtype=jnp.int32)
-    return ((page[None] * pool.kv_heads + heads[:, None]) * pool.page_size + within[None])[None]
+    return ((page * pool.kv_heads + heads[None]) * pool.page_size + within).ravel()

@@ -5,6 +5,7 @@ or, if the page's own name was pointed at this machine (DNS rebinding), in `Host
 """
 
 import dataclasses
+import hashlib
 import hmac
 import ipaddress
 from collections.abc import Mapping, Sequence
@@ -32,13 +33,16 @@ class Access:
                 message = f"pages from {quoted(origin)} may not call this server; add it to allowed_origins"
                 raise Refusal(403, message, code="origin_not_allowed")
 
-    def key_index(self, headers: Mapping[str, str]) -> int | None:
-        """Returns which of the server's keys the caller has, or None if it asks for none."""
+    def caller(self, headers: Mapping[str, str]) -> str | None:
+        """Returns a hash of the caller's key, or None if the server asks for none.
+
+        The key's place in the list would not do: stored prompts outlive the server, and its list may change.
+        """
         scheme, _, given = headers.get("authorization", "").partition(" ")
         matches = [hmac.compare_digest(given.encode(), key.encode()) for key in self.keys]
         if self.keys and not (scheme.lower() == "bearer" and any(matches)):
             raise Refusal(401, "send the server's key as `Authorization: Bearer KEY`", code="invalid_api_key")
-        return matches.index(True) if self.keys else None
+        return hashlib.sha256(given.encode()).hexdigest() if self.keys else None
 
     def _is_own(self, host: str) -> bool:
         name = host_name(host)

@@ -39,16 +39,14 @@ def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> A
     card["max_model_len"] = service.context
 
     async def authorize(http: fastapi.Request) -> None:
-        http.state.key_index = access.key_index(http.headers)
+        http.state.caller = access.caller(http.headers)
 
     def check_model(name: str | None) -> None:
         if name not in (None, "", service.name):
             raise Refusal(404, f"this server has only the model {service.name!r}", "model", "model_not_found")
 
-    def prepare(data: bytearray, is_chat: bool, key_index: int | None) -> Prepared:
-        call = read_call(
-            parse_body(data, is_chat, service.context), is_chat, defaults, service.context, key_index
-        )
+    def prepare(data: bytearray, is_chat: bool, caller: str | None) -> Prepared:
+        call = read_call(parse_body(data, is_chat, service.context), is_chat, defaults, service.context, caller)
         check_model(call.envelope.model)
         service.require_room(len(call.prompts) * call.envelope.n)  # Before the work of tokenizing.
         requests = []
@@ -64,7 +62,7 @@ def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> A
     async def answer(http: fastapi.Request, is_chat: bool) -> Response:
         data, arrival = await read_body(http, access.endpoint.max_body_bytes), time.perf_counter()
         call, requests = await asyncio.get_running_loop().run_in_executor(
-            one_at_a_time if len(data) > LARGE_BODY else None, prepare, data, is_chat, http.state.key_index
+            one_at_a_time if len(data) > LARGE_BODY else None, prepare, data, is_chat, http.state.caller
         )
         submission = service.submit(requests, arrival)
         watchers.add(watcher := asyncio.create_task(cancel_on_disconnect(http, submission)))

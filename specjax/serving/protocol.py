@@ -75,7 +75,7 @@ class Call:
 
 
 def read_call(
-    given: Mapping[str, Any], is_chat: bool, defaults: Mapping[str, Any], context: int, key_index: int | None
+    given: Mapping[str, Any], is_chat: bool, defaults: Mapping[str, Any], context: int, caller: str | None
 ) -> Call:
     body = read_parameters(given, CHAT if is_chat else COMPLETION)
     try:
@@ -85,7 +85,7 @@ def read_call(
             body["logprobs"] = chat_logprobs(body, envelope)
         options["logprobs"] = body.get("logprobs")
         options["max_tokens"] = envelope.max_completion_tokens or options.get("max_tokens")
-        options["cache_salt"] = cache_scope(body, key_index)
+        options["cache_salt"] = cache_scope(body, caller)
         # Neither an API key nor `prompt_cache_key` names a scope, since one often serves a whole application.
         if all(body.get(name) in (None, "") for name in SCOPE if name != "prompt_cache_key"):
             options["share_output"] = False
@@ -104,13 +104,13 @@ def read_call(
         raise bad_request(error) from error
 
 
-def cache_scope(body: Mapping[str, Any], key_index: int | None) -> str:
+def cache_scope(body: Mapping[str, Any], caller: str | None) -> str:
     """Keeps callers' cached prefixes apart, so that none can test guesses at another's prompt."""
     labels = [body.get(name) for name in SCOPE]
     for name, label in zip(SCOPE, labels, strict=True):
         if not isinstance(label, str | int | None) or len(str(label)) > MAX_SALT_LENGTH:
             raise SpecjaxError(f"{name} must be text of up to {MAX_SALT_LENGTH} characters")
-    return hashlib.sha256(json.dumps([key_index, *labels]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([caller, *labels]).encode()).hexdigest()
 
 
 def bad_request(error: SpecjaxError, param: str | None = None, index: int | None = None) -> Refusal:
