@@ -1,7 +1,7 @@
 """Record what Transformers computes in float32, so that the tests can check specjax without PyTorch.
 
     pip install -e '.[record]'
-    python scripts/record_expectations.py [tiny] [dynamic_rope] [smollm2] [text]
+    python scripts/record_expectations.py [tiny] [dynamic_rope] [smollm2] [smollm3] [text]
 
 Each part rewrites its files in tests/expected/. Nothing here imports specjax.
 """
@@ -10,12 +10,14 @@ import argparse
 import json
 import runpy
 import tempfile
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
@@ -45,6 +47,14 @@ TINY_CHECKPOINTS: dict[str, dict[str, Any]] = {
     "qwen2": {"family": "qwen2"},
     "qwen3": {"family": "qwen3"},
     "qwen3-tied-biases": {"family": "qwen3", "tie_word_embeddings": True, "attention_bias": True},
+    "smollm3": {"family": "smollm3", "num_hidden_layers": 5},
+    "smollm3-listed-yarn-biases": {
+        "family": "smollm3",
+        "no_rope_layers": [0, 1, 0],
+        "rope_theta": THETA,
+        "rope_scaling": {"type": "yarn", **SCALINGS["yarn"]},
+        **dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), True),
+    },
     **{
         f"{kind}-rope_scaling": {"rope_theta": THETA, "rope_scaling": {"type": kind, **settings}}
         for kind, settings in SCALINGS.items()
@@ -97,6 +107,19 @@ CHATS = {
 }
 RAW_TEXTS = ("Hello, world!", " two  spaces\n\n\ttab", "In 2024, 3.14 wasn't π: 你好 🦜", "a<|im_end|>b")
 
+SMOLLM3, SMOLLM3_NEW_TOKENS = "HuggingFaceTB/SmolLM3-3B", 12
+SMOLLM3_DAY = date(2026, 1, 31)  # Its template writes today's date.
+SMOLLM3_CHATS = {
+    **CHATS,
+    "no-think": [{"role": "system", "content": "/no_think"}, *THREE_TURNS],
+    "own-system": [{"role": "system", "content": "Be kind. /system_override"}, *THREE_TURNS[:1]],
+    "after-thinking": [
+        THREE_TURNS[0],
+        {"role": "assistant", "content": "\n<think>\nNot 15.\n</think>\n17."},
+        {"role": "tool", "content": "17 is prime."},
+    ],
+}
+
 
 def record_tiny() -> None:
     write_checkpoint = runpy.run_path(str(TESTS / "tiny.py"))["write_checkpoint"]
@@ -142,14 +165,34 @@ def record_smollm2() -> None:
             answer = tokenizer.decode(output["greedy_ids"], skip_special_tokens=True)
             chats[label] = {"messages": messages, "prompt_ids": prompt, "text": answer, **output}
         prompt = chats["copy"]["prompt_ids"]
-        top = logits_of(model, prompt).topk(TOP_LOGITS)
-        cases[name] = {
-            "prompt_ids": prompt,
-            "top_ids": top.indices.tolist(),
-            "top_logits": top.values.double().round(decimals=5).tolist(),
-            "chats": chats,
-        }
+        cases[name] = {**top_logits(model, prompt), "chats": chats}
     save("smollm2", cases)
+
+
+def record_smollm3() -> None:
+    """Its weights stay in bfloat16 between uses, so that this takes 8 GB of memory and not 13."""
+    model, tokenizer = load_model(SMOLLM3, torch.bfloat16), AutoTokenizer.from_pretrained(SMOLLM3)
+    for module in [each for each in model.modules() if hasattr(each, "weight")]:
+        parametrize.register_parametrization(module, "weight", Widen(), unsafe=True)
+
+    def chat(messages: list[dict[str, str]]) -> dict[str, Any]:
+        return {
+            "messages": messages,
+            "ids": encode_chat(tokenizer, messages, strftime_now=SMOLLM3_DAY.strftime),
+        }
+
+    chats = {name: chat(messages) for name, messages in SMOLLM3_CHATS.items()}
+    prompt = chats["no-think"]["ids"]
+    cases = {
+        "text": {"day": str(SMOLLM3_DAY), "chats": chats, "raw": {x: tokenizer.encode(x) for x in RAW_TEXTS}},
+        "model": top_logits(model, prompt) | greedy(model, prompt, SMOLLM3_NEW_TOKENS),
+    }
+    save("smollm3", cases)
+
+
+class Widen(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.float()
 
 
 def record_text() -> None:
@@ -158,21 +201,27 @@ def record_text() -> None:
     save("text", {"chats": chats, "raw": {text: tokenizer.encode(text) for text in RAW_TEXTS}})
 
 
-def load_model(source: str | Path) -> Any:
+def load_model(source: str | Path, dtype: torch.dtype = torch.float32) -> Any:
     model, report = AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        source, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
     if any(report.values()):  # Transformers would fill in a missing tensor at random and carry on.
         raise SystemExit(f"{source} did not load cleanly: {report}")
     return model.eval()
 
 
-def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+def encode_chat(tokenizer: Any, messages: list[dict[str, str]], **variables: Any) -> list[int]:
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **variables)
 
 
 def logits_of(model: Any, prompt: list[int]) -> torch.Tensor:
     return model(torch.tensor([prompt])).logits[0]
+
+
+def top_logits(model: Any, prompt: list[int]) -> dict[str, Any]:
+    top = logits_of(model, prompt).topk(TOP_LOGITS)
+    values = top.values.double().round(decimals=5).tolist()
+    return {"prompt_ids": prompt, "top_ids": top.indices.tolist(), "top_logits": values}
 
 
 def greedy(model: Any, prompt: list[int], new_tokens: int, penalty: float = 1.0) -> dict[str, Any]:
@@ -206,6 +255,7 @@ def main() -> None:
         "tiny": record_tiny,
         "dynamic_rope": record_dynamic_rope,
         "smollm2": record_smollm2,
+        "smollm3": record_smollm3,
         "text": record_text,
     }
     parser = argparse.ArgumentParser(description="Record Transformers' outputs in tests/expected/.")

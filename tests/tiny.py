@@ -77,6 +77,7 @@ def tiny_config(family: str = "llama", **overrides) -> dict:
         "bos_token_id": None,
         "eos_token_id": None,
         **({"head_dim": 32} if family == "qwen3" else {}),  # Qwen3's heads are wider than hidden / heads.
+        **({"pad_token_id": None} if family == "smollm3" else {}),  # Its default is past this vocabulary.
         **(INTERNLM2_KEYS if family == "internlm2" else {}),
         **overrides,
     }

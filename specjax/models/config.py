@@ -31,7 +31,7 @@ class ModelConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     eos_ids: tuple[int, ...] = ()
-    no_rope_layers: tuple[int, ...] = ()  # whose queries and keys are not rotated
+    no_rope_layers: tuple[int, ...] = ()  # the layers whose queries and keys are not rotated
     layout: Literal["llama", "internlm2"] = "llama"  # how the checkpoint names and fuses its tensors
 
 
@@ -41,9 +41,16 @@ _FAMILY_DEFAULTS: dict[str, Json] = {
     "llama": {"max_position_embeddings": 2048, "eos_token_id": 2},
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": {**_QWEN_DEFAULTS, "head_dim": 128},
-    "smollm3": {"max_position_embeddings": 32768, "num_key_value_heads": 4},
+    "smollm3": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
+        "eos_token_id": 128001,
+    },
     "internlm2": {"max_position_embeddings": 2048, "eos_token_id": 2, "bias": True},
 }
+_CLASS_NAMES = {"smollm3": "SmolLM3", "internlm2": "InternLM2"}  # where that is not the family's, capitalized
 # Transformers has no InternLM2, so every such checkpoint names this class, whose computation specjax has.
 _INTERNLM2_CODE = "modeling_internlm2.InternLM2ForCausalLM"
 
@@ -66,6 +73,8 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
     config = {**defaults, **config}
     _refuse_unsupported(config, family)
 
+    if (num_layers := count(config, "num_hidden_layers")) > MOST_LAYERS:
+        raise wrong_value("num_hidden_layers", num_layers, f"{MOST_LAYERS} or fewer")
     hidden_size, num_heads = count(config, "hidden_size"), count(config, "num_attention_heads")
     max_positions = count(config, "max_position_embeddings")
     rope = parse_rope(config, max_positions)
@@ -74,7 +83,7 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
         vocab_size=count(config, "vocab_size"),
         hidden_size=hidden_size,
         intermediate_size=count(config, "intermediate_size"),
-        num_layers=count(config, "num_hidden_layers"),
+        num_layers=num_layers,
         num_heads=num_heads,
         num_kv_heads=count(config, "num_key_value_heads", num_heads),
         head_dim=count(config, "head_dim", hidden_size // num_heads),
@@ -84,22 +93,32 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
         tied_head=flag(config, "tie_word_embeddings"),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
-        mlp_bias=family == "llama" and flag(config, "mlp_bias"),
+        mlp_bias=family in ("llama", "smollm3") and flag(config, "mlp_bias"),
         qk_norm=family == "qwen3",
         eos_ids=eos_ids,
-        no_rope_layers=tuple(
-            at for at, rotates in enumerate(config.get("no_rope_layers") or ()) if not rotates
-        ),
+        no_rope_layers=_no_rope_layers(config, num_layers) if family == "smollm3" else (),
         layout="internlm2" if family == "internlm2" else "llama",
     )
     if model.num_heads % model.num_kv_heads:
         raise wrong_value("num_key_value_heads", model.num_kv_heads, f"a divisor of the {num_heads} heads")
-    if model.num_layers > MOST_LAYERS:
-        raise wrong_value("num_hidden_layers", model.num_layers, f"{MOST_LAYERS} or fewer")
     if model.head_dim % 2:
         raise wrong_value("head_dim", model.head_dim, "an even number, as RoPE needs")
     _refuse_sliding_window(config, family, model)
     return model
+
+
+def _no_rope_layers(config: Json, num_layers: int) -> tuple[int, ...]:
+    """Returns the layers of a SmolLM3 that skip RoPE. Despite its name, the config's list has 0 for those."""
+    if (rotates := config.get("no_rope_layers")) is None:
+        interval = count(config, "no_rope_layer_interval", 4)
+        return tuple(range(interval - 1, num_layers, interval))
+    if (
+        not isinstance(rotates, list)
+        or len(rotates) < num_layers
+        or any(each not in (0, 1) for each in rotates)
+    ):
+        raise wrong_value("no_rope_layers", rotates, f"a list of 1 or 0 for each of the {num_layers} layers")
+    return tuple(layer for layer in range(num_layers) if not rotates[layer])
 
 
 def _within_first_chunk(config: Json, length: int) -> int:
@@ -133,9 +152,9 @@ def _refuse_unsupported(config: Json, family: str) -> None:
         raise SpecjaxError(f"hidden_act {quoted(activation)} is not supported; use a model with silu.")
     if not flag(config, "is_causal", True):
         raise SpecjaxError("is_causal false is not supported; use a causal language model.")
-    expected = "InternLM2ForCausalLM" if family == "internlm2" else f"{family.capitalize()}ForCausalLM"
+    expected = f"{_CLASS_NAMES.get(family, family.capitalize())}ForCausalLM"
     for architecture in _as_list(config.get("architectures")):
-        if str(architecture).lower() != expected.lower():
+        if architecture != expected:
             raise SpecjaxError(
                 f"architectures {quoted(architecture)} is not supported; use a {expected} model."
             )
@@ -161,11 +180,10 @@ def _refuse_sliding_window(config: Json, family: str, model: ModelConfig) -> Non
             )
     if layer_types or config.get("sliding_window") is None:
         return
-    # Qwen configs carry a window that is off unless it is switched on and some layer comes late enough.
-    first_windowed_layer = config.get("max_window_layers", 28)
-    is_on = family == "llama" or (
-        flag(config, "use_sliding_window") and first_windowed_layer in range(model.num_layers)
-    )
+    # A window that is switched on covers only Qwen's late layers, and only SmolLM3's that skip RoPE.
+    is_late_enough = config.get("max_window_layers", 28) in range(model.num_layers)
+    covers_a_layer = bool(model.no_rope_layers) if family == "smollm3" else is_late_enough
+    is_on = family == "llama" or (flag(config, "use_sliding_window") and covers_a_layer)
     if is_on and (window := count(config, "sliding_window")) < model.context_length:
         raise SpecjaxError(f"sliding_window {window} is not supported; use a model with full attention.")
 

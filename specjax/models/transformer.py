@@ -198,6 +198,7 @@ def run_layers(
     """Runs the model's layers, like an unrolled `lax.scan` of `attend` over `each`.
 
     Call it inside `model.parallel.per_device`. `transform`, such as `jax.checkpoint`, wraps one layer.
+    `attend` also gets the angles by which that layer has rotated its queries and keys.
 
     Returns:
         The last carry, what `attend` gave at each layer, and each layer's input followed by the last's output.
@@ -213,9 +214,10 @@ def run_layers(
         carry, out, attended = attend(carry, own, projected, angles)
         return carry, out, after_attention(parallel, backend, layer, x, attended, live)
 
+    # A layer without RoPE turns by an angle of 0, which is exact, so that all layers share one trace.
+    unrotated = jnp.ones_like(angles[0]), jnp.zeros_like(angles[1])
     outs, states = [], [x]
     for at, (layer, own) in enumerate(zip(model.layers, each, strict=True)):
-        unrotated = jnp.ones_like(angles[0]), jnp.zeros_like(angles[1])
         carry, out, x = one_layer(layer, carry, own, x, unrotated if at in config.no_rope_layers else angles)
         outs.append(out)
         states.append(x)

@@ -7,6 +7,7 @@ from typing import Any
 from specjax.core.state import MAX_DRAFTS
 from specjax.models.config import ModelConfig, parse_config
 from specjax.models.json_files import Json, count, flag, section, wrong_value
+from specjax.models.rope_config import parse_rope
 from specjax.networks.configs import SEED_MODES, BlockConfig, MambaConfig, MemoryConfig, Sight
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_keys
@@ -144,7 +145,10 @@ def describe_drafter(config: BlockConfig | MemoryConfig, name: str, fingerprint:
 
 
 def _describe_layers(layers: ModelConfig, window: int | None, model: Json) -> Json:
-    return {key: model[key] for key in ROPE_KEYS if model.get(key) is not None} | {
+    rope = {key: model[key] for key in ROPE_KEYS if model.get(key) is not None}
+    if parse_rope(rope, layers.context_length).theta != layers.rope.theta:  # SmolLM3's default is not Qwen3's.
+        rope["rope_theta"] = layers.rope.theta
+    return rope | {
         "model_type": "qwen3",
         "vocab_size": layers.vocab_size,
         "hidden_size": layers.hidden_size,

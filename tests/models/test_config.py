@@ -22,6 +22,7 @@ def parse(family="llama", **overrides):
         ("qwen2", {}, {"qkv_bias"}),
         ("qwen3", {}, {"qk_norm"}),
         ("qwen3", {"attention_bias": True}, {"qk_norm", "qkv_bias", "output_bias"}),
+        ("smollm3", {"attention_bias": True, "mlp_bias": True}, {"qkv_bias", "output_bias", "mlp_bias"}),
         ("internlm2", {}, set()),
         ("internlm2", {"bias": True}, {"qkv_bias", "output_bias"}),
     ],
@@ -39,6 +40,26 @@ def test_absent_keys_take_the_defaults_of_the_family(family, expected):
     config = parse_config({"model_type": family, "num_attention_heads": 64, **sizes}, None)
     assert (config.num_kv_heads, config.head_dim, config.context_length, config.eos_ids) == expected
     assert (config.norm_eps, config.rope, config.tied_head) == (1e-6, Rope(theta=10000.0), False)
+
+
+def test_smollm3_has_defaults_of_its_own():
+    sizes = {"vocab_size": 128256, "hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 9}
+    config = parse_config({"model_type": "smollm3", "num_attention_heads": 8, **sizes})
+    assert (config.num_kv_heads, config.context_length, config.eos_ids) == (4, 32768, (128001,))
+    assert (config.rope, config.tied_head, config.no_rope_layers) == (Rope(2e6), True, (3, 7))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"no_rope_layer_interval": 2}, (1,)),
+        ({"no_rope_layer_interval": 2, "no_rope_layers": [0, 1, 0]}, (0,)),
+        ({"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 0}, ()),
+        ({"family": "llama", "no_rope_layers": [0, 0]}, ()),
+    ],
+)
+def test_only_smollm3_skips_rope_and_its_list_wins_over_its_interval(overrides, expected):
+    assert parse(**{"family": "smollm3"} | overrides).no_rope_layers == expected
 
 
 def test_qwen2_5_1m_is_an_ordinary_qwen2_within_its_trained_length():
@@ -154,6 +175,16 @@ def test_settings_without_effect_are_accepted(overrides):
         ({"auto_map": INTERNLM2_KEYS["auto_map"]}, "auto_map"),
         ({"family": "internlm2", "auto_map": {"AutoModelForCausalLM": "modeling.Model"}}, "auto_map"),
         ({"family": "internlm2", "architectures": ["InternLM2ForRewardModel"]}, "InternLM2ForRewardModel"),
+        ({"family": "smollm3", "architectures": ["SmolLM3Model"]}, "use a SmolLM3ForCausalLM"),
+        *(
+            ({"family": "smollm3", "no_rope_layers": bad}, "no_rope_layers")
+            for bad in ([], [1], [1, 3], "10", 4)
+        ),
+        ({"family": "smollm3", "no_rope_layer_interval": 0}, "no_rope_layer_interval"),
+        (
+            {"family": "smollm3", "no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 16},
+            "sliding_window",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),

@@ -50,14 +50,15 @@ def attend(w, q, seen):
     )
 
 
-def run_token(model, x, position, seen, adaptor=None):
+def run_token(model, x, position, seen, adaptor=None, no_rope=()):
     """The input of each layer and then the last output, and each layer's key and value."""
     states, entry = [x], []
     for layer in range(2):
         w = under(model, f"model.layers.{layer}.")
         if adaptor:
             w |= {f"self_attn.{name}": each for name, each in under(adaptor, f"layers.{layer}.").items()}
-        q, k, v = (heads(w, name, norm(x, w["input_layernorm.weight"]), position) for name in "qkv")
+        turned = 0 if layer in no_rope else position
+        q, k, v = (heads(w, name, norm(x, w["input_layernorm.weight"]), turned) for name in "qkv")
         entry.append((k, v))
         x = x + attend(w, q, [each[layer] for each in (*seen, entry)])
         x = x + mlp(w, norm(x, w["post_attention_layernorm.weight"]))
@@ -118,16 +119,18 @@ def hspec_logits(target, folder, tokens, anchor):
     return norm(x[1:], own["norm.weight"]) @ own["lm_head.weight"].T + bias
 
 
-def memory_logits(small, folder, tokens):
+def memory_logits(small, folder, tokens, no_rope=()):
     model, adaptor, cache, slots, logits = read(small), read(folder), [], [], []
 
     def seen(position):
         return cache[:SINKS] + cache[max(SINKS, position - WINDOW + 1) :] + slots
 
     for position, token in enumerate(tokens):
-        states, entry = run_token(model, model["model.embed_tokens.weight"][token], position, seen(position))
+        x = model["model.embed_tokens.weight"][token]
+        states, entry = run_token(model, x, position, seen(position), no_rope=no_rope)
         cache.append(entry)
         logits.append(model["lm_head.weight"] @ norm(states[-1], model["model.norm.weight"]))
         if len(cache) > SINKS and (len(cache) - SINKS) % RATIO == 0:
-            slots.append(run_token(model, adaptor["slot_embedding"], position + 1, seen(position), adaptor)[1])
+            x = adaptor["slot_embedding"]
+            slots.append(run_token(model, x, position + 1, seen(position), adaptor, no_rope)[1])
     return np.array(logits)

@@ -112,16 +112,18 @@ LONG = {"max_position_embeddings": 128}
 
 
 def test_memory_in_training_matches_a_token_by_token_implementation(tiny_folder, tiny_drafter):
+    """Its first layer has no RoPE, and so neither have its slots there."""
+    config = LONG | {"family": "smollm3", "no_rope_layers": [0, 1], "rope_theta": 1e4}
     folder, tokens = (
-        tiny_drafter("memory", LONG),
+        tiny_drafter("memory", config),
         np.random.default_rng(0).integers(64, size=100, dtype=np.int32),
     )
     inputs = TokenBatch.of(np.stack([tokens] * 2), np.zeros(2, np.int32), *[np.array([100, 70], np.int32)] * 2)
     run = jax.jit(
         lambda model, adaptor: unembed(model, hidden_states(adaptor, model, inputs), inputs.unpack(inputs.live))
     )
-    whole, short = run(*load(folder, tiny_folder(**LONG), "reference"))
-    expected = oracle.memory_logits(tiny_folder(**LONG), folder, tokens)
+    whole, short = run(*load(folder, tiny_folder(**config), "reference"))
+    expected = oracle.memory_logits(tiny_folder(**config), folder, tokens, no_rope=[0])
     np.testing.assert_allclose(whole, expected, **CLOSE)
     np.testing.assert_allclose(short[:70], expected[:70], **CLOSE)
 

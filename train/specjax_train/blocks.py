@@ -176,6 +176,18 @@ class BlockTask(Task):
         return Sums(*(each.astype(jnp.float32).sum() for each in totals))
 
 
+def kv_layers(recipe: HSpecRecipe, model: ModelConfig, default: Sequence[int]) -> tuple[int, ...]:
+    """Returns the layers whose KV H-Spec reads. It rotates its queries, so they must rotate their keys."""
+    rotating = [layer for layer in range(model.num_layers) if layer not in model.no_rope_layers]
+    nearest = (min(rotating, key=lambda each: abs(each - layer), default=layer) for layer in default)
+    layers = tuple(recipe.kv_layers or nearest)
+    if unrotated := set(layers) & set(model.no_rope_layers):
+        raise SpecjaxError(
+            f"layer {min(unrotated)} of {recipe.model} has no RoPE, which H-Spec needs; change kv_layers"
+        )
+    return layers
+
+
 def block_config(recipe: BlockRecipe, model: ModelConfig) -> BlockConfig:
     """Sizes the drafter for a target. The default layers are the paper's for a target of 36 layers."""
     spread = np.linspace(1, max(1, model.num_layers - 2), 5).astype(int).clip(max=model.num_layers - 1).tolist()
@@ -184,7 +196,7 @@ def block_config(recipe: BlockRecipe, model: ModelConfig) -> BlockConfig:
         pattern = tuple(recipe.pattern.replace(",", " ").split())
         attending = pattern.count("attention")
         extras = {
-            "kv_layers": tuple(recipe.kv_layers or (spread[:1] * attending + spread)[-attending:]),
+            "kv_layers": kv_layers(recipe, model, (spread[:1] * attending + spread)[-attending:]),
             "mamba": MambaConfig(
                 recipe.mamba_heads, recipe.mamba_head_dim, recipe.mamba_state, recipe.mamba_groups
             ),
@@ -194,7 +206,11 @@ def block_config(recipe: BlockRecipe, model: ModelConfig) -> BlockConfig:
         assert isinstance(recipe, DFlashRecipe)
         pattern, attending = ("attention", "mlp") * recipe.depth, recipe.depth
     layers = dataclasses.replace(
-        model, num_layers=attending, intermediate_size=recipe.mlp_size or model.intermediate_size, qk_norm=True
+        model,
+        num_layers=attending,
+        intermediate_size=recipe.mlp_size or model.intermediate_size,
+        qk_norm=True,
+        no_rope_layers=(),
     )
     return BlockConfig(
         layers=layers,
