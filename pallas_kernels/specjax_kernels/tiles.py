@@ -57,6 +57,12 @@ class KeyRange(NamedTuple):
             positions < self.end if self.first is None else (positions < self.end) & (positions >= self.first)
         )
 
+    def touches(self, first: Int[Array, "..."], size: int) -> Bool[Array, "..."]:
+        """Whether it holds any of the `size` keys from position `first` on."""
+        if self.first is None:
+            return first < self.end
+        return jnp.maximum(first, self.first) < jnp.minimum(first + size, self.end)
+
     def blocks(self, size: int) -> Int[Array, "..."]:
         """How many blocks the range touches. Blocks begin at multiples of their size."""
         blocks = ceil_div(self.end, size)

@@ -131,9 +131,10 @@ def assert_matches(partial, problem, visible, dtype):
     np.testing.assert_allclose(partial.logsumexp, problem.flat(logsumexp, -np.inf), atol=5e-5)
 
 
-def assert_scores_match(scores, problem, visible, reduce, block=1):
+def assert_scores_match(scores, problem, visible, reduce, block=1, rounded=False):
     probs = solve(problem, visible)[2]
     grouped = probs.reshape(*probs.shape[:2], problem.tokens.shape[1], -1, probs.shape[-1])
     reduced = getattr(np, reduce)(grouped, (1, 3))
     pooled = np.add.reduceat(reduced, np.arange(0, reduced.shape[-1], block), axis=-1)
-    np.testing.assert_allclose(scores, pooled, rtol=1e-4, atol=1e-7)
+    # Some backends round the weights to bfloat16 before they sum a block.
+    np.testing.assert_allclose(scores, pooled, rtol=2**-8 if rounded else 1e-4, atol=1e-7)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,10 @@ def call(backend, kernel, *arguments, **options):
 
 def arguments(backend, shape, problem):
     return problem.arguments(backend.pool_dtype(jnp.dtype(shape.dtype)))
+
+
+def rounds_sums(backend, reduce, block):
+    return backend.name.startswith(("gpu", "tpu")) and reduce == "sum" and block > 1
 
 
 def ragged_problem(shape, data):
@@ -135,11 +140,49 @@ def test_offsets_windows_scales_and_scores_match_float64(backend, shape, packed,
         visible = visible_keys(problem, window)[:, :, None]
         assert_matches(partial, problem, visible, shape.dtype)
         if reduce:
-            assert_scores_match(partial.scores, problem, visible, reduce, block)
+            assert_scores_match(
+                partial.scores, problem, visible, reduce, block, rounds_sums(backend, reduce, block)
+            )
         else:
             assert partial.scores is None
 
     for_examples(backend, shape, check)
+
+
+@pytest.mark.parametrize(
+    ("shape", "reduce", "block", "passes"),
+    [
+        # Two tiles of queries, and more heads than share a TPU's lanes.
+        (
+            Shape(width=33, kv_heads=3, group=8, dim=128, page_size=128, context=2176, dtype="float32"),
+            "sum",
+            8,
+            1,
+        ),
+        (
+            Shape(width=33, kv_heads=1, group=4, dim=128, page_size=16, context=592, dtype="bfloat16"),
+            "sum",
+            24,
+            1,
+        ),
+        (SHAPES[1], "max", 1, 1),
+        (SHAPES[3], "max", 1, 2),
+    ],
+    ids=str,
+)
+def test_accelerators_score_in_one_pass_unless_the_weights_outgrow_the_keys(
+    backend, shape, reduce, block, passes
+):
+    if not backend.name.startswith(("gpu", "tpu")):
+        pytest.skip("these kernels store no weights")
+    problem = make_problem(shape, lengths=[shape.context, 201], counts=[shape.width, 2], seed=5)
+    given, scoring = arguments(backend, shape, problem), Scoring(getattr(jnp, reduce), block)
+    program = str(jitted.trace(backend, "attend", *given, scores=scoring).jaxpr)
+    assert len(re.findall("name=specjax_(attention|token_scores)", program)) == passes
+    partial, visible = call(backend, "attend", *given, scores=scoring), visible_keys(problem)[:, :, None]
+    assert_matches(partial, problem, visible, shape.dtype)
+    rounded = shape.dtype != "float32" and rounds_sums(backend, reduce, block)
+    assert_scores_match(partial.scores, problem, visible, reduce, block, rounded)
 
 
 @pytest.mark.parametrize("shape", [SHAPES[1], INT8], ids=lambda shape: shape.dtype)

@@ -25,13 +25,17 @@ def lowered(function, platform, chip, *arguments):
 
 
 @on_each_chip
-@pytest.mark.parametrize(("dim", "sparse"), [(128, False), (64, True)])
-def test_packed_int8_attention_with_a_window_and_scores_lowers(backend, platform, chip, call, dim, sparse):
+@pytest.mark.parametrize(
+    ("dim", "sparse", "scoring"), [(128, False, Scoring(jnp.sum, 8)), (64, True, Scoring(jnp.max))]
+)
+def test_packed_int8_attention_with_a_window_and_scores_lowers(
+    backend, platform, chip, call, dim, sparse, scoring
+):
     def ints(*shape):
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
     def attend(q, pool, rows, selected):
-        return backend.attend(q, pool, rows, selected=selected, window=1000, scores=Scoring(jnp.max))
+        return backend.attend(q, pool, rows, selected=selected, window=1000, scores=scoring)
 
     q = jax.ShapeDtypeStruct((75, 6, dim), jnp.float32)
     pages, scales = (9, 2, 128, 2 * dim), (9, 2, 128, 2)

@@ -13,12 +13,14 @@ from jax.experimental.pallas import triton
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax_kernels import log_weights
 from specjax_kernels.blockwise import Reduce
 from specjax_kernels.gpu import matmul, top
 from specjax_kernels.gpu.kernels import Common, Plan, paged_kernel, scores_kernel, selected_kernel
+from specjax_kernels.gpu.scores import normalise
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection, by_slot, clamped_table, locate_selected, selected_ends
-from specjax_kernels.partial import Partial, merge, pack_partial
+from specjax_kernels.partial import Partial, Scoring, merge, pack_partial
 from specjax_kernels.quantized import Quantization, Quantized
 from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores, Weight
 from specjax_kernels.rows import Rows, window_start
@@ -34,7 +36,6 @@ MOST_SPLITS = 32  # of one request
 MOST_PARTIALS = 128  # splits over the whole batch, each of which writes a partial result
 
 Results: TypeAlias = Sequence[tuple[tuple[int, ...], pl.BlockSpec]]  # each one's shape, and a program's part
-Launch: TypeAlias = Callable[[Results], Sequence[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +96,28 @@ class GpuBackend(Backend):
             kernel, keys = selected_kernel, selected_ends(positions)
             inputs = [per_head(slots), per_head(positions), (keys, pl.BlockSpec())]
         launch = functools.partial(self._launch, kernel, plan, self._common(plan, q, pool, rows, keys), inputs)
-        return (into_tiles if rows.offsets is None else into_run)(launch, plan, q, rows)
+        if rows.offsets is not None:
+            return from_run(q, rows, *launch(run_results(plan, q)))
+        out, logsumexp = launch(tile_results(plan, q, rows))
+        return pack_partial(from_rows(out, logsumexp, (rows.batch, rows.width, *q.shape[1:])), rows, len(q))
+
+    @with_int32_indices
+    def _attend_and_score(
+        self, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring
+    ) -> Partial:
+        places, summed = len(q) * q.shape[1], log_weights.keys_per_weight(scoring, pool)
+        if not log_weights.smaller_than_keys(places / (rows.batch * pool.kv_heads), summed, pool):
+            return super()._attend_and_score(q, pool, rows, window, scoring)
+        if rows.offsets is None:  # A run has no padding to whole tiles, which the weights would multiply.
+            rows = dataclasses.replace(rows, offsets=jnp.arange(rows.batch) * rows.width)
+        plan = self.plan(q, pool, rows, window, most_keys(pool, rows, window))._replace(summed=summed)
+        given = self._common(plan, q, pool, rows, keys_read(rows, window))
+        results = *run_results(plan, q), ((places, most_keys(pool, rows, None) // summed), pl.BlockSpec())
+        inputs = [per_request(clamped_table(pool, rows))]
+        out, logsumexp, weights = self._launch(paged_kernel, plan, given, inputs, results)
+        partial = from_run(q, rows, out, logsumexp)
+        scores = normalise(plan, scoring.reduce, weights, partial.logsumexp.ravel(), rows, self.interpret)
+        return partial._replace(scores=log_weights.pooled(scores, summed, scoring))
 
     @with_int32_indices
     def _token_scores(
@@ -110,7 +132,8 @@ class GpuBackend(Backend):
         result = (plan.tiles, rows.batch, plan.kv_heads, padded), spec
         inputs = [per_request(clamped_table(pool, rows)), (totals, totals_spec)]
         given = self._common(plan, q, pool, rows, keys_read(rows, window))
-        (scores,) = self._launch(functools.partial(scores_kernel, reduce), plan, given, inputs, [result])
+        kernel = functools.partial(scores_kernel, reduce)
+        (scores,) = self._launch(kernel, plan, given, inputs, [result], "specjax_token_scores")
         per_row = (each[None, :, None, None] for each in (rows.lengths, rows.starts, rows.counts))
         tiles, length, start, count = jnp.broadcast_arrays(
             jnp.arange(plan.tiles)[:, None, None, None], *per_row
@@ -169,6 +192,7 @@ class GpuBackend(Backend):
         given: Common,
         inputs: Sequence[tuple[Array, pl.BlockSpec]],
         results: Results,
+        name: str = "specjax_attention",
     ) -> Sequence[Array]:
         """Calls `kernel(plan, given, *inputs, *results)`."""
         specs = jax.tree.map(lambda _: pl.BlockSpec(), given)
@@ -182,32 +206,34 @@ class GpuBackend(Backend):
             out_specs=[spec for _, spec in results],
             compiler_params=triton.CompilerParams(num_warps=plan.warps, num_stages=plan.stages),
             interpret=self.interpret,
-            name="specjax_attention",
+            name=name,
         )(given, *(array for array, _ in inputs))
 
 
-def into_tiles(launch: Launch, plan: Plan, q: Queries, rows: Rows) -> Partial:
-    """Runs attention for rectangular rows. Each program writes a whole tile, which XLA then puts in place."""
+def tile_results(plan: Plan, q: Queries, rows: Rows) -> Results:
+    """The results for rectangular rows. Each program writes a whole tile, which XLA then puts in place."""
 
     def place(program: Array, head: Array, request: Array) -> tuple[Array, ...]:
         tile, split = plan.tile_and_split(program)
         return split, request, head, tile
 
-    shape, (tokens, heads, dim) = (plan.splits, rows.batch, plan.kv_heads, plan.tiles * plan.tile), q.shape
+    shape, dim = (plan.splits, rows.batch, plan.kv_heads, plan.tiles * plan.tile), q.shape[2]
     out_spec = pl.BlockSpec((None, None, None, plan.tile, dim), lambda *ids: (*place(*ids), 0))
-    out, logsumexp = launch(
-        [((*shape, dim), out_spec), (shape, pl.BlockSpec((None, None, None, plan.tile), place))]
-    )
-    return pack_partial(from_rows(out, logsumexp, (rows.batch, rows.width, heads, dim)), rows, tokens)
+    return ((*shape, dim), out_spec), (shape, pl.BlockSpec((None, None, None, plan.tile), place))
 
 
-def into_run(launch: Launch, plan: Plan, q: Queries, rows: Rows) -> Partial:
-    """Runs attention for rows with offsets. The programs write straight into the run, so nothing is padded."""
+def run_results(plan: Plan, q: Queries) -> Results:
+    """The results for rows with offsets. The programs write straight into the run, so nothing is padded."""
     tokens, heads, dim = q.shape
     places = (tokens + 1) * heads
     out_spec = pl.BlockSpec((None, places, dim), lambda p, h, b: (plan.tile_and_split(p)[1], 0, 0))
     logsumexp_spec = pl.BlockSpec((None, places), lambda p, h, b: (plan.tile_and_split(p)[1], 0))
-    out, logsumexp = launch([((plan.splits, places, dim), out_spec), ((plan.splits, places), logsumexp_spec)])
+    return ((plan.splits, places, dim), out_spec), ((plan.splits, places), logsumexp_spec)
+
+
+def from_run(q: Queries, rows: Rows, out: Array, logsumexp: Array) -> Partial:
+    """Merges the splits of `run_results`."""
+    tokens, heads, dim = q.shape
     out, logsumexp = out.reshape(-1, tokens + 1, heads, dim), logsumexp.reshape(-1, tokens + 1, heads)
     merged, written = merge(*map(Partial, out[:, :tokens], logsumexp[:, :tokens])), rows.pack(rows.live, tokens)
     return Partial(

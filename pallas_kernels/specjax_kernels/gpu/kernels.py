@@ -10,9 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
 from specjax_kernels.blockwise import Reduce
+from specjax_kernels.log_weights import log_weights
+from specjax_kernels.rows import Rows
 from specjax_kernels.softmax import Scales, Softmax, base_2_scores, compute_dtype, probabilities
 from specjax_kernels.tiles import KeyRange, Request, ceil_div
 
@@ -21,6 +24,7 @@ Ref: TypeAlias = Any
 Locate: TypeAlias = Callable[[Int[Array, ""]], tuple[Int[Array, " block"], Int[Array, " block"]]]
 
 KEY, VALUE = 0, 1  # the order of a token's two scales
+LEAST_COLUMNS = 16  # of a product on the tensor cores
 
 
 class Plan(NamedTuple):
@@ -37,6 +41,7 @@ class Plan(NamedTuple):
     splits: int
     warps: int
     stages: int
+    summed: int = 1  # keys in each log weight, if those are stored
 
     def tile_and_split(self, program: Int[Array, ""]) -> tuple[Array, Array]:
         return lax.div(program, jnp.int32(self.splits)), lax.rem(program, jnp.int32(self.splits))
@@ -72,19 +77,33 @@ class Tile(NamedTuple):
         return base_2_scores(self.queries, keys, scales, self.visible.holds(positions[None]), dim)
 
 
+def own_request(plan: Plan, given: Common | Rows) -> Request:
+    length, start, count = (ref[pl.program_id(2)] for ref in (given.lengths, given.starts, given.counts))
+    return Request(length, start, count, plan.group, plan.window)
+
+
+def place_rows(plan: Plan, given: Common | Rows, end: int) -> Callable[[Array], Array]:
+    """A function from this program's query rows to their places in `Common.q`, of which there are `end`."""
+    head, group, tokens = pl.program_id(1), jnp.int32(plan.group), end // (plan.kv_heads * plan.group)
+    request = pl.program_id(2)
+
+    def places(rows: Int[Array, "*rows"]) -> Int[Array, "*rows"]:
+        query = lax.div(rows, group)
+        if given.offsets is None:
+            token = jnp.minimum(query, plan.width - 1)
+        else:
+            live = query < jnp.minimum(given.counts[request], plan.width)
+            token = jnp.where(live, jnp.clip(given.offsets[request] + query, 0, tokens), tokens)
+        return (token * plan.kv_heads + head) * group + lax.rem(rows, group)
+
+    return places
+
+
 def load_tile(plan: Plan, given: Common) -> Tile:
     tile, _ = plan.tile_and_split(pl.program_id(0))
-    rows, group = tile * plan.tile + jnp.arange(plan.tile), jnp.int32(plan.group)
-    if given.offsets is None:
-        token = jnp.minimum(lax.div(rows, group), plan.width - 1)
-    else:
-        query, tokens = lax.div(rows, group), given.q.shape[0] // (plan.kv_heads * plan.group)
-        live = query < jnp.minimum(given.counts[pl.program_id(2)], plan.width)
-        token = jnp.where(live, jnp.clip(given.offsets[pl.program_id(2)] + query, 0, tokens), tokens)
-    places = (token * plan.kv_heads + pl.program_id(1)) * group + lax.rem(rows, group)
+    rows, request = tile * plan.tile + jnp.arange(plan.tile), own_request(plan, given)
+    places = place_rows(plan, given, given.q.shape[0])(rows)
     queries = given.q[places if given.offsets is None else jnp.minimum(places, given.q.shape[0] - 1), :]
-    length, start, count = (ref[pl.program_id(2)] for ref in (given.lengths, given.starts, given.counts))
-    request = Request(length, start, count, plan.group, plan.window)
     (first, end), keys = request.seen_by_row(rows), request.seen_by_tile(tile, plan.tile)
     queries = queries.astype(compute_dtype(given.pages.dtype))
     return Tile(queries, places, KeyRange(None if first is None else first[:, None], end[:, None]), keys)
@@ -116,19 +135,40 @@ def through_table(plan: Plan, table: Ref, keys: KeyRange) -> Locate:
     return locate
 
 
+def store_weights(plan: Plan, tile: Tile, index: Int[Array, ""], logs: Array, weights: Ref) -> None:
+    """Stores one block's log weights, for the live rows."""
+    places, within, count = tile.places[:, None], jnp.arange(logs.shape[1])[None], plan.block // plan.summed
+    columns = index * count + within
+    wanted = (places < weights.shape[0]) & (within < count) & (columns < weights.shape[1])
+    triton.store(weights.at[places, columns], logs, mask=wanted)
+
+
 def attend(
-    plan: Plan, given: Common, tile: Tile, keys: KeyRange, locate: Locate, out: Ref, logsumexp: Ref
+    plan: Plan,
+    given: Common,
+    tile: Tile,
+    keys: KeyRange,
+    locate: Locate,
+    out: Ref,
+    logsumexp: Ref,
+    weights: Ref | None = None,
 ) -> None:
     """Without offsets, `out` and `logsumexp` are this tile's. With them, they are laid out like `given.q`.
 
-    They then have one more token at the end, which takes the results of dead rows.
+    They then have one more token at the end, which takes the results of dead rows. Only with offsets may
+    there be `weights`, which takes a row of log weights for each row of `given.q`.
     """
     dim = tile.queries.shape[1]
 
     def add_block(index: Int[Array, ""], softmax: Softmax) -> Softmax:
         slots, positions = locate(index)
         scores = tile.scores(given, slots, positions)
-        return softmax.add(scores, given.pages[slots, dim:], given.scales_of(slots, VALUE))
+        softmax = softmax.add(scores, given.pages[slots, dim:], given.scales_of(slots, VALUE))
+        if weights is not None:
+            columns = max(LEAST_COLUMNS, plan.block // plan.summed)
+            logs = log_weights(scores, softmax.top, plan.summed, columns, given.pages.dtype)
+            store_weights(plan, tile, index, logs, weights)
+        return softmax
 
     softmax = lax.fori_loop(*own_blocks(plan, given, keys), add_block, Softmax.empty(plan.tile, dim))
     result, total = softmax.finish()

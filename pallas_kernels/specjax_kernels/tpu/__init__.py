@@ -6,7 +6,7 @@ Attention takes rectangular tiles, so XLA unpacks a run of queries that has offs
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +14,28 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax_kernels import top
+from specjax_kernels import log_weights, top
 from specjax_kernels.blockwise import Reduce
 from specjax_kernels.dense import RowQueries
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection, clamped_table, locate_selected, selected_ends, take_slots
-from specjax_kernels.partial import Partial, pack_partial
+from specjax_kernels.partial import Partial, Scoring, pack_partial
 from specjax_kernels.quantized import Quantization, Quantized
 from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores, Weight
 from specjax_kernels.rows import Rows
 from specjax_kernels.softmax import Softmax, compute_dtype
 from specjax_kernels.tiles import from_rows, pad_to, to_rows
 from specjax_kernels.tpu import matmul
-from specjax_kernels.tpu.kernels import Buffers, Plan, Scalars, Source, attention_kernel, scores_kernel
+from specjax_kernels.tpu.kernels import (
+    Buffers,
+    Plan,
+    Scalars,
+    Source,
+    attention_kernel,
+    scores_kernel,
+    scoring_kernel,
+)
+from specjax_kernels.tpu.scores import normalise
 from specjax_kernels.window import trim_rows, untrim_scores
 
 # These keep a program inside the 16 MiB of vector memory that every generation allows.
@@ -34,6 +43,8 @@ BLOCK_BYTES = 2 << 20
 MOST_KEYS = 512
 MOST_ROWS = 1024  # in a tile, over all KV heads
 SCORED_BLOCKS = 8  # for each program of the scores kernel
+
+Results: TypeAlias = list[tuple[tuple[int, ...], pl.BlockSpec]]  # each one's shape, and a program's part
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,12 +94,43 @@ class TpuBackend(Backend):
     def _attend(
         self, q: Queries, pool: Pool, rows: Rows, selected: Selection | None, window: int | None
     ) -> Partial:
-        plan, positions = self.plan(q, pool, rows, window), None
+        plan, positions, spec = self.plan(q, pool, rows, window), None, None
         if selected is None:
             scalars = scalars_of(pool, trim_rows(rows, window, pool.page_size))
         else:
             pool, scalars, positions = gather_selected(plan, pool, rows, selected)
-        return pack_partial(self._attend_tiles(plan, rows.unpack(q), pool, scalars, positions), rows, len(q))
+            spec = pl.BlockSpec((None, *positions.shape[1:]), lambda s, b, t, _: (b, 0, 0, 0))
+        (results, scratch), by_row = attention_buffers(plan, pool, rows), rows.unpack(q)
+        splits = self._launch(
+            attention_kernel, plan, scalars, by_row, pool, (positions, spec), results, scratch
+        )
+        return pack_partial(merged(by_row, *splits), rows, len(q))
+
+    @with_int32_indices
+    def _attend_and_score(
+        self, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring
+    ) -> Partial:
+        plan = self.plan(q, pool, rows, window)._replace(summed=log_weights.keys_per_weight(scoring, pool))
+        if not log_weights.smaller_than_keys(plan.tiles * plan.tile, plan.summed, pool):
+            return super()._attend_and_score(q, pool, rows, window, scoring)
+        trimmed, by_row = trim_rows(rows, window, pool.page_size), rows.unpack(q)
+        context, columns = trimmed.table.shape[1] * pool.page_size, plan.block // plan.summed
+        lanes = max(128, columns)
+        packs = pl.cdiv(pool.kv_heads * columns, lanes)
+        shape = pl.cdiv(context, plan.block), rows.batch, packs, plan.tiles * plan.tile, lanes
+        results, scratch = attention_buffers(plan, pool, rows)
+        results += [(shape, pl.BlockSpec(memory_space=pl.ANY))]
+        scratch += [pltpu.VMEM((2, packs, plan.tile, lanes), jnp.float32), pltpu.SemaphoreType.DMA((2,))]
+        out, logsumexp, weights = self._launch(
+            scoring_kernel, plan, scalars_of(pool, trimmed), by_row, pool, (None, None), results, scratch
+        )
+        partial = merged(by_row, out, logsumexp)
+        totals = to_rows(partial.logsumexp[..., None], pool.kv_heads, plan.tile)[..., 0]
+        scores = normalise(plan, scoring.reduce, weights, totals, trimmed)[..., : context // plan.summed]
+        scores = untrim_scores(scores, rows, window, pool.page_size, plan.summed)
+        return pack_partial(partial, rows, len(q))._replace(
+            scores=log_weights.pooled(scores, plan.summed, scoring)
+        )
 
     @with_int32_indices
     def _token_scores(
@@ -104,7 +146,9 @@ class TpuBackend(Backend):
         result = (plan.tiles, rows.batch, kv_heads, plan.splits * SCORED_BLOCKS, plan.block), spec
         kernel, scratch = functools.partial(scores_kernel, reduce), [buffers(plan, pool, plan.lanes)]
         scalars = scalars_of(pool, trimmed)
-        (scores,) = self._launch(kernel, plan, scalars, rows.unpack(q), pool, totals, [result], scratch)
+        (scores,) = self._launch(
+            kernel, plan, scalars, rows.unpack(q), pool, totals, [result], scratch, "specjax_token_scores"
+        )
         scores = reduce(scores, 0).reshape(rows.batch, kv_heads, -1)[..., :context]
         return untrim_scores(scores, rows, window, pool.page_size)
 
@@ -127,28 +171,6 @@ class TpuBackend(Backend):
         tiles = pl.cdiv(rows.width * group, tile)
         return Plan(dim, group, window, tile, tiles, block, self.cores if tiles == 1 else 1)
 
-    def _attend_tiles(
-        self, plan: Plan, q: RowQueries, pool: Pool, scalars: Scalars, positions: Int[Array, "..."] | None
-    ) -> Partial:
-        kv_heads = pool.kv_heads
-
-        def result(size: int) -> tuple[tuple[int, ...], pl.BlockSpec]:
-            spec = pl.BlockSpec((None, None, kv_heads, plan.tile, size), lambda s, b, t, _: (s, b, 0, t, 0))
-            return (plan.splits, len(q), kv_heads, plan.tiles * plan.tile, size), spec
-
-        spec = (
-            None
-            if positions is None
-            else pl.BlockSpec((None, *positions.shape[1:]), lambda s, b, t, _: (b, 0, 0, 0))
-        )
-        running: Any = (pltpu.VMEM((kv_heads, plan.tile, size), jnp.float32) for size in (1, 1, plan.lanes))
-        scratch = [buffers(plan, pool, 2 * plan.dim), Softmax(*running)]
-        results = [result(plan.lanes), result(1)]
-        out, logsumexp = self._launch(
-            attention_kernel, plan, scalars, q, pool, (positions, spec), results, scratch
-        )
-        return from_rows(out[..., -plan.dim :], logsumexp[..., 0], q.shape)
-
     def _launch(
         self,
         kernel: Callable[..., None],
@@ -157,8 +179,9 @@ class TpuBackend(Backend):
         q: RowQueries,
         pool: Pool,
         extra: tuple[Array | None, pl.BlockSpec | None],
-        results: Sequence[tuple[tuple[int, ...], pl.BlockSpec]],
+        results: Results,
         scratch: Sequence[Any],
+        name: str = "specjax_attention",
     ) -> Sequence[Array]:
         """Calls `kernel(plan, scalars, q, source, extra, *results, *scratch)`."""
         kv_heads, source = pool.kv_heads, Source(pool.pages, scales_by_block(plan, pool, scalars))
@@ -179,8 +202,23 @@ class TpuBackend(Backend):
             ),
             compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",) * 3),
             interpret=self._interpreter,
-            name="specjax_attention",
+            name=name,
         )(scalars, tiles, source, extra[0])
+
+
+def attention_buffers(plan: Plan, pool: Pool, rows: Rows) -> tuple[Results, list[Any]]:
+    """The results and the scratch of `attention_kernel`."""
+
+    def result(size: int) -> tuple[tuple[int, ...], pl.BlockSpec]:
+        spec = pl.BlockSpec((None, None, pool.kv_heads, plan.tile, size), lambda s, b, t, _: (s, b, 0, t, 0))
+        return (plan.splits, rows.batch, pool.kv_heads, plan.tiles * plan.tile, size), spec
+
+    running: Any = (pltpu.VMEM((pool.kv_heads, plan.tile, size), jnp.float32) for size in (1, 1, plan.lanes))
+    return [result(plan.lanes), result(1)], [buffers(plan, pool, 2 * plan.dim), Softmax(*running)]
+
+
+def merged(q: RowQueries, out: Array, logsumexp: Array) -> Partial:
+    return from_rows(out[..., -q.shape[-1] :], logsumexp[..., 0], q.shape)
 
 
 def scalars_of(pool: Pool, rows: Rows) -> Scalars:

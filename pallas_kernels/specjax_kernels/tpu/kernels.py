@@ -13,6 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
 from specjax_kernels.blockwise import Reduce
+from specjax_kernels.log_weights import log_weights
 from specjax_kernels.softmax import Scales, Softmax, base_2_scores, probabilities
 from specjax_kernels.tiles import KeyRange, Request, ceil_div
 
@@ -29,6 +30,7 @@ class Plan(NamedTuple):
     tiles: int
     block: int  # keys, in whole pages
     splits: int
+    summed: int = 1  # keys in each log weight, if those are stored
 
     @property
     def lanes(self) -> int:
@@ -62,6 +64,29 @@ class Buffers(NamedTuple):
     tokens: Ref
     scales: Ref | None
     arrived: Ref
+
+
+class Weights(NamedTuple):
+    """The log weights on their way out. Several heads share a pack's lanes, since a DMA takes runs of 128."""
+
+    stored: Ref  # [blocks, batch, packs, rows, lanes], in HBM
+    buffers: Ref  # for two blocks of this tile
+    sent: Ref
+
+    def copy(self, index: Int[Array, ""]) -> Any:
+        tile = self.buffers.shape[2]
+        rows = pl.ds(pl.multiple_of(pl.program_id(2) * tile, tile), tile)
+        place = self.stored.at[index, pl.program_id(1), :, rows]
+        return pltpu.make_async_copy(self.buffers.at[index & 1], place, self.sent.at[index & 1])
+
+    def wait(self, index: Int[Array, ""], first: Int[Array, ""]) -> None:
+        pl.when(index >= first)(lambda: self.copy(index).wait())
+
+    def put(self, index: Int[Array, ""], head: Int[Array, ""], logs: Array, columns: int) -> None:
+        heads = jnp.int32(logs.shape[1] // columns)
+        pack, first = self.buffers.at[index & 1, lax.div(head, heads)], lax.rem(head, heads) * columns
+        # The later heads' lanes are filled too, so that none is left undefined.
+        pack[...] = jnp.where(lax.broadcasted_iota(jnp.int32, logs.shape, 1) >= first, logs, pack[...])
 
 
 class Block(NamedTuple):
@@ -156,6 +181,7 @@ def attention_kernel(
     logsumexp: Ref,
     buffers: Buffers,
     running: Softmax,
+    weights: Weights | None = None,
 ) -> None:
     """With `positions`, the pool holds gathered tokens, and a token's place in it is not its position."""
     visible, keys = seen_keys(plan, scalars)
@@ -173,7 +199,13 @@ def attention_kernel(
         index, head, tokens, key_scales, value_scales = block
         at = block_positions(plan, index) if positions is None else positions[head, pl.ds(index, 1)]
         scores = base_2_scores(q[head], tokens[:, : plan.lanes], key_scales, visible.holds(at), plan.dim)
-        store(head, load(head).add(scores, tokens[:, 2 * plan.dim - plan.lanes :], value_scales))
+        softmax = load(head).add(scores, tokens[:, 2 * plan.dim - plan.lanes :], value_scales)
+        store(head, softmax)
+        if weights is not None:
+            logs = log_weights(scores, softmax.top, plan.summed, weights.buffers.shape[3], tokens.dtype)
+            pl.when(head == 0)(lambda: weights.wait(index - 2, first))
+            weights.put(index, head, logs, plan.block // plan.summed)
+            pl.when(head == q.shape[0] - 1)(lambda: weights.copy(index).start())
 
     def finish(head: Int[Array, ""]) -> None:
         out[head], logsumexp[head] = load(head).finish()
@@ -185,6 +217,17 @@ def attention_kernel(
     first, last = (keys.block(share, plan.block) for share in shares)
     for_each_block(scalars, source, buffers, keys, (first, last), add_block)
     each_head(finish)
+    if weights is not None:
+        weights.wait(last - 2, first)
+        weights.wait(last - 1, first)
+
+
+def scoring_kernel(plan: Plan, *refs: Ref) -> None:
+    """`attention_kernel` with one more result, and scratch to send it from."""
+    scalars, q, source, _, out, logsumexp, stored, buffers, running, *sending = refs
+    attention_kernel(
+        plan, scalars, q, source, None, out, logsumexp, buffers, running, Weights(stored, *sending)
+    )
 
 
 def scores_kernel(
