@@ -33,6 +33,7 @@ class Needs:
     self_drafts: bool = False  # It drafts with the target's weights, or with their rounded copy if any.
     draft_weights: bool = False  # It cannot work without that copy.
     mixed_passes: bool = False  # Some of its drafts come from the pass that verifies other rows.
+    may_lag: bool = False  # It may go without drafts until it has read a backlog, in turn with other rows.
 
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(
@@ -47,6 +48,7 @@ class Needs:
             self.self_drafts or other.self_drafts,
             self.draft_weights or other.draft_weights,
             self.mixed_passes or other.mixed_passes,
+            self.may_lag or other.may_lag,
         )
 
 

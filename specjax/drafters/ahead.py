@@ -11,7 +11,7 @@ from specjax.core.drafter import Drafter, PagedCache
 from specjax.core.part import Needs
 from specjax.core.state import MAX_DRAFTS, Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys
-from specjax.drafters.model import DraftCache, Drafting, ModelDrafter
+from specjax.drafters.model import LONGEST_WINDOW, DraftCache, Drafting, ModelDrafter
 from specjax.drafters.overlap import OverlapGate
 from specjax.kv.capacity import Capacity
 from specjax.sampling.keys import Use, round_keys
@@ -19,8 +19,6 @@ from specjax.utils.fields import check_fields, option
 from specjax.utils.free_memory import link_speed
 from specjax.utils.structs import part, pytree
 from specjax.utils.tokens import read_tokens, write_tokens
-
-SERIAL = ModelDrafter()
 
 
 @pytree
@@ -35,7 +33,7 @@ class Ahead:
 
 @part
 class RunAhead(Drafter):
-    """Proposes what `ModelDrafter()` does, and then makes the next round's drafts on a guess.
+    """Proposes what `ModelDrafter(window=window)` does, and then makes the next round's drafts on a guess.
 
     The guess is that every draft is accepted and the target adds the token that the model would. Nothing
     in that work depends on the verification, nor the reverse. If the guess holds, the drafts are the ones
@@ -47,20 +45,25 @@ class RunAhead(Drafter):
     max_drafts: int = option(7, 0, MAX_DRAFTS)  # the most drafts to make ahead
     _: KW_ONLY
     gated: bool = False
+    window: int = option(0, 0, LONGEST_WINDOW)
 
     def __post_init__(self) -> None:
         check_fields(self)
 
     @property
+    def serial(self) -> ModelDrafter:
+        return ModelDrafter(window=self.window)
+
+    @property
     def needs(self) -> Needs:
-        return SERIAL.needs
+        return self.serial.needs
 
     @property
     def can_pause(self) -> bool:
         return False
 
-    def paged_cache(self, params: Params) -> PagedCache:
-        return SERIAL.paged_cache(params)
+    def paged_cache(self, params: Params) -> PagedCache | None:
+        return self.serial.paged_cache(params)
 
     def tuner(self, decoder: Decoder, params: Params) -> OverlapGate | None:
         # The devices share out each transfer, and each has a link of its own.
@@ -73,7 +76,7 @@ class RunAhead(Drafter):
         zeros, width = jnp.zeros(capacity.batch, jnp.int32), self.max_drafts + 1
         tokens = jnp.zeros((capacity.batch, width), jnp.int32)
         return Ahead(
-            SERIAL.init(params, capacity),
+            self.serial.init(params, capacity),
             zeros,
             tokens,
             zeros,
@@ -85,14 +88,16 @@ class RunAhead(Drafter):
         if not span.is_prompt:
             return state
         ahead = state.drafter
-        cache = SERIAL.observe(params, replace(state, drafter=ahead.cache), span).drafter
+        cache = self.serial.observe(params, replace(state, drafter=ahead.cache), span).drafter
         return replace(state, drafter=replace(ahead, cache=cache, lengths=ahead.lengths.at[span.rows].set(0)))
 
     def propose(
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
         start = self._resume(state, wanted, width)
-        now = SERIAL.draft_until(params, start, wanted, lambda index: draft_keys(state, state.lengths, index))
+        now = self.serial.draft_until(
+            params, start, wanted, lambda index: draft_keys(state, state.lengths, index)
+        )
         proposal, hoped = now.proposal(), state.lengths + now.drafts.counts + 1
 
         def keys(index: Int[Array, " batch"]) -> Key[Array, " batch"]:
@@ -104,7 +109,7 @@ class RunAhead(Drafter):
         guessed = replace(now.state, lengths=hoped - 1)
         more = jnp.minimum(jnp.minimum(wanted, state.drafter.most), state.max_lengths - hoped - 1)
         start = Drafting.after(guessed, Drafts.of(jnp.zeros_like(wanted), state.drafter.probs))
-        later = SERIAL.draft_until(
+        later = self.serial.draft_until(
             params, start, jnp.where(more > 0, more.clip(max=self.max_drafts) + 1, 0), keys
         )
         made = later.proposal()
@@ -121,15 +126,15 @@ class RunAhead(Drafter):
 
     def forget(self, state: State, positions: Int[Array, " batch"]) -> State:
         ahead = state.drafter
-        cache = SERIAL.forget(replace(state, drafter=ahead.cache), positions).drafter
+        cache = self.serial.forget(replace(state, drafter=ahead.cache), positions).drafter
         lengths = jnp.where(positions < ahead.lengths, 0, ahead.lengths)
         return replace(state, drafter=replace(ahead, cache=cache, lengths=lengths))
 
     def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
-        return SERIAL.cached(params, replace(state, drafter=state.drafter.cache))
+        return self.serial.cached(params, replace(state, drafter=state.drafter.cache))
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
-        return SERIAL.drafting_work(params, lengths)
+        return self.serial.drafting_work(params, lengths)
 
     def _resume(self, state: State, wanted: Int[Array, " batch"], width: int) -> Drafting:
         """Returns the start of a round, with the drafts that were made ahead in rows where the guess held."""

@@ -1,6 +1,6 @@
 """Drafters that guess a whole block in one pass of a trained network, from the target's hidden states."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -13,6 +13,7 @@ from specjax.core.drafter import Drafter, PagedCache
 from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
+from specjax.drafters.model import LONGEST_WINDOW
 from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV
 from specjax.kv.scores import Reach
@@ -23,6 +24,7 @@ from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Heads, Model, Pass, embed
 from specjax.networks.configs import BlockConfig
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_fields, option
 from specjax.utils.structs import part
 from specjax.utils.tokens import read_tokens
 from specjax_kernels import Partial
@@ -33,11 +35,25 @@ if TYPE_CHECKING:
 Context = tuple[PagedKV, PageTable, Float[Array, "batch hidden"] | None]
 
 
+@part
 class OnePassDrafter(Drafter):
-    """Drafts a block of tokens in one pass. Its two subclasses differ only in how they remember the context."""
+    """Drafts a block of tokens in one pass. Its two subclasses differ only in how they remember the context.
 
+    With a `window`, no sub-layer attends to more than that many tokens before the block.
+    """
+
+    _: KW_ONLY
+    window: int = option(0, 0, LONGEST_WINDOW)
     method: ClassVar[str]
     description: ClassVar[str] = "the trained drafter"
+
+    def __post_init__(self) -> None:
+        check_fields(self, "window")
+
+    def windows(self, params: Params) -> list[int | None]:
+        """Returns how many tokens each attention sub-layer sees, or None for all."""
+        sights = self.network(params).config.sights
+        return [min(filter(None, (sight.window, self.window)), default=None) for sight in sights]
 
     def context(self, params: Params, state: State) -> Context:
         """Returns a cache with a layer for each attention sub-layer, its page table, and Mamba's seeds."""
@@ -65,7 +81,7 @@ class OnePassDrafter(Drafter):
         self, params: Params, state: State, live: Array, drafts: int
     ) -> Float[Array, "batch drafts own"]:
         """Returns the logits for each row's next `drafts` tokens, before any Markov bias."""
-        config = self.network(params).config
+        config, windows = self.network(params).config, self.windows(params)
         # Where no row sees a later one, the rest of the block need not run.
         width = drafts + 1 if all(sight.is_causal for sight in config.sights) else config.block_size
         anchors = state.inputs(state.cached, live, 1)
@@ -77,9 +93,7 @@ class OnePassDrafter(Drafter):
             reach = Reach(table, anchors.starts, anchors.counts * width)
 
             def attend(index: int, q: Heads) -> Partial:
-                own = kv.attend(
-                    target.backend, index, parallel.own_heads(q), reach, config.sights[index].window
-                )
+                own = kv.attend(target.backend, index, parallel.own_heads(q), reach, windows[index])
                 return jax.tree.map(parallel.all_heads, own)
 
             angles = network.angles(anchors.starts, width, anchors.prompt_lengths)
@@ -121,7 +135,7 @@ class OnePassDrafter(Drafter):
 
     def bytes_read(self, params: Params, lengths: Int[Array, " batch"]) -> Float[Array, " batch"]:
         config, target = self.network(params).config, params.target
-        tokens = jnp.stack([lengths.clip(max=sight.window) for sight in config.sights]).astype(jnp.float32)
+        tokens = jnp.stack([lengths.clip(max=window) for window in self.windows(params)]).astype(jnp.float32)
         parallel = own_parallel(target, config)
         kv_dtype = target.dtype if self.needs.own_pages else target.kv_dtype
         return tokens.mean(0) * (bytes_per_token(parallel, kv_dtype) * parallel.devices)

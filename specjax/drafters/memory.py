@@ -13,6 +13,7 @@ from specjax.core.state import Params, State
 from specjax.drafters.model import ModelDrafter
 from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV
+from specjax.kv.sizes import bytes_per_token
 from specjax.models.parallel import REPLICATED, SHARDED
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Heads, Hidden, Model
@@ -41,6 +42,8 @@ class MemoryDrafter(ModelDrafter):
         super().__post_init__()
         if self.heads:
             raise SpecjaxError("a compressed memory has no scores for single tokens; leave out heads")
+        if self.window:
+            raise SpecjaxError("a compressed memory has its adaptor's own window; leave out window")
 
     def adaptor(self, params: Params) -> Any:
         if (adaptor := params.find(lambda each: isinstance(each.config, MemoryConfig))) is None:
@@ -52,8 +55,10 @@ class MemoryDrafter(ModelDrafter):
         return super().needs | Needs(trained="memory")
 
     def paged_cache(self, params: Params) -> PagedCache:
-        compression = self.adaptor(params).config.compression
-        return super().paged_cache(params)._replace(compression=compression, weights=None)
+        model = self.model(params)
+        return PagedCache(
+            bytes_per_token(model.parallel, model.kv_dtype), self.adaptor(params).config.compression
+        )
 
     def allocate(self, params: Params, capacity: Capacity) -> tuple[Memory, ...]:
         adaptor, model = self.adaptor(params), self.model(params)

@@ -19,17 +19,20 @@ from specjax.drafters.head import draft_logits
 from specjax.drafters.work import draft_work, paying_confidence
 from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV, Taps
+from specjax.kv.ring import RingKV, unstretched
 from specjax.kv.scores import Reach
 from specjax.kv.sizes import bytes_per_token, bytes_read
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.fields import check_fields, option
 from specjax.utils.structs import part, pytree
 
 # After a fully accepted round the model has seen neither its last draft nor the target's token.
 PASS_WIDTH = 2
 LAZY_PASS_WIDTH = 4  # A lazy model has also missed the rounds in which another source drafted.
 CATCH_UP_PASSES = 4  # in one round, so that a long prompt does not stall the other rows
+LONGEST_WINDOW = 2**24
 
 
 @pytree
@@ -57,7 +60,10 @@ class Drafting(NamedTuple):
 
 @part
 class ModelDrafter(Drafter):
-    """Samples from the `Model` in `params.drafter`. It stops drafting where that model's context ends.
+    """Samples from the `Model` in `params.drafter`.
+
+    With a `window`, the model sees only the first `sinks` tokens and that many of the newest, and it drafts at
+    any length. Without one it sees every token, and stops drafting where its own context ends.
 
     A row's round ends early once the product of the model's top probabilities falls under `min_confidence`.
     That never drops a draft already drawn, so sampling stays exact. None sets it by what a draft costs.
@@ -69,15 +75,22 @@ class ModelDrafter(Drafter):
     _: KW_ONLY
     heads: HeadIds = ()
     lazy: bool = False
+    window: int = option(0, 0, LONGEST_WINDOW)
+    sinks: int = option(64, 0, LONGEST_WINDOW)
     description: ClassVar[str] = "the draft model"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "heads", as_head_ids(self.heads))
         check_confidence(self.min_confidence)
+        check_fields(self, "window", "sinks")
+        if self.window and self.heads:
+            raise SpecjaxError(
+                "heads must score the whole prompt, so they cannot have a window; leave either out"
+            )
 
     @property
     def needs(self) -> Needs:
-        return Needs(draft_model=True, own_pages=not self.lazy)
+        return Needs(draft_model=True, own_pages=not (self.lazy or self.window), may_lag=self.lazy)
 
     @property
     def can_pause(self) -> bool:
@@ -92,13 +105,34 @@ class ModelDrafter(Drafter):
             raise SpecjaxError("this drafter needs a draft model: pass Params(target, load_model(...))")
         return model.for_drafts()
 
+    def extent(self, params: Params) -> tuple[int, int]:
+        """Returns the sinks and the window, cut down to what the model's context holds."""
+        context = unstretched(self.model(params)).config.context_length
+        sinks = min(self.sinks, context // 4)
+        return sinks, min(self.window, context - sinks)
+
+    def longest_text(self, params: Params) -> int:
+        """Returns the length past which the model cannot draft."""
+        return (params.target if self.window else self.model(params)).config.context_length
+
+    def reading_width(self, params: Params, context: int) -> int:
+        """Most backlogs are short, so their pass is narrower where compute is scarce and padding takes time."""
+        backend = self.model(params).backend
+        return min(backend.prefill_chunk // (4 if backend.skips_dead_rows else 1), context)
+
     # The next four methods manage the draft model's cache, which a subclass may replace.
-    def paged_cache(self, params: Params) -> PagedCache:
+    def paged_cache(self, params: Params) -> PagedCache | None:
         model = self.model(params)
-        return PagedCache(bytes_per_token(model.parallel, model.kv_dtype), weights=model)
+        return (
+            None if self.window else PagedCache(bytes_per_token(model.parallel, model.kv_dtype), weights=model)
+        )
 
     def allocate(self, params: Params, capacity: Capacity) -> Any:
-        return PagedKV.allocate(self.model(params), capacity.drafter_pages, capacity.page_size)
+        if not self.window:
+            return PagedKV.allocate(self.model(params), capacity.drafter_pages, capacity.page_size)
+        # Drafting ahead can take back two rounds at once.
+        spare = max(self.reading_width(params, capacity.context), 2 * (capacity.drafts + self.pass_width))
+        return RingKV.allocate(self.model(params), capacity, *self.extent(params), spare)
 
     def extend(
         self,
@@ -109,6 +143,9 @@ class ModelDrafter(Drafter):
         query_layers: tuple[int, ...] = (),
     ) -> tuple[Any, Float[Array, "rows hidden"], Queries]:
         """Returns the new cache, the hidden state at each row's last token, and those layers' queries."""
+        if self.window:
+            ring, hidden = state.drafter.kv.extend(self.model(params), rows, state.tokens[rows], inputs)
+            return ring, inputs.last(hidden), {}
         table = state.page_tables.drafter.at(rows)
         kv, outputs = state.drafter.kv.extend(
             self.model(params), table, inputs, taps=Taps(queries=query_layers)
@@ -116,7 +153,7 @@ class ModelDrafter(Drafter):
         return kv, inputs.last(outputs.hidden), outputs.queries
 
     def tokens_read(self, params: Params, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
-        return lengths
+        return lengths.clip(max=sum(self.extent(params))) if self.window else lengths
 
     def init(self, params: Params, capacity: Capacity) -> DraftCache:
         model = self.model(params)
@@ -127,6 +164,8 @@ class ModelDrafter(Drafter):
 
     def observe(self, params: Params, state: State, span: Span) -> State:
         cached, rows = state.drafter.cached, span.rows
+        if self.window and span.is_prompt:
+            return self.start_ring(params, state, span)
         if self.lazy:  # Many rounds may pass before it drafts again, so it forgets rejected drafts now.
             kept = jnp.minimum(cached[rows], span.starts + span.counts)
             valid = state.page_tables.drafter.reused[rows] if span.is_prompt else kept
@@ -140,12 +179,42 @@ class ModelDrafter(Drafter):
         kv, _, _ = self.extend(params, state, rows, inputs)
         return replace(state, drafter=DraftCache(kv, cached.at[rows].set(span.starts + span.counts)))
 
+    def start_ring(self, params: Params, state: State, span: Span) -> State:
+        """Empties the rings of rows in prefill. Unless it is lazy, the model reads a prompt's two ends last.
+
+        What it skips depends on the prompt's length alone. So it needs nothing from a cached prefix, and a
+        resumed row gets the KV that it had.
+        """
+        new = jnp.zeros(len(state.tokens), jnp.bool_).at[span.rows].set(span.counts > 0)
+        zeros = jnp.zeros_like(state.cached)
+        skipped = zeros if self.lazy else (state.prompt_lengths - sum(self.extent(params))).clip(0)
+        state = skipping(state, new, skipped, zeros)
+        if self.lazy:
+            return state
+        return self.read_backlogs(params, state, new & (state.unread <= 0), passes=None)
+
+    def skip_ahead(self, params: Params, state: State, rows: Bool[Array, " batch"]) -> State:
+        """Lets a lazy model that is far behind in a long text go on from a short stretch at its end.
+
+        The ring then fills as the row decodes.
+        """
+        if not (self.lazy and self.window):
+            return state
+        (sinks, window), cache = self.extent(params), state.drafter
+        in_one_round = CATCH_UP_PASSES * self.reading_width(params, state.tokens.shape[1])
+        skipped = state.cached - sinks - min(window, max(in_one_round - sinks, in_one_round // 2))
+        held = (cache.cached - cache.kv.skipped).clip(max=sinks)
+        gains = (state.cached > sinks + window) & (skipped + held > cache.cached)
+        return skipping(state, rows & gains, skipped, held)
+
     def forget(self, state: State, positions: Int[Array, " batch"]) -> State:
         return replace(
             state, drafter=replace(state.drafter, cached=jnp.minimum(state.drafter.cached, positions))
         )
 
     def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
+        if self.window:  # It has no pages that could fall short of the target's.
+            return state.cached
         was_read = state.prompt_lengths < self.model(params).config.context_length
         return jnp.where(was_read, jnp.minimum(state.drafter.cached, state.cached), 0)
 
@@ -166,33 +235,40 @@ class ModelDrafter(Drafter):
         return done.state, proposal
 
     def backlog(self, params: Params, state: State) -> Float[Array, " batch"]:
-        unread = (state.cached - state.drafter.cached).clip(0).astype(jnp.float32)
-        return jnp.where(state.lengths <= self.model(params).config.context_length, unread, jnp.inf)
+        cached = self.skip_ahead(params, state, state.lengths > 0).drafter.cached
+        unread = (state.cached - cached).clip(0).astype(jnp.float32)
+        return jnp.where(state.lengths <= self.longest_text(params), unread, jnp.inf)
 
     def catch_up(
         self, params: Params, state: State, wanted: Int[Array, " batch"]
     ) -> tuple[State, Int[Array, " batch"]]:
-        """Reads backlogs in wide passes, a row at a time. A row that is still behind makes no drafts yet."""
-        backend = self.model(params).backend
-        # Most backlogs are short, so the pass is narrower on a backend where compute is scarce and even padding
-        # takes time.
-        width = min(backend.prefill_chunk // (4 if backend.skips_dead_rows else 1), state.tokens.shape[1])
+        """Reads some of the backlogs of rows that want drafts. A row that is still behind makes none yet."""
+        state = self.read_backlogs(params, self.skip_ahead(params, state, wanted > 0), wanted > 0)
+        return state, jnp.where(self.is_behind(params, state), 0, wanted)
 
-        def behind(state: State) -> Bool[Array, " batch"]:
-            backlog = self.backlog(params, state)
-            return (wanted > 0) & (backlog >= 2 * self.pass_width) & jnp.isfinite(backlog)
+    def is_behind(self, params: Params, state: State) -> Bool[Array, " batch"]:
+        """Whether a row's backlog needs wide passes. Drafting's own passes read a shorter one."""
+        unread = state.cached - state.drafter.cached
+        return (unread >= 2 * self.pass_width) & (state.lengths <= self.longest_text(params))
+
+    def read_backlogs(
+        self, params: Params, state: State, rows: Bool[Array, " batch"], passes: int | None = CATCH_UP_PASSES
+    ) -> State:
+        """Reads in wide passes, a row at a time."""
+        width = self.reading_width(params, state.tokens.shape[1])
+
+        def unfinished(carry: tuple[Array, State]) -> Bool[Array, ""]:
+            done, state = carry
+            return (rows & self.is_behind(params, state)).any() & (passes is None or done < passes)
 
         def read(carry: tuple[Array, State]) -> tuple[Array, State]:
-            passes, state = carry
-            row, cached = behind(state).argmax()[None], state.drafter.cached
+            done, state = carry
+            row, cached = (rows & self.is_behind(params, state)).argmax()[None], state.drafter.cached
             starts, counts = cached[row], (state.cached - cached)[row].clip(max=width)
             kv, _, _ = self.extend(params, state, row, state.inputs(starts, counts, width, row))
-            return passes + 1, replace(state, drafter=DraftCache(kv, cached.at[row].add(counts)))
+            return done + 1, replace(state, drafter=DraftCache(kv, cached.at[row].add(counts)))
 
-        _, state = lax.while_loop(
-            lambda carry: (carry[0] < CATCH_UP_PASSES) & behind(carry[1]).any(), read, (jnp.int32(0), state)
-        )
-        return state, jnp.where(behind(state), 0, wanted)
+        return lax.while_loop(unfinished, read, (jnp.int32(0), state))[1]
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         return draft_work(self.model(params), params.target, self.tokens_read(params, lengths)), Work()
@@ -210,7 +286,7 @@ class ModelDrafter(Drafter):
     ) -> Drafting:
         """Draws each row's draft `i` with `keys(i)`, until it has as many as are wanted."""
         model, rows, width = self.model(params), jnp.arange(len(wanted)), self.pass_width
-        wanted = jnp.minimum(wanted, model.config.context_length - start.state.lengths + 1)
+        wanted = jnp.minimum(wanted, self.longest_text(params) - start.state.lengths + 1)
         if (threshold := self.min_confidence) is None:
             threshold = paying_confidence(model, params.target)
 
@@ -236,6 +312,15 @@ class ModelDrafter(Drafter):
             return Drafting(*draw_draft(state, drafts, logits, drafting, keys(drafts.counts)), saved)
 
         return lax.while_loop(lambda so_far: unfinished(so_far).any(), one_pass, start)
+
+
+def skipping(
+    state: State, rows: Bool[Array, " batch"], skipped: Int[Array, " batch"], held: Int[Array, " batch"]
+) -> State:
+    """Restarts these rows' rings, keeping `held` of their sinks. Skipped tokens count as cached."""
+    ring, cached = state.drafter.kv, state.drafter.cached
+    ring = replace(ring, skipped=jnp.where(rows, skipped, ring.skipped))
+    return replace(state, drafter=DraftCache(ring, jnp.where(rows, skipped + held, cached)))
 
 
 def fit(logits: Float[Array, "batch 1 own"], vocabulary: int) -> Float[Array, "batch 1 vocabulary"]:

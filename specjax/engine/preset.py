@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import jax
+
 from specjax.attention.heads import HeadIds
 from specjax.auto.one_of import OneOf
 from specjax.calibration.results import Calibration, Retrieval
@@ -13,7 +15,8 @@ from specjax.core.decoder import Decoder
 from specjax.core.drafter import Drafter
 from specjax.core.part import Needs
 from specjax.core.verifier import Verifier
-from specjax.drafters import ModelDrafter, QuantizedDrafter, SuffixDrafter
+from specjax.drafters import ModelDrafter, QuantizedDrafter, RunAhead, SuffixDrafter
+from specjax.drafters.block import OnePassDrafter
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
@@ -23,6 +26,8 @@ from specjax_kernels import INT4
 
 # An engine plans its memory with this, before it has weights to measure. A measured one needs no more memory.
 UNMEASURED = Calibration(costs=Costs(), retrieval=Retrieval(target_heads=((0, 0),), draft_heads=()))
+WINDOW, WINDOW_ON_A_CPU = 2048, 512  # tokens; a CPU pays far more for each one that a draft model reads
+MOST_FOR_RINGS = 0.5  # of the KV budget
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Preset:
     def build(self, settings: Settings, calibration: Calibration) -> Decoder:
         """Returns the decoder with the verifier that the settings name. The memory plan chooses its store."""
         decoder = self.parts(settings, calibration)
+        if settings.draft_window:
+            decoder = replace(decoder, drafter=with_window(decoder.drafter, settings.draft_window))
         if not self.verifies_sparsely(settings):
             return decoder if settings.verifier is None else replace(decoder, verifier=Verifier())
         found = calibration.retrieval
@@ -71,6 +78,8 @@ class Preset:
     def settings(self, **given: Any) -> Settings:
         """Adds the method's defaults, and refuses settings with which its parts cannot work."""
         settings = Settings(**given)
+        if settings.draft_window and (reason := self.refuses_window(settings)):
+            raise SpecjaxError(f"method {self.name!r} takes no draft_window, since {reason}; leave it out")
         decoder = self.build(settings, UNMEASURED)
         if (reason := decoder.needs.resident_kv) and (settings.offload or self.offload) != "never":
             raise SpecjaxError(f"method {self.name!r} cannot stream history, since {reason}; set offload=never")
@@ -92,7 +101,29 @@ class Preset:
 
     def for_memory(self, settings: Settings, budget: MemoryBudget, context: int) -> Settings:
         """Settles what depends on the memory at hand."""
+        if settings.draft_window is None:
+            settings = replace(settings, draft_window=self.paying_window(settings, budget, context))
         return replace(settings, offload=settings.offload or self.offload)
+
+    def refuses_window(self, settings: Settings) -> str | None:
+        """Says why its drafter cannot have a window, if it cannot."""
+        if self.needs.trained == "memory":
+            return "the adaptor was trained with a window of its own"
+        if self.needs.draft_model and self.verifies_sparsely(settings):
+            return "dustin chooses tokens by the draft model's attention over the whole prompt"
+        return None
+
+    def paying_window(self, settings: Settings, budget: MemoryBudget, context: int) -> int:
+        """Returns the default `draft_window`, given a budget that was measured without one."""
+        if self.refuses_window(settings):
+            return 0
+        if not self.needs.draft_model:
+            return WINDOW if self.needs.trained == "dflash" else 0
+        window = WINDOW_ON_A_CPU if jax.default_backend() == "cpu" else WINDOW
+        # Every row has a ring of its own, however short its request, whereas pages are shared.
+        held = ModelDrafter.sinks + window
+        fits = settings.batch_size * held * budget.drafter_token <= MOST_FOR_RINGS * budget.device
+        return window if context > held and fits else 0
 
 
 def kv_budget(settings: Settings) -> dict[str, Any]:
@@ -105,6 +136,17 @@ def rounded_copy(settings: Settings, min_confidence: float | None) -> QuantizedD
     """Lookup guesses for the copy only in a small batch, where a few more tokens in its pass cost little."""
     return QuantizedDrafter(
         min_confidence, lookup=SuffixDrafter() if settings.batch_size <= 2 else None, guesses=2
+    )
+
+
+def with_window(drafter: Any, window: int) -> Drafter | None:
+    """Gives the window to draft models and block drafters. Other drafters have no use for it."""
+    if isinstance(drafter, OneOf):
+        return replace(drafter, drafters=tuple(with_window(each, window) or each for each in drafter.drafters))
+    return (
+        replace(drafter, window=window)
+        if isinstance(drafter, ModelDrafter | RunAhead | OnePassDrafter)
+        else drafter
     )
 
 

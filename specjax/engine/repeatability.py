@@ -12,11 +12,11 @@ from specjax_kernels import Quantization
 
 def drafts_vary(decoder: Decoder, params: Params) -> bool:
     """Whether clocks, other rows, earlier outputs or the prefix cache can change a request's drafts."""
-    # A drafter that can start without its pages makes no drafts until it has filled them.
-    may_lag = decoder.paged_cache(params) is not None and not decoder.needs.own_pages
     # A mixed pass drafts with the real weights and any other with rounded ones, so other rows decide which.
     may_round = decoder.needs.mixed_passes and isinstance(params.target.for_drafts().weight_dtype, Quantization)
-    return may_lag or may_round or decoder.needs.output_cache or not decoder.schedule_in_use.is_fixed
+    return (
+        decoder.needs.may_lag or may_round or decoder.needs.output_cache or not decoder.schedule_in_use.is_fixed
+    )
 
 
 def must_replay(decoder: Decoder, request: CoreRequest) -> bool:

@@ -17,6 +17,7 @@ class Settings:
 
     method: str | None = None
     draft_length: int | None = option(None, 0, MAX_DRAFTS)
+    draft_window: int | None = option(None, 0, 2**24)
     verifier: str | None = choice(None, "full", "dustin")
     ngram_min: int = 2
     ngram_max: int = 4

@@ -210,7 +210,7 @@ class Setup:
     def note(self, max_length: int) -> str | None:
         """Says why a request of up to `max_length` tokens will be slower than it could be, if it will."""
         shortest = min(source.config.context_length for source in self.sources)
-        if max_length > shortest:
+        if max_length > shortest and not self.plan.settings.draft_window:
             return f"no drafts past the draft model's context of {shortest}"
         return self.plan.advice(max_length)
 

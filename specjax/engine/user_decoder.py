@@ -36,7 +36,7 @@ DecoderLike: TypeAlias = Decoder | tuple[Decoder, Any] | Callable[..., Decoder |
 # These settings are arguments of the presets' own parts. A user gives them to the parts directly.
 PRESET_SETTINGS = (
     *("method", "ngram_min", "ngram_max", "fit_bias", "refresh", "refresh_layer", "synchronized"),
-    *("self_draft", "overlap"),
+    *("self_draft", "overlap", "draft_window"),
 )
 SPARSE_VERIFIER_SETTINGS = ("kv_budget", "kv_share", "calibration")
 NUMBERS = (np.number, np.bool_)

@@ -39,11 +39,12 @@ def scalar_types(cls: type) -> dict[str, type | None]:
     return {name: next((kind for kind in KINDS if kinds == {kind}), None) for name, kinds in alone.items()}
 
 
-def check_fields(instance: Any) -> None:
+def check_fields(instance: Any, *names: str) -> None:
+    """Checks the named fields, or by default all of them."""
     kinds = scalar_types(type(instance))
     for field in dataclasses.fields(instance):
         value, kind = getattr(instance, field.name), kinds[field.name]
-        if kind is None or (value is None and field.default is None):
+        if kind is None or (value is None and field.default is None) or (names and field.name not in names):
             continue
         accepted, wording = KINDS[kind]
         if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
