@@ -14,12 +14,14 @@ from specjax.calibration.results import Calibration
 from specjax.core.costs import Roofline, Work
 from specjax.core.decoder import Decoder
 from specjax.drafters import ModelDrafter, NgramDrafter, TopTokenDrafter, TwoLevelDrafter
+from specjax.engine.footprint import Footprint
 from specjax.engine.preset import UNMEASURED, Preset, kv_budget, rounded_copy
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
 from specjax.models.load import weight_bytes
 from specjax.models.parallel import TensorParallel
+from specjax.utils.progress import say
 from specjax_kernels import INT4, INT8, Backend, Quantization
 
 # What `copy_speedup` assumes. The copy's drafts are accepted at these rates, by its bits.
@@ -71,6 +73,17 @@ class AutoPreset(Preset):
             return Decoder(OneOf(tuple(drafters)), AutoLength())
 
         return cls("auto", parts)
+
+    def for_device(
+        self, settings: Settings, budget: MemoryBudget, backend: Backend, footprint: Footprint
+    ) -> "AutoPreset":
+        copy, preset = self.wanted_copy(settings, budget, backend), self.with_long_copies(settings)
+        # The copy gets only what the KV leaves, so it shortens no request.
+        if copy and footprint.copy_bytes(settings, copy) <= budget.spare:
+            return preset.with_copy(copy, footprint.small_share(settings, copy))
+        if copy and Rounding.asked(settings):
+            say("the KV leaves no room for a rounded copy; lower batch_size, max_context or kv_tokens")
+        return preset
 
     def with_copy(self, copy: Quantization, small_share: float = 1.0) -> "AutoPreset":
         """Adds a rounded copy of the target as the last choice.

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 
@@ -22,7 +22,10 @@ from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
 from specjax.utils.errors import SpecjaxError
 from specjax.verifiers.sparse import SparseVerifier
-from specjax_kernels import INT4
+from specjax_kernels import INT4, Backend
+
+if TYPE_CHECKING:
+    from specjax.engine.footprint import Footprint
 
 # An engine plans its memory with this, before it has weights to measure. A measured one needs no more memory.
 UNMEASURED = Calibration(costs=Costs(), retrieval=Retrieval(target_heads=((0, 0),), draft_heads=()))
@@ -92,6 +95,12 @@ class Preset:
                 f"leaves {cause}; leave it out, or use another method"
             )
         return settings if "page_size" in given else replace(settings, page_size=decoder.page_size)
+
+    def for_device(
+        self, settings: Settings, budget: MemoryBudget, backend: Backend, footprint: "Footprint"
+    ) -> "Preset":
+        """Adds the parts that pay on this device, and that fit in the memory that the KV leaves."""
+        return self
 
     def rounding(self, settings: Settings) -> Rounding:
         """Returns how the weights that its parts take are rounded, given the user's own settings."""

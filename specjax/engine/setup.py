@@ -12,8 +12,7 @@ import jax
 from specjax.calibration.results import Calibration, read_calibration
 from specjax.core.decoder import Decoder
 from specjax.core.state import Params
-from specjax.drafters.vocabulary import likely_head_bytes
-from specjax.engine.auto_preset import AutoPreset
+from specjax.engine.footprint import Footprint
 from specjax.engine.plan import Plan, make_plan, too_long
 from specjax.engine.prefixes import Prefixes
 from specjax.engine.preset import UNMEASURED
@@ -21,10 +20,9 @@ from specjax.engine.presets import choose_preset
 from specjax.engine.request import Request, encode
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
-from specjax.engine.sizing import MemoryBudget, measure_budget, tree_bytes
+from specjax.engine.sizing import MemoryBudget
 from specjax.engine.source import (
     Source,
-    as_params,
     as_source,
     common_backend,
     load_sources,
@@ -35,17 +33,14 @@ from specjax.engine.user_decoder import DecoderLike, UserDecoder
 from specjax.kv.allocator import Allocator
 from specjax.kv.capacity import Capacity
 from specjax.kv.disk import BlockFolder, open_folder
-from specjax.models.abstract import abstract_model
-from specjax.models.load import check_kv_dtype, draft_weight_bytes, parse_dtype, weight_bytes, with_kv_dtype
-from specjax.models.parallel import TensorParallel, make_mesh
-from specjax.models.quantize import with_draft_weights
+from specjax.models.load import check_kv_dtype
+from specjax.models.parallel import make_mesh
 from specjax.models.transformer import Model
 from specjax.networks.folder import open_drafter
 from specjax.text.tokenizer import check_same_tokens
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_keys, scalar_types
 from specjax.utils.progress import say
-from specjax_kernels import Quantization
 
 PATHS = "calibration", "prompt_cache"  # the settings that may be given as a `Path`
 
@@ -143,60 +138,21 @@ class Setup:
         preset, settings, context = self._preset, self.settings, self.max_context
         if self._prompt_folder and jax.process_count() > 1:
             raise SpecjaxError("prompt_cache works on one host only, since hosts could find different entries")
+        footprint = Footprint(self.sources, self._drafter, self._own, preset.rounding(settings))
+
+        def measure(settings: Settings) -> MemoryBudget:
+            return footprint.budget(settings, preset.build(settings, UNMEASURED), context)
+
         # A model that cannot fit even in 16 bits is refused before the download, which tells its true dtype.
-        self._measure(replace(settings, dtype="bfloat16") if settings.dtype == "auto" else settings)
+        measure(replace(settings, dtype="bfloat16") if settings.dtype == "auto" else settings)
         for source in self.sources:
             source.check_weights()
         backend = common_backend(self.sources, settings, self._drafter)
         settings = with_dtype(settings, self.target, backend)
         # The method may add a part once it knows the budget, and that part's state takes memory too.
-        settings = preset.for_memory(settings, self._measure(settings), context)
-        budget = self._measure(settings)
-        if isinstance(preset, AutoPreset):
-            copy, preset = preset.wanted_copy(settings, budget, backend), preset.with_long_copies(settings)
-            # The copy gets only what the KV leaves, so it shortens no request.
-            if copy and self._copy_bytes(settings, copy) <= budget.spare:
-                preset = preset.with_copy(copy, self._small_share(settings, copy))
-            elif copy and Rounding.asked(settings):
-                say("the KV leaves no room for a rounded copy; lower batch_size, max_context or kv_tokens")
-        return make_plan(preset, settings, budget, context)
-
-    def _small_share(self, settings: Settings, copy: Quantization) -> float:
-        """Returns the bytes of the last model, which is the draft model if there is one, over the copy's."""
-        stored = self._preset.rounding(settings).draft_model or parse_dtype(settings.dtype)
-        small, target = (TensorParallel(each.config) for each in (self.sources[-1], self.target))
-        return weight_bytes(small, stored) / weight_bytes(target, copy)
-
-    def _measure(self, settings: Settings) -> MemoryBudget:
-        """Measures the memory for KV, with shapes in the place of the weights that are not loaded yet."""
-        dtype, mesh = parse_dtype(settings.dtype), make_mesh(settings.tensor_parallel)
-        shares = {source: TensorParallel(source.checkpoint.known_config(), mesh) for source in self.sources}
-        network, own = self._drafter and self._drafter.abstract(dtype), self._own
-        weights = tree_bytes(network) + (own.bytes_to_place(mesh) if own else 0)
-        rounding = self._preset.rounding(self.settings)
-        for source, quantization in set(
-            zip(self.sources, (rounding.target, rounding.draft_model), strict=False)
-        ):
-            if not source.holds(settings, quantization):
-                weights += weight_bytes(shares[source], quantization or dtype)
-        for source in self.sources[1:]:
-            weights += likely_head_bytes(
-                shares[source], settings.draft_vocabulary, rounding.draft_model or dtype
-            )
-        target, *others = (abstract_model(shares[source], dtype) for source in self.sources)
-        if rounding.copy:
-            target = jax.eval_shape(functools.partial(with_draft_weights, quantization=rounding.copy), target)
-        params = as_params(with_kv_dtype(target, settings.kv_dtype), *others, network, own and own.weights)
-        decoder, copy = self._preset.build(settings, UNMEASURED), self._copy_bytes(settings, rounding.copy)
-        return measure_budget(settings, decoder, params, weights, self.max_context, copy)
-
-    def _copy_bytes(self, settings: Settings, copy: Quantization | None) -> int:
-        """Returns the memory that a rounded copy of the target has yet to take on each device."""
-        if copy is None:
-            return 0
-        parallel = TensorParallel(self.target.checkpoint.known_config(), make_mesh(settings.tensor_parallel))
-        layers = 0 if self.target.holds(settings, None, copy) else draft_weight_bytes(parallel, copy)
-        return layers + likely_head_bytes(parallel, settings.draft_vocabulary, copy)
+        settings = preset.for_memory(settings, measure(settings), context)
+        budget = measure(settings)
+        return make_plan(preset.for_device(settings, budget, backend, footprint), settings, budget, context)
 
     @functools.cached_property
     def rounding(self) -> Rounding:
