@@ -1,5 +1,6 @@
 """Moves blocks of a row's KV between the runner's state and the host."""
 
+import math
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
@@ -32,7 +33,7 @@ class BlockCopier:
         self._pages = runner.capacity.pages if whose == "target" else runner.capacity.drafter_pages
         self.width = BLOCK_TOKENS
         if whose == "target" and not store.is_resident:
-            self.width = 1 << min(BLOCK_TOKENS, runner.capacity.widest, store.chunk_size).bit_length() - 1
+            self.width = 2 ** int(math.log2(min(BLOCK_TOKENS, runner.capacity.widest, store.chunk_size)))
 
         table = getattr(one_row(store, runner.capacity), whose)
         arguments = runner.params, runner.state, table, np.int32(0)
@@ -91,12 +92,9 @@ class BlockCopier:
         each = iter(blocks)
 
         def written(node: Any) -> Any:
-            return (
-                node.write_block(params.target, table, start, next(each), kept)
-                if self._is_paged(node)
-                else node
-            )
+            if not self._is_paged(node):
+                return node
+            return node.write_block(params.target, table, start, next(each), kept)
 
-        return replace(
-            state, **{self._slot: jax.tree.map(written, getattr(state, self._slot), is_leaf=self._is_paged)}
-        )
+        slot = jax.tree.map(written, getattr(state, self._slot), is_leaf=self._is_paged)
+        return replace(state, **{self._slot: slot})

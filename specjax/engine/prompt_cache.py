@@ -25,6 +25,7 @@ from specjax.kv.disk import BlockFolder, Key
 from specjax.kv.tables import PageTable
 from specjax.models.digest import loaded_digest
 from specjax.models.transformer import Model
+from specjax.utils.progress import say
 
 LOADING_COST = BLOCK_TOKENS // 4  # A block counts as this many of the tokens that are prefilled between bursts.
 SPARE_BLOCKS = 3  # that a step may store beyond one chunk's, while other rows wait for it
@@ -76,6 +77,8 @@ class PromptCache:
         ):
             traced = trace_program("catch_up", decoder, params, runner.state, runner.chunk)
             self._catch_up_program = traced.lower().compile()
+        if (least := self._copiers["target"].block_bytes + disk.HEADER.size) > folder.most_bytes:
+            say(f"no prompt will be stored, since one block takes {least:,} bytes; raise prompt_cache_bytes")
         self._chains: dict[CoreRequest, dict[Whose, Chain]] = {}
         self._restoring: dict[CoreRequest, Iterator[int]] = {}
 
@@ -124,16 +127,16 @@ class PromptCache:
         self._restoring.clear()
 
     def _restore(self, request: CoreRequest, row: int) -> Iterator[int]:
+        """The drafter must see the tokens from `start` on, and the target must run those from `end` on."""
         runner, decoder, tables = self._runner, self._runner.decoder, self._allocator.row_tables(row)
         shared, drafters = int(tables.target.reused[0]), int(tables.drafter.reused[0])
-        # Prefill must show the parts their last tokens, and all for which a drafter lacks pages that it needs.
         start = request.prefill_length - decoder.needs.prompt_tokens
         drafters = yield from self._load(request, "drafter", drafters, start)
         start = min(start, drafters) if decoder.needs.own_pages else start
         end = start
         if self._catch_up_program is not None:
             others = max(each.needs.prompt_tokens for each in decoder.parts if each is not decoder.drafter)
-            end = request.prefill_length - max(others, 1)
+            end = request.prefill_length - others
         end = yield from self._load(request, "target", shared, end)
         start = max(shared, min(start, end))
 

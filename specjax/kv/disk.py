@@ -13,7 +13,7 @@ import stat
 import struct
 import time
 import zlib
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -63,7 +63,7 @@ class BlockFolder:
         self.path, self.most_bytes = parent.absolute() / f"specjax-{os.geteuid()}", most_bytes
         self._writer = ThreadPoolExecutor(1, "specjax-kv-writer")
         self._readers = ThreadPoolExecutor(READ_AHEAD, "specjax-kv-reader")
-        self._unwritten = OrderedDict[Key, Unwritten]()
+        self._unwritten = dict[Key, Unwritten]()  # the oldest first
         self._failed_at: float | None = None
 
     @property
@@ -88,18 +88,13 @@ class BlockFolder:
         self._unwritten.pop(key, None)
         done = self._writer.submit(self._write, key, arrays, used)
         self._unwritten[key] = Unwritten(done, sum(each.nbytes for each in arrays))
-        for oldest, (done, _) in list(self._unwritten.items()):
-            if not done.done() and sum(each.size for each in self._unwritten.values()) <= MOST_UNWRITTEN_BYTES:
-                break
-            self._unwritten.pop(oldest).done.result()
+        for oldest, each in list(self._unwritten.items()):
+            if each.done.done() or sum(size for _, size in self._unwritten.values()) > MOST_UNWRITTEN_BYTES:
+                self._unwritten.pop(oldest).done.result()
 
     def mark_used(self, keys: Sequence[Key], used: int) -> None:
-        def mark() -> None:
-            for path in (self.path / key.name for key in keys):
-                with contextlib.suppress(OSError):
-                    os.utime(path, ns=(max(used, last_use(path)),) * 2)
-
-        self._writer.submit(mark)
+        paths = (self.path / key.name for key in keys)
+        self._writer.submit(lambda: [mark(path, max(used, last_use(path))) for path in paths])
 
     def discard(self, keys: Sequence[Key]) -> None:
         def unlink() -> None:
@@ -138,8 +133,8 @@ class BlockFolder:
                 raise OSError(errno.ENOSPC, "the disk is nearly full")
             with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.writelines([header(key, parts), *(each.data for each in parts)])
-            os.utime(partial, ns=(max(used, last_use(path)),) * 2)
-            partial.replace(path)
+            used = max(used, last_use(path))
+            mark(partial.replace(path), used)  # Only now, or another process might evict it half made.
             Cache(self.path, ENTRY, self.most_bytes).evict(self.most_bytes)
         except OSError as error:
             if self._failed_at is None:
@@ -175,7 +170,12 @@ def header(key: Key, parts: Sequence[np.ndarray]) -> bytes:
     return HEADER.pack(MAGIC, VERSION, key.digest, sum(map(len, parts)), checksum)
 
 
+def mark(path: Path, used: int) -> None:
+    with contextlib.suppress(OSError):  # It may be missing, or the folder read-only.
+        os.utime(path, ns=(used, used))
+
+
 def last_use(path: Path) -> int:
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(OSError):
         return path.stat().st_mtime_ns
     return 0

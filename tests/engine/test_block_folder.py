@@ -104,7 +104,7 @@ def test_a_failed_write_leaves_nothing_and_is_tried_again_later(folder, monkeypa
     def fail(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "utime", fail)
+    monkeypatch.setattr(disk.Path, "replace", fail)
     store(folder, chain("a", 2))
     assert (list(folder.path.iterdir()), folder.takes_writes) == ([], False)
     assert "No space left" in capsys.readouterr().err

@@ -17,6 +17,9 @@ from specjax.engine.prompt_cache import BlockKeys
 from specjax.kv import disk
 from specjax.models import digest
 from specjax.models.quantize import with_draft_weights
+from specjax.serving.access import Access
+from specjax.serving.endpoint import Endpoint
+from specjax.serving.protocol import cache_scope
 from specjax_kernels import INT8
 from tests.engine.test_prefixes import BOOK, CONFIG, SETTINGS, outcome
 from tests.helpers import all_free, ids, sparse_settings
@@ -195,6 +198,13 @@ def test_a_path_that_can_be_no_folder_is_refused(make, tmp_path, monkeypatch, na
         make(prompt_cache=name)
 
 
+def test_a_callers_scope_follows_its_key_and_not_the_keys_place():
+    def scope(keys, own):
+        return cache_scope({}, Access(Endpoint(), True, keys).caller({"authorization": f"Bearer {own}"}))
+
+    assert scope(["a", "b"], "b") == scope(["b"], "b") != scope(["a", "b"], "a")
+
+
 def test_several_hosts_are_refused(make, monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     with pytest.raises(SpecjaxError, match="one host"):
@@ -257,13 +267,18 @@ def test_a_lazy_draft_model_stores_what_it_reads_while_decoding(make, pair, root
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("more", [{"tensor_parallel": 2, **STREAMED}, {"dtype": "bfloat16", "page_size": 24}])
+@pytest.mark.parametrize(
+    "more", [{"tensor_parallel": 2, **STREAMED}, {"dtype": "bfloat16", "kv_dtype": "int8", "page_size": 24}]
+)
 def test_blocks_survive_other_layouts(make, more):
-    engine = make(method="plain", **more)
+    engine = make(method="plain", batch_size=16, **more)
     cold = engine.generate(QUESTION)
     engine.core.sleep()
     warm = engine.generate(QUESTION)
     assert (warm.token_ids, warm.stats.cached_tokens) == (cold.token_ids, 512)
+    copier, state = engine.core.prompt_cache._copiers["target"], engine.core.runner.state
+    for program in (copier.read_program, copier.write_program):  # Neither copies a pool.
+        assert program.memory_analysis().temp_size_in_bytes < state.kv.pools[0].pages.nbytes / 4
 
 
 @pytest.mark.thorough
