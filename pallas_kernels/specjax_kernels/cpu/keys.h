@@ -90,7 +90,7 @@ class KeyReader {
     for (int r = 0; r < Rows; ++r) out[r] = scores[r];
     for (int p = 0; p < kBlock / kPanel; p += Together) {
       const Panels panels{keys_[p * key_steps_].words, key_steps_, kPanel, key_steps_ * kPanel, 0};
-      const ListedLines fetch{ahead + p * key_steps_, Together};
+      const ListedLines fetch{ahead + key_lines() / 4 + p * key_steps_, Together};
       tile<Element, Rows, Together, 1>(&queries_[row], panels, out, p * kPanel, fetch);
     }
     if constexpr (kScaled<Element>) {
@@ -146,26 +146,28 @@ class KeyReader {
     const int begin = std::clamp<int64_t>(unit.skipped - first, 0, end);
     if constexpr (kScaled<Element>) std::fill_n(upcoming_scales_, kBlock, kNoScales);
     std::fill(upcoming_, upcoming_ + begin, zeros_.data());
+    const int32_t* const positions = unit.positions ? unit.positions + first : nullptr;
     for (int j = begin; j < end;) {
-      const uint32_t position = unit.positions ? unit.positions[first + j] : first + j;
+      const uint32_t position = positions ? positions[j] : first + j;
       const int64_t slot = slot_of(unit, position);
       const Element* token = static_cast<const Element*>(a_.pool) + slot * size;
-      const int run = unit.positions ? 1 : std::min<int>(page_size - position % page_size, end - j);
-      for (int i = 0; i < run; ++i, ++j) {
-        upcoming_[j] = token + i * size;
-        if constexpr (kScaled<Element>) __builtin_prefetch(upcoming_scales_[j] = a_.scales + 2 * (slot + i));
+      const int most = std::min<int>(page_size - position % page_size, end - j);
+      int run = positions ? 1 : most;
+      while (run < most && positions[j + run] == position + run) ++run;
+      for (int i = 0; i < run; ++i, token += size) upcoming_[j + i] = token;
+      if constexpr (kScaled<Element>) {
+        for (int i = 0; i < run; ++i) __builtin_prefetch(upcoming_scales_[j + i] = a_.scales + 2 * (slot + i));
       }
+      j += run;
     }
     std::fill(upcoming_ + end, upcoming_ + kBlock, zeros_.data());
-    const char** line = upcoming_lines_.data();
-    const int token_lines = token_lines_;
-    for (const Element* token : upcoming_) {
-      // Four addresses make one vector store. The next token overwrites any that this one did not need.
-      for (int i = 0; i < token_lines; i += 4) {
-        using Addresses = uintptr_t __attribute__((vector_size(4 * sizeof(uintptr_t))));
-        store(line + i, uintptr_t(token) + i * kLine + Addresses{0, kLine, 2 * kLine, 3 * kLine});
-      }
-      line += token_lines;
+    // Four addresses make one vector store. Later stores overwrite any that a token did not need.
+    using Addresses = uintptr_t __attribute__((vector_size(4 * sizeof(uintptr_t))));
+    const int64_t token_lines = token_lines_;
+    for (int64_t i = (token_lines - 1) / 4 * 4; i >= 0; i -= 4) {
+      const Addresses offsets = uintptr_t(i * kLine) + Addresses{0, kLine, 2 * kLine, 3 * kLine};
+      const char** line = upcoming_lines_.data() + i;
+      SPECJAX_UNROLL for (int j = 0; j < kBlock; ++j, line += token_lines) store(line, uintptr_t(upcoming_[j]) + offsets);
     }
   }
 
@@ -176,15 +178,20 @@ class KeyReader {
     }
   }
 
-  // Lays the block's keys out as panels, with one column for each token.
+  // Lays the block's keys out as panels, with one column for each token. It starts to fetch the next block, since
+  // a processor drops prefetches that come faster than memory answers.
   void stage() {
     const int64_t steps = key_steps_;
+    const char* const* ahead = upcoming_lines_.data();
     for (int j = 0; j < kBlock; j += 8) {
       const Word* from[8];
       SPECJAX_UNROLL for (int i = 0; i < 8; ++i) from[i] = reinterpret_cast<const Word*>(tokens_[j + i]);
       Word* to = keys_[j / kPanel * steps].words + j % kPanel;
       int64_t step = 0;
-      for (; step + 4 <= steps; step += 4) transpose_8x4(from, step, to + step * kPanel, kPanel);
+      for (; step + 4 <= steps; step += 4) {
+        __builtin_prefetch(*ahead++);
+        transpose_8x4(from, step, to + step * kPanel, kPanel);
+      }
       for (; step < steps; ++step) {
         for (int i = 0; i < 8; ++i) to[step * kPanel + i] = load<Word>(from[i] + step);
       }
