@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import specjax
-from scripts import auto_grid
+from scripts import auto_grid, kv_quality
 from scripts.common import long_prompts
 from scripts.common.decoding import Decoding
 from scripts.common.timing import Ratio, interleave
 from specjax import Decoder, FixedLength, ModelDrafter
+from tests.expected import TINY
 
 TEXT, TOKENS = "the tide is out, and we walk to the island. " * 4, 24
 DRAFT = Decoder(ModelDrafter(), FixedLength(3))
@@ -62,3 +63,15 @@ def test_methods_that_share_one_cache_do_not_disturb_each_other(models, monkeypa
         assert [row[1 : TOKENS + 1] for row in method.outputs()] == [
             each.tokens[0].tolist() for each in expected
         ]
+
+
+def test_kv_quality_scores_a_text_that_leaves_the_last_as_a_whole_pass_would(tiny, monkeypatch):
+    case, model = TINY["llama"], tiny()
+    monkeypatch.setattr(type(model.backend), "prefill_chunk", 8)
+    reader, ids = kv_quality.Reader(model, 64), case.prompt_ids
+    reader.score(ids[:11] + ids[:20], first=1)
+    exact, rounded = reader.score(ids, first=22).losses
+    np.testing.assert_allclose(
+        exact, -jax.nn.log_softmax(case.logits)[np.arange(21, 39), np.array(ids[22:])], atol=1e-3
+    )
+    assert 1e-3 < abs(rounded - exact).max() < 0.2
