@@ -109,6 +109,15 @@ def all_logits(model, ids, chunk=None):
     )
 
 
+@jax.jit
+def next_logits(decoder, params, prompts, lengths):
+    """The logits of a round of 4 drafts, after a prefill into the decoder's store."""
+    state = specjax.prefill(decoder, params, prompts, lengths, max_tokens=8)
+    inputs = state.inputs(state.cached, jnp.full_like(lengths, 5), 5)
+    outputs = state.kv.extend(params.target, state.page_tables.target, inputs)[1]
+    return unembed(params.target, outputs.hidden, inputs.live)
+
+
 def ids(tokens, **options):
     return specjax.Request(prompt_token_ids=tokens, **options)
 

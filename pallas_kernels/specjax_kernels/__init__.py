@@ -6,7 +6,7 @@ This package is internal. Programs import `specjax`.
 from specjax_kernels.blockwise import Reduce
 from specjax_kernels.dense import attend_block, contract
 from specjax_kernels.pages import PAGE_SIZE, Pool, Selection, from_stored, select_heads, write
-from specjax_kernels.partial import Partial, Scoring, merge
+from specjax_kernels.partial import Partial, Running, Scoring, merge
 from specjax_kernels.quantized import INT4, INT8, Quantization, Quantized
 from specjax_kernels.reference import Backend, RmsNorm, Weight
 from specjax_kernels.rows import NO_PAGE, Rows, select_pages, skip_pages
@@ -26,6 +26,7 @@ __all__ = [
     "Reduce",
     "RmsNorm",
     "Rows",
+    "Running",
     "Scoring",
     "Selection",
     "Weight",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from specjax_kernels.rows import Rows
 
@@ -37,6 +37,14 @@ class Partial(NamedTuple):
     out: Float[Array, "*queries dim"]
     logsumexp: Float[Array, "*queries"]
     scores: Float[Array, "batch kv_heads blocks"] | None = None
+
+
+class Running(NamedTuple):
+    """Attention over keys that come in several calls. See `Backend.attend_next`."""
+
+    attended: Partial  # of the rows that had queries in the last call
+    keys: Int[Array, " batch"]  # how many each row has had
+    sums: Float[Array, "tokens heads size"] | None = None  # a kernel's own, before they are normalised
 
 
 def empty_partial(shape: tuple[int, ...]) -> Partial:

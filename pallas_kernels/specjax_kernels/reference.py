@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax_kernels.blockwise import Reduce, attend_pages, attend_tokens, score_pages
 from specjax_kernels.dense import contract
 from specjax_kernels.pages import NOWHERE, Pool, Selection, write
-from specjax_kernels.partial import Partial, Scoring, pack_partial
+from specjax_kernels.partial import Partial, Running, Scoring, empty_partial, merge, pack_partial
 from specjax_kernels.quantized import Quantization, Quantized, dequantize, in_blocks, quantize
 from specjax_kernels.rows import Rows
 
@@ -184,6 +184,21 @@ class Backend:
         if selected is None:
             return self._attend_and_score(q, pool, rows, window, scores)
         return self._scored(self._attend(q, pool, rows, selected, window), q, pool, rows, window, scores)
+
+    def no_keys(self, q: Queries, batch: int) -> Running:
+        """What the first call of `attend_next` starts from."""
+        return Running(empty_partial(q.shape), jnp.zeros(batch, jnp.int32))
+
+    def attend_next(
+        self, so_far: Running, q: Queries, pool: Pool, rows: Rows, scores: Scoring | None = None
+    ) -> tuple[Running, Float[Array, "batch kv_heads blocks"] | None]:
+        """Goes on with the same queries' attention, over the keys that follow those `so_far`.
+
+        With `scores`, it also returns the attention that the new keys drew, as a share of all the keys so far.
+        """
+        attended = merge(so_far.attended, self.attend(q, pool, rows))
+        drawn = scores and self._scored(attended, q, pool, rows, None, scores).scores
+        return Running(attended, so_far.keys + jnp.where(rows.counts > 0, rows.lengths, 0)), drawn
 
     def token_scores(
         self,

@@ -17,7 +17,7 @@ from specjax.core.part_checks import checked_observe, checked_propose
 from specjax.core.schedule import Schedule
 from specjax.core.state import Params, Proposal, Span, State
 from specjax.drafters.suffix import SuffixDrafter
-from specjax.kv.capacity import Capacity
+from specjax.kv.capacity import Capacity, OnDevice
 from specjax.models.config import ModelConfig
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import part
@@ -102,6 +102,9 @@ class OneOf(Drafter):
         if len(caches) > 1:
             return PagedCache(sum(cache.entry_bytes for cache in caches), caches[0].compression)
         return caches[0] if caches else None
+
+    def on_device(self, params: Params) -> OnDevice:
+        return functools.reduce(operator.or_, (each.on_device(params) for each in self.sources))
 
     def init(self, params: Params, capacity: Capacity) -> Assignment:
         slots = tuple(each.init(params, capacity) for each in self.sources)

@@ -12,6 +12,7 @@ from specjax.core.schedule import FixedLength, Schedule
 from specjax.core.state import MAX_DRAFTS, Params, State
 from specjax.core.tuner import Tuner
 from specjax.core.verifier import Verifier
+from specjax.kv.capacity import OnDevice
 from specjax.kv.paged import Taps
 from specjax.kv.store import ResidentKV
 from specjax.models.config import ModelConfig
@@ -84,6 +85,9 @@ class Decoder:
 
     def paged_cache(self, params: Params) -> PagedCache | None:
         return None if self.drafter is None else self.drafter.paged_cache(params)
+
+    def on_device(self, params: Params) -> OnDevice:
+        return OnDevice() if self.drafter is None else self.drafter.on_device(params)
 
     def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
         return tuple(sorted({layer for each in self.observers for layer in each.query_layers(config)}))

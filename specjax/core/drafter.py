@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from specjax.core.costs import Work
 from specjax.core.part import Observer
 from specjax.core.state import Params, Proposal, State
-from specjax.kv.capacity import Compression
+from specjax.kv.capacity import Compression, OnDevice
 
 
 class PagedCache(NamedTuple):
@@ -60,6 +60,10 @@ class Drafter(Observer):
         Whatever else `init` returns is counted as a fixed amount of memory for each row.
         """
         return None
+
+    def on_device(self, params: Params) -> OnDevice:
+        """Describes the target's KV that it reads, which a store that streams history keeps on the device."""
+        return OnDevice()
 
     def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
         """Returns how many of each row's committed tokens another request could reuse from its pages."""

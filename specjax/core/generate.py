@@ -48,7 +48,8 @@ def equal_shares(
 ) -> tuple[Capacity, PageTables]:
     """Returns the smallest capacity in which every row can fill its context, and each row's pages in it."""
     capacity = Capacity(batch, context, decoder.page_size, widest, drafts=decoder.max_drafts)
-    pages, host_chunks, _ = decoder.store.reservations(capacity, context)[0]
+    capacity = replace(capacity, on_device=decoder.on_device(params))
+    pages, host_chunks, *_ = decoder.store.reservations(capacity, context)[0]
     capacity = replace(capacity, pages=batch * pages, host_chunks=batch * host_chunks)
     if cache := decoder.paged_cache(params):
         capacity = replace(capacity, drafter_pages=batch * capacity.pages_for(context))

@@ -14,7 +14,7 @@ from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
 from specjax.drafters.model import LONGEST_WINDOW
-from specjax.kv.capacity import Capacity
+from specjax.kv.capacity import Capacity, OnDevice
 from specjax.kv.paged import PagedKV
 from specjax.kv.scores import Reach
 from specjax.kv.sizes import bytes_per_token, bytes_read
@@ -163,7 +163,11 @@ class HybridDrafter(OnePassDrafter):
 
     @property
     def needs(self) -> Needs:
-        return Needs(trained=self.method, resident_kv="H-Spec attends to the target's own cache, in place")
+        return Needs(trained=self.method)
+
+    def on_device(self, params: Params) -> OnDevice:
+        whole = params.target.config.context_length
+        return OnDevice(newest=max(window or whole for window in self.windows(params)))
 
     def init(self, params: Params, capacity: Capacity) -> Float[Array, "batch hidden"]:
         return jnp.zeros((capacity.batch, self.network(params).config.layers.hidden_size), jnp.float32)

@@ -136,7 +136,7 @@ class SparseDrafter(Budgeted, SelfDrafter):
 
     @property
     def needs(self) -> Needs:
-        return Needs(self_drafts=True, resident_kv="the target drafts on tokens from anywhere in its cache")
+        return Needs(self_drafts=True)
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         return super().drafting_work(params, self.budget(lengths))

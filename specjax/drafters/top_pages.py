@@ -63,7 +63,11 @@ class TopPageDrafter(SparseDrafter):
 
     @property
     def needs(self) -> Needs:
-        return super().needs | Needs(page_size=PAGE_SIZE, same_rounds=True, mixed_passes=not self.synchronized)
+        reason = "it drafts on pages from anywhere in the target's cache"
+        own = Needs(
+            resident_kv=reason, page_size=PAGE_SIZE, same_rounds=True, mixed_passes=not self.synchronized
+        )
+        return super().needs | own
 
     @property
     def can_pause(self) -> bool:

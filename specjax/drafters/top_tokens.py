@@ -11,7 +11,7 @@ from specjax.attention.views import TokensByHead, View
 from specjax.core.part import Needs
 from specjax.core.state import Params, Span, State
 from specjax.drafters.self_drafting import SparseDrafter
-from specjax.kv.capacity import Capacity
+from specjax.kv.capacity import Capacity, OnDevice
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import BY_HEAD, REPLICATED
 from specjax.utils.structs import part
@@ -38,6 +38,9 @@ class TopTokenDrafter(SparseDrafter):
     @property
     def needs(self) -> Needs:
         return super().needs | Needs(same_rounds=True)
+
+    def on_device(self, params: Params) -> OnDevice:
+        return OnDevice(newest=min(RECENT, self.tokens), top=self.tokens, top_share=self.share, block=BLOCK)
 
     def scoring(self, config: ModelConfig) -> dict[int, Scoring]:
         return dict.fromkeys(range(config.num_layers), SCORING)
@@ -74,13 +77,16 @@ class TopTokenDrafter(SparseDrafter):
         size = max(LEAST_BLOCKS, SCORING.blocks(self.largest_budget(blocks * BLOCK))) + SCORING.blocks(width)
 
         def choose(scores: Scores, *by_row: Int[Array, " batch"]) -> Int[Array, "layers batch kv_heads tokens"]:
-            first_recent, ends, counts = (each[None, :, None] for each in by_row)
+            first_recent, ends, counts, *absent = (each[None, :, None] for each in by_row)
             places = lax.broadcasted_iota(jnp.int32, scores.shape, 3)
             pinned = (places == 0) | (places >= first_recent[..., None])
             scores = jnp.where(pinned, jnp.inf, scores + TIE_BREAK * places.astype(jnp.float32))
+            is_absent = (places * BLOCK >= absent[0][..., None]) & (places * BLOCK < absent[1][..., None])
+            scores = jnp.where(is_absent, 0.0, scores)
             chosen = target.backend.top_positions(scores, ends, counts, size)[..., None]
             within = lax.broadcasted_iota(jnp.int32, (*chosen.shape[:-1], BLOCK), 4)
             return (chosen * BLOCK + within).reshape(*scores.shape[:-1], -1)
 
-        on_devices = target.parallel.per_device(choose, (BY_HEAD, REPLICATED, REPLICATED, REPLICATED), BY_HEAD)
-        return TokensByHead(on_devices(state.drafter, first_recent, ends, counts))
+        on_devices = target.parallel.per_device(choose, (BY_HEAD, *[REPLICATED] * 5), BY_HEAD)
+        absent = state.kv.absent(state.page_tables.target, state.cached)
+        return TokensByHead(on_devices(state.drafter, first_recent, ends, counts, *absent))

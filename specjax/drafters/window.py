@@ -3,16 +3,20 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.attention.budget import sinks
+from specjax.attention.budget import SINKS, sinks
 from specjax.attention.views import SomeTokens, View
 from specjax.core.state import Params, State
 from specjax.drafters.self_drafting import SparseDrafter
+from specjax.kv.capacity import OnDevice
 from specjax.utils.structs import part
 
 
 @part
 class WindowDrafter(SparseDrafter):
     """Drafts on the sinks and the newest tokens, as in StreamingLLM (arXiv:2309.17453)."""
+
+    def on_device(self, params: Params) -> OnDevice:
+        return OnDevice(sinks=SINKS, newest=self.tokens, newest_share=self.share)
 
     def view(self, params: Params, state: State, wanted: Int[Array, " batch"], width: int) -> View:
         places = jnp.arange(self.largest_budget(state.tokens.shape[1]) + width)[None]

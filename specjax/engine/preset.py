@@ -85,7 +85,10 @@ class Preset:
             raise SpecjaxError(f"method {self.name!r} takes no draft_window, since {reason}; leave it out")
         decoder = self.build(settings, UNMEASURED)
         if (reason := decoder.needs.resident_kv) and (settings.offload or self.offload) != "never":
-            raise SpecjaxError(f"method {self.name!r} cannot stream history, since {reason}; set offload=never")
+            raise SpecjaxError(
+                f"method {self.name!r} cannot stream history, since {reason}; set offload=never, "
+                "or use method sparsespec-l, which drafts from what stays on the device"
+            )
         if decoder.needs.draft_weights and not self.rounding(settings).copy:
             key = "int8" if settings.int8 == "all" or not settings.int4 else "int4"
             given = getattr(settings, key)
@@ -127,7 +130,9 @@ class Preset:
         if self.refuses_window(settings):
             return 0
         if not self.needs.draft_model:
-            return WINDOW if self.needs.trained == "dflash" else 0
+            # H-Spec's window of the target's KV stays on the device, so without one nothing could stream.
+            streams = self.needs.trained == "hspec" and settings.offload not in (None, "never")
+            return WINDOW if streams or self.needs.trained == "dflash" else 0
         window = WINDOW_ON_A_CPU if jax.default_backend() == "cpu" else WINDOW
         # Every row has a ring of its own, however short its request, whereas pages are shared.
         held = ModelDrafter.sinks + window

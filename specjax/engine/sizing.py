@@ -1,5 +1,6 @@
 """Adds up the memory that a decoder's parts declare, and sizes the KV pools to what is left."""
 
+import bisect
 import dataclasses
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from specjax.core.decoder import Decoder
 from specjax.core.drafter import PagedCache
 from specjax.core.state import Params
 from specjax.engine.settings import Settings
-from specjax.kv.capacity import Capacity, Compression
+from specjax.kv.capacity import Capacity, Compression, OnDevice
 from specjax.kv.sizes import bytes_per_token
 from specjax.kv.store import ResidentKV
 from specjax.kv.streamed import StreamedKV
@@ -36,6 +37,7 @@ class MemoryBudget:
     compression: Compression = Compression()
     target: tuple[TensorParallel, jnp.dtype, jnp.dtype] | None = None  # with its dtype, and its KV's
     spare: int = 0  # what the KV could have had on the device too, but has no use for
+    on_device: OnDevice = OnDevice()
 
 
 def token_budget(decoder: Decoder, params: Params) -> MemoryBudget:
@@ -48,6 +50,7 @@ def token_budget(decoder: Decoder, params: Params) -> MemoryBudget:
         drafter_token=-(-cache.entry_bytes // cache.compression.ratio),
         compression=cache.compression,
         target=(target.parallel, target.dtype, target.kv_dtype),
+        on_device=decoder.on_device(params),
     )
 
 
@@ -155,24 +158,30 @@ def plan_streaming(
 ) -> tuple[StreamedKV, Capacity]:
     """Fits as many streaming requests as the budget holds.
 
-    Each needs a ring of the target's pages on the device, and a whole context of the drafter's pages.
+    Each needs a ring of the target's pages, those that its drafter reads, and a whole context of the drafter's.
     """
     page_size, whole = capacity.page_size, capacity.pages_for(capacity.context)
     target_page, drafter_page = page_size * budget.target_token, page_size * budget.drafter_token
+    capacity = replace(capacity, on_device=budget.on_device)
+
+    def ring_for(whole: int) -> int:
+        return store.reservations(capacity, min(whole * page_size, capacity.context))[0].pages
+
+    def bytes_for(whole: int) -> int:
+        return ring_for(whole) * target_page + whole * drafter_page
+
     for chunk in chunk_sizes(settings):
         tail = chunk // 4 if settings.offload_tail is None else settings.offload_tail
         store = StreamedKV(chunk, tail, settings.full_restore)
         capacity = replace(capacity, widest=max(settings.prefill_chunk or chunk // 4, drafts + 1))
-        ring = store.reservations(capacity, capacity.context)[0].pages
-        if ring * target_page + whole * drafter_page <= budget.device:
+        if bytes_for(whole) <= budget.device:
             break
     else:
-        # No whole context fits, so shorten it to the longest that does, with streaming if a ring fits.
-        resident = budget.device // (target_page + drafter_page)
-        whole = resident if resident <= ring else (budget.device - ring * target_page) // drafter_page
-        capacity, ring = replace(capacity, context=whole * page_size), min(ring, whole)
+        # No whole context fits, so shorten it to the longest that does.
+        whole = bisect.bisect(range(1, whole), budget.device, key=bytes_for)
+        capacity = replace(capacity, context=whole * page_size)
 
-    requests = min(capacity.batch, budget.device // (ring * target_page + whole * drafter_page))
+    ring, requests = ring_for(whole), min(capacity.batch, budget.device // bytes_for(whole))
     drafter_pages = requests * whole if drafter_page else 0
     pages = (budget.device - drafter_pages * drafter_page) // target_page
     pages = min(pages, capacity.batch * (ring if settings.offload == "always" else whole))

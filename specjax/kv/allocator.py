@@ -85,7 +85,7 @@ class Allocator:
         counts = reservation.pages, self.capacity.drafter_pages_for(limit), reservation.host_chunks
         self._held[row] = list(map(Pages.take, self.pools, counts, found))
         reused = [len(each) * self.capacity.page_size for each in found[:2]]
-        tables = one_row(self.store, self.capacity, self._held[row], reused, reservation.tail)
+        tables = one_row(self.store, self.capacity, self._held[row], reused, reservation)
         self._row_tables[row], self._stacked = tables, None
         return tables
 
@@ -125,10 +125,10 @@ def one_row(
     capacity: Capacity,
     held: Sequence[Sequence[int]] = ((), (), ()),
     reused: Sequence[int] = (0, 0),
-    tail: int = 0,
+    reservation: Reservation = Reservation(0, 0, 0),
 ) -> PageTables:
     """Makes the tables of a row that holds these pages and host slots. By default it holds none."""
     width = capacity.pages_for(capacity.context)
     chunks = max(1, store.reservations(capacity, capacity.context)[0].host_chunks)
-    target = PageTable.of_row(width, chunks, held[0], reused[0], held[2], tail)
+    target = PageTable.of_row(width, chunks, held[0], reused[0], held[2], reservation.tail, reservation.pinned)
     return PageTables.of(capacity, target, PageTable.of_row(width, 1, held[1], reused[1]))

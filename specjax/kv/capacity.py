@@ -1,5 +1,6 @@
 """How much room there is for KV, and how much of it a request takes."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -30,6 +31,31 @@ class Compression(NamedTuple):
         return (count - self.sinks + abs(count - self.sinks)) // 2  # The maximum with 0, of ints or arrays.
 
 
+class OnDevice(NamedTuple):
+    """The target's KV that a drafter reads, and that therefore stays on the device when history streams.
+
+    The `newest` tokens and the `top` ones, which drew the most attention, are each a number of tokens or a
+    share of the context, whichever is more.
+    """
+
+    sinks: int = 0
+    newest: int = 0
+    newest_share: float = 0.0
+    top: int = 0
+    top_share: float = 0.0
+    block: int = 0  # tokens; the top ones are chosen in blocks of this many
+
+    def tail(self, context: int) -> int:
+        return min(context, max(self.newest, math.ceil(self.newest_share * context)))
+
+    def pinned(self, context: int) -> int:
+        """Returns how many tokens stay besides the tail. The top ones include the sinks."""
+        return min(context, max(self.sinks, self.top, math.ceil(self.top_share * context)))
+
+    def __or__(self, other: "OnDevice") -> "OnDevice":
+        return OnDevice._make(map(max, self, other))
+
+
 @part
 class Capacity:
     """The sizes that a decoder's state is compiled for. Only `batch` and `context` are public."""
@@ -45,6 +71,7 @@ class Capacity:
     drafts: int = 0  # the most in one round
     compression: Compression = Compression()
     output_cache_tokens: int = 0  # of earlier requests' outputs, for a drafter that keeps them
+    on_device: OnDevice = OnDevice()
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -69,3 +96,4 @@ class Reservation(NamedTuple):
     pages: int
     host_chunks: int
     tail: int  # the newest tokens, which never leave the device
+    pinned: int = 0  # the first of its pages, which are no part of the ring

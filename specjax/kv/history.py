@@ -53,7 +53,7 @@ class History:
     def index(self, layer: Int[Array, ""] | int, slot: Int[Array, ""]) -> Int[Array, ""]:
         return 2 * (layer * self.slots + slot)
 
-    def fetch(self, layer: Int[Array, ""] | int, slot: Int[Array, ""], half: int) -> Pool:
+    def fetch(self, layer: Int[Array, ""] | int, slot: Int[Array, ""], half: Int[Array, ""]) -> Pool:
         index = self.index(layer, slot) + half
         pick = functools.partial(
             lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False
@@ -81,6 +81,32 @@ class Chunks(NamedTuple):
         every = jnp.arange(host_slots.shape[1])[:, None]
         indices, rows = jnp.nonzero((first[None] <= every) & (every < end[None]), size=host_slots.size)
         return cls(rows, indices, host_slots[rows, indices], end - first)
+
+
+@pytree
+class Halves:
+    """The half chunks that a pass reads, listed in the order of `Chunks`."""
+
+    rows: Int[Array, " listed"]
+    indices: Int[Array, " listed"]  # within the row
+    slots: Int[Array, " listed"]
+    order: Int[Array, "batch halves"]  # where each row's are in the list, and then the list's length
+    total: Int[Array, ""]
+    most: int = static()  # that `total` can be
+
+    @classmethod
+    def of(
+        cls, history: History, host_slots: Int[Array, "batch chunks"], chunks: Int[Array, " batch"]
+    ) -> "Halves":
+        host_slots = host_slots.repeat(2, axis=1)
+        rows, indices, slots, per_row = Chunks.between(host_slots, jnp.zeros_like(chunks), 2 * chunks)
+        at, total = jnp.arange(len(rows), dtype=jnp.int32), per_row.sum(dtype=jnp.int32)
+        order = jnp.full_like(host_slots, len(rows)).at[rows, indices].min(jnp.where(at < total, at, len(rows)))
+        return cls(rows, indices, slots, order, total, min(len(rows), 2 * history.slots))
+
+    def before(self, at: Int[Array, ""]) -> Int[Array, " batch"]:
+        """Returns how many of each row's come before this place in the list."""
+        return (self.order < at).sum(1, dtype=jnp.int32)
 
 
 def allocate(model: Model, slots: int, chunk: int, page_size: int) -> History:

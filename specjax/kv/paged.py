@@ -105,6 +105,10 @@ class PagedKV:
         """Marks `counts` tokens from `starts` on as final, so that they will never be rolled back."""
         return self
 
+    def absent(self, table: PageTable, kept: Int[Array, " batch"]) -> tuple[Int[Array, " batch"], ...]:
+        """Returns the range of each row's positions that are not on the device, so no view may select them."""
+        return jnp.zeros_like(kept), jnp.zeros_like(kept)
+
     def read_block(self, model: Model, table: PageTable, start: Int[Array, ""], size: int) -> Block:
         """Copies out `size` tokens of the table's one row. They must still be on the device."""
         read = model.parallel.per_device(functools.partial(blocks.read, size=size), BLOCK_SPECS[:3], SHARDED)

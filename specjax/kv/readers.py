@@ -1,4 +1,7 @@
-"""Two ways to attend to history in host memory: while it arrives, or after all of it has."""
+"""Two ways to attend to history in host memory: while it arrives, or after all of it has.
+
+Both read each row's keys in order, so that a backend can sum them just as it would in one call.
+"""
 
 import functools
 from dataclasses import replace
@@ -7,14 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
-from specjax.kv.history import Chunks, History
+from specjax.kv.history import Halves, History
+from specjax.kv.top_blocks import Offers
 from specjax.models.transformer import Heads
 from specjax.utils.structs import pytree, static
-from specjax_kernels import Backend, Partial, Pool, Rows, merge
+from specjax_kernels import Backend, Pool, Rows, Running, Scoring
 
-COHORT = 8  # the most chunks in one transfer and one launch of the kernel
+COHORT = 8  # the most half chunks in one transfer and one launch of the kernel
 
 
 class Progress(NamedTuple):
@@ -24,34 +28,49 @@ class Progress(NamedTuple):
     halves_fetched: Int[Array, " batch"]
 
 
+class Reading(NamedTuple):
+    """What one layer has made of the history so far."""
+
+    running: Running
+    offers: Offers | None  # if the pass refreshes the top blocks
+
+
 @pytree
 class Reader:
     backend: Backend = static()
     history: History
-    chunks: Chunks
+    halves: Halves
     rows: Rows  # the rows of the pass, which say where its queries are
 
-    def add(
-        self,
-        so_far: Partial,
-        q: Heads,
-        pool: Pool,
-        table: Int[Array, "batch pages"],
-        halves: Int[Array, " batch"],
-    ) -> Partial:
-        """Merges attention over each row's first `halves` half chunks into `so_far`.
+    def fetch_one(self, layer: Int[Array, ""] | int, at: Int[Array, ""]) -> Pool:
+        return self.history.fetch(layer, self.halves.slots[at], self.halves.indices[at] % 2)
+
+    def consume(self, so_far: Reading, q: Heads, pool: Pool, first: Int[Array, ""]) -> Reading:
+        """Attends to the half chunks in `pool`, which are those from `first` on.
 
         No causal mask is needed, since all of the history precedes every query.
         """
-        lengths = halves * (self.history.half_pages * self.history.page_size)
-        table, counts = table.clip(max=pool.num_pages - 1), jnp.where(halves > 0, self.rows.counts, 0)
+        order, pages = self.halves.order, self.history.half_pages
+        size, before = pool.num_pages // pages, self.halves.before(first)
+        own = before[:, None] + jnp.arange(min(size, order.shape[1]))[None]
+        places = (jnp.take_along_axis(order, own, 1, mode="clip") - first).clip(0, size - 1)
+        table = lax.collapse(places[..., None] * pages + jnp.arange(pages)[None, None], 1)
+        lengths = (self.halves.before(first + size) - before) * (pages * pool.page_size)
+        counts = jnp.where(lengths > 0, self.rows.counts, 0)
         rows = replace(self.rows, table=table, lengths=lengths, starts=lengths, counts=counts)
-        return merge(so_far, self.backend.attend(q, pool, rows))
+        if (offers := so_far.offers) is None:
+            return Reading(self.backend.attend_next(so_far.running, q, pool, rows)[0], None)
+        running, scores = self.backend.attend_next(
+            so_far.running, q, pool, rows, Scoring(jnp.sum, offers.block)
+        )
+        assert scores is not None
+        queries = counts * (q.shape[1] // pool.kv_heads)
+        return Reading(running, offers.take(self.backend, self.halves, first, pool, scores, queries))
 
 
 @pytree
 class Pipeline(Reader):
-    """Streams `steps` cohorts (groups) of `size` chunks, from chunk `first` on.
+    """Streams `steps` pairs of cohorts (groups) of `size` half chunks, from half chunk `first` on.
 
     One buffer fills while the other is read.
     """
@@ -60,65 +79,66 @@ class Pipeline(Reader):
     steps: Int[Array, ""]
     size: int = static()
 
-    def owned(self, step: Int[Array, ""]) -> Bool[Array, "batch size"]:
-        owners = lax.dynamic_slice_in_dim(self.chunks.rows, self.first + step * self.size, self.size)
-        return owners[None] == jnp.arange(len(self.rows.counts))[:, None]
+    def cohort(self, step: Int[Array, ""], second: bool) -> Int[Array, ""]:
+        return self.first + (2 * step + int(second)) * self.size
 
-    def fetch(self, layer: Int[Array, ""] | int, step: Int[Array, ""], half: int, fetched: Array) -> Progress:
-        slots = lax.dynamic_slice_in_dim(self.chunks.slots, self.first + step * self.size, self.size)
-        pool = joined([self.history.fetch(layer, slot, half) for slot in slots])
-        return Progress(pool, fetched + self.owned(step).sum(1, dtype=jnp.int32))
-
-    def consume(self, so_far: Partial, q: Heads, pool: Pool, step: Int[Array, ""]) -> Partial:
-        seen, pages = self.owned(step).cumsum(1, dtype=jnp.int32), self.history.half_pages
-        places = (seen[:, None] <= jnp.arange(self.size)[None, :, None]).sum(2, dtype=jnp.int32)
-        table = places[..., None] * pages + jnp.arange(pages)[None, None]
-        return self.add(so_far, q, pool, table.reshape(len(seen), -1), seen[:, -1])
+    def fetch(self, layer: Int[Array, ""] | int, first: Int[Array, ""], fetched: Array) -> Progress:
+        pool = joined([self.fetch_one(layer, first + at) for at in range(self.size)])
+        return Progress(pool, fetched + self.halves.before(first + self.size) - self.halves.before(first))
 
     def start(self, fetched: Array) -> Progress:
         idle = Progress(self.history.buffer(self.size), fetched)
-        return lax.fori_loop(0, self.steps.clip(max=1), lambda step, _: self.fetch(0, step, 0, fetched), idle)
+        return lax.fori_loop(
+            0, self.steps.clip(max=1), lambda step, _: self.fetch(0, self.cohort(step, False), fetched), idle
+        )
 
     @jax.jit(static_argnames="is_last")
     def attend(
-        self, ready: Progress, layer: Int[Array, ""], q: Heads, so_far: Partial, is_last: bool
-    ) -> tuple[Progress, Partial]:
-        """Attends to this pipeline's chunks in one layer, and prefetches for the next layer.
+        self, ready: Progress, layer: Int[Array, ""], q: Heads, so_far: Reading, is_last: bool
+    ) -> tuple[Progress, Reading]:
+        """Attends to this pipeline's history in one layer, and prefetches for the next layer.
 
-        `ready` holds this layer's first half chunks, and the returned `Progress` holds the next layer's.
+        `ready` holds this layer's first cohort, and the returned `Progress` holds the next layer's.
         """
 
-        def one_cohort(
-            step: Array, carry: tuple[Progress, Partial], more: bool = True
-        ) -> tuple[Progress, Partial]:
+        def one_pair(
+            step: Array, carry: tuple[Progress, Reading], more: bool = True
+        ) -> tuple[Progress, Reading]:
             front, so_far = carry
-            back = self.fetch(layer, step, 1, front.halves_fetched)
-            so_far = self.consume(so_far, q, front.buffers, step)
+            back = self.fetch(layer, self.cohort(step, True), front.halves_fetched)
+            so_far = self.consume(so_far, q, front.buffers, self.cohort(step, False))
             back, so_far, step = halfway(back, so_far, step)
             wraps, following = jnp.divmod(step + 1, self.steps)
-            front = self.fetch(layer + wraps, following, 0, back.halves_fetched) if more else back
-            return front, self.consume(so_far, q, back.buffers, step)
+            front = (
+                self.fetch(layer + wraps, self.cohort(following, False), back.halves_fetched) if more else back
+            )
+            return front, self.consume(so_far, q, back.buffers, self.cohort(step, True))
 
         if not is_last:
-            return lax.fori_loop(0, self.steps, one_cohort, (ready, so_far))
-        # The very last cohort has nothing to prefetch.
+            return lax.fori_loop(0, self.steps, one_pair, (ready, so_far))
+        # The very last pair has nothing to prefetch.
         final = (self.steps - 1).clip(0)
-        carry = lax.fori_loop(0, final, one_cohort, (ready, so_far))
-        return lax.fori_loop(final, self.steps, functools.partial(one_cohort, more=False), carry)
+        carry = lax.fori_loop(0, final, one_pair, (ready, so_far))
+        return lax.fori_loop(final, self.steps, functools.partial(one_pair, more=False), carry)
 
 
 def joined(pools: list[Pool]) -> Pool:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *pools)
 
 
-def halfway(back: Progress, so_far: Partial, step: Int[Array, ""]) -> tuple[Progress, Partial, Int[Array, ""]]:
+def halfway(back: Progress, so_far: Reading, step: Int[Array, ""]) -> tuple[Progress, Reading, Int[Array, ""]]:
     """Makes the next fetch wait until the buffer that it fills has been read, and the other has arrived.
 
     XLA would otherwise overlap one kernel with nothing, or fetch into a third buffer and copy. On a CPU it
     ignores barriers, so there the step takes a zero that it cannot know beforehand.
     """
+
+    def unknown_zero() -> Int[Array, ""]:
+        never = jnp.isposinf(so_far.running.attended.logsumexp[0, 0])
+        return never.astype(jnp.int32)
+
     return lax.platform_dependent(
-        cpu=lambda: (back, so_far, step + jnp.isposinf(so_far.logsumexp[0, 0]).astype(jnp.int32)),
+        cpu=lambda: (back, so_far, step + unknown_zero()),
         default=lambda: lax.optimization_barrier((back, so_far, step)),
     )
 
@@ -127,15 +147,15 @@ def halfway(back: Progress, so_far: Partial, step: Int[Array, ""]) -> tuple[Prog
 class Streamer(Reader):
     """Attends to history while it arrives from the host.
 
-    Full cohorts go first and the remaining chunks go one at a time, so that no padding is ever transferred.
+    Full cohorts go first and the rest goes a half chunk at a time, so that no padding is ever transferred.
     """
 
     def pipelines(self) -> list[Pipeline]:
-        size, total = min(COHORT, len(self.rows.counts)), self.chunks.per_row.sum(dtype=jnp.int32)
-        shared = self.backend, self.history, self.chunks, self.rows
-        cohorts, left = jnp.divmod(total, size)
-        whole = Pipeline(*shared, jnp.int32(0), cohorts, size)
-        return [whole] if size == 1 else [whole, Pipeline(*shared, total - left, left, 1)]
+        size, total = min(COHORT, len(self.rows.counts), self.history.slots), self.halves.total
+        shared = self.backend, self.history, self.halves, self.rows
+        pairs, left = jnp.divmod(total // 2, size)
+        whole = Pipeline(*shared, jnp.int32(0), pairs, size)
+        return [whole] if size == 1 else [whole, Pipeline(*shared, total - 2 * left, left, 1)]
 
     def start(self) -> Progress:
         buffers, fetched = [], jnp.zeros_like(self.rows.counts)
@@ -144,7 +164,7 @@ class Streamer(Reader):
             buffers.append(buffer)
         return Progress(buffers, fetched)
 
-    def attend(self, progress: Progress, layer: int, q: Heads, so_far: Partial) -> tuple[Progress, Partial]:
+    def attend(self, progress: Progress, layer: int, q: Heads, so_far: Reading) -> tuple[Progress, Reading]:
         buffers, fetched, is_last = [], progress.halves_fetched, layer == self.history.layers - 1
         for pipeline, buffer in zip(self.pipelines(), progress.buffers, strict=True):
             (buffer, fetched), so_far = pipeline.attend(Progress(buffer, fetched), layer, q, so_far, is_last)
@@ -160,24 +180,15 @@ class Restorer(Reader):
     """
 
     def start(self) -> Progress:
-        most = min(len(self.chunks.slots), self.history.slots)
-        return Progress(self.history.buffer(2 * most), jnp.zeros_like(self.rows.counts))
+        return Progress(self.history.buffer(self.halves.most), jnp.zeros_like(self.rows.counts))
 
     @jax.jit
-    def attend(self, progress: Progress, layer: int, q: Heads, so_far: Partial) -> tuple[Progress, Partial]:
-        chunks, pages = self.chunks, self.history.half_pages
-        firsts = 2 * pages * (chunks.per_row.cumsum() - chunks.per_row)
-
+    def attend(self, progress: Progress, layer: int, q: Heads, so_far: Reading) -> tuple[Progress, Reading]:
         def restore(at: Int[Array, ""], progress: Progress) -> Progress:
-            row, halves = (
-                chunks.rows[at],
-                [self.history.fetch(layer, chunks.slots[at], half) for half in (0, 1)],
-            )
-            first = firsts[row] + 2 * pages * chunks.indices[at]
+            first = at * self.history.half_pages
             put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
-            pool = jax.tree.map(put, progress.buffers, joined(halves))
-            return Progress(pool, progress.halves_fetched.at[row].add(len(halves)))
+            pool = jax.tree.map(put, progress.buffers, self.fetch_one(layer, at))
+            return Progress(pool, progress.halves_fetched.at[self.halves.rows[at]].add(1))
 
-        progress = lax.fori_loop(0, chunks.per_row.sum(), restore, progress)
-        table = firsts[:, None] + jnp.arange(2 * pages * (len(chunks.slots) // len(firsts)))[None]
-        return progress, self.add(so_far, q, progress.buffers, table, 2 * chunks.per_row)
+        progress = lax.fori_loop(0, self.halves.total, restore, progress)
+        return progress, self.consume(so_far, q, progress.buffers, jnp.int32(0))

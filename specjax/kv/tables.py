@@ -19,12 +19,13 @@ class PageTable(NamedTuple):
     reused: Int[Array, " batch"]  # leading tokens that earlier requests left there; nothing writes to them
     host_slots: Int[Array, "batch chunks"]  # where each chunk of history goes in host memory
     tails: Int[Array, " batch"]  # how many of the newest tokens stay on the device
+    pinned: Int[Array, " batch"]  # how many pages come before a ring, and are not used again by it
 
     @classmethod
     def of(cls, pages: Int[Array, "batch table_width"]) -> "PageTable":
         """Makes a table for a cache that is on the device, and that no other request shares."""
         zeros = jnp.zeros(len(pages), jnp.int32)
-        return cls(pages, zeros, zeros[:, None], zeros)
+        return cls(pages, zeros, zeros[:, None], zeros, zeros)
 
     @classmethod
     def of_row(
@@ -35,11 +36,13 @@ class PageTable(NamedTuple):
         reused: int = 0,
         host_slots: Sequence[int] = (),
         tail: int = 0,
+        pinned: int = 0,
     ) -> "PageTable":
         """Makes one row's table, on the host. By default the row has no pages."""
-        entries = np.resize(pages, width) if host_slots else [*pages, *[NO_PAGE] * (width - len(pages))]
+        entries = [*pages, *np.resize(pages[pinned:] if host_slots else NO_PAGE, width - len(pages))]
         fields: Any = (
-            np.array([each], np.int32) for each in (entries, reused, np.resize(host_slots, chunks), tail)
+            np.array([each], np.int32)
+            for each in (entries, reused, np.resize(host_slots, chunks), tail, pinned)
         )
         return cls(*fields)
 

@@ -195,7 +195,7 @@ def test_an_error_in_the_users_code_names_its_cause(run, folder, code, method, c
         (Decoder(), {"draft_length": 2}, "draft_length does not apply"),
         (Decoder(specjax.ModelDrafter()), {}, "needs a draft model"),
         (Decoder(specjax.BlockDrafter()), {}, "specjax train dflash"),
-        (Decoder(specjax.WindowDrafter()), {"offload": "always"}, "cannot stream history, since the target"),
+        (Decoder(specjax.TopPageDrafter()), {"offload": "always"}, "cannot stream history, since it drafts"),
     ],
 )
 def test_settings_that_cannot_apply_are_refused(tiny_folder, decoder, settings, cause):

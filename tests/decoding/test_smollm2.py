@@ -7,14 +7,14 @@ import jax
 import numpy as np
 import pytest
 
-from specjax import Engine, Request
+from specjax import Decoder, Engine, Params, Request, StreamedKV
 from specjax.calibration.cache import SHIPPED
 from specjax.calibration.results import read_calibration
 from specjax.engine.settings import Settings
 from specjax.engine.source import Source
 from specjax_kernels import select_backend
 from tests.expected import SMOLLM2
-from tests.helpers import MEDIUM, SMALL, all_logits
+from tests.helpers import MEDIUM, SMALL, all_logits, next_logits, pad
 
 pytestmark = pytest.mark.real
 CHATS = list(SMOLLM2[MEDIUM].chats.values())
@@ -75,6 +75,16 @@ def test_the_shipped_calibrations_are_found(sources):
     assert read_calibration(SHIPPED / f"refresh_layer-{small}.json").refresh_layer == 21
     pair = read_calibration(SHIPPED / f"retrieval-{medium}-{small}.json")
     assert (pair.target, pair.draft, len(pair.retrieval.draft_heads)) == (medium, small, 12)
+
+
+@pytest.mark.thorough
+def test_streamed_history_gives_the_bits_of_resident_kv_in_bfloat16(sources):
+    params = Params(sources[SMALL].load(Settings(dtype="bfloat16"), select_backend("cpu")))
+    prompts = pad([sources[SMALL].tokenizer.encode(inspect.getsource(argparse))[:700]])
+    resident, streamed = (
+        next_logits(each, params, *prompts) for each in (Decoder(), Decoder(store=StreamedKV(128, 8)))
+    )
+    np.testing.assert_array_equal(streamed, resident)
 
 
 @pytest.mark.slow

@@ -206,7 +206,7 @@ def test_the_split_shares_out_what_sinks_and_recent_tokens_leave(split, expected
 def test_parts_that_cannot_work_together_are_refused(params):
     prompt = np.ones((1, 4), np.int32)
     for message, call in {
-        "cannot be streamed": lambda: Decoder(WindowDrafter(), store=specjax.StreamedKV()),
+        "cannot be streamed": lambda: Decoder(specjax.TopPageDrafter(), store=specjax.StreamedKV()),
         "synchronized=true": lambda: Decoder(TopPageDrafter(), verifier=SparseVerifier(heads=HEADS)),
         "tokens must be from 4": lambda: TopTokenDrafter(0),
         "pairs of": lambda: SparseVerifier(heads=[1, 2]),

@@ -10,8 +10,9 @@ from jax.interpreters import partial_eval
 
 import specjax
 from specjax import Decoder, FixedLength, ModelDrafter, Params, RunAhead, StreamedKV
+from specjax.kv.store import ResidentKV
 from specjax_kernels import Pool
-from tests.helpers import ScriptDrafter, outputs, pad, prefill, run, step
+from tests.helpers import ScriptDrafter, next_logits, outputs, pad, prefill, run, step
 
 pytestmark = pytest.mark.thorough
 
@@ -54,6 +55,17 @@ def test_each_byte_of_history_crosses_once_a_round_whatever_is_rejected(tiny, an
     assert (rounds.tolist(), sealed(state).tolist()) == ([30, 10, 6], [7, 8, 15])
 
 
+@pytest.mark.parametrize("store", [StreamedKV(384, 10), StreamedKV(128, 0, restore=True)], ids=str)
+def test_in_bfloat16_the_cpu_kernels_give_the_bits_of_resident_kv(tiny_folder, store):
+    """The longest row has several half chunks in one call, and the shortest has none."""
+    params = Params(
+        specjax.load_model(tiny_folder(max_position_embeddings=2048), dtype="bfloat16", backend="cpu")
+    )
+    prompts = pad([np.random.default_rng(0).integers(62, size=length) for length in (1700, 900, 50)])
+    resident, streamed = (next_logits(Decoder(store=each), params, *prompts) for each in (ResidentKV(), store))
+    np.testing.assert_array_equal(streamed, resident)
+
+
 def test_history_is_really_read_from_the_host(tiny):
     decoder, params = Decoder(store=STORE), Params(tiny())
     state = prefill(decoder, params, *pad(RAGGED[2:]), max_tokens=4)
@@ -64,6 +76,57 @@ def test_history_is_really_read_from_the_host(tiny):
     )
     other = dataclasses.replace(state, kv=dataclasses.replace(state.kv, history=spoiled))
     assert step(decoder, params, other)[1].tokens[0, 0] != step(decoder, params, state)[1].tokens[0, 0]
+
+
+@pytest.mark.parametrize("method", ["window", "hspec"])
+def test_a_drafter_on_a_window_drafts_as_it_does_on_resident_kv(tiny, tiny_folder, tiny_drafter, method):
+    drafter, params = specjax.WindowDrafter(8, 0.3), Params(tiny())
+    if method == "hspec":
+        drafter = specjax.HybridDrafter(window=9)
+        params = Params(tiny(), specjax.load_drafter(tiny_drafter(method), tiny_folder(), dtype="float32"))
+
+    @jax.jit
+    def first_drafts(store, params):
+        decoder = Decoder(drafter, FixedLength(3), store)
+        state = specjax.prefill(decoder, params, *pad(RAGGED), specjax.Sampling(temperature=1.0), max_tokens=31)
+        return specjax.draft(decoder, params, state)[1], state.page_tables.target.tails
+
+    (resident, _), (streamed, tails) = (first_drafts(each, params) for each in (ResidentKV(), STORE))
+    np.testing.assert_allclose(streamed.probs, resident.probs, atol=1e-4)
+    np.testing.assert_array_equal(streamed.kv_bytes_read, resident.kv_bytes_read)
+    assert tails.tolist() == [{"window": 20, "hspec": 9}[method]] * 3
+
+
+@pytest.mark.parametrize("restore", [False, True])
+def test_the_pinned_pages_come_to_hold_the_blocks_that_draw_the_most_attention(tiny, restore):
+    params = Params(tiny(max_position_embeddings=512))
+    prompts = pad([np.random.default_rng(0).integers(62, size=length) for length in (400, 170, 30)])
+    drafter, drafts = specjax.TopTokenDrafter(64, 0.0), specjax.Proposal(jnp.ones((3, 4), int), jnp.full(3, 4))
+
+    @jax.jit
+    def verified(store):
+        decoder = Decoder(drafter, store=store)
+        state = specjax.prefill(decoder, params, *prompts, max_tokens=8)
+        return specjax.verify(decoder, params, state, drafts)[0]
+
+    resident, streamed = verified(ResidentKV()), verified(StreamedKV(64, 0, restore))
+    for row, history in enumerate((320, 64)):
+        pages = np.asarray(streamed.page_tables.target.pages)[row, :2]
+        for layer, head in np.ndindex(2, 2):
+            ids, scores = np.ravel(streamed.kv.top.ids[head, layer, pages]), resident.drafter[layer, row, head]
+            blocks, held = (
+                np.asarray(state.kv.pools[layer].pages)[table, head].reshape(-1, 8, 32)
+                for state, table in ((resident, resident.page_tables.target.pages[row]), (streamed, pages))
+            )
+            np.testing.assert_allclose(held, blocks[ids], atol=1e-4)
+            assert ids[0] == 0 and len(set(ids)) == 8 and ids.max() < history // 8
+            best = np.sort(scores[1 : history // 8])[-7:].sum()
+            assert scores[ids[1:]].sum() > 0.9 * best
+            # The drafter finds each block's score in its new place, and none where the ring has moved on.
+            own = streamed.drafter[layer, row, head]
+            assert (abs(np.log2(own[:8] / scores[ids])) < 1).all()  # It is rescaled for the mean query.
+            np.testing.assert_allclose(own[history // 8 : 50], scores[history // 8 : 50], atol=1e-4)
+            assert not own[8 : history // 8].any()
 
 
 def test_a_proposal_wider_than_the_ring_allows_is_refused(tiny):

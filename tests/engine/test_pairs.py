@@ -53,6 +53,7 @@ def engine_for(tiny_folder, tiny_drafter, tmp_path_factory):
             method=name,
             batch_size=2,
             kv_budget=24,
+            draft_window=16 if name == "hspec" else None,
             prefix_cache=False,
             calibration=calibration,
             **SMALL_RINGS | assigned([*assignments, setting], SETTING_KEYS),

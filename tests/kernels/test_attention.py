@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 
-from specjax_kernels import NO_PAGE, Partial, Scoring, merge, select_pages, write
+from specjax_kernels import NO_PAGE, Partial, Scoring, merge, select_pages, skip_pages, write
 from specjax_kernels.partial import empty_partial
 from tests.kernels.oracle import Shape, assert_matches, assert_scores_match, make_problem, solve, visible_keys
 
@@ -279,6 +279,26 @@ def test_partials_over_two_chunks_merge_into_the_whole(backend, pages):
     )
     merged = merge(call(backend, "attend", q, pool, early), call(backend, "attend", q, pool, late))
     assert_matches(merged, problem, visible_keys(problem)[:, :, None], shape.dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("int8", marks=pytest.mark.thorough)])
+def test_keys_in_several_calls_give_the_whole_and_on_a_cpu_its_bits(backend, dtype):
+    """The calls end inside the CPU kernel's segments and at their ends, and some rows have no keys in one."""
+    shape, scoring = dataclasses.replace(SHAPES[0], width=3, context=1280, dtype=dtype), Scoring(jnp.sum, 8)
+    problem = make_problem(shape, lengths=[1280, 1100, 70], counts=[3, 2, 3], seed=0)
+    q, pool, rows = arguments(backend, shape, problem)
+    running, visible = backend.no_keys(q, 3), visible_keys(problem)[:, :, None]
+    for ends in ([192, 512, 0], [1024, 512, 64], [1088, 1024, 64], rows.lengths):
+        ends, first = jnp.array(ends), running.keys
+        piece = dataclasses.replace(rows, lengths=ends, counts=jnp.where(ends > first, rows.counts, 0))
+        piece = skip_pages(piece, first // 64, 64)
+        running, scores = call(backend, "attend_next", running, q, pool, piece, scores=scoring)
+        if ends[0] == 1024:  # Row 0's new keys, as a share of its first 1024.
+            probs = solve(problem, visible & (np.arange(1280) < 1024))[2][0, ..., 192:1024]
+            np.testing.assert_allclose(scores[0, :, :104], probs.reshape(3, 2, 3, -1, 8).sum((0, 2, 4)), 1e-3)
+    assert_matches(running.attended, problem, visible, shape.dtype)
+    if backend.name == "cpu":
+        jax.tree.map(np.testing.assert_array_equal, running.attended, call(backend, "attend", q, pool, rows))
 
 
 def test_very_large_scores_stay_finite(backend):

@@ -63,7 +63,6 @@ def test_a_drafter_with_no_fingerprint_still_knows_another_model(copy, tiny_fold
         ("hspec", {"method": "dflash"}, "is for 'hspec'"),
         ("hspec", {"method": "ngram"}, "does not use --drafter"),
         ("hspec", {"draft_length": 4}, "holds 3 drafts"),
-        ("hspec", {"offload": "always"}, "offload=never"),
         ("memory", {}, "needs a draft model"),
         (None, {"method": "hspec"}, "specjax train hspec"),
     ],

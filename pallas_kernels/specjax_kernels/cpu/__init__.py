@@ -14,7 +14,7 @@ from specjax_kernels.cpu import strips
 from specjax_kernels.cpu.strips import STREAMS, Strips
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection
-from specjax_kernels.partial import Partial, Scoring
+from specjax_kernels.partial import Partial, Running, Scoring
 from specjax_kernels.quantized import SCALE_FACTORS, Quantization, Quantized
 from specjax_kernels.reference import Backend, Logsumexp, Queries, RmsNorm, Scores, check_arguments
 from specjax_kernels.rows import Rows
@@ -119,17 +119,30 @@ class CpuBackend(Backend):
     def _attend(
         self, q: Queries, pool: Pool, rows: Rows, selected: Selection | None, window: int | None
     ) -> Partial:
-        return attention(q, pool, rows, selected, window, None)
+        return attention(q, pool, rows, selected, window, None)[0]
 
     @with_int32_indices
     def _attend_and_score(
         self, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring
     ) -> Partial:
-        if scoring.block == 1 or scoring == (jnp.sum, POOLED):
-            return attention(q, pool, rows, None, window, scoring)
-        partial = attention(q, pool, rows, None, window, scoring._replace(block=1))
-        assert partial.scores is not None
-        return partial._replace(scores=scoring.pooled(partial.scores))
+        return attention(q, pool, rows, None, window, scoring)[0]
+
+    def no_keys(self, q: Queries, batch: int) -> Running:
+        # Two sets of sums, with room for the padding of any instruction set. See `Carried` in attention.h.
+        size = 2 * (q.shape[-1] + -q.shape[-1] % 64 + 32)
+        return super().no_keys(q, batch)._replace(sums=jnp.zeros((*q.shape[:-1], size), jnp.float32))
+
+    @with_int32_indices
+    def attend_next(
+        self, so_far: Running, q: Queries, pool: Pool, rows: Rows, scores: Scoring | None = None
+    ) -> tuple[Running, Float[Array, "batch kv_heads blocks"] | None]:
+        """Gives the bits of one call over all the keys, if each earlier call had a multiple of 64 of them."""
+        check_arguments(q, pool, rows, None, None)
+        if jax.tree.map(jnp.shape, so_far) != jax.tree.map(jnp.shape, self.no_keys(q, rows.batch)):
+            raise TypeError(f"the attention so far is not that of {rows.batch} rows with queries of {q.shape}")
+        attended, sums = attention(q, pool, rows, None, None, scores, so_far)
+        keys = so_far.keys + jnp.where(rows.counts > 0, rows.lengths, 0)
+        return Running(attended._replace(scores=None), keys, sums), attended.scores
 
     @with_int32_indices
     def _token_scores(
@@ -155,16 +168,29 @@ class CpuBackend(Backend):
 
 
 def attention(
-    q: Queries, pool: Pool, rows: Rows, selected: Selection | None, window: int | None, scoring: Scoring | None
-) -> Partial:
-    blocks = scoring.blocks(rows.table.shape[1] * pool.page_size) if scoring else 0
-    shapes = q.shape, q.shape[:-1], (rows.batch, pool.kv_heads, blocks)
-    call = kernel("attention", [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes])
-    lists, (reduce, block) = absent(3, np.int32) if selected is None else selected, scoring or (None, 1)
-    *attended, scores = over_rows(
-        call, q, pool, rows, window, lists, largest=reduce is jnp.max, pooled=block > 1
+    q: Queries,
+    pool: Pool,
+    rows: Rows,
+    selected: Selection | None,
+    window: int | None,
+    scoring: Scoring | None,
+    so_far: Running | None = None,
+) -> tuple[Partial, Array]:
+    """Calls the attention kernel. It also returns the sums, which are empty unless it goes on from `so_far`."""
+    pooled, tokens = scoring == (jnp.sum, POOLED), rows.table.shape[1] * pool.page_size
+    blocks = 0 if scoring is None else scoring.blocks(tokens) if pooled else tokens
+    keys, sums = (absent(1, np.int32), absent(3)) if so_far is None else so_far[1:]
+    shapes = q.shape, q.shape[:-1], (rows.batch, pool.kv_heads, blocks), np.shape(sums)
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    call = kernel("attention", results, input_output_aliases={} if so_far is None else {10: 3})
+    lists, largest = (
+        absent(3, np.int32) if selected is None else selected,
+        scoring and scoring.reduce is jnp.max,
     )
-    return Partial(*attended)._replace(scores=scores if scoring else None)
+    out, logsumexp, scores, sums = over_rows(
+        call, q, pool, rows, window, lists, keys, sums, largest=bool(largest), pooled=pooled
+    )
+    return Partial(out, logsumexp, scoring and (scores if pooled else scoring.pooled(scores))), sums
 
 
 def kernel(name: str, results: Any, **options: Any) -> Callable[..., Any]:
@@ -178,12 +204,12 @@ def absent(rank: int, dtype: type = np.float32) -> np.ndarray:
 
 
 def over_rows(
-    call: Callable[..., Any], q: Queries, pool: Pool, rows: Rows, window: int | None, last: Any, **options: Any
+    call: Callable[..., Any], q: Queries, pool: Pool, rows: Rows, window: int | None, *last: Any, **options: Any
 ) -> Any:
-    """Calls a kernel with the arguments that all those over pages share, and then its own `last` one."""
+    """Calls a kernel with the arguments that all those over pages share, and then its own `last` ones."""
     if pool.head_dim * pool.pages.dtype.itemsize % 4:
         raise ValueError(f"a head of {pool.head_dim} {pool.pages.dtype} is not a multiple of 4 bytes")
     scales = absent(1) if pool.scales is None else pool.scales
     offsets = absent(1, np.int32) if rows.offsets is None else rows.offsets
-    arrays = q, pool.pages, scales, rows.table, rows.lengths, rows.starts, rows.counts, offsets, last
+    arrays = q, pool.pages, scales, rows.table, rows.lengths, rows.starts, rows.counts, offsets, *last
     return call(*arrays, width=np.int64(rows.width), window=np.int64(window or 0), **options)

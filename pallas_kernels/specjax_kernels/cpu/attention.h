@@ -1,7 +1,8 @@
 // Paged multi-query attention with an online softmax, over all tokens or selected ones.
 //
 // Keys are taken in blocks and segments at fixed positions, and folded in order. A query's result is
-// therefore the same bits alone, among drafts or in a prefill chunk, on any number of threads.
+// therefore the same bits alone, among drafts or in a prefill chunk, on any number of threads, and
+// whether its keys come in one call or in several.
 #pragma once
 
 #include "emitted.h"
@@ -9,6 +10,19 @@
 #include "threads.h"
 
 namespace specjax {
+
+// The sums that one call leaves for the next, which has the same queries and the keys that follow.
+//
+// Each query head has those of all the segments but its last, and then those of the last, which may be unfinished.
+struct Carried {
+  enum Part { kFolded, kLast };
+  float* sums;  // [tokens][heads][size], or null
+  int64_t size;
+  const int32_t* keys;  // [batch]: how many the earlier calls had
+
+  bool has_keys(const Unit& unit) const { return sums && keys[unit.request]; }
+  float* at(int64_t query, Part part) const { return sums + query * size + part * size / 2; }
+};
 
 struct Attention {
   Queries queries;
@@ -18,6 +32,7 @@ struct Attention {
   float* out;        // [tokens][heads][dim]
   float* logsumexp;  // [tokens][heads]
   Scoring scoring;   // never with a selection
+  Carried carried;   // never with a selection or a window
 };
 
 constexpr int kUnitRows = 192;  // query rows that share one pass over the keys
@@ -33,9 +48,10 @@ class Attender : KeyReader<Element> {
   static constexpr int64_t in_tiles(int64_t dim) { return ceil_div(dim, kMostChannels) * kMostChannels; }
 
  public:
-  explicit Attender(const Queries& a)
+  Attender(const Queries& a, const Carried& carried)
       : KeyReader<Element>(a, 2 * a.dim, a.dim + in_tiles(a.dim)),
         channels(in_tiles(a.dim)),
+        carried_(carried),
         padded_(channels == a.dim ? 0 : kBlock * (a.dim + channels)) {}
 
   const int64_t channels;  // the head size, rounded up to whole tiles
@@ -43,10 +59,28 @@ class Attender : KeyReader<Element> {
   void segment(const Unit& unit, int64_t index, Sums& sums, KeptWeights* kept, const Unit* next = nullptr) {
     this->next_ = next;
     kept_ = kept;
-    sums.reset(unit.rows, channels);
+    if (index == 0 && unit.phase) load_sums(unit, Carried::kLast, sums);
+    else sums.reset(unit.rows, channels);
     this->for_each_tile(
         unit, index, [&] { pad_values(); },
         [&](auto Rows, int64_t row, int64_t first, auto ahead) { attend_block<Rows>(row, first, sums, ahead); });
+  }
+
+  // Starts a unit's total with the segments that earlier calls finished.
+  void start(const Unit& unit, Sums& total, Sums& scratch) const {
+    if (!carried_.has_keys(unit)) return total.reset(unit.rows, channels);
+    load_sums(unit, Carried::kFolded, total);
+    if (unit.phase) return;
+    load_sums(unit, Carried::kLast, scratch);
+    total.fold(scratch);
+  }
+
+  void carry(const Unit& unit, Sums& folded, Sums& last) const {
+    for (int64_t r = 0; carried_.sums && r < unit.rows; ++r) {
+      const int64_t query = this->query_index(unit, r);
+      std::copy_n(folded.values(r), folded.row_size(), carried_.at(query, Carried::kFolded));
+      std::copy_n(last.values(r), last.row_size(), carried_.at(query, Carried::kLast));
+    }
   }
 
   void finish(const Unit& unit, Sums& sums, const Attention& problem) const {
@@ -64,6 +98,13 @@ class Attender : KeyReader<Element> {
   }
 
  private:
+  void load_sums(const Unit& unit, Carried::Part part, Sums& sums) const {
+    sums.reset(unit.rows, channels);
+    for (int64_t r = 0; r < unit.rows; ++r) {
+      std::copy_n(carried_.at(this->query_index(unit, r), part), sums.row_size(), sums.values(r));
+    }
+  }
+
   // An unusual head size is copied, so that whole tiles never read past a token.
   void pad_values() {
     for (int j = 0; !padded_.empty() && j < kBlock; ++j) {
@@ -122,6 +163,7 @@ class Attender : KeyReader<Element> {
     add_values<Rows>(scores, keep, totals, ahead + this->key_lines());
   }
 
+  const Carried carried_;
   std::vector<Element> padded_;
   KeptWeights* kept_ = nullptr;
 };
@@ -153,14 +195,17 @@ inline std::vector<Unit> list_units(const Attention& problem, const std::vector<
       const auto* list = lists.empty() ? nullptr : &lists[request * problem.lists + head % problem.lists];
       for (int64_t first = 0; first < a.count(request); first += queries) {
         const int64_t last = std::min(a.count(request), first + queries);
-        const Unit unit(a, request, head, first, last, list ? int64_t(list->size()) : a.length(request),
-                        list ? list->data() : nullptr);
+        Unit unit(a, request, head, first, last, list ? int64_t(list->size()) : a.length(request),
+                  list ? list->data() : nullptr);
+        if (problem.carried.sums) unit.phase = uint32_t(problem.carried.keys[request]) % kSegment / kBlock * kBlock;
         if (!unit.empty()) units.push_back(unit);
       }
     }
   }
   return units;
 }
+
+inline int64_t segments(const Unit& unit) { return ceil_div(unit.phase + unit.keys, kSegment); }
 
 template <class Element>
 void attention(const Attention& problem, Team& team) {
@@ -179,7 +224,7 @@ void attention(const Attention& problem, Team& team) {
                      std::any_of(units.begin(), units.end(), [](auto& u) { return u.keys - u.skipped > kSegment; });
   for (size_t u = 0; split && u < units.size(); ++u) {
     first_share.push_back(shares.size());
-    for (int64_t s = units[u].skipped / kSegment; s * kSegment < units[u].keys; ++s) {
+    for (int64_t s = units[u].skipped / kSegment; s < segments(units[u]); ++s) {
       shares.emplace_back(&units[u], s);
     }
   }
@@ -188,7 +233,7 @@ void attention(const Attention& problem, Team& team) {
   for (size_t u = 0; u < all_kept.size(); ++u) all_kept[u].reset(units[u], scoring);
   if (split) {
     team.share(shares.size(), [&](int64_t begin, int64_t end) {
-      Attender<Element> attender(a);
+      Attender<Element> attender(a, problem.carried);
       for (int64_t i = begin; i < end; ++i) {
         const auto [unit, index] = shares[i];
         attender.segment(*unit, index, ready[i], scoring.out ? &all_kept[unit - units.data()] : nullptr);
@@ -197,17 +242,19 @@ void attention(const Attention& problem, Team& team) {
   }
 
   team.share(units.size(), [&](int64_t begin, int64_t end) {
-    Attender<Element> attender(a);
+    Attender<Element> attender(a, problem.carried);
     Sums total, part;
     KeptWeights own;
     for (int64_t u = begin; u < end; ++u) {
       KeptWeights* kept = !scoring.out ? nullptr : split ? &all_kept[u] : &own;
       if (kept == &own) own.reset(units[u], scoring);
-      total.reset(units[u].rows, attender.channels);
+      attender.start(units[u], total, part);
       const int64_t first = units[u].skipped / kSegment;
-      for (int64_t s = first; s * kSegment < units[u].keys; ++s) {
+      for (int64_t s = first; s < segments(units[u]); ++s) {
         if (!split) attender.segment(units[u], s, part, kept, u + 1 < end ? &units[u + 1] : nullptr);
-        total.fold(split ? ready[first_share[u] + s - first] : part);
+        Sums& latest = split ? ready[first_share[u] + s - first] : part;
+        if (s + 1 == segments(units[u])) attender.carry(units[u], total, latest);
+        total.fold(latest);
       }
       attender.finish(units[u], total, problem);
       const int64_t head = units[u].request * a.kv_heads + units[u].kv_head;

@@ -109,14 +109,17 @@ ffi::Error run_write(Heads keys, ffi::AnyBuffer, Scales scales, Table table, Per
   return with_element(*pool, [&](auto element) { write_tokens<decltype(element)>(tokens, values.typed_data(), to); });
 }
 
+// The last result is the memory of the sums that it is given.
 ffi::Error run_attention(Heads q, ffi::AnyBuffer pool, Scales scales, Table table, PerRow lengths, PerRow starts,
                          PerRow counts, PerRow offsets, int64_t width, int64_t window,
-                         ffi::BufferR3<ffi::S32> selected, bool largest, bool pooled, ffi::Result<Heads> out,
-                         ffi::Result<PerHead> logsumexp, ffi::ResultBufferR3<ffi::F32> scores) {
+                         ffi::BufferR3<ffi::S32> selected, PerRow earlier_keys, Heads, bool largest, bool pooled,
+                         ffi::Result<Heads> out, ffi::Result<PerHead> logsumexp, ffi::ResultBufferR3<ffi::F32> scores,
+                         ffi::Result<Heads> sums) {
   const Attention problem{describe(q, pool, scales, table, lengths, starts, counts, offsets, width, window),
                           selected.typed_data(), selected.dimensions()[1], selected.dimensions()[2],
                           out->typed_data(), logsumexp->typed_data(),
-                          {data_or_null(*scores), scores->dimensions()[2], largest, pooled}};
+                          {data_or_null(*scores), scores->dimensions()[2], largest, pooled},
+                          {data_or_null(*sums), sums->dimensions()[2], earlier_keys.typed_data()}};
   return with_element(pool, [&](auto element) { attention<decltype(element)>(problem, *team); });
 }
 
@@ -198,11 +201,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_write, run_write,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, run_attention,
                               bind_queries()
                                   .Arg<ffi::BufferR3<ffi::S32>>()
+                                  .Arg<PerRow>()
+                                  .Arg<Heads>()
                                   .Attr<bool>("largest")
                                   .Attr<bool>("pooled")
                                   .Ret<Heads>()
                                   .Ret<PerHead>()
-                                  .Ret<ffi::BufferR3<ffi::F32>>());
+                                  .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .Ret<Heads>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     specjax_scores, run_scores,

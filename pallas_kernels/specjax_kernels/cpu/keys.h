@@ -58,8 +58,8 @@ class KeyReader {
       visible_[r] = {unit.keys_before_window(a_, position), unit.keys_before(position + 1)};
     }
     const int64_t tiles = ceil_div(unit.rows, kTileRows), height = ceil_div(unit.rows, tiles);
-    const int64_t end = std::min(unit.keys, (segment + 1) * kSegment);
-    const int64_t begin = std::max(first_block(unit), segment * kSegment);
+    const int64_t end = std::min(unit.keys, (segment + 1) * kSegment - unit.phase);
+    const int64_t begin = std::max(first_block(unit), segment * kSegment - unit.phase);
     locate(unit, begin);
     for (int64_t first = begin; first < end; first += kBlock) {
       std::copy_n(upcoming_, kBlock, tokens_);

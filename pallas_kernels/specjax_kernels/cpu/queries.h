@@ -34,6 +34,7 @@ struct Unit {
   int64_t keys;              // how many lie at or before its last query
   int64_t skipped = 0;       // how many of them lie before its first query's window
   const int32_t* positions;  // of the selected keys, or null
+  int64_t phase = 0;         // how many keys of its first segment were in earlier calls
 
   // Takes the request's queries from `first` to `last`, over `available` keys.
   Unit(const Queries& a, int64_t request, int64_t kv_head, int64_t first, int64_t last, int64_t available,

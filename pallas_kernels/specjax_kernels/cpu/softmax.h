@@ -21,6 +21,7 @@ class Sums {
     data_.assign(rows * (size_ + kLanes), 0.f);
     for (int64_t r = 0; r < rows; ++r) top(r) = kNoScore;
   }
+  int64_t row_size() const { return size_ + kLanes; }
   float* values(int64_t r) { return &data_[r * (size_ + kLanes)]; }
   float* weights(int64_t r) { return values(r) + size_ - kLanes; }
   float& top(int64_t r) { return values(r)[size_]; }
