@@ -75,8 +75,8 @@ class Reader:
         padded = np.pad(np.array(ids, np.int32), (0, width))
         for start in range(shared, len(ids) - 1, width):
             count, tokens = min(width, len(ids) - 1 - start), padded[start : start + width + 1]
-            per_row = (jnp.array([each], jnp.int32) for each in (start, count, len(ids)))
-            inputs = TokenBatch(jnp.asarray(tokens[:-1]), *per_row, width)
+            starts, counts, lengths = jnp.array([[start], [count], [len(ids)]], jnp.int32)
+            inputs = TokenBatch.of(jnp.asarray(tokens[None, :-1]), starts, counts, lengths)
             self.caches, scores = score_chunk(self.models, self.caches, inputs, tokens[1:])
             parts.append(Scores(*(np.asarray(each)[:, max(0, first - 1 - start) : count] for each in scores)))
         self.cached = ids[:-1]
