@@ -95,7 +95,7 @@ class Models:
         state = replace(state, kv=filled(state.kv, tables.target, [each.target_kv for each in passages]))
         if isinstance(decoder.drafter, MemoryDrafter):  # Its cache is not the draft model's KV.
             state = observe_cached(decoder, params, state)
-        else:
+        elif decoder.paged_cache(params):  # A draft model with a window reads the prompt's two ends itself.
             drafts: Any = [each.draft_kv for each in passages]
             state = with_draft_cache(state, lambda own: replace(own, kv=filled(own.kv, tables.drafter, drafts)))
         finish = jax.jit(prefill_chunk, static_argnames="width", donate_argnames="state")

@@ -1,6 +1,9 @@
 """A draft model on sinks, an exact window and compressed slots (arXiv:2608.30252)."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +13,7 @@ from specjax.attention.queries import Queries
 from specjax.core.drafter import PagedCache
 from specjax.core.part import Needs
 from specjax.core.state import Params, State
-from specjax.drafters.model import ModelDrafter
+from specjax.drafters.model import LAZY_PASS_WIDTH, ModelDrafter
 from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV
 from specjax.kv.sizes import bytes_per_token
@@ -21,14 +24,19 @@ from specjax.networks.configs import MemoryConfig
 from specjax.networks.places import Places, visible
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import part
-from specjax_kernels import Pool, Rows, attend_block, from_stored, merge, write
+from specjax_kernels import Backend, Partial, Pool, Rows, attend_block, merge, write
+from specjax_kernels.pages import dequantize, locate_selected, take_slots
 
 
 class Memory(NamedTuple):
     """One layer's cache. An entry's place follows from its position, so rolling back moves nothing."""
 
     pages: Pool  # the sinks, and then the slots
-    rings: Pool  # one page for each row, of its newest tokens
+    rings: Pool  # equally many pages for each row, which hold its newest tokens
+
+
+# Writes a pass's tokens to the ring, and attends to the window and to the pass's own sinks and slots.
+Nearby: TypeAlias = Callable[[Memory, Heads, Heads, Heads], tuple[Pool, list[Partial]]]
 
 
 @part
@@ -61,8 +69,9 @@ class MemoryDrafter(ModelDrafter):
         )
 
     def allocate(self, params: Params, capacity: Capacity) -> tuple[Memory, ...]:
-        adaptor, model = self.adaptor(params), self.model(params)
-        rings = PagedKV.allocate(model, capacity.batch, adaptor.config.ring_size(capacity.drafts))
+        # A ring also has room for the tokens that a pass writes ahead, or that a rejection takes back.
+        own = capacity.pages_for(self.adaptor(params).config.window + capacity.drafts + LAZY_PASS_WIDTH)
+        rings = PagedKV.allocate(self.model(params), capacity.batch * own, capacity.page_size)
         return tuple(map(Memory, super().allocate(params, capacity).pools, rings.pools))
 
     def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
@@ -81,32 +90,32 @@ class MemoryDrafter(ModelDrafter):
         inputs: TokenBatch,
         query_layers: tuple[int, ...] = (),
     ) -> tuple[Any, Float[Array, "rows hidden"], Queries]:
-        run = self.model(params).parallel.per_device(
-            remember, (SHARDED, REPLICATED, SHARDED, REPLICATED, REPLICATED, REPLICATED), (SHARDED, REPLICATED)
+        adaptor, model, kv = self.adaptor(params), self.model(params), state.drafter.kv
+        own, entries = kv[0].rings.num_pages // len(state.tokens), state.page_tables.drafter.pages[rows]
+        rings = rows[:, None] * own + jnp.arange(-(-state.tokens.shape[1] // kv[0].rings.page_size))[None] % own
+        run = model.parallel.per_device(
+            functools.partial(remember, own),
+            (SHARDED, REPLICATED, SHARDED, REPLICATED, REPLICATED, REPLICATED),
+            (SHARDED, REPLICATED),
         )
-        adaptor, model = self.adaptor(params), self.model(params)
-        kv, hidden = run(model, adaptor, state.drafter.kv, state.page_tables.drafter.pages[rows], rows, inputs)
+        kv, hidden = run(model, adaptor, kv, entries, rings.astype(jnp.int32), inputs)
         return kv, inputs.last(inputs.pack(hidden)), {}
 
 
 def remember(
+    ring_pages: int,
     model: Model,
     adaptor: Any,
     memories: tuple[Memory, ...],
     table: Int[Array, "rows table_width"],
-    rows: Int[Array, " rows"],
+    ring_table: Int[Array, "rows table_width"],
     inputs: TokenBatch,
 ) -> tuple[tuple[Memory, ...], Hidden]:
-    """Runs new tokens with their slots. The kernels read the pages; the ring and the new tokens need a mask."""
-    config, width, ring = adaptor.config, inputs.width, memories[0].rings.page_size
+    """Runs new tokens with their slots. All queries share one read of the entries from before the pass."""
+    config, backend, width = adaptor.config, model.backend, inputs.width
     starts, ends = inputs.starts, inputs.starts + inputs.counts
-    places = Places.of_batch(config, inputs)
-    # Entries that rejected tokens overwrote are taken for tokens that have left the window.
-    in_ring = starts[:, None] - 1 - (starts[:, None] - 1 - jnp.arange(ring)[None]) % ring
-    nearby = Places.of_tokens(jnp.where(in_ring < config.sinks, -1, in_ring)).then(places)
-    mask = visible(config, places, nearby)
-
-    held, with_slots = config.compression.entries(starts), places.positions.shape[1]
+    places, held = Places.of_batch(config, inputs), config.compression.entries(starts)
+    with_slots = places.positions.shape[1]
     # Most passes complete no slot, and must not pay for its query.
     queries = jnp.where(places.positions >= 0, jnp.arange(1, with_slots + 1)[None], 0).max(1)
     earlier = Rows(table, held, held, queries, with_slots)
@@ -114,36 +123,80 @@ def remember(
     first_slot = jnp.maximum(held, config.sinks)
     slots = (config.compression.entries(ends) - first_slot).clip(0)
     new_slots = Rows(table, ends, first_slot, slots, with_slots - width)
-    # XLA's small bfloat16 products are slow on a CPU.
-    dtype = jnp.float32 if jax.default_backend() == "cpu" else model.dtype
+    if width <= LAZY_PASS_WIDTH:
+        nearby = nearby_in_place(config, backend, inputs, table, ring_table)
+    else:
+        nearby = nearby_under_a_mask(config, model, inputs, ring_table, ring_pages)
 
     def attend(memory: Memory, q: Heads, k: Heads, v: Heads) -> tuple[Memory, Heads]:
-        pages = write(memory.pages, flat(k[:, :width]), flat(v[:, :width]), new_sinks)
-        pages = write(pages, flat(k[:, width:]), flat(v[:, width:]), new_slots)
-        own = jnp.concatenate([k, v], axis=-1).swapaxes(1, 2).astype(model.dtype)
-        tokens = jnp.concatenate(
-            [each.astype(dtype) for each in (from_stored(memory.rings.pages[rows]), own)], axis=2
-        )
-        distant = jax.tree.map(earlier.unpack, model.backend.attend(flat(q), pages, earlier))
-        rings = write_ring(memory.rings, rows, k[:, :width], v[:, :width], inputs)
-        return Memory(pages, rings), merge(distant, attend_block(q, tokens, mask)).out
+        pages = backend.write(memory.pages, flat(k[:, :width]), flat(v[:, :width]), new_sinks)
+        pages = backend.write(pages, flat(k[:, width:]), flat(v[:, width:]), new_slots)
+        rings, parts = nearby(Memory(pages, memory.rings), q, k, v)
+        return Memory(pages, rings), merge(backend.attend(flat(q), pages, earlier), *parts).out.reshape(q.shape)
 
     return adaptor(model, inputs, attend, memories)
 
 
-def write_ring(rings: Pool, rows: Int[Array, " rows"], k: Heads, v: Heads, inputs: TokenBatch) -> Pool:
-    """Writes new KV to each row's ring buffer, which is one page that the row's table repeats.
+def nearby_in_place(
+    config: MemoryConfig,
+    backend: Backend,
+    inputs: TokenBatch,
+    table: Int[Array, "rows table_width"],
+    ring_table: Int[Array, "rows table_width"],
+) -> Nearby:
+    """For a draft's few queries. Each is a row of its own to the kernels, so no mask and no copy is needed."""
+    places, width = Places.of_batch(config, inputs), inputs.width
+    each = functools.partial(jnp.repeat, repeats=places.positions.shape[1], axis=0)
+    here, is_slot = places.positions.ravel(), places.is_slot.ravel()
+    held, in_ring = each(config.compression.entries(inputs.starts)), here - config.sinks
+    # A token does not see the slot that it completes.
+    seen = config.compression.entries(here + (is_slot | (in_ring < 0)).astype(jnp.int32))
+    new_entries = Rows(each(table), seen, seen, (seen > held).astype(jnp.int32), 1)
+    selected = held[:, None, None] + jnp.arange(width, dtype=jnp.int32)[None, None]
+    recent = Rows(each(ring_table), (in_ring + 1).clip(0), in_ring, (in_ring >= 0).astype(jnp.int32), 1)
+    written = replace(inputs, starts=inputs.starts - config.sinks).rows(ring_table)
 
-    If there are more tokens than the ring holds, only the last are written.
-    """
-    ring, skipped = rings.page_size, (inputs.counts - rings.page_size).clip(0)
-    if inputs.width > ring:
-        kept = (skipped[:, None] + jnp.arange(ring)[None])[..., None, None]
-        k, v = (jnp.take_along_axis(each, kept, axis=1, mode="clip") for each in (k, v))
-    starts, counts = (inputs.starts + skipped) % ring, inputs.counts - skipped
-    twice = rows[:, None].repeat(2, axis=1)
-    return write(rings, flat(k), flat(v), Rows(twice, starts + counts, starts, counts, k.shape[1]))
+    def nearby(memory: Memory, q: Heads, k: Heads, v: Heads) -> tuple[Pool, list[Partial]]:
+        rings = backend.write(memory.rings, flat(k[:, :width]), flat(v[:, :width]), written)
+        return rings, [
+            backend.attend(flat(q), memory.pages, new_entries, selected=selected),
+            backend.attend(flat(q), rings, recent, window=config.window),
+        ]
+
+    return nearby
 
 
-def flat(x: Float[Array, "rows width heads dim"]) -> Float[Array, "tokens heads dim"]:
+def nearby_under_a_mask(
+    config: MemoryConfig,
+    model: Model,
+    inputs: TokenBatch,
+    ring_table: Int[Array, "rows table_width"],
+    ring_pages: int,
+) -> Nearby:
+    """For a chunk of a prompt, which may be longer than the ring. Its queries share one copy of the window."""
+    places, window = Places.of_batch(config, inputs), config.window
+    before = inputs.starts[:, None] - window + jnp.arange(window)[None]
+    mask = visible(config, places, Places.of_tokens(jnp.where(before < config.sinks, -1, before)).then(places))
+    starts = inputs.starts - config.sinks
+    # XLA's small bfloat16 products are slow on a CPU.
+    dtype = jnp.float32 if jax.default_backend() == "cpu" else model.dtype
+
+    def nearby(memory: Memory, q: Heads, k: Heads, v: Heads) -> tuple[Pool, list[Partial]]:
+        rings, rows = memory.rings, replace(inputs, starts=starts).rows(ring_table)
+        slots, _ = locate_selected(rings, rows, (before - config.sinks)[:, None], None)
+        own = jnp.concatenate([k, v], axis=-1).swapaxes(1, 2).astype(model.dtype)
+        tokens = [each.astype(dtype) for each in (dequantize(take_slots(rings, slots)), own)]
+        attended = jax.tree.map(flat, attend_block(q, jnp.concatenate(tokens, axis=2), mask))
+        # If there are more tokens than the ring holds, only the last are written.
+        most = min(inputs.width, ring_pages * rings.page_size)
+        skipped = (inputs.counts - most).clip(0)
+        kept = (skipped[:, None] + jnp.arange(most)[None])[..., None, None]
+        k, v = (flat(jnp.take_along_axis(each, kept, axis=1, mode="clip")) for each in (k, v))
+        rows = replace(rows, starts=starts + skipped, counts=inputs.counts - skipped, width=most)
+        return write(rings, k, v, rows), [attended]
+
+    return nearby
+
+
+def flat(x: Float[Array, "rows width *rest"]) -> Float[Array, "tokens *rest"]:
     return x.reshape(-1, *x.shape[2:])

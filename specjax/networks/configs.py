@@ -128,10 +128,5 @@ class MemoryConfig(TrainedConfig):
     def compression(self) -> Compression:
         return Compression(self.sinks, self.ratio)
 
-    def ring_size(self, drafts: int) -> int:
-        """Returns the ring buffer's size: the window, and room for the tokens that a rejection takes back."""
-        size = self.window + drafts
-        return size + -size % 16
-
     def misfit(self, model: ModelConfig) -> str | None:
         return None if self == self.of(model, self.sinks, self.window, self.ratio) else "its sizes differ"

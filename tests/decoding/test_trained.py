@@ -63,7 +63,7 @@ def test_only_hspec_keeps_a_state_that_does_not_grow(tiny, tiny_folder, tiny_dra
     token = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, their size, and bytes
     assert held("hspec", 1024) == held("hspec", 8192) == 64 * 4
     assert held("dflash", 8192) == 8192 * token
-    assert 4096 * token < held("memory", 8192) < (4096 + 200) * token
+    assert 4096 * token < held("memory", 8192) < (4096 + 300) * token
 
 
 @pytest.mark.parametrize("limit", [1, 9, 17, 100])
