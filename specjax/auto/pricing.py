@@ -10,6 +10,7 @@ from specjax.core.costs import Roofline, Work
 from specjax.core.decoder import Decoder
 from specjax.core.state import Params, State
 from specjax.models.parallel import TensorParallel
+from specjax_kernels import Quantization
 
 RATES = tuple(name for name in Roofline._fields if name.startswith("per_"))
 # The logarithms of measured over predicted times: one for each rate, then one for each drafter's whole cost.
@@ -17,6 +18,7 @@ CORRECTIONS = len(RATES) + MOST_DRAFTERS
 HORIZON = 512  # the most tokens over which reading a backlog may pay off
 SHORT_BACKLOG = SHORT_ANSWER = 16  # tokens
 TYPICAL_WIDTH = 5
+LEAST_ATTENTION = 0.5  # of the time that the weights take
 
 
 def self_drafting_can_pay(
@@ -31,6 +33,12 @@ def self_drafting_can_pay(
         roofline.time(Work(keys=keys))
         > roofline.time(Work(1.0, TYPICAL_WIDTH * rows, 0.0, TYPICAL_WIDTH * keys))
     )
+
+
+def sparse_copy_can_pay(parallel: TensorParallel, copy: Quantization, kv_dtype: jnp.dtype, keys: int) -> bool:
+    """Tells whether attention over this many keys is a large part of a rounded copy's pass."""
+    roofline = Roofline.predicted(parallel, copy, kv_dtype)
+    return bool(roofline.time(Work(keys=keys, pairs=keys)) > LEAST_ATTENTION * roofline.time(Work(1.0, 1.0)))
 
 
 class RoundCosts(NamedTuple):

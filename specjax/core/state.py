@@ -116,7 +116,7 @@ class Span:
     hidden_states: HiddenStates = dataclasses.field(default_factory=dict)  # of the layers that a part asked for
     queries: Queries = dataclasses.field(default_factory=dict)  # of the layers that a part asked for
     # A round also has these, for every token that it ran.
-    scores: LayerScores = dataclasses.field(default_factory=dict)  # of the layers that a part asked for
+    scores: LayerScores = dataclasses.field(default_factory=dict)  # if it had room for drafts
     logits: Float[Array, "rows width vocabulary"] | None = None
     kv_bytes_read: Float[Array, " rows"] | float = 0.0
 

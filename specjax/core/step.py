@@ -122,7 +122,9 @@ def run_target(
     inputs = state.inputs(starts, counts, width + 1, max_tokens=rows.max_tokens)
     view, choosing = decoder.verifier.view(params, state, proposal)
 
-    kv, outputs = state.kv.extend(target, table, inputs, rows.view or view, decoder.taps(params))
+    # A pass that is compiled for no drafts should cost no more than plain decoding, so it emits no scores.
+    taps = decoder.taps(params) if width else decoder.taps(params)._replace(scores=())
+    kv, outputs = state.kv.extend(target, table, inputs, rows.view or view, taps)
     logits = inputs.unpack(unembed(target, outputs.hidden, inputs.live))
     # The probabilities stay whole, since a slice is a copy that greedy rows would never read.
     judged = replace(proposal, counts=jnp.where(rows.verifying, proposal.counts, 0), probs=whole.probs)

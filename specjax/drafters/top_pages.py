@@ -125,7 +125,7 @@ class TopPageDrafter(SparseDrafter):
             taps = Taps(scores=tuple(self.scoring(params.target.config).items()) if self.refresh else ())
             state, drafts, scores = draft_once(params, state, state.drafter.drafts, drafting, view, taps)
             state = replace(state, drafter=state.drafter._replace(drafts=drafts))
-            return self._rescored(params, state, scores, drafting) if self.refresh else state
+            return self._rescored(params, state, scores, drafting)
 
         state = lax.while_loop(none_to_verify, one_pass, state)
         if not self._shares_pass(state):
@@ -191,6 +191,8 @@ class TopPageDrafter(SparseDrafter):
         self, params: Params, state: State, scores: LayerScores, rows: Bool[Array, " batch"]
     ) -> State:
         (layer,) = self.scoring(params.target.config)
+        if layer not in scores:
+            return state
         new = page_scores(params.target, scores[layer], state.kv.page_size)
         kept = jnp.where(rows[:, None], new, state.drafter.scores)
         return replace(state, drafter=state.drafter._replace(scores=kept))

@@ -55,6 +55,8 @@ class TopTokenDrafter(SparseDrafter):
             rows = jnp.where(span.counts > 0, span.rows, len(state.tokens))
             return replace(state, drafter=state.drafter.at[:, rows].set(0.0, mode="drop"))
 
+        if not span.scores:
+            return state
         # The update's cost follows the capacity, so it is skipped while every row is within its budget.
         needed = (span.counts > 0) & (self.budget(state.cached) < state.cached)
 

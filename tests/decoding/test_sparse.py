@@ -119,7 +119,9 @@ def test_pages_follow_each_draft_only_with_a_refresh_layer(params, refresh):
     drafter = TopPageDrafter(80, refresh=refresh, refresh_layer=0)
     decoder = Decoder(drafter, FixedLength(2))
     state = prefill(decoder, params, np.array([PROMPT]), max_tokens=60)
-    state, _ = jax.jit(specjax.verify)(decoder, params, state, specjax.Proposal.empty(1))
+    state, _ = jax.jit(specjax.verify)(
+        decoder, params, state, specjax.Proposal(jnp.zeros((1, 1), int), jnp.array([0]))
+    )
     state, _ = jax.jit(specjax.draft)(decoder, params, state)
     view = jax.jit(drafter._select)(params, state, jnp.array([True]))
     seen = 143 if refresh else 141  # A first layer's queries do not depend on what the others read.

@@ -1,10 +1,10 @@
-"""Measures Dustin's sparse verifier: what it recalls and agrees on beside a window, and how fast it is."""
+"""Measures Dustin's sparse verifier: what it recalls and agrees on beside a window."""
 
-import functools
+import argparse
 import random
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,22 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 import specjax
-from scripts.common.long_prompts import LONGEST, SUMMARY, Models, Passage, spread_lengths
-from scripts.common.smollm2 import LARGE, MEDIUM, SMALL
-from scripts.common.timing import Ratio, interleave
-from scripts.sparse.comparison import compare, show, speedup
+from scripts.common.decoding import Decoding
+from scripts.common.long_prompts import SUMMARY, Models, Passage, spread_lengths
+from scripts.common.smollm2 import MEDIUM, SMALL
 from specjax import Decoder, Params, Proposal, SparseVerifier, State
-from specjax.attention.heads import layers_of
-from specjax.attention.queries import no_queries
-from specjax.diagnostics.kernels import seconds_per_call
 from specjax.kv.paged import Taps
-from specjax.kv.scores import Reach
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import unembed
+from specjax.utils.files import read_text
 from specjax.utils.structs import part
 from specjax.utils.tokens import write_tokens
 
-NEEDLES, ANSWER_TOKENS, SUMMARY_TOKENS, TIMED_TOKENS, TIMED_PAIRS = 12, 32, 48, 128, 15
+NEEDLES, ANSWER_TOKENS, SUMMARY_TOKENS = 12, 32, 48
 CITIES = ("Lisbon", "Nairobi", "Osaka", "Calgary", "Tbilisi", "Adelaide", "Quito", "Bergen")
 
 
@@ -76,6 +72,12 @@ def compared_round(
     return state, {name: jnp.where(emitted, values, 0).sum((1, 2)) for name, values in each.items()}
 
 
+def answer(models: Models, decoder: Decoder, passage: Passage, question: str) -> list[int]:
+    decoding = Decoding(decoder, models.params, models.start(decoder, [passage], [question], ANSWER_TOKENS))
+    decoding.run_until(ANSWER_TOKENS)
+    return decoding.outputs()[0]
+
+
 def needles(books: Sequence[str]) -> None:
     """Hides a number in each passage, and asks for it. Calibration saw neither these books nor this wording."""
     models, draw = Models(MEDIUM, SMALL), random.Random(1)
@@ -95,12 +97,11 @@ def needles(books: Sequence[str]) -> None:
             f"\n\nThe special magic number for {city} is {number}.\n\n",
         )
         passage = models.prefill(" ".join(words))
-        runs = compare(
-            models, decoders, [passage], [f"What is the special magic number for {city}?"], ANSWER_TOKENS
-        )
-        answers = {name: models.tokenizer.decode(run.outputs[0]) for name, run in runs.items()}
-        recalled.append({name: number in answer for name, answer in answers.items()})
-        unchanged += runs["covering"].outputs == runs["dense"].outputs
+        question = f"What is the special magic number for {city}?"
+        outputs = {name: answer(models, each, passage, question) for name, each in decoders.items()}
+        answers = {name: models.tokenizer.decode(ids) for name, ids in outputs.items()}
+        recalled.append({name: number in text for name, text in answers.items()})
+        unchanged += outputs["covering"] == outputs["dense"]
         print(number, answers, flush=True)
         state = models.start(covering, [passage], [SUMMARY], SUMMARY_TOKENS)
         while state.active.any():
@@ -116,55 +117,7 @@ def needles(books: Sequence[str]) -> None:
         )
 
 
-@jax.jit(static_argnames="sparse")
-def attention(
-    decoder: Decoder, params: Params, state: State, proposal: Proposal, q: jax.Array, sparse: bool
-) -> Any:
-    """Runs one verification's attention in every layer. If sparse, both models' scoring is included."""
-    rows, selected = verified_tokens(state, proposal).rows(state.page_tables.target.pages), None
-    if sparse:
-        assert isinstance(decoder.drafter, specjax.ModelDrafter)
-        heads, small = decoder.drafter.heads, params.drafter
-        queries = no_queries(small, layers_of(heads), *proposal.tokens.shape)
-        reach = Reach(state.page_tables.drafter, state.cached, proposal.counts)
-        again, _ = state.drafter.kv.head_scores(small, queries, reach, heads)
-        # The drafts' queries are gone, so the scoring is timed on blank ones, and the real scores choose.
-        proposal = replace(proposal, importance=jnp.where(again < 0, again, proposal.importance))  # type: ignore[arg-type]
-        selected = decoder.verifier.view(params, state, proposal)[0].keys(rows)(0)[1]
-    for pool in state.kv.pools:
-        q = params.target.backend.attend(q, pool, rows, selected=selected).out
-    return q
-
-
-def time_attention(models: Models, passage: Passage) -> None:
-    decoder, config = models.decoder("dustin", draft_length=4), models.params.target.config
-    state = models.start(decoder, [passage], [SUMMARY], TIMED_TOKENS)
-    state, proposal = jax.jit(specjax.draft, donate_argnames="state")(decoder, models.params, state)
-    q = jax.random.normal(jax.random.key(0), (5, config.num_heads, config.head_dim))
-
-    def milliseconds(sparse: bool, _: int) -> float:
-        call = functools.partial(attention, decoder, models.params, state, proposal, q, sparse)
-        return 1e3 * seconds_per_call(call, repeats=1)
-
-    sides = {sparse: functools.partial(milliseconds, sparse) for sparse in (False, True)}
-    dense, sparse = interleave(sides, range(TIMED_PAIRS)).values()
-    print(
-        f"Attention for 4 drafts: dense {statistics.median(dense):.1f} ms, "
-        f"sparse {statistics.median(sparse):.1f} ms, ratio {Ratio.of(dense, sparse)}",
-        flush=True,
-    )
-
-
-def speed(books: Sequence[str]) -> None:
-    models = Models(LARGE, SMALL)
-    passages = [models.prefill(text) for text in models.excerpts(books, [LONGEST] * 2)]
-    for passage in passages:
-        time_attention(models, passage)
-    decoders = {method: models.decoder(method) for method in ("plain", "draft", "dustin")}
-    for label, batches in (
-        ("Each prompt alone", [[each] for each in passages]),
-        ("As one batch", [passages]),
-    ):
-        compared = [compare(models, decoders, batch, [SUMMARY] * len(batch), TIMED_TOKENS) for batch in batches]
-        print(f"{label}; dustin over draft {speedup(compared, 'dustin', 'draft')}")
-        show(compared)
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m scripts.sparse", description=__doc__)
+    parser.add_argument("books", type=Path, nargs="+", help="text files of 400 kB or more")
+    needles([read_text(path) for path in parser.parse_args().books])
