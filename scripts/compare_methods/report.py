@@ -99,12 +99,14 @@ def tables(results: Mapping[str, Sequence[Record]]) -> str:
         kept = sum(map(min, found["plain"], found["dustin"]))
         parts.append(
             f"**What `dustin` loses.** Of {len(found['plain'])} numbers hidden in 7,680 tokens, 1.7B recalls "
-            f"{sum(found['plain'])}. Under `dustin` it recalls {kept} of those, and {sum(found['dustin'])} in all.\n"
+            f"{sum(found['plain'])}. Under `dustin` it recalls {kept} of those, "
+            f"and {sum(found['dustin'])} in all.\n"
         )
     for run in results.get("first-token", ()):
         parts.append(
-            f"**A stored document.** At 7,680 tokens 1.7B's first token takes {run['cold']:.0f} s, and in a second "
-            f"engine {run['warm']:.1f} s, which is {run['cold'] / run['warm']:.0f} times sooner. "
+            f"**A stored document.** At 7,680 tokens 1.7B's first token takes {run['cold']:.0f} s, "
+            f"and in a second engine {run['warm']:.1f} s, "
+            f"which is {run['cold'] / run['warm']:.0f} times sooner. "
             f"The tokens are {'the same' if run['same'] else 'not the same'}.\n"
         )
     machines = "; ".join(sorted({each["machine"] for records in results.values() for each in records}))

@@ -1,6 +1,6 @@
 """The target drafts for itself, on all of its own cached tokens or on a few."""
 
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY, fields, replace
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from specjax.drafters.work import draft_work, paying_confidence
 from specjax.kv.paged import LayerScores, Taps
 from specjax.utils.arrays import describe
 from specjax.utils.errors import SpecjaxError, quoted
+from specjax.utils.fields import check_fields
 from specjax.utils.structs import part
 from specjax.utils.tokens import read_tokens, write_tokens
 
@@ -131,8 +132,8 @@ class SparseDrafter(Budgeted, SelfDrafter):
     usual_acceptance: ClassVar[Acceptance] = Acceptance(0.8, 0.8, weight=10)
 
     def __post_init__(self) -> None:
-        Budgeted.__post_init__(self)
         SelfDrafter.__post_init__(self)
+        check_fields(self, *(field.name for field in fields(self) if field.name != "min_confidence"))
 
     @property
     def needs(self) -> Needs:

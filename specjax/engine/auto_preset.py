@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from specjax.auto.one_of import OneOf
-from specjax.auto.pricing import self_drafting_can_pay
+from specjax.auto.pricing import self_drafting_can_pay, sparse_copy_can_pay
 from specjax.auto.schedule import AutoLength
 from specjax.calibration.results import Calibration
 from specjax.core.costs import Roofline, Work
 from specjax.core.decoder import Decoder
+from specjax.core.drafter import Drafter
 from specjax.drafters import ModelDrafter, NgramDrafter, TopTokenDrafter, TwoLevelDrafter
 from specjax.engine.footprint import Footprint
 from specjax.engine.preset import UNMEASURED, Preset, kv_budget, rounded_copy
@@ -31,7 +32,12 @@ LAYER_BYTES_ON_A_CPU, LAYER_BYTES_ON_AN_ACCELERATOR = 1e6, 9e7
 FEW_ROWS = 2  # Even an engine with a large batch often runs no more.
 LEAST_SPEEDUP = 1.2  # that is worth the copy's memory, and the time to round and compile it
 MOST_SMALL_SHARE = 0.25  # A larger draft model's guesses cost nearly as much as the copy's own drafts.
+MOST_ON_DEVICE = 0.25  # of a streamed request's KV: what its sparse drafts read, and its tail
 LONG_COPY, MOST_ROWS_FOR_LONG_COPIES = 31, 4
+
+
+def streams(settings: Settings) -> bool:
+    return settings.offload not in (None, "never")
 
 
 def copy_speedup(
@@ -77,7 +83,7 @@ class AutoPreset(Preset):
     def for_device(
         self, settings: Settings, budget: MemoryBudget, backend: Backend, footprint: Footprint
     ) -> "AutoPreset":
-        copy, preset = self.wanted_copy(settings, budget, backend), self.with_long_copies(settings)
+        copy, preset = self.wanted_copy(settings, budget, backend.name), self.with_long_copies(settings)
         # The copy gets only what the KV leaves, so it shortens no request.
         if copy and footprint.copy_bytes(settings, copy) <= budget.spare:
             return preset.with_copy(copy, footprint.small_share(settings, copy))
@@ -86,7 +92,7 @@ class AutoPreset(Preset):
         return preset
 
     def with_copy(self, copy: Quantization, small_share: float = 1.0) -> "AutoPreset":
-        """Adds a rounded copy of the target as the last choice.
+        """Adds a rounded copy of the target, for sparse drafts and, unless history streams, as the last choice.
 
         A draft model whose weights are a `small_share` of the copy's bytes may draft together with it.
         """
@@ -94,12 +100,20 @@ class AutoPreset(Preset):
         def parts(settings: Settings, calibration: Calibration) -> Decoder:
             decoder = self.parts(settings, calibration)
             assert isinstance(decoder.drafter, OneOf)
-            in_levels = small_share <= MOST_SMALL_SHARE and not self.verifies_sparsely(settings)
-            drafters = [
-                TwoLevelDrafter(**vars(each)) if in_levels and type(each) is ModelDrafter else each
-                for each in decoder.drafter.drafters
-            ]
-            return replace(decoder, drafter=OneOf((*drafters, rounded_copy(settings, None))))
+            dense = rounded_copy(settings, None)
+            in_levels = small_share <= MOST_SMALL_SHARE and not (
+                self.verifies_sparsely(settings) or streams(settings)
+            )
+
+            def with_the_copy(drafter: Drafter) -> Drafter:
+                if isinstance(drafter, TopTokenDrafter):
+                    return replace(drafter, **vars(dense))
+                return (
+                    TwoLevelDrafter(**vars(drafter)) if in_levels and type(drafter) is ModelDrafter else drafter
+                )
+
+            drafters = *map(with_the_copy, decoder.drafter.drafters), *[dense] * (not streams(settings))
+            return replace(decoder, drafter=OneOf(drafters))
 
         return replace(self, parts=parts, copy=copy)
 
@@ -110,16 +124,20 @@ class AutoPreset(Preset):
             return self
         return replace(self, parts=lambda *given: replace(self.parts(*given), schedule=AutoLength(LONG_COPY)))
 
-    def wanted_copy(self, settings: Settings, budget: MemoryBudget, backend: Backend) -> Quantization | None:
+    def wanted_copy(self, settings: Settings, budget: MemoryBudget, backend: str) -> Quantization | None:
         """Returns how to round a copy of the target, if the settings allow one and it should pay."""
         asked = Rounding.asked(settings)
         copy = INT4 if asked is None else asked.copy
-        if copy is None or settings.self_draft == "never" or settings.offload != "never":
+        if (
+            copy is None
+            or settings.self_draft == "never"
+            or (streams(settings) and settings.self_draft != "always")
+        ):
             return None
         if asked and (settings.self_draft == "always" or not self.needs.draft_model):
             return copy  # The user's `drafter` can only have meant the copy, or a self-drafter that reads it.
         # XLA widens rounded weights in every pass, and the TPU's kernel has yet to be compiled for one.
-        if backend.name in ("reference", "tpu") or budget.target is None:
+        if backend in ("reference", "tpu") or budget.target is None:
             return None
         rows = min(settings.batch_size, FEW_ROWS)
         return copy if copy_speedup(*budget.target, copy, rows) >= LEAST_SPEEDUP else None
@@ -136,15 +154,25 @@ class AutoPreset(Preset):
         return Rounding(rounding.target, rounding.draft_model if self.needs.draft_model else None, self.copy)
 
     def for_memory(self, settings: Settings, budget: MemoryBudget, context: int) -> Settings:
-        """Streams history only if a request could not fit alone, since queueing is faster than streaming.
-
-        Self-drafting is compiled in only if a full batch could gain from it.
-        """
+        """Streams history only if a request could not fit alone, since queueing is faster than streaming."""
         fits = context * (budget.target_token + budget.drafter_token) <= budget.device
         if settings.offload is None and not (fits or self.build(settings, UNMEASURED).needs.resident_kv):
             settings = replace(settings, offload="auto")
-        if settings.self_draft == "auto" and settings.offload in (None, "never") and budget.target:
-            keys = min(settings.batch_size * context, budget.device // budget.target_token)
-            if self_drafting_can_pay(*budget.target, settings.batch_size, keys):
-                settings = replace(settings, self_draft="always")
+        if settings.self_draft == "auto" and self.sparse_drafts_can_pay(settings, budget, context):
+            settings = replace(settings, self_draft="always")
         return super().for_memory(settings, budget, context)
+
+    def sparse_drafts_can_pay(self, settings: Settings, budget: MemoryBudget, context: int) -> bool:
+        """They are compiled in only if the longest requests could gain from them."""
+        if budget.target is None:
+            return False
+        if streams(settings):
+            return MOST_ON_DEVICE * context * budget.target_token <= budget.device
+        (parallel, _, kv_dtype), rows = budget.target, settings.batch_size
+        keys = min(rows * context, budget.device // budget.target_token)
+        copy = self.wanted_copy(
+            settings, budget, jax.default_backend() if settings.backend == "auto" else settings.backend
+        )
+        if copy and sparse_copy_can_pay(parallel, copy, kv_dtype, min(keys, FEW_ROWS * context)):
+            return True
+        return self_drafting_can_pay(*budget.target, rows, keys)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from scripts.common.random_models import BFLOAT16, MODELS
-from specjax import AutoLength, Decoder, Engine, Info, ModelDrafter, OneOf, QuantizedDrafter
+from specjax import AutoLength, Decoder, Engine, Info, ModelDrafter, OneOf, QuantizedDrafter, TopTokenDrafter
 from specjax.auto.decision import Decision
 from specjax.auto.pricing import CORRECTIONS, self_drafting_can_pay
 from specjax.auto.tuner import OPTIMISTIC_EVERY, CostTuner
@@ -82,6 +82,23 @@ def test_self_drafting_is_offered_where_reading_kv_dominates(monkeypatch, platfo
         self_drafting_can_pay(TensorParallel(MODELS["Qwen3-8B"]), BFLOAT16, BFLOAT16, rows, rows * context)
         == pays
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "kinds"),
+    [
+        ({"max_context": 64}, [QuantizedDrafter]),
+        ({}, [TopTokenDrafter, QuantizedDrafter]),
+        ({"int4": "none"}, []),
+        ({"offload": "always"}, [TopTokenDrafter]),
+        ({"kv_tokens": 1024}, []),
+    ],
+)
+def test_the_copy_drafts_sparsely_too_where_contexts_are_long(tiny_folder, settings, kinds):
+    folder = tiny_folder(max_position_embeddings=8192, hidden_size=256, intermediate_size=2048)
+    setup = Engine(folder, **{"int4": "drafter"} | settings).setup
+    assert [type(each) for each in setup.plan.decoder.drafter.drafters] == kinds
+    assert bool(setup.rounding.copy) == bool(kinds)
 
 
 @pytest.mark.parametrize(("small", "method"), [(True, "draft"), (False, "ngram")])

@@ -185,7 +185,7 @@ def test_autos_copy_never_costs_context_or_rows(tiny_folder, set_free_bytes, mon
         assert own.plan.capacity == without.plan.capacity and without.rounding.copy is None
         made.append(own.rounding.copy)
     assert (made[0], made[-1]) == (None, INT4)
-    for settings in ({"backend": "reference"}, {"offload": "always"}, {"int8": "none"}, {"int4": "all"}):
+    for settings in ({"backend": "reference"}, {"int8": "none"}, {"int4": "all"}):
         assert Engine(source, **settings).setup.rounding.copy is None
 
 
