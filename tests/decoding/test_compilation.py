@@ -37,10 +37,15 @@ def test_no_sparse_program_copies_a_pool(tiny_folder, tmp_path, method):
         assert program.memory_analysis().temp_size_in_bytes < runner.state.kv.pools[0].pages.nbytes / 2
 
 
-@pytest.mark.parametrize("backend", ["auto", "reference"])
-def test_no_program_copies_a_pool_or_a_weight(tiny_folder, backend):
+@pytest.mark.parametrize(
+    ("backend", "window"),
+    [("auto", 0), ("reference", 0), pytest.param("auto", 2**15, marks=pytest.mark.thorough)],
+)
+def test_no_program_copies_a_pool_or_a_weight(tiny_folder, backend, window):
     folder = tiny_folder(hidden_size=512, intermediate_size=2048, max_position_embeddings=32768)
-    engine = specjax.Engine(folder, draft_model=folder, method="draft", backend=backend, prefill_chunk=16)
+    engine = specjax.Engine(
+        folder, draft_model=folder, method="draft", draft_window=window, backend=backend, prefill_chunk=16
+    )
     engine.warm_up()
     runner = engine.core.runner
     one_pool, one_matrix = runner.state.kv.pools[0].pages.nbytes, 2048 * 512 * 2

@@ -50,7 +50,11 @@ def dense(model, inputs):
 
 
 @pytest.mark.parametrize(
-    ("backend", "config"), [("auto", YARN), pytest.param("reference", {}, marks=pytest.mark.thorough)]
+    ("backend", "config"),
+    [
+        ("auto", YARN),
+        pytest.param("reference", {"family": "smollm3", "no_rope_layers": [0, 1]}, marks=pytest.mark.thorough),
+    ],
 )
 def test_a_ring_gives_masked_attention_over_the_abridged_text_through_rollbacks(tiny, backend, config):
     model, skipped, width, text = tiny(backend, **config), 30, 6, jnp.array([TEXT[:100]])
@@ -116,6 +120,34 @@ def test_a_lazy_model_starts_from_one_rounds_reading_and_says_so(tiny):
     assert counts == [[4, 0], [4, 0], [4, 4]]
     assert state.drafter.kv.skipped.tolist() == [700 - 256, 0]
     assert drafter.backlog(params, state).tolist() == [0, 0]
+
+
+@pytest.mark.thorough
+def test_split_models_draft_alike(tiny, tiny_folder):
+    split = specjax.load_model(tiny_folder(), dtype="float32", tensor_parallel=2)
+    one, two = (run(WINDOWED, Params(each, each), [TEXT[:30]], 30) for each in (tiny(), split))
+    assert (outputs(two), two.accepted[0]) == (outputs(one), one.accepted[0])
+    assert 0 < one.accepted[0] < one.drafted[0]
+
+
+@pytest.mark.thorough
+def test_a_block_drafter_reads_nothing_before_its_window(tiny, tiny_folder, tiny_drafter):
+    params = Params(tiny(), specjax.load_drafter(tiny_drafter("dflash"), tiny_folder(), dtype="float32"))
+    decoder, sampling = Decoder(specjax.BlockDrafter(window=9)), specjax.Sampling(temperature=1.0)
+    state = prefill(decoder, params, np.array([TEXT[:30]]), sampling=sampling, max_tokens=8)
+    draft = jax.jit(specjax.draft)
+
+    def probs(erased):
+        drafter = jax.tree.map(lambda pages: pages.at[:, :, :erased].set(0), state.drafter)
+        return np.asarray(draft(decoder, params, replace(state, drafter=drafter))[1].probs)
+
+    assert [(probs(erased) == probs(0)).all() for erased in (30 - 9, 30 - 8)] == [True, False]
+
+
+def test_a_window_stays_within_the_length_that_needs_no_dynamic_scaling(tiny):
+    model = tiny(rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    assert model.config.context_length > 100
+    assert ModelDrafter(window=100).extent(Params(model, model)) == (16, 48)
 
 
 def test_neither_its_state_nor_a_drafts_work_grows(tiny):

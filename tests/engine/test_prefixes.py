@@ -23,6 +23,7 @@ from tests.helpers import all_free, ids, sparse_settings, tokens
 
 CONFIG = {"max_position_embeddings": 1024}
 SETTINGS = {"dtype": "float32", "page_size": 4, "prefill_chunk": 64, "draft_length": 3}
+PAGED = {"draft_window": 0}  # so that a draft model has pages to share
 BOOK = [7 * at * at % 61 for at in range(300)] + [at * at * at % 59 for at in range(300)]
 
 
@@ -33,7 +34,7 @@ def outcome(completion):
 @pytest.fixture(scope="module")
 def make(tiny_folder):
     small = tiny_folder(num_hidden_layers=1, **CONFIG)
-    return lambda **more: Engine(tiny_folder(**CONFIG), **{"draft_model": small} | SETTINGS | more)
+    return lambda **more: Engine(tiny_folder(**CONFIG), **{"draft_model": small} | SETTINGS | PAGED | more)
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def engine_for(make, pair, tiny_drafter, tmp_path_factory):
 @pytest.fixture(scope="module")
 def auto(tiny_folder):
     folder = tiny_folder(**CONFIG)
-    return Engine(folder, draft_model=folder, **SETTINGS | {"draft_length": None})
+    return Engine(folder, draft_model=folder, **SETTINGS | PAGED | {"draft_length": None})
 
 
 @pytest.fixture
