@@ -93,8 +93,11 @@ class BlockFolder:
                 self._unwritten.pop(oldest).done.result()
 
     def mark_used(self, keys: Sequence[Key], used: int) -> None:
-        paths = (self.path / key.name for key in keys)
-        self._writer.submit(lambda: [mark(path, max(used, last_use(path))) for path in paths])
+        def mark_all() -> None:
+            for path in (self.path / key.name for key in keys):
+                mark(path, max(used, last_use(path)))
+
+        self._writer.submit(mark_all)
 
     def discard(self, keys: Sequence[Key]) -> None:
         def unlink() -> None:
