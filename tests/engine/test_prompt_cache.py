@@ -48,7 +48,7 @@ def make(tiny_folder, root):
 
 @pytest.fixture(scope="module")
 def pair(make):
-    return make(method="draft", batch_size=3, kv_tokens=1024)
+    return make(method="draft", draft_window=0, batch_size=3, kv_tokens=1024)
 
 
 @pytest.fixture(scope="module")
@@ -217,15 +217,14 @@ def test_several_hosts_are_refused(make, monkeypatch):
     [
         ("aspire", {"page_size": 16}, 512),
         ("dustin", {}, 512),
-        ("specstream", STREAMED, 512),
+        ("specstream", STREAMED | {"draft_window": 96}, 512),
         ("memory", {}, 512),
-        ("dflash", {"draft_window": 0}, 0),
+        ("dflash", {}, 0),
     ],
 )
 def test_every_method_shares_entries_with_plain(
     make, plain, root, tiny_drafter, tmp_path, method, more, from_plain
 ):
-    more = {k: v for k, v in more.items() if k in specjax.engine.settings.Settings.__annotations__}
     if method in ("dflash", "memory"):
         trained_on = CONFIG | ({"num_hidden_layers": 1} if method == "memory" else {})
         more = more | {"drafter": tiny_drafter(method, trained_on)}
@@ -246,7 +245,7 @@ def test_every_method_shares_entries_with_plain(
 
 @pytest.mark.thorough
 def test_the_folder_goes_on_from_shared_pages_and_keeps_what_they_hold(make, pair, root):
-    engine = make(method="draft", batch_size=3, kv_tokens=1024, prefix_cache=True)
+    engine = make(method="draft", draft_window=0, batch_size=3, kv_tokens=1024, prefix_cache=True)
     cold = pair.generate(QUESTION)
     cached(engine, BOOK[:101])
     warm = engine.generate(QUESTION)
