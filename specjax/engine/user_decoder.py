@@ -167,6 +167,9 @@ class UserPreset(Preset):
             given = streaming | {key: value for key, value in given.items() if value is not None}
         return super().settings(**given)
 
+    def refuses_window(self, settings: Settings) -> str:
+        return "its parts have the windows that they were given"
+
 
 def takes_an_argument(function: Callable[..., Any]) -> bool:
     try:
