@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -89,15 +88,16 @@ def run_on_ring(
     # Queries are turned back for the sinks, so no key is ever farther away than in a text that just fits.
     excess = (inputs.positions - (sinks + window - 1)).clip(0)
 
-    def turned_back() -> Any:
-        angles = rotation(config.rope, config.head_dim, -excess, excess)
-        return tuple(each / config.rope.amplitude for each in angles)
+    def turned_back() -> Angles:
+        cos, sin = rotation(config.rope, config.head_dim, -excess, excess)
+        return cos / config.rope.amplitude, sin / config.rope.amplitude
 
     back = computed_once(turned_back, inputs.live.any())
 
     def attend(_: None, layer: int, new: Projected) -> tuple[None, Pool, Heads]:
         angles = None if layer in config.no_rope_layers else back
-        return None, *write_and_attend(model.backend, window, pools[layer], new.heads, recent, oldest, angles)
+        pool, out = write_and_attend(model.backend, window, pools[layer], new.heads, recent, oldest, angles)
+        return None, pool, out
 
     _, written, states = forward(model, inputs, attend, None)
     return tuple(written), states[-1]
