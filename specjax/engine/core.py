@@ -33,7 +33,7 @@ class EngineCore:
     def __init__(self, runner: Runner, scheduler: Scheduler, folder: BlockFolder | None = None) -> None:
         self.runner, self._scheduler, self._allocator = runner, scheduler, scheduler.allocator
         self.decoder, self.capacity = runner.decoder, runner.capacity
-        self.prompt_cache = folder and PromptCache(folder, runner, scheduler.allocator)
+        self.prompt_cache = None if folder is None else PromptCache(folder, runner, scheduler.allocator)
         self.tuners = Tuners(runner.decoder, runner.params)
         # For measurements: no row decodes while a prompt can be read, and clocks start with the first round.
         self.prefill_first = False

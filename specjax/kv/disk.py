@@ -136,8 +136,9 @@ class BlockFolder:
                 raise OSError(errno.ENOSPC, "the disk is nearly full")
             with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.writelines([header(key, parts), *(each.data for each in parts)])
-            used = max(used, last_use(path))
-            mark(partial.replace(path), used)  # Only now, or another process might evict it half made.
+            mark(partial, max(used, last_use(path)))
+            with contextlib.suppress(FileNotFoundError):  # Another process has already evicted it.
+                partial.replace(path)
             Cache(self.path, ENTRY, self.most_bytes).evict(self.most_bytes)
         except OSError as error:
             if self._failed_at is None:
