@@ -65,16 +65,22 @@ class Backend:
 
     def take(self, weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
         """Reads rows of a packed matrix, so that a tied output head can serve as the embedding table."""
-        rows = jax.tree.map(lambda leaf: jnp.take(leaf, ids, axis=0, mode="clip"), weight)
-        return dequantize(rows) if isinstance(weight, Quantized) else rows.astype(jnp.float32)
+        if not isinstance(weight, Quantized):
+            return jnp.take(weight, ids, axis=0, mode="clip").astype(jnp.float32)
+        return self._take_rounded(weight, ids.ravel().clip(0, weight.columns - 1)).reshape(
+            *ids.shape, weight.depth
+        )
+
+    def _take_rounded(self, weight: Quantized, ids: Int[Array, " ids"]) -> Float[Array, "ids depth"]:
+        return dequantize(jax.tree.map(lambda leaf: jnp.take(leaf, ids, axis=0, mode="clip"), weight))
 
     def matmul(
         self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows columns"]:
         """`x @ matrix.T`. A row that is not live may be skipped, but it stays finite if it was."""
-        if isinstance(weight, Quantized):
-            return contract("...k,nk->...n", x, dequantize(weight))
         rows = x.reshape(-1, x.shape[-1])
+        if isinstance(weight, Quantized):
+            return self._matmul_rounded(rows, weight).reshape(*x.shape[:-1], weight.columns)
         product = functools.partial(contract, "mk,nk->mn", stored=weight)
         if len(rows) == 1 and weight.dtype == jnp.bfloat16:
             # XLA's CPU matmul is ten times slower for one bfloat16 row than for two.
@@ -85,6 +91,9 @@ class Backend:
         else:
             out = product(rows)
         return out.reshape(*x.shape[:-1], -1)
+
+    def _matmul_rounded(self, x: Float[Array, "rows depth"], weight: Quantized) -> Float[Array, "rows columns"]:
+        return contract("mk,nk->mn", x, dequantize(weight))
 
     def linear(
         self,

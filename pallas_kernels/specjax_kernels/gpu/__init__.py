@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from specjax_kernels import log_weights
 from specjax_kernels.blockwise import Reduce
@@ -62,21 +62,13 @@ class GpuBackend(Backend):
     def quantize(self, weight: Weight, quantization: Quantization) -> Quantized:
         return matmul.quantize(weight, quantization)
 
-    def take(self, weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
-        if not isinstance(weight, Quantized):
-            return super().take(weight, ids)
-        return matmul.take(weight, ids.ravel().clip(0, weight.columns - 1)).reshape(*ids.shape, weight.depth)
+    def _take_rounded(self, weight: Quantized, ids: Int[Array, " ids"]) -> Float[Array, "ids depth"]:
+        return matmul.take(weight, ids)
 
     @with_int32_indices
-    def matmul(
-        self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
-    ) -> Float[Array, "*rows columns"]:
-        """Rounded weights meet the activations in bfloat16, whatever the model's dtype. Sums are float32."""
-        if not isinstance(weight, Quantized):
-            return super().matmul(x, weight, live)
-        rows = x.reshape(live.size, weight.depth)
-        plan = matmul.Plan.of(len(rows), weight, self.cores, self.roomy)
-        return matmul.matmul(plan, rows, weight, self.interpret).reshape(*live.shape, weight.columns)
+    def _matmul_rounded(self, x: Float[Array, "rows depth"], weight: Quantized) -> Float[Array, "rows columns"]:
+        """The weights meet the activations in bfloat16, whatever the model's dtype. Sums are float32."""
+        return matmul.matmul(matmul.Plan.of(len(x), weight, self.cores, self.roomy), x, weight, self.interpret)
 
     @with_int32_indices
     def _attend(

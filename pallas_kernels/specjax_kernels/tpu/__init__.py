@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from specjax_kernels import log_weights, top
 from specjax_kernels.blockwise import Reduce
@@ -75,20 +75,13 @@ class TpuBackend(Backend):
     def quantize(self, weight: Weight, quantization: Quantization) -> Quantized:
         return matmul.quantize(weight, quantization)
 
-    def take(self, weight: Weight, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
-        if not isinstance(weight, Quantized):
-            return super().take(weight, ids)
-        return matmul.take(weight, ids.ravel().clip(0, weight.columns - 1)).reshape(*ids.shape, weight.depth)
+    def _take_rounded(self, weight: Quantized, ids: Int[Array, " ids"]) -> Float[Array, "ids depth"]:
+        return matmul.take(weight, ids)
 
     @with_int32_indices
-    def matmul(
-        self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
-    ) -> Float[Array, "*rows columns"]:
-        """Rounded weights meet the activations in bfloat16, whatever the model's dtype. Sums are float32."""
-        if not isinstance(weight, Quantized):
-            return super().matmul(x, weight, live)
-        rows = x.reshape(live.size, weight.depth)
-        return matmul.matmul(rows, weight, self._interpreter).reshape(*live.shape, weight.columns)
+    def _matmul_rounded(self, x: Float[Array, "rows depth"], weight: Quantized) -> Float[Array, "rows columns"]:
+        """The weights meet the activations in bfloat16, whatever the model's dtype. Sums are float32."""
+        return matmul.matmul(x, weight, self._interpreter)
 
     @with_int32_indices
     def _attend(
