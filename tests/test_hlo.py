@@ -19,3 +19,10 @@ def test_a_copy_is_known_by_its_size():
     line = "  %c = bf16[16,8,128]{2,1,0} copy(%pool)"
     assert hlo.copies_any(line, [16 * 8 * 128])
     assert not hlo.copies_any(line, [8 * 128])
+
+
+def test_a_sort_of_floats_is_known_by_its_length():
+    compiled = "  %s = (f32[8,4096]{1,0}, s32[8,4096]{1,0}) sort(%scores, %iota), dimensions={1}"
+    lowered = "  %v, %i = chlo.top_k(%2, k = 30) : tensor<4x300xf32> -> (tensor<4x30xf32>, tensor<4x30xi32>)"
+    pages = "  %p = s32[4,77]{1,0} sort(%pages), dimensions={1}"
+    assert hlo.sorted_lengths("\n".join([compiled, KERNEL, lowered, pages])) == {4096, 300, 30}

@@ -48,6 +48,7 @@ MODELS = {
     "Qwen2.5-0.5B": shape(151936, 896, 4864, 24, 14, 2, 64, qkv_bias=True, tied_head=True),
     "Llama-3.1-8B": shape(128256, 4096, 14336, 32, 32, 8, 128),
     "Llama-3.2-3B": shape(128256, 3072, 8192, 28, 24, 8, 128, tied_head=True),
+    "SmolLM3-3B": shape(128256, 2048, 11008, 36, 16, 4, 128, tied_head=True),
     "SmolLM2-360M": shape(49152, 960, 2560, 32, 15, 5, 64, tied_head=True),
     "SmolLM2-135M": shape(49152, 576, 1536, 30, 9, 3, 64, tied_head=True),
 }

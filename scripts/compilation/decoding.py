@@ -1,6 +1,7 @@
 """Compiles the engine's programs for one case. Run it through scripts/compile_check.py, for libtpu's sake."""
 
 import dataclasses
+import itertools
 import sys
 import time
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from scripts.common.random_models import (
     roomy_plan,
 )
 from scripts.compilation import hlo
+from scripts.compilation.attention import check_attention, selection_faults
 from scripts.compilation.cases import BATCH, CASES, CONTEXT, FEW_LAYERS, Case
 from scripts.compilation.matmuls import check_matmuls, widens
 from scripts.compilation.results import print_result
@@ -74,9 +76,10 @@ class Checker:
             traced = trace_program(program, plan.decoder, params, state, self.devices.backend.prefill_chunk)
         compiled = self.devices.compile(traced)
         figures = self.devices.figures(compiled) | {"Seconds": f"{time.perf_counter() - start:.0f}"}
-        rounded = self.rounding_faults(params.target, compiled) if method == "self" else {}
+        own = self.rounding_faults(params.target, compiled) if method == "self" else {}
+        own |= selection_faults(method, compiled) if program == "burst" else {}
         if self.devices.only_lowers:
-            self.report(label, figures, {"kernels missing": "tpu_custom_call" not in compiled.text} | rounded)
+            self.report(label, figures, {"kernels missing": "tpu_custom_call" not in compiled.text} | own)
             return compiled
 
         names = (self.case.target, self.case.drafter)[: len(models)]
@@ -84,7 +87,10 @@ class Checker:
             bytes_per_token(TensorParallel(MODELS[name], models[0].parallel.mesh), BFLOAT16) for name in names
         ]
         share, history = compiled.temporary / (BATCH * context * sum(whole)), 2 * sum(sizes[HISTORY])
-        kernels, overlapped = hlo.count_kernels(compiled.text), hlo.count_overlapped_kernels(compiled.text)
+        kernels, overlapped = (
+            hlo.count_calls(compiled.text, "attention"),
+            hlo.count_overlapped_kernels(compiled.text),
+        )
         # Prefill never needs the output of the drafter's last layer.
         layers = sum(model.config.num_layers for model in models) - (program == "prefill")
         streams = history and program != "start" and not settings.get("full_restore")
@@ -100,14 +106,14 @@ class Checker:
             and overlapped < 2 * pipelines * models[0].config.num_layers,
             "overlap where there can be none": overlapped and not streams,
         }
-        self.report(label, figures | {"Of the KV": f"{share:.2%}"}, faults | rounded)
+        self.report(label, figures | {"Of the KV": f"{share:.2%}"}, faults | own)
         return compiled
 
     def rounding_faults(self, model: Model, compiled: Program) -> dict[str, bool]:
         """Checks a round that drafts with the model's rounded copy."""
         config, lowered = model.config, self.devices.only_lowers
         layers = 1 if lowered else config.num_layers  # A lowered program has one function for them all.
-        faults = {"matmul kernels missing": hlo.count_matmuls(compiled.text) < 4 * layers + 1}
+        faults = {"matmul kernels missing": hlo.count_calls(compiled.text, "matmul") < 4 * layers + 1}
         # The sampler's temporaries would hide a smaller matrix, or one device's share of this one.
         if self.case.target == "Qwen3-8B" and self.devices.mesh.size == 1:
             weights = config.hidden_size * config.intermediate_size
@@ -156,7 +162,7 @@ def check_case(name: str, layers: int | None) -> bool:
         checker.check("plain, full restore", "burst", "plain", offload="always", full_restore=True)
         checker.check_growth()
     if case.target == "Qwen3-8B":
-        for row in check_matmuls(devices):
+        for row in itertools.chain(check_matmuls(devices), check_attention(devices)):
             checker.report(*row)
     return not checker.failed
 

@@ -5,17 +5,22 @@ import re
 from collections.abc import Collection
 
 
-def is_kernel(line: str) -> bool:
+def is_attention(line: str) -> bool:
     return "custom-call(" in line and "specjax_attention" in line
 
 
-def count_kernels(text: str) -> int:
-    return sum(map(is_kernel, text.splitlines()))
+def count_calls(text: str, *kernels: str) -> int:
+    """Counts the calls of these kernels, or of all of ours, in a compiled or a lowered program."""
+    return len(re.findall(rf"custom[-_]call.*specjax_(?:{'|'.join(kernels)})", text))
 
 
-def count_matmuls(text: str) -> int:
-    """Counts the calls of the kernel for rounded weights, in a compiled or a lowered program."""
-    return len(re.findall(r"custom[-_]call.*specjax_matmul", text))
+def sorted_lengths(text: str) -> set[int]:
+    """The last axes of the floats that a compiled or a lowered program sorts, or takes the top k of."""
+    sorts = filter(
+        re.compile(r' sort\(| topk\(|hlo\.top_k|target="[^"]*(?:Sort|TopK)').search, text.splitlines()
+    )
+    shapes = re.findall(r"f\d\d\[(?:\d+,)*(\d+)\]|(\d+)xb?f\d\d>", "\n".join(sorts))
+    return {int(compiled or lowered) for compiled, lowered in shapes}
 
 
 def most_converted(lowered: str) -> int:
@@ -39,5 +44,5 @@ def count_overlapped_kernels(text: str) -> int:
             in_flight.add(started[1])
         elif ended := re.search(r"-done\((%[^\s,)]+)", line):
             in_flight.discard(ended[1])
-        overlapped += is_kernel(line) and bool(in_flight)
+        overlapped += is_attention(line) and bool(in_flight)
     return overlapped

@@ -3,6 +3,8 @@
 import dataclasses
 import os
 import sys
+import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 if os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
@@ -16,8 +18,9 @@ from jax.experimental import topologies
 from jax.extend.backend import get_compile_options
 from jax.sharding import Mesh
 
+from scripts.common.random_models import with_sharding
 from scripts.compilation import hlo
-from specjax.models.parallel import AXIS
+from specjax.models.parallel import AXIS, REPLICATED
 from specjax_kernels import Backend
 from specjax_kernels.gpu import GpuBackend
 from specjax_kernels.tpu import TpuBackend
@@ -80,7 +83,7 @@ class VirtualDevices:
         if self.only_lowers:
             return {}
         return {
-            "Kernels": hlo.count_kernels(program.text) + hlo.count_matmuls(program.text),
+            "Kernels": hlo.count_calls(program.text),
             "Overlapped": hlo.count_overlapped_kernels(program.text),
             "Device GB": f"{program.device / 1e9:.2f}",
             "Host GB": f"{program.host / 1e9:.2f}",
@@ -98,6 +101,16 @@ class VirtualDevices:
             module, xla_client.DeviceList((self.gpu,)), get_compile_options(1, 1)
         )
         return Program.of(compiled.hlo_modules()[0].to_string(), compiled.get_compiled_memory_stats())
+
+    def compile_on_each(self, function: Callable[..., Any], *shapes: Any) -> tuple[Program, dict[str, object]]:
+        """Compiles a function that every device runs whole, and returns its figures too."""
+        start, shapes = time.perf_counter(), with_sharding(shapes, jax.NamedSharding(self.mesh, REPLICATED))
+        # XLA cannot partition a kernel by itself.
+        on_each = jax.shard_map(
+            function, mesh=self.mesh, in_specs=REPLICATED, out_specs=REPLICATED, check_vma=False
+        )
+        program = self.compile(jax.jit(on_each).trace(*shapes))
+        return program, self.figures(program) | {"Seconds": f"{time.perf_counter() - start:.0f}"}
 
 
 def virtual_devices(topology: str) -> VirtualDevices:
