@@ -30,7 +30,7 @@ class Sizes:
 
 FULL = Sizes(
     contexts=(4096, 32768, 131072),
-    widths=(1, 4, 8, 16),
+    widths=(1, 4, 8, 16, 33),
     matrices=((4096, 4096), (4096, 12288), (24576, 4096)),
     matmul_rows=(1, 16, 64, 512),
     rotated_bytes=2**31,

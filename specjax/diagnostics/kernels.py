@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from specjax_kernels import INT4, PAGE_SIZE, Backend, Pool, Rows
-from specjax_kernels.pages import to_stored
+from specjax_kernels import INT4, PAGE_SIZE, Backend, Pool, Rows, Scoring
+from specjax_kernels.pages import from_stored, quantize, to_stored
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # as in Qwen3-8B and Llama-3.1-8B
 TOKEN_BYTES = KV_HEADS * 2 * HEAD_DIM * 2
+INT8_TOKEN_BYTES = KV_HEADS * 2 * (HEAD_DIM + 4)
+SCORING = Scoring(jnp.sum, 8)  # as SparseSpec-L's drafter asks for
 TOLERANCE = 0.02  # of the result's size; rounding activations to bfloat16 accounts for a quarter of it
 BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
@@ -79,6 +81,11 @@ def random_pools(backend: Backend, context: int, count: int) -> list[Pool]:
     return [Pool(jnp.roll(first, index, axis=0)) for index in range(count)]
 
 
+@jax.jit
+def in_int8(pool: Pool) -> Pool:
+    return Pool(*quantize(from_stored(pool.pages)))
+
+
 def one_request(context: int, width: int) -> tuple[Array, Rows]:
     """Makes the last `width` queries of one request, whose context lies on shuffled pages."""
     table = np.random.default_rng(0).permutation(context // PAGE_SIZE)[None]
@@ -89,6 +96,19 @@ def one_request(context: int, width: int) -> tuple[Array, Rows]:
 
 def relative_error(actual: Array, expected: Array) -> float:
     return float(jnp.linalg.norm((actual - expected).ravel()) / jnp.linalg.norm(expected.ravel()))
+
+
+def check_selection(backend: Backend, context: int, layers: int) -> Check:
+    """Selects a tenth of each layer's and head's blocks, by scores with ties. Any order of them is right."""
+    blocks = SCORING.blocks(context)
+    scores = np.random.default_rng(0).integers(0, blocks, (layers * KV_HEADS, blocks)).astype(np.float32)
+    given = jax.device_put((scores, np.full(1, blocks, np.int32), np.full(1, blocks // 10, np.int32)))
+    ours, theirs = (
+        functools.partial(jax.jit(each.top_positions, static_argnums=3), *given, blocks // 10)
+        for each in (backend, Backend())
+    )
+    error = float((np.sort(ours()) != np.sort(theirs())).any(1).mean())
+    return Check("top positions", error, scores.nbytes / seconds_per_call(ours) / 1e9)
 
 
 def check_kernels(backend: Backend, context: int, layers: int) -> Iterator[Check]:
@@ -136,6 +156,14 @@ def check_kernels(backend: Backend, context: int, layers: int) -> Iterator[Check
         pools,
         rows,
         logsumexp,
+    )
+    yield check(
+        "attention with scores", lambda b, *given: b.attend(*given, scores=SCORING).scores, size, q, pools, rows
+    )
+    yield check_selection(backend, context, layers)
+    pools = [in_int8(pool) for pool in pools]
+    yield check(
+        "int8 attention", lambda b, *given: b.attend(*given).out, context * INT8_TOKEN_BYTES, q, pools, rows
     )
 
     del pools
