@@ -66,3 +66,7 @@ def merge(*parts: Partial) -> Partial:
     total = jnp.maximum(functools.reduce(jnp.add, weights), 1.0)  # The top part alone weighs 1.
     weighted = (weight[..., None] * part.out for weight, part in zip(weights, parts, strict=True))
     return Partial(functools.reduce(jnp.add, weighted) / total[..., None], top + jnp.log(total))
+
+
+def after(earlier: Partial | None, partial: Partial) -> Partial:
+    return partial if earlier is None else merge(earlier, partial)

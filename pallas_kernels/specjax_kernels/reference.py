@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax_kernels.blockwise import Reduce, attend_pages, attend_tokens, score_pages
 from specjax_kernels.dense import contract
 from specjax_kernels.pages import NOWHERE, Pool, Selection, write
-from specjax_kernels.partial import Partial, Running, Scoring, empty_partial, merge, pack_partial
+from specjax_kernels.partial import Partial, Running, Scoring, after, empty_partial, merge, pack_partial
 from specjax_kernels.quantized import Quantization, Quantized, dequantize, in_blocks, quantize
 from specjax_kernels.rows import Rows
 
@@ -205,9 +205,12 @@ class Backend:
 
         With `scores`, it also returns the attention that the new keys drew, as a share of all the keys so far.
         """
-        attended = merge(so_far.attended, self.attend(q, pool, rows))
-        drawn = scores and self._scored(attended, q, pool, rows, None, scores).scores
-        return Running(attended, so_far.keys + jnp.where(rows.counts > 0, rows.lengths, 0)), drawn
+        check_arguments(q, pool, rows, None, None)
+        keys = so_far.keys + jnp.where(rows.counts > 0, rows.lengths, 0)
+        if scores is None:
+            return Running(merge(so_far.attended, self.attend(q, pool, rows)), keys), None
+        attended = self._attend_and_score(q, pool, rows, None, scores, so_far.attended)
+        return Running(attended._replace(scores=None), keys), attended.scores
 
     def token_scores(
         self,
@@ -235,10 +238,20 @@ class Backend:
         return pack_partial(attend_tokens(rows.unpack(q), pool, rows, selected, window), rows, len(q))
 
     def _attend_and_score(
-        self, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring
+        self,
+        q: Queries,
+        pool: Pool,
+        rows: Rows,
+        window: int | None,
+        scoring: Scoring,
+        earlier: Partial | None = None,
     ) -> Partial:
-        """`attend` with scores. A native kernel emits them itself, and so reads the keys only once."""
-        return self._scored(self._attend(q, pool, rows, None, window), q, pool, rows, window, scoring)
+        """`attend` with scores. A native kernel emits them itself, and so reads the keys only once.
+
+        The attention over any `earlier` keys is merged in first, so that the scores are shares of all of them.
+        """
+        partial = after(earlier, self._attend(q, pool, rows, None, window))
+        return self._scored(partial, q, pool, rows, window, scoring)
 
     def _scored(
         self, partial: Partial, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring

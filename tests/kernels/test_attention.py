@@ -295,7 +295,10 @@ def test_keys_in_several_calls_give_the_whole_and_on_a_cpu_its_bits(backend, dty
         running, scores = call(backend, "attend_next", running, q, pool, piece, scores=scoring)
         if ends[0] == 1024:  # Row 0's new keys, as a share of its first 1024.
             probs = solve(problem, visible & (np.arange(1280) < 1024))[2][0, ..., 192:1024]
-            np.testing.assert_allclose(scores[0, :, :104], probs.reshape(3, 2, 3, -1, 8).sum((0, 2, 4)), 1e-3)
+            expected = probs.reshape(3, 2, 3, -1, 8).sum((0, 2, 4))
+            np.testing.assert_allclose(
+                scores[0, :, :104], expected, 2**-8 if rounds_sums(backend, "sum", 8) else 1e-3
+            )
     assert_matches(running.attended, problem, visible, shape.dtype)
     if backend.name == "cpu":
         jax.tree.map(np.testing.assert_array_equal, running.attended, call(backend, "attend", q, pool, rows))

@@ -123,8 +123,15 @@ class CpuBackend(Backend):
 
     @with_int32_indices
     def _attend_and_score(
-        self, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring
+        self,
+        q: Queries,
+        pool: Pool,
+        rows: Rows,
+        window: int | None,
+        scoring: Scoring,
+        earlier: Partial | None = None,
     ) -> Partial:
+        assert earlier is None  # `attend_next` carries the kernel's own sums instead.
         return attention(q, pool, rows, None, window, scoring)[0]
 
     def no_keys(self, q: Queries, batch: int) -> Running:

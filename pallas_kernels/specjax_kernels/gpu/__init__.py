@@ -20,7 +20,7 @@ from specjax_kernels.gpu.kernels import Common, Plan, paged_kernel, scores_kerne
 from specjax_kernels.gpu.scores import normalise
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection, by_slot, clamped_table, locate_selected, selected_ends
-from specjax_kernels.partial import Partial, Scoring, merge, pack_partial
+from specjax_kernels.partial import Partial, Scoring, after, merge, pack_partial
 from specjax_kernels.quantized import Quantization, Quantized
 from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores, Weight
 from specjax_kernels.rows import Rows, window_start
@@ -95,11 +95,17 @@ class GpuBackend(Backend):
 
     @with_int32_indices
     def _attend_and_score(
-        self, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring
+        self,
+        q: Queries,
+        pool: Pool,
+        rows: Rows,
+        window: int | None,
+        scoring: Scoring,
+        earlier: Partial | None = None,
     ) -> Partial:
         places, summed = len(q) * q.shape[1], log_weights.keys_per_weight(scoring, pool)
         if not log_weights.smaller_than_keys(places / (rows.batch * pool.kv_heads), summed, pool):
-            return super()._attend_and_score(q, pool, rows, window, scoring)
+            return super()._attend_and_score(q, pool, rows, window, scoring, earlier)
         if rows.offsets is None:  # A run has no padding to whole tiles, which the weights would multiply.
             rows = dataclasses.replace(rows, offsets=jnp.arange(rows.batch) * rows.width)
         plan = self.plan(q, pool, rows, window, most_keys(pool, rows, window))._replace(summed=summed)
@@ -107,7 +113,7 @@ class GpuBackend(Backend):
         results = *run_results(plan, q), ((places, most_keys(pool, rows, None) // summed), pl.BlockSpec())
         inputs = [per_request(clamped_table(pool, rows))]
         out, logsumexp, weights = self._launch(paged_kernel, plan, given, inputs, results)
-        partial = from_run(q, rows, out, logsumexp)
+        partial = after(earlier, from_run(q, rows, out, logsumexp))
         scores = normalise(plan, scoring.reduce, weights, partial.logsumexp.ravel(), rows, self.interpret)
         return partial._replace(scores=log_weights.pooled(scores, summed, scoring))
 

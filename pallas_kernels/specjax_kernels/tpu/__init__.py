@@ -19,7 +19,7 @@ from specjax_kernels.blockwise import Reduce
 from specjax_kernels.dense import RowQueries
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection, clamped_table, locate_selected, selected_ends, take_slots
-from specjax_kernels.partial import Partial, Scoring, pack_partial
+from specjax_kernels.partial import Partial, Scoring, after, pack_partial
 from specjax_kernels.quantized import Quantization, Quantized
 from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores, Weight
 from specjax_kernels.rows import Rows
@@ -101,11 +101,17 @@ class TpuBackend(Backend):
 
     @with_int32_indices
     def _attend_and_score(
-        self, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring
+        self,
+        q: Queries,
+        pool: Pool,
+        rows: Rows,
+        window: int | None,
+        scoring: Scoring,
+        earlier: Partial | None = None,
     ) -> Partial:
         plan = self.plan(q, pool, rows, window)._replace(summed=log_weights.keys_per_weight(scoring, pool))
         if not log_weights.smaller_than_keys(plan.tiles * plan.tile, plan.summed, pool):
-            return super()._attend_and_score(q, pool, rows, window, scoring)
+            return super()._attend_and_score(q, pool, rows, window, scoring, earlier)
         trimmed, by_row = trim_rows(rows, window, pool.page_size), rows.unpack(q)
         context, columns = trimmed.table.shape[1] * pool.page_size, plan.block // plan.summed
         lanes = max(128, columns)
@@ -117,13 +123,11 @@ class TpuBackend(Backend):
         out, logsumexp, weights = self._launch(
             scoring_kernel, plan, scalars_of(pool, trimmed), by_row, pool, (None, None), results, scratch
         )
-        partial = merged(by_row, out, logsumexp)
-        totals = to_rows(partial.logsumexp[..., None], pool.kv_heads, plan.tile)[..., 0]
+        partial = after(earlier, pack_partial(merged(by_row, out, logsumexp), rows, len(q)))
+        totals = to_rows(rows.unpack(partial.logsumexp)[..., None], pool.kv_heads, plan.tile)[..., 0]
         scores = normalise(plan, scoring.reduce, weights, totals, trimmed)[..., : context // plan.summed]
         scores = untrim_scores(scores, rows, window, pool.page_size, plan.summed)
-        return pack_partial(partial, rows, len(q))._replace(
-            scores=log_weights.pooled(scores, plan.summed, scoring)
-        )
+        return partial._replace(scores=log_weights.pooled(scores, plan.summed, scoring))
 
     @with_int32_indices
     def _token_scores(
