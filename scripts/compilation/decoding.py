@@ -156,6 +156,8 @@ def check_case(name: str, layers: int | None) -> bool:
         settings: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
         checker.check(preset.name, "burst", preset.name, self_draft="always", **settings)
     checker.check("draft, prefill", "prefill", "draft")
+    if devices.only_lowers:  # which is far quicker, and shows a second pass over the keys as well
+        checker.check("sparsespec-l, streamed", "burst", "sparsespec-l", offload="always")
     if case.streaming_checks and layers:  # More layers would tell nothing more.
         checker.check("plain, streamed, start", "start", "plain", offload="always")
         checker.check("plain, streamed, prefill", "prefill", "plain", offload="always")
