@@ -35,7 +35,7 @@ from specjax.models.quantize import with_draft_weights
 from specjax.models.transformer import Model
 from specjax.networks.folder import load_drafter
 from specjax.sampling.settings import Sampling
-from specjax.schedules import AcceptanceLength, EntropyLength, LookupLength
+from specjax.schedules import AcceptanceLength, EntropyLength, LookupLength, StreamedLength
 from specjax.text.tokenizer import Tokenizer, load_tokenizer
 from specjax.utils.errors import SpecjaxError
 from specjax.verifiers.sparse import SparseVerifier
@@ -76,6 +76,7 @@ __all__ = [
     "State",
     "Stats",
     "StreamedKV",
+    "StreamedLength",
     "SuffixDrafter",
     "Tokenizer",
     "TopPageDrafter",

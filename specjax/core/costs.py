@@ -20,6 +20,9 @@ Amount = Float[Array, "..."] | float
 # The operations that a device does while it reads one byte: 5 to 11 as measured on two EPYC CPUs, and the
 # published figure for an H100.
 ON_A_CPU, ON_AN_ACCELERATOR = 6, 250
+# The bytes that a device reads while one comes from the host: an estimate for a CPU, which only copies it, and
+# an H100's published bandwidth over the 47 GB/s that was measured for such a link.
+LINK_ON_A_CPU, LINK_ON_AN_ACCELERATOR = 3, 70
 SLOT_BYTES = 64  # read and written for each logit, by all the passes over it
 
 
@@ -97,6 +100,12 @@ class Costs:
     @property
     def roofline(self) -> Roofline:
         return Roofline(self.per_pass, self.per_token, self.per_key, self.per_pair)
+
+
+def link_work(tokens: Array) -> Work:
+    """Returns the work that bringing this many tokens of KV from the host adds to reading them."""
+    reads = LINK_ON_A_CPU if jax.default_backend() == "cpu" else LINK_ON_AN_ACCELERATOR
+    return Work(keys=reads * tokens.astype(jnp.float32))
 
 
 def pair_operations(parallel: TensorParallel) -> int:

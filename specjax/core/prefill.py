@@ -46,6 +46,7 @@ def empty_state(decoder: Decoder, params: Params, capacity: Capacity) -> State:
         failed=zeros > 0,
         sampling=for_rows(Sampling(), capacity.batch),
         draft_limits=zeros,
+        entropy_limits=jnp.full(capacity.batch, jnp.inf, jnp.float32),
         scopes=jnp.zeros((capacity.batch, SCOPE_WORDS), jnp.uint32),
         page_tables=jax.tree.map(lambda row: jnp.repeat(row, capacity.batch, axis=0), no_pages),
         kv=decoder.store.allocate(params.target, capacity),

@@ -60,6 +60,7 @@ class State:
     failed: Bool[Array, " batch"]  # rows that ended because the target's logits gave no distribution
     sampling: RowSampling
     draft_limits: Int[Array, " batch"]  # the most drafts in a round that each request allows
+    entropy_limits: Float[Array, " batch"]  # A self-drafter stops once its drafts' entropies add up to more.
     scopes: UInt32[Array, "batch words"]  # Equal ones may draft from each other's outputs. Zeros share nothing.
     page_tables: PageTables
     kv: PagedKV

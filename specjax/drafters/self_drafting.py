@@ -59,7 +59,7 @@ class SelfDrafter(Drafter):
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
         def one_pass(view: View, state: State, drafts: Drafts) -> tuple[State, Drafts]:
-            drafting = self.unfinished(params, drafts, wanted)
+            drafting = self.unfinished(params, state, drafts, wanted)
             if self.lookup is None:
                 return draft_once(params, state, drafts, drafting, view)[:2]
             ends, useful = state.lengths + drafts.counts, jnp.where(drafting, wanted - drafts.counts - 1, 0)
@@ -72,7 +72,7 @@ class SelfDrafter(Drafter):
         def all_passes(_: Array, start: tuple[State, Drafts]) -> tuple[State, Drafts]:
             view = self.view(params, start[0], wanted, width)
             return lax.while_loop(
-                lambda carry: self.unfinished(params, carry[1], wanted).any(),
+                lambda carry: self.unfinished(params, *carry, wanted).any(),
                 lambda carry: one_pass(view, *carry),
                 start,
             )
@@ -96,7 +96,7 @@ class SelfDrafter(Drafter):
         It draws a draft from each position's logits, for as long as the drafts equal the guesses. Those are the
         logits that one pass for each draft would give, so no rule of acceptance is needed.
         """
-        copy, drafting = params.target.for_drafts(), self.unfinished(params, drafts, wanted)
+        copy, drafting = params.target.for_drafts(), self.unfinished(params, state, drafts, wanted)
         inputs = state.inputs(
             state.cached + drafts.counts, jnp.where(drafting, 1 + guessed, 0), 1 + self.guesses
         )
@@ -110,15 +110,18 @@ class SelfDrafter(Drafter):
             ends, keys = state.lengths + drafts.counts, draft_keys(state, state.lengths, drafts.counts)
             state, drafts = draw_draft(state, drafts, logits[:, place][:, None], drawing, keys)
             is_right = (place < guessed) & (read_tokens(state.tokens, ends, 1)[:, 0] == tokens[:, place + 1])
-            return place + 1, drawing & is_right & self.unfinished(params, drafts, wanted), state, drafts
+            return place + 1, drawing & is_right & self.unfinished(params, state, drafts, wanted), state, drafts
 
         start = jnp.int32(0), drafting, replace(state, kv=kv), drafts.charged(outputs.bytes_read)
         return lax.while_loop(lambda carry: carry[1].any(), lambda carry: draw(*carry), start)[2:]
 
-    def unfinished(self, params: Params, drafts: Drafts, wanted: Int[Array, " batch"]) -> Bool[Array, " batch"]:
+    def unfinished(
+        self, params: Params, state: State, drafts: Drafts, wanted: Int[Array, " batch"]
+    ) -> Bool[Array, " batch"]:
         if (threshold := self.min_confidence) is None:
             threshold = paying_confidence(params.target.for_drafts(), params.target)
-        return (drafts.counts < wanted) & (drafts.confidence >= threshold)
+        is_sure = (drafts.confidence >= threshold) & (drafts.entropies.sum(1) <= state.entropy_limits)
+        return (drafts.counts < wanted) & is_sure
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         return draft_work(params.target.for_drafts(), params.target, lengths), Work()

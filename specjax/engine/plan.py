@@ -104,6 +104,8 @@ def too_long(count: int | str, context: int, remedy: str) -> TooLong:
 def make_plan(preset: Preset, settings: Settings, budget: MemoryBudget, context: int) -> Plan:
     settings = preset.for_memory(settings, budget, context)
     store, capacity = plan_memory(settings, budget, context, preset.build(settings, UNMEASURED).max_drafts)
+    if preset.is_sparse and store.is_resident:  # Everything fits, so its rounds need not be long.
+        settings = replace(settings, offload="never")
     if settings.overlap == "auto" and not (capacity.host_chunks and can_overlap()):
         settings = replace(settings, overlap="never")
     decoder = replace(preset.build(settings, UNMEASURED), store=store)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from specjax.calibration.results import Calibration
+from specjax.core.costs import Costs
 from specjax.core.decoder import Decoder
 from specjax.core.drafter import Drafter
 from specjax.core.schedule import FixedLength
@@ -24,7 +25,7 @@ from specjax.engine.auto_preset import AutoPreset
 from specjax.engine.preset import Preset, kv_budget, rounded_copy
 from specjax.engine.settings import Settings
 from specjax.engine.user_decoder import UserDecoder
-from specjax.schedules import AcceptanceLength, EntropyLength, LookupLength, MeasuredLength
+from specjax.schedules import AcceptanceLength, EntropyLength, LookupLength, MeasuredLength, StreamedLength
 from specjax.schedules.adaptive import NARROW, AdaptiveLength
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_keys
@@ -53,9 +54,20 @@ def while_confident(
     return Decoder(kind(min_confidence), fixed(settings, 5))
 
 
+def longest_round(settings: Settings, most: int) -> int:
+    """Every row's logits take memory for the longest round, so a large batch has shorter ones."""
+    return min(most, max(7, 256 // settings.batch_size))
+
+
+def streamed_length(settings: Settings, costs: Costs | None = None) -> StreamedLength | None:
+    """Returns a self-drafter's schedule if history streams, unless the settings fix the length."""
+    if settings.offload in (None, "never") or settings.draft_length is not None:
+        return None
+    return StreamedLength(longest_round(settings, StreamedLength.max_drafts), costs=costs)
+
+
 def suffix(settings: Settings, _: Calibration) -> Decoder:
-    # Every row's logits take memory for the longest round, so a large batch has shorter ones.
-    longest = min(LookupLength.max_drafts, max(7, 256 // settings.batch_size))
+    longest = longest_round(settings, LookupLength.max_drafts)
     return Decoder(SuffixDrafter(), LookupLength(longest) if settings.draft_length is None else fixed(settings))
 
 
@@ -65,11 +77,16 @@ def specstream(settings: Settings, _: Calibration) -> Decoder:
     return Decoder(ModelDrafter() if settings.overlap == "never" else ahead, schedule)
 
 
+def window(settings: Settings, _: Calibration) -> Decoder:
+    return Decoder(WindowDrafter(**kv_budget(settings)), streamed_length(settings) or fixed(settings))
+
+
 def sparsespec_l(settings: Settings, calibration: Calibration) -> Decoder:
     drafter = TopTokenDrafter(**kv_budget(settings))
     if settings.draft_length is not None:
         return Decoder(drafter, fixed(settings))
-    return Decoder(drafter, with_costs(EntropyLength(fit_bias=settings.fit_bias), calibration))
+    resident = with_costs(EntropyLength(fit_bias=settings.fit_bias), calibration)
+    return Decoder(drafter, streamed_length(settings, calibration.costs) or resident)
 
 
 def aspire(settings: Settings, calibration: Calibration) -> Decoder:
@@ -91,7 +108,7 @@ PRESETS = {
         Preset("self", lambda s, given: while_confident(s, given, partial(rounded_copy, s))),
         Preset("draft", while_confident),
         Preset("specstream", specstream, offload="auto"),
-        Preset("window", lambda s, _: Decoder(WindowDrafter(**kv_budget(s)), fixed(s)), is_sparse=True),
+        Preset("window", window, is_sparse=True),
         Preset("sparsespec-l", sparsespec_l, is_sparse=True, calibrated=("costs",)),
         Preset("aspire", aspire, is_sparse=True, calibrated=("costs", "refresh_layer")),
         Preset("dustin", while_confident, verifier="dustin"),
