@@ -17,7 +17,7 @@ from specjax.cli.options import SETTING_KEYS, assigned
 from specjax.engine.source import Source
 from specjax.utils.files import read_text
 
-VARIANTS = ("sparsespec-l draft_length=8", "sparsespec-l draft_length=8 offload=always offload_chunk=512")
+VARIANTS = ("sparsespec-l draft_length=8", "sparsespec-l draft_length=8 offload=always")
 
 
 def main() -> None:

@@ -162,6 +162,7 @@ def check_case(name: str, layers: int | None) -> bool:
         checker.check("plain, streamed, start", "start", "plain", offload="always")
         checker.check("plain, streamed, prefill", "prefill", "plain", offload="always")
         checker.check("plain, full restore", "burst", "plain", offload="always", full_restore=True)
+        checker.check("sparsespec-l, streamed", "burst", "sparsespec-l", offload="always")
         checker.check_growth()
     if case.target == "Qwen3-8B":
         for row in itertools.chain(check_matmuls(devices), check_attention(devices)):

@@ -1,6 +1,6 @@
 """SparseSpec-L's drafter (arXiv:2607.27735)."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import TypeAlias
 
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from specjax.drafters.self_drafting import SparseDrafter
 from specjax.kv.capacity import Capacity, OnDevice
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import BY_HEAD, REPLICATED
+from specjax.utils.fields import option
 from specjax.utils.structs import part
 from specjax_kernels import Scoring
 
@@ -33,7 +34,19 @@ class TopTokenDrafter(SparseDrafter):
 
     Each layer and KV head has its own selection. It is made afresh each round from the whole cache, so a
     dropped token can return. Its slot holds the running scores.
+
+    It reads up to `extra` tokens beyond its budget, if they are on the device. That suits streamed history,
+    which gives the budget to older tokens and has the tail there anyway.
     """
+
+    _: KW_ONLY
+    extra: int = option(0, 0, 2**25)
+
+    def budget(self, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        return jnp.minimum(lengths, super().budget(lengths) + self.extra)
+
+    def largest_budget(self, context: int) -> int:
+        return min(context, super().largest_budget(context) + self.extra)
 
     @property
     def needs(self) -> Needs:
@@ -71,24 +84,23 @@ class TopTokenDrafter(SparseDrafter):
 
     def view(self, params: Params, state: State, wanted: Int[Array, " batch"], width: int) -> View:
         target, blocks = params.target, state.drafter.shape[-1]
-        held, ends, budget = (
-            -(-each // BLOCK) for each in (state.cached, state.cached + wanted, self.budget(state.cached))
-        )
+        absent = state.kv.absent(state.page_tables.target, state.cached)
+        tokens = state.cached, state.cached + wanted, self.budget(state.cached), *absent
+        held, ends, budget, gap_start, gap_end = (-(-each // BLOCK) for each in tokens)
+        budget = jnp.minimum(budget, held - (gap_end - gap_start).clip(0))
         first_recent = held - (budget // 2).clip(LEAST_BLOCKS - 1, RECENT // BLOCK)
         counts = jnp.where(wanted > 0, budget.clip(LEAST_BLOCKS) + ends - held, 0)
         size = max(LEAST_BLOCKS, SCORING.blocks(self.largest_budget(blocks * BLOCK))) + SCORING.blocks(width)
 
         def choose(scores: Scores, *by_row: Int[Array, " batch"]) -> Int[Array, "layers batch kv_heads tokens"]:
-            first_recent, ends, counts, *absent = (each[None, :, None] for each in by_row)
+            first_recent, ends, counts, gap_start, gap_end = (each[None, :, None] for each in by_row)
             places = lax.broadcasted_iota(jnp.int32, scores.shape, 3)
             pinned = (places == 0) | (places >= first_recent[..., None])
             scores = jnp.where(pinned, jnp.inf, scores + TIE_BREAK * places.astype(jnp.float32))
-            is_absent = (places * BLOCK >= absent[0][..., None]) & (places * BLOCK < absent[1][..., None])
-            scores = jnp.where(is_absent, 0.0, scores)
+            scores = jnp.where((places >= gap_start[..., None]) & (places < gap_end[..., None]), 0.0, scores)
             chosen = target.backend.top_positions(scores, ends, counts, size)[..., None]
             within = lax.broadcasted_iota(jnp.int32, (*chosen.shape[:-1], BLOCK), 4)
             return (chosen * BLOCK + within).reshape(*scores.shape[:-1], -1)
 
         on_devices = target.parallel.per_device(choose, (BY_HEAD, *[REPLICATED] * 5), BY_HEAD)
-        absent = state.kv.absent(state.page_tables.target, state.cached)
-        return TokensByHead(on_devices(state.drafter, first_recent, ends, counts, *absent))
+        return TokensByHead(on_devices(state.drafter, first_recent, ends, counts, gap_start, gap_end))

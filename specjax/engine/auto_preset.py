@@ -16,7 +16,7 @@ from specjax.core.decoder import Decoder
 from specjax.core.drafter import Drafter
 from specjax.drafters import ModelDrafter, NgramDrafter, TopTokenDrafter, TwoLevelDrafter
 from specjax.engine.footprint import Footprint
-from specjax.engine.preset import UNMEASURED, Preset, kv_budget, rounded_copy
+from specjax.engine.preset import UNMEASURED, Preset, rounded_copy, streams, top_tokens
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
@@ -34,10 +34,6 @@ LEAST_SPEEDUP = 1.2  # that is worth the copy's memory, and the time to round an
 MOST_SMALL_SHARE = 0.25  # A larger draft model's guesses cost nearly as much as the copy's own drafts.
 MOST_ON_DEVICE = 0.25  # of a streamed request's KV: what its sparse drafts read, and its tail
 LONG_COPY, MOST_ROWS_FOR_LONG_COPIES = 31, 4
-
-
-def streams(settings: Settings) -> bool:
-    return settings.offload not in (None, "never")
 
 
 def copy_speedup(
@@ -75,7 +71,7 @@ class AutoPreset(Preset):
             own = replace(own, lazy=True) if isinstance(own, ModelDrafter) else own
             drafters = [] if own is None or isinstance(own, NgramDrafter) else [own]
             if settings.self_draft == "always":
-                drafters.append(TopTokenDrafter(**kv_budget(settings)))
+                drafters.append(top_tokens(settings))
             return Decoder(OneOf(tuple(drafters)), AutoLength())
 
         return cls("auto", parts)

@@ -15,11 +15,12 @@ from specjax.core.decoder import Decoder
 from specjax.core.drafter import Drafter
 from specjax.core.part import Needs
 from specjax.core.verifier import Verifier
-from specjax.drafters import ModelDrafter, QuantizedDrafter, RunAhead, SuffixDrafter
+from specjax.drafters import ModelDrafter, QuantizedDrafter, RunAhead, SuffixDrafter, TopTokenDrafter
 from specjax.drafters.block import OnePassDrafter
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
+from specjax.kv.streamed import StreamedKV
 from specjax.utils.errors import SpecjaxError
 from specjax.verifiers.sparse import SparseVerifier
 from specjax_kernels import INT4, Backend
@@ -131,8 +132,7 @@ class Preset:
             return 0
         if not self.needs.draft_model:
             # H-Spec's window of the target's KV stays on the device, so without one nothing could stream.
-            streams = self.needs.trained == "hspec" and settings.offload not in (None, "never")
-            return WINDOW if streams or self.needs.trained == "dflash" else 0
+            return WINDOW if self.needs.trained == "dflash" or (self.needs.trained and streams(settings)) else 0
         window = WINDOW_ON_A_CPU if jax.default_backend() == "cpu" else WINDOW
         # Every row has a ring of its own, however short its request, whereas pages are shared.
         held = ModelDrafter.sinks + window
@@ -144,6 +144,17 @@ def kv_budget(settings: Settings) -> dict[str, Any]:
     """Returns a sparse part's budget arguments. `kv_budget` without `kv_share` is the whole budget."""
     given: dict[str, Any] = {} if settings.kv_budget is None else {"tokens": settings.kv_budget, "share": 0.0}
     return given if settings.kv_share is None else given | {"share": settings.kv_share}
+
+
+def streams(settings: Settings) -> bool:
+    return settings.offload not in (None, "never")
+
+
+def top_tokens(settings: Settings) -> TopTokenDrafter:
+    """Where history streams, it also reads as many tokens as a row's ring holds on average."""
+    chunk = settings.offload_chunk or StreamedKV.chunk
+    tail = chunk // 4 if settings.offload_tail is None else settings.offload_tail
+    return TopTokenDrafter(**kv_budget(settings), extra=tail + chunk // 2 if streams(settings) else 0)
 
 
 def rounded_copy(settings: Settings, min_confidence: float | None) -> QuantizedDrafter:

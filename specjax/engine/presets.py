@@ -18,11 +18,10 @@ from specjax.drafters import (
     RunAhead,
     SuffixDrafter,
     TopPageDrafter,
-    TopTokenDrafter,
     WindowDrafter,
 )
 from specjax.engine.auto_preset import AutoPreset
-from specjax.engine.preset import Preset, kv_budget, rounded_copy
+from specjax.engine.preset import Preset, kv_budget, rounded_copy, streams, top_tokens
 from specjax.engine.settings import Settings
 from specjax.engine.user_decoder import UserDecoder
 from specjax.schedules import AcceptanceLength, EntropyLength, LookupLength, MeasuredLength, StreamedLength
@@ -61,7 +60,7 @@ def longest_round(settings: Settings, most: int) -> int:
 
 def streamed_length(settings: Settings, costs: Costs | None = None) -> StreamedLength | None:
     """Returns a self-drafter's schedule if history streams, unless the settings fix the length."""
-    if settings.offload in (None, "never") or settings.draft_length is not None:
+    if not streams(settings) or settings.draft_length is not None:
         return None
     return StreamedLength(longest_round(settings, StreamedLength.max_drafts), costs=costs)
 
@@ -82,7 +81,7 @@ def window(settings: Settings, _: Calibration) -> Decoder:
 
 
 def sparsespec_l(settings: Settings, calibration: Calibration) -> Decoder:
-    drafter = TopTokenDrafter(**kv_budget(settings))
+    drafter = top_tokens(settings)
     if settings.draft_length is not None:
         return Decoder(drafter, fixed(settings))
     resident = with_costs(EntropyLength(fit_bias=settings.fit_bias), calibration)

@@ -28,6 +28,9 @@ METHODS = {
     **DECODERS,
     **sparse_decoders(8),
     **{name: Decoder(drafter) for name, drafter in TRAINED.items()},
+    "streamed": Decoder(
+        specjax.TopTokenDrafter(8), specjax.StreamedLength(3), specjax.StreamedKV(chunk=4, tail=1)
+    ),
     "specstream": Decoder(specjax.RunAhead(2, window=8), FixedLength(2), specjax.StreamedKV(chunk=8, tail=2)),
     "dustin": Decoder(
         specjax.ModelDrafter(heads=[(0, 1)]), verifier=specjax.SparseVerifier(12, heads=[(0, 0)])

@@ -10,6 +10,7 @@ from jax.interpreters import partial_eval
 
 import specjax
 from specjax import Decoder, FixedLength, ModelDrafter, Params, RunAhead, StreamedKV
+from specjax.core.state import Info
 from specjax.kv.store import ResidentKV
 from specjax_kernels import Pool
 from tests.helpers import ScriptDrafter, next_logits, outputs, pad, prefill, run, step
@@ -127,6 +128,25 @@ def test_the_pinned_pages_come_to_hold_the_blocks_that_draw_the_most_attention(t
             assert (abs(np.log2(own[:8] / scores[ids])) < 1).all()  # It is rescaled for the mean query.
             np.testing.assert_allclose(own[history // 8 : 50], scores[history // 8 : 50], atol=1e-4)
             assert not own[8 : history // 8].any()
+
+
+def test_rounds_are_longer_the_more_is_on_the_host_and_the_more_drafts_are_kept(tiny):
+    schedule = specjax.StreamedLength(costs=specjax.Costs(per_pass=4.0, per_token=0.0, per_key=1.0))
+    decoder, params = Decoder(specjax.WindowDrafter(4, 0.0), schedule, STORE), Params(tiny())
+    state = prefill(decoder, params, *pad([RAGGED[2][:12], *RAGGED[2:] * 3]), max_tokens=30)
+    # Rows 2 and 3 have had a round of 20 drafts, and kept none and all of them.
+    info = dataclasses.replace(
+        Info.idle(4, 33), drafted=jnp.array([0, 0, 20, 20]), emitted=jnp.array([0, 0, 1, 21])
+    )
+    last = specjax.Proposal(info.tokens[:, 1:], info.drafted, entropies=jnp.ones((4, 32)))
+    state, proposal = jax.jit(specjax.draft)(
+        decoder, params, schedule.update(decoder, params, state, last, info)
+    )
+    short, usual, failing, thriving = limits = np.asarray(state.entropy_limits)
+    assert max(short, failing) < usual < thriving
+    # Each row stops at the first draft that takes it past its limit.
+    assert (proposal.counts == 1 + (proposal.entropies.cumsum(1) <= limits[:, None]).sum(1).clip(max=27)).all()
+    assert proposal.counts[3] > 8
 
 
 def test_a_proposal_wider_than_the_ring_allows_is_refused(tiny):

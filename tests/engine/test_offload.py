@@ -8,11 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scripts.common.random_models import BFLOAT16, MODELS
-from specjax import Engine, Params, SpecjaxError
+from specjax import Engine, EntropyLength, Params, SpecjaxError, StreamedLength
+from specjax.calibration.results import Calibration, write_calibration
+from specjax.core.costs import Costs
 from specjax.engine.plan import make_plan
 from specjax.engine.presets import PRESETS
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
+from specjax.kv.capacity import OnDevice
 from specjax.kv.sizes import bytes_per_token
 from specjax.models.parallel import TensorParallel
 from specjax.schedules.measured import LengthTuner
@@ -123,6 +126,41 @@ def test_a_split_model_streams_its_own_shares(tiny_folder, plain):
     completion = engine.generate(request)
     assert completion.token_ids == plain.generate(request).token_ids
     assert completion.stats.host_bytes_read == (28 + 28) * TOKEN_BYTES
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_a_split_model_drafts_from_the_device(tiny_folder, tmp_path):
+    """The history grows from 32 tokens to 64, and 48 of them fit the pinned pages."""
+    folder, request = (
+        tiny_folder(max_position_embeddings=128),
+        ids([7 * at % 61 for at in range(90)], max_tokens=36),
+    )
+    write_calibration(
+        tmp_path / "costs.json", Calibration(costs=Costs(per_pass=1.0, per_token=0.0, per_key=1.0))
+    )
+    settings = {"dtype": "float32", "page_size": 8, "offload_chunk": 32, "offload_tail": 2, "kv_budget": 48}
+    settings |= {"offload": "always", "tensor_parallel": 2, "calibration": tmp_path / "costs.json"}
+    engine = Engine(folder, method="sparsespec-l", **settings)
+    first, again = (engine.generate(request) for _ in range(2))
+    assert first.token_ids == Engine(folder, method="plain", dtype="float32").generate(request).token_ids
+    assert engine.core.decoder.max_drafts == 32
+    counts = [
+        (each.rounds, each.drafted, each.accepted, each.host_bytes_read // TOKEN_BYTES)
+        for each in (first.stats, again.stats)
+    ]
+    assert counts == [(23, 34, 12, 992)] * 2  # The second request finds the first one's blocks in its pages.
+
+
+def test_the_plan_holds_what_the_drafter_reads_and_shortens_the_context_to_fit():
+    def planned(tokens, **settings):
+        budget = MemoryBudget(tokens, 2**30, 1, on_device=OnDevice(top=256, top_share=0.1, block=8))
+        return make_plan(PRESETS["sparsespec-l"], Settings(offload="auto", **settings), budget, 64000)
+
+    roomy, tight, resident = planned(10000), planned(6272, offload_chunk=2048), planned(64000)
+    assert roomy.allocator().reservations(64000)[0] == (50 + 24, 30, 512, 50)
+    assert (tight.capacity.context, tight.capacity.pages) == (32000, 25 + 24)
+    assert [type(each.decoder.schedule) for each in (roomy, resident)] == [StreamedLength, EntropyLength]
 
 
 def admitted(method, offload, device_bytes, limit=32768):
