@@ -108,7 +108,6 @@ CHATS = {
 RAW_TEXTS = ("Hello, world!", " two  spaces\n\n\ttab", "In 2024, 3.14 wasn't π: 你好 🦜", "a<|im_end|>b")
 
 SMOLLM3, SMOLLM3_NEW_TOKENS = "HuggingFaceTB/SmolLM3-3B", 12
-SMOLLM3_DAY = date(2026, 1, 31)  # Its template writes today's date.
 SMOLLM3_CHATS = {
     **CHATS,
     "no-think": [{"role": "system", "content": "/no_think"}, *THREE_TURNS],
@@ -175,16 +174,13 @@ def record_smollm3() -> None:
     for module in [each for each in model.modules() if hasattr(each, "weight")]:
         parametrize.register_parametrization(module, "weight", Widen(), unsafe=True)
 
-    def chat(messages: list[dict[str, str]]) -> dict[str, Any]:
-        return {
-            "messages": messages,
-            "ids": encode_chat(tokenizer, messages, strftime_now=SMOLLM3_DAY.strftime),
-        }
-
-    chats = {name: chat(messages) for name, messages in SMOLLM3_CHATS.items()}
+    day = str(date.today())  # The template writes it.
+    chats = {
+        name: {"messages": chat, "ids": encode_chat(tokenizer, chat)} for name, chat in SMOLLM3_CHATS.items()
+    }
     prompt = chats["no-think"]["ids"]
     cases = {
-        "text": {"day": str(SMOLLM3_DAY), "chats": chats, "raw": {x: tokenizer.encode(x) for x in RAW_TEXTS}},
+        "text": {"day": day, "chats": chats, "raw": {x: tokenizer.encode(x) for x in RAW_TEXTS}},
         "model": top_logits(model, prompt) | greedy(model, prompt, SMOLLM3_NEW_TOKENS),
     }
     save("smollm3", cases)
@@ -210,8 +206,8 @@ def load_model(source: str | Path, dtype: torch.dtype = torch.float32) -> Any:
     return model.eval()
 
 
-def encode_chat(tokenizer: Any, messages: list[dict[str, str]], **variables: Any) -> list[int]:
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **variables)
+def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
 
 def logits_of(model: Any, prompt: list[int]) -> torch.Tensor:

@@ -54,5 +54,6 @@ with np.load(_FOLDER / "tiny_logits.npz") as _logits:
 with np.load(_FOLDER / "drafters.npz") as _recorded:  # by scripts/record_drafters.py
     DRAFTERS = dict(_recorded)
 SMOLLM2 = {hub_id: _real_case(**case) for hub_id, case in _cases("smollm2").items()}
+SMOLLM3 = _cases("smollm3")
 DYNAMIC_ROPE = _cases("dynamic_rope")
 SMOLLM2_TEXT = _cases("text")
