@@ -178,7 +178,7 @@ def record_smollm3() -> None:
     chats = {
         name: {"messages": chat, "ids": encode_chat(tokenizer, chat)} for name, chat in SMOLLM3_CHATS.items()
     }
-    prompt = chats["no-think"]["ids"]
+    prompt = encode_chat(tokenizer, SMOLLM3_CHATS["no-think"])
     cases = {
         "text": {"day": day, "chats": chats, "raw": {x: tokenizer.encode(x) for x in RAW_TEXTS}},
         "model": top_logits(model, prompt) | greedy(model, prompt, SMOLLM3_NEW_TOKENS),
