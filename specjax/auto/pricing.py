@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.auto.one_of import MOST_DRAFTERS, OneOf
-from specjax.core.costs import Roofline, Work
+from specjax.core.costs import Roofline, Work, link_work
 from specjax.core.decoder import Decoder
 from specjax.core.state import Params, State
 from specjax.models.parallel import TensorParallel
@@ -47,6 +47,7 @@ class RoundCosts(NamedTuple):
     works: list[tuple[Work, Work]]  # each source's work for each draft, and its work once a round
     catching_up: list[Work]  # A short backlog recurs whenever drafters take turns, so a round pays it in full.
     keys: Float[Array, " batch"]  # 0 for a row that is not active
+    streamed: Work  # bringing their history from the host
     backlogs: Float[Array, "batch sources"]
     widths: tuple[int, ...]
     skips_dead_rows: bool
@@ -71,6 +72,7 @@ class RoundCosts(NamedTuple):
             [each.drafting_work(params, jnp.where(active, state.lengths, 0)) for each in sources],
             [each.catching_up_work(params, short[:, index]) for index, each in enumerate(sources)],
             jnp.where(active, state.lengths, 0).astype(jnp.float32),
+            link_work(jnp.where(active, state.kv.absent(state.page_tables.target, state.cached)[1], 0).sum()),
             backlogs,
             decoder.compiled_widths(len(active), decoder.max_drafts),
             target.backend.skips_dead_rows,
@@ -85,7 +87,8 @@ class RoundCosts(NamedTuple):
         slots = len(counts) * (1 + widths[(widths >= counts.max()).argmax()].astype(jnp.float32))
         tokens = jnp.where(self.keys > 0, drafts + 1, 0.0)
         run = tokens.sum() if self.skips_dead_rows else slots
-        cost = jnp.asarray(self.roofline.time(Work(1.0, run, self.keys.sum(), tokens @ self.keys, slots)))
+        verifying = Work(1.0, run, self.keys.sum(), tokens @ self.keys, slots).plus(self.streamed)
+        cost = jnp.asarray(self.roofline.time(verifying))
         for index, (each, once) in enumerate(self.works[1:]):
             own = jnp.where(sources == index + 1, drafts, 0.0)
             passes, *rest = Work().plus(each, own).plus(once.plus(self.catching_up[index + 1]), own.clip(max=1))

@@ -41,6 +41,10 @@ class DraftCache:
     cached: Int[Array, " batch"]  # the tokens in `kv`
 
 
+def with_cache(state: State, **changes: Any) -> State:
+    return replace(state, drafter=replace(state.drafter, **changes))
+
+
 class Drafting(NamedTuple):
     """The carry of the loop that draws one round's drafts."""
 
@@ -52,7 +56,7 @@ class Drafting(NamedTuple):
     def after(cls, state: State, drafts: Drafts) -> "Drafting":
         """Starts after these drafts, dropping later tokens from the model's cache, such as rejected drafts."""
         seen = jnp.minimum(state.drafter.cached, (state.lengths + drafts.counts - 1).clip(0))
-        return cls(replace(state, drafter=DraftCache(state.drafter.kv, seen)), drafts, {})
+        return cls(with_cache(state, cached=seen), drafts, {})
 
     def proposal(self) -> Proposal:
         return self.drafts.proposal(self.state)
@@ -169,7 +173,7 @@ class ModelDrafter(Drafter):
         if self.lazy:  # Many rounds may pass before it drafts again, so it forgets rejected drafts now.
             kept = jnp.minimum(cached[rows], span.starts + span.counts)
             valid = state.page_tables.drafter.reused[rows] if span.is_prompt else kept
-            return replace(state, drafter=DraftCache(state.drafter.kv, cached.at[rows].set(valid)))
+            return with_cache(state, cached=cached.at[rows].set(valid))
         if not span.is_prompt:  # The model ran the accepted drafts as it made them.
             return state
         counts = jnp.where(
@@ -177,7 +181,7 @@ class ModelDrafter(Drafter):
         )
         inputs = TokenBatch.of(span.tokens, span.starts, counts, state.prompt_lengths[rows])
         kv, _, _ = self.extend(params, state, rows, inputs)
-        return replace(state, drafter=DraftCache(kv, cached.at[rows].set(span.starts + span.counts)))
+        return with_cache(state, kv=kv, cached=cached.at[rows].set(span.starts + span.counts))
 
     def start_ring(self, params: Params, state: State, span: Span) -> State:
         """Empties the rings of rows in prefill. Unless it is lazy, the model reads a prompt's two ends last.
@@ -208,9 +212,7 @@ class ModelDrafter(Drafter):
         return skipping(state, rows & gains, skipped, held)
 
     def forget(self, state: State, positions: Int[Array, " batch"]) -> State:
-        return replace(
-            state, drafter=replace(state.drafter, cached=jnp.minimum(state.drafter.cached, positions))
-        )
+        return with_cache(state, cached=jnp.minimum(state.drafter.cached, positions))
 
     def cached(self, params: Params, state: State) -> Int[Array, " batch"]:
         if self.window:  # It has no pages that could fall short of the target's.
@@ -266,7 +268,7 @@ class ModelDrafter(Drafter):
             row, cached = (rows & self.is_behind(params, state)).argmax()[None], state.drafter.cached
             starts, counts = cached[row], (state.cached - cached)[row].clip(max=width)
             kv, _, _ = self.extend(params, state, row, state.inputs(starts, counts, width, row))
-            return done + 1, replace(state, drafter=DraftCache(kv, cached.at[row].add(counts)))
+            return done + 1, with_cache(state, kv=kv, cached=cached.at[row].add(counts))
 
         return lax.while_loop(unfinished, read, (jnp.int32(0), state))[1]
 
@@ -301,7 +303,7 @@ class ModelDrafter(Drafter):
             counts = jnp.where(unfinished(so_far), (ends - cache.cached).clip(max=width), 0)
             unseen = state.inputs(cache.cached, counts, width)
             kv, hidden, queries = self.extend(params, state, rows, unseen, tuple(saved))
-            state = replace(state, drafter=DraftCache(kv, cache.cached + counts))
+            state = with_cache(state, kv=kv, cached=cache.cached + counts)
             drafting = (counts > 0) & (state.drafter.cached == ends)
 
             last = drafting[:, None] & (jnp.arange(width)[None] == counts[:, None] - 1)
@@ -320,7 +322,7 @@ def skipping(
     """Restarts these rows' rings, keeping `held` of their sinks. Skipped tokens count as cached."""
     ring, cached = state.drafter.kv, state.drafter.cached
     ring = replace(ring, skipped=jnp.where(rows, skipped, ring.skipped))
-    return replace(state, drafter=DraftCache(ring, jnp.where(rows, skipped + held, cached)))
+    return with_cache(state, kv=ring, cached=jnp.where(rows, skipped + held, cached))
 
 
 def fit(logits: Float[Array, "batch 1 own"], vocabulary: int) -> Float[Array, "batch 1 vocabulary"]:

@@ -132,7 +132,7 @@ class SparseDrafter(Budgeted, SelfDrafter):
     """A self-drafter whose `view` holds only its budget of tokens."""
 
     description: ClassVar[str] = "sparse self-drafting"
-    usual_acceptance: ClassVar[Acceptance] = Acceptance(0.8, 0.8, weight=10)
+    usual_acceptance: ClassVar[Acceptance] = Acceptance(0.85, 0.85, weight=20)
 
     def __post_init__(self) -> None:
         SelfDrafter.__post_init__(self)

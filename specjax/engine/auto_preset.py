@@ -13,8 +13,7 @@ from specjax.auto.schedule import AutoLength
 from specjax.calibration.results import Calibration
 from specjax.core.costs import Roofline, Work
 from specjax.core.decoder import Decoder
-from specjax.core.drafter import Drafter
-from specjax.drafters import ModelDrafter, NgramDrafter, TopTokenDrafter, TwoLevelDrafter
+from specjax.drafters import ModelDrafter, NgramDrafter, QuantizedDrafter, TopTokenDrafter, TwoLevelDrafter
 from specjax.engine.footprint import Footprint
 from specjax.engine.preset import UNMEASURED, Preset, rounded_copy, streams, top_tokens
 from specjax.engine.rounding import Rounding
@@ -33,6 +32,7 @@ FEW_ROWS = 2  # Even an engine with a large batch often runs no more.
 LEAST_SPEEDUP = 1.2  # that is worth the copy's memory, and the time to round and compile it
 MOST_SMALL_SHARE = 0.25  # A larger draft model's guesses cost nearly as much as the copy's own drafts.
 MOST_ON_DEVICE = 0.25  # of a streamed request's KV: what its sparse drafts read, and its tail
+COPY_KV = 1024  # the fewest tokens that its sparse drafts read, which add little to the copy's weights
 LONG_COPY, MOST_ROWS_FOR_LONG_COPIES = 31, 4
 
 
@@ -96,27 +96,27 @@ class AutoPreset(Preset):
         def parts(settings: Settings, calibration: Calibration) -> Decoder:
             decoder = self.parts(settings, calibration)
             assert isinstance(decoder.drafter, OneOf)
-            dense = rounded_copy(settings, None)
-            in_levels = small_share <= MOST_SMALL_SHARE and not (
-                self.verifies_sparsely(settings) or streams(settings)
-            )
-
-            def with_the_copy(drafter: Drafter) -> Drafter:
-                if isinstance(drafter, TopTokenDrafter):
-                    return replace(drafter, **vars(dense))
-                return (
-                    TwoLevelDrafter(**vars(drafter)) if in_levels and type(drafter) is ModelDrafter else drafter
+            drafters, dense = list(decoder.drafter.drafters), rounded_copy(settings, None)
+            best: QuantizedDrafter | TopTokenDrafter = dense
+            if drafters and isinstance(sparse := drafters[-1], TopTokenDrafter):
+                is_free = settings.kv_budget is None and not streams(settings)
+                best = drafters[-1] = replace(
+                    sparse, **vars(dense), tokens=COPY_KV if is_free else sparse.tokens
                 )
-
-            drafters = *map(with_the_copy, decoder.drafter.drafters), *[dense] * (not streams(settings))
-            return replace(decoder, drafter=OneOf(drafters))
+            if streams(settings):
+                return replace(decoder, drafter=OneOf(tuple(drafters)))
+            is_small = small_share <= MOST_SMALL_SHARE and not self.verifies_sparsely(settings)
+            if is_small and drafters and type(drafters[0]) is ModelDrafter:
+                upper = replace(best, min_confidence=0.0, lookup=None, guesses=1)
+                drafters[0] = TwoLevelDrafter(**vars(drafters[0]), copy=upper)
+            return replace(decoder, drafter=OneOf((*drafters, dense)))
 
         return replace(self, parts=parts, copy=copy)
 
     def with_long_copies(self, settings: Settings) -> "AutoPreset":
-        """Lets lookup copy tens of tokens in a round, where a pass has that much arithmetic to spare."""
+        """Allows tens of drafts in a round, for copies or streamed history, where arithmetic is to spare."""
         is_roomy = jax.default_backend() != "cpu" and settings.batch_size <= MOST_ROWS_FOR_LONG_COPIES
-        if not is_roomy or settings.offload != "never":
+        if not is_roomy:
             return self
         return replace(self, parts=lambda *given: replace(self.parts(*given), schedule=AutoLength(LONG_COPY)))
 

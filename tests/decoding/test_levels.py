@@ -97,6 +97,24 @@ def test_the_copy_makes_the_first_drafts_and_the_model_the_rest(tiny, params, co
 
 
 @pytest.mark.thorough
+def test_a_sparse_copy_between_the_levels_selects_by_the_verifications_scores(tiny, params, copy_always_pays):
+    sparse, both = specjax.TopTokenDrafter(24, guesses=1), Params(params.target, tiny(seed=1))
+
+    def first_drafts(drafter):
+        """One draft a round, so that the copy makes them all."""
+        decoder, rounds = Decoder(drafter, FixedLength(1)), []
+        state = prefill(decoder, both, np.arange(2, 62)[None], specjax.Sampling(temperature=1.0), max_tokens=12)
+        while state.active.any():
+            state, (_, probs, _) = one_round(decoder, both, state)
+            rounds.append(probs)
+        return np.stack(rounds)
+
+    np.testing.assert_allclose(
+        first_drafts(TwoLevelDrafter(lazy=True, copy=sparse)), first_drafts(sparse), atol=1e-5
+    )
+
+
+@pytest.mark.thorough
 def test_two_levels_keep_the_distribution(tiny, copy_always_pays):
     params = Params(specjax.with_draft_weights(tiny(**EIGHT)), tiny(**EIGHT, seed=1))
     decoder = Decoder(TwoLevelDrafter(0.1, lazy=True), FixedLength(3))
