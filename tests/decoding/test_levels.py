@@ -103,7 +103,9 @@ def test_a_sparse_copy_between_the_levels_selects_by_the_verifications_scores(ti
     def first_drafts(drafter):
         """One draft a round, so that the copy makes them all."""
         decoder, rounds = Decoder(drafter, FixedLength(1)), []
-        state = prefill(decoder, both, np.arange(2, 62)[None], specjax.Sampling(temperature=1.0), max_tokens=12)
+        state = prefill(
+            decoder, both, np.arange(2, 62)[None], None, specjax.Sampling(temperature=1.0), max_tokens=12
+        )
         while state.active.any():
             state, (_, probs, _) = one_round(decoder, both, state)
             rounds.append(probs)
