@@ -172,7 +172,8 @@ def streamed_pass(model: Model, kv: TieredKV, table: PageTable, inputs: TokenBat
         (progress, offers), start = carry, backend.no_keys(new.q, rows.batch)
         if offers is None or (scoring := taps.scoring(layer)) is None:
             progress, read = reader.attend(progress, layer, new.q, Reading(start, None))
-            return (progress, offers), *attend_tail(backend, kv.pools[layer], new.heads, tail, read.running)
+            pool, attended = attend_tail(backend, kv.pools[layer], new.heads, tail, read.running)
+            return (progress, offers), pool, attended
         offers = offers.begin(halves, by_layer[layer], places)
         progress, (running, offers) = reader.attend(progress, layer, new.q, Reading(start, offers))
         pool, attended = attend_tail(

@@ -137,20 +137,17 @@ class Offers(NamedTuple):
         scores = (scores * weights[..., None]).reshape(len(scores), heads, -1, blocks)
         scores = scores.at[rows, :, indices - before[rows]].get(mode="clip")
         scores = jnp.where(scores > 0, scores, 0.0)  # A rejected draft may have given NaN.
-        picks = backend.top_positions(jnp.where(held, 0.0, scores), *whole(blocks, offered), offered)
+        picks = highest(backend, jnp.where(held, 0.0, scores), offered)
         pages, within = jnp.divmod(
             tokens_of(picks + blocks * jnp.arange(size)[:, None, None], block), pool.page_size
         )
         taken = take_slots(pool, slots_of(pool, pages, within))
-        return Offers(
-            self.held,
-            *jax.tree.map(
-                lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 0),
-                (self.scores, self.picks, self.blocks),
-                (scores, picks, taken),
-            ),
-            weights,
+        scores, picks, taken = jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 0),
+            (self.scores, self.picks, self.blocks),
+            (scores, picks, taken),
         )
+        return Offers(self.held, scores, picks, taken, weights)
 
 
 @jax.jit(static_argnames=("backend", "scoring"))
@@ -209,7 +206,7 @@ def admit(
     # The sinks stay, and so do tokens that are not on the host yet. A tie goes to the block that has the place.
     every = jnp.arange(size)[None, None]
     ranked = jnp.where((every == 0) | (every >= places[:, None, None]), jnp.inf, scores)
-    best = backend.top_positions(jnp.concatenate([ranked, new], 2), *whole(size + new.shape[2], size), size)
+    best = highest(backend, jnp.concatenate([ranked, new], 2), size)
     wins = put(jnp.zeros((batch, heads, size + new.shape[2]), jnp.bool_), best, True)
     evicted, admitted = ~wins[..., :size], wins[..., size:]
     free = put(
@@ -235,8 +232,11 @@ def put(array: Array, places: Int[Array, "batch kv_heads n"], values: Array | bo
     return jnp.put_along_axis(array, places, values, 2, inplace=False, mode="drop")
 
 
-def whole(*counts: int) -> list[Int[Array, "1 1"]]:
-    return [jnp.full((1, 1), count, jnp.int32) for count in counts]
+def highest(
+    backend: Backend, scores: Float[Array, "n kv_heads blocks"], count: int
+) -> Int[Array, "n kv_heads count"]:
+    lengths, counts = (jnp.full((1, 1), each, jnp.int32) for each in (scores.shape[-1], count))
+    return backend.top_positions(scores, lengths, counts, count)
 
 
 def tokens_of(blocks: Int[Array, "n kv_heads blocks"], block: int) -> Int[Array, "n kv_heads tokens"]:

@@ -186,6 +186,7 @@ def attention(
     """Calls the attention kernel. It also returns the sums, which are empty unless it goes on from `so_far`."""
     pooled, tokens = scoring == (jnp.sum, POOLED), rows.table.shape[1] * pool.page_size
     blocks = 0 if scoring is None else scoring.blocks(tokens) if pooled else tokens
+    sums: Any
     keys, sums = (absent(1, np.int32), absent(3)) if so_far is None else so_far[1:]
     shapes = q.shape, q.shape[:-1], (rows.batch, pool.kv_heads, blocks), np.shape(sums)
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
