@@ -66,7 +66,8 @@ class KeyReader {
       if constexpr (kScaled<Element>) read_scales();
       const bool moves_on = next_ && first + kBlock >= unit.keys;
       locate(moves_on ? *next_ : unit, moves_on ? first_block(*next_) : first + kBlock);
-      stage();
+      pace_ = unit.rows <= 2 ? 2 : 1;  // With few rows, staging takes more of a block's time.
+      pace_ == 2 ? stage<2>() : stage<1>();
       staged();
       for (int64_t row = 0; row < unit.rows; row += height) {
         const int rows = std::min(height, unit.rows - row);
@@ -90,7 +91,7 @@ class KeyReader {
     for (int r = 0; r < Rows; ++r) out[r] = scores[r];
     for (int p = 0; p < kBlock / kPanel; p += Together) {
       const Panels panels{keys_[p * key_steps_].words, key_steps_, kPanel, key_steps_ * kPanel, 0};
-      const ListedLines fetch{ahead + key_lines() / 4 + p * key_steps_, Together};
+      const ListedLines fetch{ahead + pace_ * key_lines() / 4 + p * key_steps_, Together};
       tile<Element, Rows, Together, 1>(&queries_[row], panels, out, p * kPanel, fetch);
     }
     if constexpr (kScaled<Element>) {
@@ -180,6 +181,7 @@ class KeyReader {
 
   // Lays the block's keys out as panels, with one column for each token. It starts to fetch the next block, since
   // a processor drops prefetches that come faster than memory answers.
+  template <int Pace>
   void stage() {
     const int64_t steps = key_steps_;
     const char* const* ahead = upcoming_lines_.data();
@@ -189,7 +191,7 @@ class KeyReader {
       Word* to = keys_[j / kPanel * steps].words + j % kPanel;
       int64_t step = 0;
       for (; step + 4 <= steps; step += 4) {
-        __builtin_prefetch(*ahead++);
+        SPECJAX_UNROLL for (int line = 0; line < Pace; ++line) __builtin_prefetch(*ahead++);
         transpose_8x4(from, step, to + step * kPanel, kPanel);
       }
       for (; step < steps; ++step) {
@@ -201,6 +203,7 @@ class KeyReader {
   static constexpr float kNoScales[2] = {};
 
   const int64_t group_, key_steps_, token_lines_;
+  int pace_ = 1;  // lines prefetched for each tile of keys that is staged
   std::vector<Line> keys_;
   const std::vector<Element> zeros_;
   std::vector<const char*> upcoming_lines_;
