@@ -71,7 +71,9 @@ def main() -> None:
     out.mkdir(parents=True, exist_ok=True)
 
     paths = {section: out / f"{section}.json" for section in SECTIONS}
-    results = {section: json.loads(read_text(path)) if path.exists() else [] for section, path in paths.items()}
+    results: dict[str, list[Record]] = {
+        section: json.loads(read_text(path)) if path.exists() else [] for section, path in paths.items()
+    }
     for section in arguments.only:
         for record in measure(section, results[section], data, out):
             results[section].append(record | {"machine": describe_machine()})

@@ -60,7 +60,7 @@ HEATS = {
             **{name: each._replace(baseline="window, int4") for name, each in INT4_DRAFTS.items()},
             "auto": method("auto"),
         },
-        {7680: 6, 4096: 2, 1024: 2},
+        {7680: 6, 4096: 1, 1024: 1},
     ),
     "draft-model": Heat(
         "1.7B with 135M",
@@ -70,13 +70,13 @@ HEATS = {
             "dustin (lossy)": with_135m("dustin", "draft"),
             "auto": method("auto", draft_model=SMALL),
         },
-        {7680: 6, 4096: 2, 1024: 2},
+        {7680: 6, 4096: 1, 1024: 1},
     ),
     "16-bit": Heat(
         "1.7B alone, with 16-bit drafts",
         LARGE,
         {"sparsespec-l": method("sparsespec-l"), "aspire": method("aspire")},
-        {7680: 2, 4096: 2, 1024: 2},
+        {7680: 2, 4096: 1, 1024: 1},
     ),
     "batch": Heat(
         "1.7B in a batch of 3, with 16-bit drafts",
@@ -102,7 +102,7 @@ HEATS = {
             "specstream": with_135m("specstream", "full restore", **STREAMED),
             "sparsespec-l, int4": in_int4("sparsespec-l", "specstream", **STREAMED),
         },
-        {7680: 3, 4096: 2},
+        {7680: 3, 4096: 1},
     ),
     "3B": Heat(
         "SmolLM3-3B alone", LONG, INT4_DRAFTS | {"auto": method("auto")}, {16384: 3, 4096: 3}, books=BOOKS[:1]

@@ -34,8 +34,8 @@ class Bench:
             settings["draft_model"] = self.source(small)
         if trained := settings.get("drafter"):
             settings["drafter"] = self._out / trained
-        sizes = {"max_context": context + ROOM, "batch_size": batch, "kv_tokens": batch * (context + ROOM)}
-        engine = Engine(self.target, prompt_cache=self._out / "prompts", **sizes, **settings)
+        settings |= {"max_context": context + ROOM, "batch_size": batch, "kv_tokens": batch * (context + ROOM)}
+        engine = Engine(self.target, prompt_cache=self._out / "prompts", **settings)
         engine.warm_up()
         return engine
 

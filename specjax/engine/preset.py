@@ -151,10 +151,10 @@ def streams(settings: Settings) -> bool:
 
 
 def top_tokens(settings: Settings) -> TopTokenDrafter:
-    """Where history streams, it also reads as many tokens as a row's ring holds on average."""
+    """Where history streams, it also reads as many tokens as a row's tail holds."""
     chunk = settings.offload_chunk or StreamedKV.chunk
     tail = chunk // 4 if settings.offload_tail is None else settings.offload_tail
-    return TopTokenDrafter(**kv_budget(settings), extra=tail + chunk // 2 if streams(settings) else 0)
+    return TopTokenDrafter(**kv_budget(settings), extra=tail if streams(settings) else 0)
 
 
 def rounded_copy(settings: Settings, min_confidence: float | None) -> QuantizedDrafter:

@@ -29,9 +29,15 @@ from specjax.schedules.adaptive import NARROW, AdaptiveLength
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_keys
 
+NARROW_STREAMED = 11  # drafts, where arithmetic is scarce
+
 
 def fixed(settings: Settings, default: int = FixedLength.max_drafts) -> FixedLength:
     return FixedLength(default if settings.draft_length is None else settings.draft_length)
+
+
+def has_spare_arithmetic(costs: Costs) -> bool:
+    return costs.per_pass > 32 * costs.per_token
 
 
 def with_costs(schedule: AdaptiveLength, calibration: Calibration) -> AdaptiveLength:
@@ -41,8 +47,9 @@ def with_costs(schedule: AdaptiveLength, calibration: Calibration) -> AdaptiveLe
     """
     costs = calibration.costs
     assert costs is not None
-    has_spare_arithmetic = costs.per_pass > 32 * costs.per_token
-    return replace(schedule, costs=costs, max_drafts=schedule.max_drafts if has_spare_arithmetic else NARROW)
+    return replace(
+        schedule, costs=costs, max_drafts=schedule.max_drafts if has_spare_arithmetic(costs) else NARROW
+    )
 
 
 def while_confident(
@@ -62,7 +69,8 @@ def streamed_length(settings: Settings, costs: Costs | None = None) -> StreamedL
     """Returns a self-drafter's schedule if history streams, unless the settings fix the length."""
     if not streams(settings) or settings.draft_length is not None:
         return None
-    return StreamedLength(longest_round(settings, StreamedLength.max_drafts), costs=costs)
+    most = StreamedLength.max_drafts if costs is None or has_spare_arithmetic(costs) else NARROW_STREAMED
+    return StreamedLength(longest_round(settings, most), costs=costs)
 
 
 def suffix(settings: Settings, _: Calibration) -> Decoder:

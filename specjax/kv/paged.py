@@ -88,7 +88,8 @@ class PagedKV:
 
             def attend(_: None, layer: int, new: Projected) -> tuple[None, Pool, Partial]:
                 pool, scoring = kv.pools[layer], taps.scoring(layer)
-                return None, *write_and_attend(model.backend, pool, new.heads, rows, *keys(layer), scoring)
+                pool, attended = write_and_attend(model.backend, pool, new.heads, rows, *keys(layer), scoring)
+                return None, pool, attended
 
             _, pools, *outputs = run_pass(model, inputs, attend, None, taps)
             return replace(kv, pools=pools), *outputs

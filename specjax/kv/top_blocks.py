@@ -19,7 +19,7 @@ from specjax.models.transformer import Model
 from specjax_kernels import Backend, Partial, Pool, Rows, Scoring
 from specjax_kernels.pages import take_slots
 
-OFFERED, LEAST_OFFERED = 1 / 8, 4  # of a half chunk's blocks, in one round
+OFFERED, LEAST_OFFERED = 1 / 16, 4  # of a half chunk's blocks, in one round
 DECAY = 0.7  # of a block's score, in each round that gives it no higher one
 
 
