@@ -14,9 +14,10 @@ def drafts_vary(decoder: Decoder, params: Params) -> bool:
     """Whether clocks, other rows, earlier outputs or the prefix cache can change a request's drafts."""
     # A mixed pass drafts with the real weights and any other with rounded ones, so other rows decide which.
     may_round = decoder.needs.mixed_passes and isinstance(params.target.for_drafts().weight_dtype, Quantization)
-    return (
-        decoder.needs.may_lag or may_round or decoder.needs.output_cache or not decoder.schedule_in_use.is_fixed
-    )
+    # Other rows decide how much of a row's history streams, and so which blocks its drafts can choose from.
+    may_stream = not decoder.store.is_resident and decoder.on_device(params).block > 0
+    is_shared = decoder.needs.may_lag or decoder.needs.output_cache or may_round or may_stream
+    return is_shared or not decoder.schedule_in_use.is_fixed
 
 
 def must_replay(decoder: Decoder, request: CoreRequest) -> bool:

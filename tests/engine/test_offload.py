@@ -1,6 +1,7 @@
 """Admission against a KV budget, with history in host memory."""
 
 import itertools
+from dataclasses import replace
 
 import jax
 import pytest
@@ -8,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scripts.common.random_models import BFLOAT16, MODELS
-from specjax import Engine, EntropyLength, Params, SpecjaxError, StreamedLength
+from specjax import Engine, EntropyLength, Params, SpecjaxError, StreamedKV, StreamedLength
 from specjax.calibration.results import Calibration, write_calibration
 from specjax.core.costs import Costs
 from specjax.engine.plan import make_plan
 from specjax.engine.presets import PRESETS
+from specjax.engine.repeatability import drafts_vary
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
 from specjax.kv.capacity import OnDevice
@@ -67,6 +69,13 @@ def test_a_seeded_request_repeats_whatever_width_it_gets(specstream, monkeypatch
         assert width - 1 < other.stats.drafted / other.stats.rounds <= width
         results.append(own.token_ids)
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(("method", "varies"), [("sparsespec-l", True), ("window", False)])
+def test_seeded_requests_are_coupled_where_streaming_changes_the_drafts(tiny, method, varies):
+    resident = PRESETS[method].build(Settings(draft_length=3), Calibration())
+    assert not drafts_vary(resident, Params(tiny()))
+    assert drafts_vary(replace(resident, store=StreamedKV()), Params(tiny())) == varies
 
 
 def test_history_stays_resident_while_it_fits_and_a_larger_prompt_spills(plain, tight):
