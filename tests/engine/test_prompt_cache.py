@@ -218,6 +218,8 @@ def test_several_hosts_are_refused(make, monkeypatch):
         ("aspire", {"page_size": 16}, 512),
         ("dustin", {}, 512),
         ("specstream", STREAMED | {"draft_window": 96}, 512),
+        ("sparsespec-l", STREAMED, 512),
+        ("hspec", STREAMED | {"draft_window": 96}, 512),
         ("memory", {}, 512),
         ("dflash", {}, 0),
     ],
@@ -225,7 +227,7 @@ def test_several_hosts_are_refused(make, monkeypatch):
 def test_every_method_shares_entries_with_plain(
     make, plain, root, tiny_drafter, tmp_path, method, more, from_plain
 ):
-    if method in ("dflash", "memory"):
+    if method in ("hspec", "dflash", "memory"):
         trained_on = CONFIG | ({"num_hidden_layers": 1} if method == "memory" else {})
         more = more | {"drafter": tiny_drafter(method, trained_on)}
     engine = make(method=method, **sparse_settings(tmp_path) | more)
@@ -240,7 +242,7 @@ def test_every_method_shares_entries_with_plain(
     assert plain_cold.token_ids == plain_warm.token_ids
     runs = cold, warm, plain_warm, plain_cold, after_plain
     assert [each.stats.cached_tokens for each in runs] == [0, 512, 512, 0, from_plain]
-    assert (warm.stats.host_bytes_read > 0) == (method == "specstream")
+    assert (warm.stats.host_bytes_read > 0) == ("offload" in more)
 
 
 @pytest.mark.thorough
