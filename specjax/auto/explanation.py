@@ -33,7 +33,7 @@ class Explanation:
         reasons = [self._reason(index) for index in range(len(self._sources))]
         if resting := self._rounds - self._used[:, 0].sum():
             reasons.append(f"no drafts in {resting}")
-        streamed = " History was streamed, since it did not fit the KV budget." * self._streamed
+        streamed = " History was streamed from host memory." * self._streamed
         return f"Of {self._rounds} rounds: {'; '.join(reasons)}.{streamed}"
 
     def _reason(self, index: int) -> str:
