@@ -151,9 +151,11 @@ class AutoPreset(Preset):
 
     def for_memory(self, settings: Settings, budget: MemoryBudget, context: int) -> Settings:
         """Streams history only if a request could not fit alone, since queueing is faster than streaming."""
-        fits = context * (budget.target_token + budget.drafter_token) <= budget.device
-        if settings.offload is None and not (fits or self.build(settings, UNMEASURED).needs.resident_kv):
+        requests = budget.device // (context * (budget.target_token + budget.drafter_token))
+        if settings.offload is None and not (requests or self.build(settings, UNMEASURED).needs.resident_kv):
             settings = replace(settings, offload="auto")
+        elif settings.offload == "auto" and requests >= settings.batch_size:  # Nothing would ever stream.
+            settings = replace(settings, offload="never")
         if settings.self_draft == "auto" and self.sparse_drafts_can_pay(settings, budget, context):
             settings = replace(settings, self_draft="always")
         return super().for_memory(settings, budget, context)

@@ -86,9 +86,11 @@ class Preset:
             raise SpecjaxError(f"method {self.name!r} takes no draft_window, since {reason}; leave it out")
         decoder = self.build(settings, UNMEASURED)
         if (reason := decoder.needs.resident_kv) and (settings.offload or self.offload) != "never":
+            other = (
+                ", or use method sparsespec-l, which drafts from what stays on the device" * decoder.lossless
+            )
             raise SpecjaxError(
-                f"method {self.name!r} cannot stream history, since {reason}; set offload=never, "
-                "or use method sparsespec-l, which drafts from what stays on the device"
+                f"method {self.name!r} cannot stream history, since {reason}; set offload=never{other}"
             )
         if decoder.needs.draft_weights and not self.rounding(settings).copy:
             key = "int8" if settings.int8 == "all" or not settings.int4 else "int4"

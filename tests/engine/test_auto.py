@@ -89,6 +89,7 @@ def test_self_drafting_is_offered_where_reading_kv_dominates(monkeypatch, platfo
     [
         ({"max_context": 64}, [QuantizedDrafter]),
         ({}, [TopTokenDrafter, QuantizedDrafter]),
+        ({"offload": "auto"}, [TopTokenDrafter, QuantizedDrafter]),
         ({"int4": "none"}, []),
         ({"offload": "always"}, [TopTokenDrafter]),
         ({"kv_tokens": 1024}, []),
