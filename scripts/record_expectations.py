@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
@@ -172,7 +171,7 @@ def record_smollm3() -> None:
     """Its weights stay in bfloat16 between uses, so that this takes 8 GB of memory and not 13."""
     model, tokenizer = load_model(SMOLLM3, torch.bfloat16), AutoTokenizer.from_pretrained(SMOLLM3)
     for module in [each for each in model.modules() if hasattr(each, "weight")]:
-        parametrize.register_parametrization(module, "weight", Widen(), unsafe=True)
+        torch.nn.utils.parametrize.register_parametrization(module, "weight", Widen(), unsafe=True)
 
     day = str(date.today())  # The template writes it.
     chats = {
