@@ -105,7 +105,11 @@ HEATS = {
         {7680: 3, 4096: 1},
     ),
     "3B": Heat(
-        "SmolLM3-3B alone", LONG, INT4_DRAFTS | {"auto": method("auto")}, {16384: 3, 4096: 3}, books=BOOKS[:1]
+        "SmolLM3-3B alone",
+        LONG,
+        {**INT4_DRAFTS, "aspire, int4": in_int4("aspire", refresh_layer=-2), "auto": method("auto")},
+        {16384: 3, 4096: 3},
+        books=BOOKS[:1],
     ),
     "small": Heat(
         "360M with 135M",
