@@ -115,9 +115,11 @@ def tables(results: Mapping[str, Sequence[Record]]) -> str:
 
 def plot(results: Mapping[str, Sequence[Record]]) -> str:
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(10, 6), layout="constrained")
-        for name, axes in zip(PLOTTED, figure.subplots(2, 3, sharey=True).flat, strict=True):
-            groups = by_context(results.get(name, ()))
+        names = [name for name in PLOTTED if results.get(name)]
+        rows = max(1, -(-len(names) // 2))
+        figure = Figure(figsize=(9, 3 * rows), layout="constrained")
+        for name, axes in zip(names, figure.subplots(rows, 2, sharey=True).flat, strict=False):
+            groups = by_context(results[name])
             for method in HEATS[name].methods:
                 ratios = [speedup(each, method) for each in groups.values()]
                 (line,) = axes.plot(
@@ -129,7 +131,7 @@ def plot(results: Mapping[str, Sequence[Record]]) -> str:
             axes.set_title(HEATS[name].title, loc="left")
             axes.set_xticks(list(groups), [f"{each:,}" for each in groups])
             axes.legend(frameon=False, loc="upper left")
-        axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
+            axes.set_ylim(0, 3.2)
         figure.supxlabel("tokens of context")
         figure.supylabel("decode speed over plain")
         return to_svg(figure)

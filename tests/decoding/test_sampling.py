@@ -119,11 +119,11 @@ def test_streaming_and_drafting_ahead_keep_the_distribution(unlike):
 @pytest.mark.thorough
 @pytest.mark.parametrize("method", sparse_decoders(4))
 def test_sparse_drafts_and_their_controllers_keep_the_distribution(unlike, method):
-    """The prompt is long enough to be scored."""
+    """The prompt is longer than the least that any of them reads."""
     decoder = sparse_decoders(4)[method]
     if not decoder.schedule.is_fixed:
         decoder = dataclasses.replace(decoder, schedule=dataclasses.replace(decoder.schedule, max_drafts=3))
-    p_value, rate = goodness_of_fit(decoder, unlike, SETTINGS["top-p"], 5, batch=100, prompt=PROMPT * 2)
+    p_value, rate = goodness_of_fit(decoder, unlike, SETTINGS["top-p"], 5, batch=100, prompt=PROMPT * 4)
     assert p_value > 1e-3
     assert 0.02 < rate < 0.9
 
