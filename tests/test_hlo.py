@@ -26,3 +26,9 @@ def test_a_sort_of_floats_is_known_by_its_length():
     lowered = "  %v, %i = chlo.top_k(%2, k = 30) : tensor<4x300xf32> -> (tensor<4x30xf32>, tensor<4x30xi32>)"
     pages = "  %p = s32[4,77]{1,0} sort(%pages), dimensions={1}"
     assert hlo.sorted_lengths("\n".join([compiled, KERNEL, lowered, pages])) == {4096, 300, 30}
+
+
+def test_joined_matrices_of_a_pools_size_are_no_copy_of_it():
+    line = "%reshape.1 = bf16[16,4,8]{{2,1,0}} reshape(%{}.2)"
+    assert hlo.copies_any(line.format("param"), [512])
+    assert not hlo.copies_any(line.format("concatenate"), [512])

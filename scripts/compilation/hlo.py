@@ -30,8 +30,11 @@ def most_converted(lowered: str) -> int:
 
 
 def copies_any(text: str, sizes: Collection[int]) -> bool:
-    """Whether it copies a bfloat16 array with one of these numbers of elements."""
-    copied = re.findall(r"= \(?bf16\[([\d,]+)\]\S* (?:copy|transpose|reshape)\(", text)
+    """Whether it copies a bfloat16 array with one of these numbers of elements.
+
+    A pool is never the result of a concatenation, though two joined matrices may happen to have its size.
+    """
+    copied = re.findall(r"= \(?bf16\[([\d,]+)\]\S* (?:copy|transpose|reshape)\((?!%concatenate)", text)
     return any(math.prod(map(int, shape.split(","))) in sizes for shape in copied)
 
 
