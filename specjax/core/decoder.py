@@ -95,7 +95,7 @@ class Decoder:
     def scoring(self, config: ModelConfig) -> tuple[tuple[int, Scoring], ...]:
         return tuple(pair for each in self.observers for pair in each.scoring(config).items())
 
-    def taps(self, params: Params) -> Taps:
+    def taps(self, params: Params, with_scores: bool) -> Taps:
         """Returns the layers whose queries, hidden states and scores the target must give to the parts."""
         config = params.target.config
         layers, last = (
@@ -106,7 +106,9 @@ class Decoder:
             raise SpecjaxError(
                 f"hidden_layers gave {quoted(wrong.pop())}, but the target's are 0 to {last}, or -1"
             )
-        return Taps(self.query_layers(config), tuple(sorted(layers)), self.scoring(config))
+        return Taps(
+            self.query_layers(config), tuple(sorted(layers)), self.scoring(config) if with_scores else ()
+        )
 
     def compiled_widths(self, batch: int, drafts: int) -> tuple[int, ...]:
         """Returns the numbers of drafts that a round is compiled for, up to `drafts`."""

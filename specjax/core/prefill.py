@@ -83,7 +83,7 @@ def prefill_chunk(
     starts, unread = state.cached[rows], state.unread[rows]
     counts = jnp.minimum(unread, state.page_tables.room[rows] - starts).clip(0, width)
     inputs = state.inputs(starts, counts, width, rows)
-    kv, outputs = state.kv.extend(target, table, inputs, taps=decoder.taps(params)._replace(scores=()))
+    kv, outputs = state.kv.extend(target, table, inputs, taps=decoder.taps(params, with_scores=False))
     state = replace(state, cached=state.cached.at[rows].add(counts))
 
     ended = jnp.zeros(batch, jnp.bool_).at[rows].set((counts > 0) & (counts == unread))

@@ -123,7 +123,7 @@ def run_target(
     view, choosing = decoder.verifier.view(params, state, proposal)
 
     # A pass that is compiled for no drafts should cost no more than plain decoding, so it emits no scores.
-    taps = decoder.taps(params) if width else decoder.taps(params)._replace(scores=())
+    taps = decoder.taps(params, with_scores=width > 0)
     kv, outputs = state.kv.extend(target, table, inputs, rows.view or view, taps)
     logits = inputs.unpack(unembed(target, outputs.hidden, inputs.live))
     # The probabilities stay whole, since a slice is a copy that greedy rows would never read.

@@ -89,7 +89,7 @@ class SelfDrafter(Drafter):
         drafts: Drafts,
         wanted: Int[Array, " batch"],
         guessed: Int[Array, " batch"],
-        view: View = View(),
+        view: View,
     ) -> tuple[State, Drafts]:
         """Runs one pass over each row's newest token and the `guessed` ones that `state.tokens` has next.
 

@@ -19,7 +19,7 @@ from specjax.drafters import ModelDrafter, QuantizedDrafter, RunAhead, SuffixDra
 from specjax.drafters.block import OnePassDrafter
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
-from specjax.engine.sizing import MemoryBudget
+from specjax.engine.sizing import MemoryBudget, tail_size
 from specjax.kv.streamed import StreamedKV
 from specjax.utils.errors import SpecjaxError
 from specjax.verifiers.sparse import SparseVerifier
@@ -154,8 +154,7 @@ def streams(settings: Settings) -> bool:
 
 def top_tokens(settings: Settings) -> TopTokenDrafter:
     """Where history streams, it also reads as many tokens as a row's tail holds."""
-    chunk = settings.offload_chunk or StreamedKV.chunk
-    tail = chunk // 4 if settings.offload_tail is None else settings.offload_tail
+    tail = tail_size(settings, settings.offload_chunk or StreamedKV.chunk)
     return TopTokenDrafter(**kv_budget(settings), extra=tail if streams(settings) else 0)
 
 

@@ -171,8 +171,7 @@ def plan_streaming(
         return ring_for(whole) * target_page + whole * drafter_page
 
     for chunk in chunk_sizes(settings):
-        tail = chunk // 4 if settings.offload_tail is None else settings.offload_tail
-        store = StreamedKV(chunk, tail, settings.full_restore)
+        store = StreamedKV(chunk, tail_size(settings, chunk), settings.full_restore)
         capacity = replace(capacity, widest=max(settings.prefill_chunk or chunk // 4, drafts + 1))
         if bytes_for(whole) <= budget.device:
             break
@@ -190,6 +189,10 @@ def plan_streaming(
         budget.host // (store.chunk * budget.target_token),
     )
     return store, replace(capacity, pages=pages, drafter_pages=drafter_pages, host_chunks=host_chunks)
+
+
+def tail_size(settings: Settings, chunk: int) -> int:
+    return chunk // 4 if settings.offload_tail is None else settings.offload_tail
 
 
 def chunk_sizes(settings: Settings) -> list[int]:
