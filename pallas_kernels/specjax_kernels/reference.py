@@ -206,11 +206,9 @@ class Backend:
         With `scores`, it also returns the attention that the new keys drew, as a share of all the keys so far.
         """
         check_arguments(q, pool, rows, None, None)
+        attended, sums = self._attend_next(so_far, q, pool, rows, scores)
         keys = so_far.keys + jnp.where(rows.counts > 0, rows.lengths, 0)
-        if scores is None:
-            return Running(merge(so_far.attended, self.attend(q, pool, rows)), keys), None
-        attended = self._attend_and_score(q, pool, rows, None, scores, so_far.attended)
-        return Running(attended._replace(scores=None), keys), attended.scores
+        return Running(attended._replace(scores=None), keys, sums), attended.scores
 
     def token_scores(
         self,
@@ -252,6 +250,14 @@ class Backend:
         """
         partial = after(earlier, self._attend(q, pool, rows, None, window))
         return self._scored(partial, q, pool, rows, window, scoring)
+
+    def _attend_next(
+        self, so_far: Running, q: Queries, pool: Pool, rows: Rows, scoring: Scoring | None
+    ) -> tuple[Partial, Array | None]:
+        """Also returns `Running.sums`, if the kernel carries any."""
+        if scoring is None:
+            return merge(so_far.attended, self.attend(q, pool, rows)), None
+        return self._attend_and_score(q, pool, rows, None, scoring, so_far.attended), None
 
     def _scored(
         self, partial: Partial, q: Queries, pool: Pool, rows: Rows, window: int | None, scoring: Scoring

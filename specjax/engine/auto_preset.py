@@ -150,15 +150,16 @@ class AutoPreset(Preset):
         return Rounding(rounding.target, rounding.draft_model if self.needs.draft_model else None, self.copy)
 
     def for_memory(self, settings: Settings, budget: MemoryBudget, context: int) -> Settings:
-        """Streams history only if a request could not fit alone, since queueing is faster than streaming."""
-        requests = budget.device // (context * (budget.target_token + budget.drafter_token))
-        if settings.offload is None and not (requests or self.build(settings, UNMEASURED).needs.resident_kv):
-            settings = replace(settings, offload="auto")
-        elif settings.offload == "auto" and requests >= settings.batch_size:  # Nothing would ever stream.
-            settings = replace(settings, offload="never")
+        settings = replace(settings, offload=self.offloading(settings, budget, context))
         if settings.self_draft == "auto" and self.sparse_drafts_can_pay(settings, budget, context):
             settings = replace(settings, self_draft="always")
         return super().for_memory(settings, budget, context)
+
+    def offloading(self, settings: Settings, budget: MemoryBudget, context: int) -> str:
+        """Streams history only if a request could not fit alone, since queueing is faster than streaming."""
+        if settings.offload is None and not budget.requests(context, settings.page_size):
+            return "never" if self.build(settings, UNMEASURED).needs.resident_kv else "auto"
+        return super().offloading(settings, budget, context)
 
     def sparse_drafts_can_pay(self, settings: Settings, budget: MemoryBudget, context: int) -> bool:
         """They are compiled in only if the longest requests could gain from them."""

@@ -69,8 +69,7 @@ class Plan:
 
     def advice(self, limit: int) -> str | None:
         """Returns a remedy if a request has to stream only because the budget was split for longer ones."""
-        capacity, budget = self.capacity, self.budget
-        could_hold = budget.device // (capacity.page_size * (budget.target_token + budget.drafter_token))
+        capacity, could_hold = self.capacity, self.budget.pages(self.capacity.page_size)
         if self.settings.offload == "auto" and capacity.pages < capacity.pages_for(limit) <= could_hold:
             return f"the KV budget is split for {capacity.context} tokens; lower max_context to stay resident"
         return None
@@ -104,8 +103,8 @@ def too_long(count: int | str, context: int, remedy: str) -> TooLong:
 def make_plan(preset: Preset, settings: Settings, budget: MemoryBudget, context: int) -> Plan:
     settings = preset.for_memory(settings, budget, context)
     store, capacity = plan_memory(settings, budget, context, preset.build(settings, UNMEASURED).max_drafts)
-    if preset.is_sparse and store.is_resident:  # Everything fits, so its rounds need not be long.
-        settings = replace(settings, offload="never")
+    if not store.is_resident:  # A drafter that reads the tail has to know its size.
+        settings = replace(settings, offload_chunk=store.chunk_size)
     if settings.overlap == "auto" and not (capacity.host_chunks and can_overlap()):
         settings = replace(settings, overlap="never")
     decoder = replace(preset.build(settings, UNMEASURED), store=store)

@@ -116,9 +116,16 @@ class Preset:
 
     def for_memory(self, settings: Settings, budget: MemoryBudget, context: int) -> Settings:
         """Settles what depends on the memory at hand."""
+        settings = replace(settings, offload=self.offloading(settings, budget, context))
         if settings.draft_window is None:
             settings = replace(settings, draft_window=self.paying_window(settings, budget, context))
-        return replace(settings, offload=settings.offload or self.offload)
+        return settings
+
+    def offloading(self, settings: Settings, budget: MemoryBudget, context: int) -> str:
+        """Where every row's whole context fits, `auto` would never stream, so it means `never`."""
+        offload = settings.offload or self.offload
+        everything_fits = budget.requests(context, settings.page_size) >= settings.batch_size
+        return "never" if offload == "auto" and everything_fits else offload
 
     def refuses_window(self, settings: Settings) -> str | None:
         """Says why its drafter cannot have a window, if it cannot."""

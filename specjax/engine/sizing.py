@@ -39,6 +39,13 @@ class MemoryBudget:
     spare: int = 0  # what the KV could have had on the device too, but has no use for
     on_device: OnDevice = OnDevice()
 
+    def pages(self, page_size: int) -> int:
+        """Returns how many pages of the target's KV the device holds, with the drafter's for the same tokens."""
+        return self.device // (page_size * (self.target_token + self.drafter_token))
+
+    def requests(self, context: int, page_size: int) -> int:
+        return self.pages(page_size) // -(-context // page_size)
+
 
 def token_budget(decoder: Decoder, params: Params) -> MemoryBudget:
     """Returns what a token costs this decoder, with no memory granted yet. The params may be mere shapes."""
@@ -140,15 +147,14 @@ def plan_memory(
 ) -> tuple[ResidentKV, Capacity]:
     """Makes room for every row's whole context if it fits. If not, requests stream or queue for pages."""
     page_size, token_bytes = settings.page_size, budget.target_token + budget.drafter_token
-    pages = budget.device // (page_size * token_bytes)
+    pages = budget.pages(page_size)
     if pages * page_size < 2:
         raise SpecjaxError(f"device_kv_bytes holds no page of KV; raise it well past {page_size * token_bytes}")
     capacity = Capacity(settings.batch_size, context, page_size, widest=context, drafts=drafts)
     capacity = replace(capacity, output_cache_tokens=settings.output_cache_tokens)
-    everything = capacity.batch * capacity.pages_for(context)
-    if settings.offload == "always" or (settings.offload == "auto" and pages < everything):
+    if settings.offload != "never":
         return plan_streaming(settings, budget, capacity, drafts)
-    pages = min(pages, everything)
+    pages = min(pages, capacity.batch * capacity.pages_for(context))
     context, drafter_pages = min(context, pages * page_size), pages if budget.drafter_token else 0
     return ResidentKV(), replace(capacity, context=context, pages=pages, drafter_pages=drafter_pages)
 

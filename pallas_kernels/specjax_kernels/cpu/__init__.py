@@ -140,16 +140,13 @@ class CpuBackend(Backend):
         return super().no_keys(q, batch)._replace(sums=jnp.zeros((*q.shape[:-1], size), jnp.float32))
 
     @with_int32_indices
-    def attend_next(
-        self, so_far: Running, q: Queries, pool: Pool, rows: Rows, scores: Scoring | None = None
-    ) -> tuple[Running, Float[Array, "batch kv_heads blocks"] | None]:
+    def _attend_next(
+        self, so_far: Running, q: Queries, pool: Pool, rows: Rows, scoring: Scoring | None
+    ) -> tuple[Partial, Array]:
         """Gives the bits of one call over all the keys, if each earlier call had a multiple of 64 of them."""
-        check_arguments(q, pool, rows, None, None)
         if jax.tree.map(jnp.shape, so_far) != jax.tree.map(jnp.shape, self.no_keys(q, rows.batch)):
             raise TypeError(f"the attention so far is not that of {rows.batch} rows with queries of {q.shape}")
-        attended, sums = attention(q, pool, rows, None, None, scores, so_far)
-        keys = so_far.keys + jnp.where(rows.counts > 0, rows.lengths, 0)
-        return Running(attended._replace(scores=None), keys, sums), attended.scores
+        return attention(q, pool, rows, None, None, scoring, so_far)
 
     @with_int32_indices
     def _token_scores(
