@@ -24,7 +24,7 @@ def device_of(platform: str) -> jax.Device:
 def cpu() -> Backend:
     device_of("cpu")
     try:
-        return CpuBackend(build.register())
+        return CpuBackend(*build.register())
     except build.BuildError as error:
         raise UnavailableError(str(error)) from error
 

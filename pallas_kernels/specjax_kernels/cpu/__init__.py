@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels.blockwise import Reduce
 from specjax_kernels.cpu import strips
-from specjax_kernels.cpu.strips import STREAMS, Strips
+from specjax_kernels.cpu.strips import Strips
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection
 from specjax_kernels.partial import Partial, Running, Scoring
@@ -25,6 +25,7 @@ POOLED = 8  # the one size of block, besides 1, whose scores the attention kerne
 @dataclasses.dataclass(frozen=True)
 class CpuBackend(Backend):
     strip: int  # columns, as suits the instruction set
+    streams: int  # that a strip is read in, as suits the processor
     integer_dots: bool = False  # whether inputs are rounded to int8, in groups of 32, to meet rounded weights
 
     skips_dead_rows: ClassVar[bool] = True
@@ -37,7 +38,7 @@ class CpuBackend(Backend):
         return dataclasses.replace(self, integer_dots=True)
 
     def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Strips:
-        return strips.pack(matrix, self.strip)
+        return strips.pack(matrix, self.strip, self.streams)
 
     def quantize(self, weight: Strips, quantization: Quantization) -> Quantized:
         like = strips.quantized_shapes(weight, quantization)
@@ -90,7 +91,7 @@ class CpuBackend(Backend):
 
     def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
         """Sums with the matmul kernel, since XLA orders a sum differently for different numbers of rows."""
-        ones = jnp.ones((STREAMS, 1, -(-x.shape[-1] // STREAMS), self.strip), jnp.float32)
+        ones = jnp.ones((self.streams, 1, -(-x.shape[-1] // self.streams), self.strip), jnp.float32)
         return self.matmul(x, Strips(ones, 1, x.shape[-1]), jnp.ones(x.shape[:-1], jnp.bool_))
 
     @with_int32_indices

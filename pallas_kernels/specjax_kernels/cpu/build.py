@@ -105,8 +105,8 @@ def build(folder: Path) -> Path:
 
 
 @functools.cache
-def register() -> int:
-    """Builds and loads the kernels, and tells XLA their names. It returns the columns in a strip of weights."""
+def register() -> tuple[int, int]:
+    """Builds and loads the kernels, and tells XLA their names. It returns a strip's columns and streams."""
     try:
         library = ctypes.CDLL(str(build(cache_folder() / "kernels")))
     except OSError as error:
@@ -114,4 +114,4 @@ def register() -> int:
     library.specjax_start(thread_count())
     for name in HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    return library.specjax_strip()
+    return library.specjax_strip(), library.specjax_streams()

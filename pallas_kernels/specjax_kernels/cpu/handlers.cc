@@ -170,6 +170,7 @@ ffi::Error leave_untouched(ffi::RemainingRets pools) {
 
 extern "C" void specjax_start(int threads) { team = new Team(threads); }
 extern "C" int specjax_strip() { return kStrip; }
+extern "C" int specjax_streams() { return kStreams; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_allocate, leave_untouched, ffi::Ffi::Bind().RemainingRets());
 

@@ -23,7 +23,6 @@ struct Linear {
   bool gated;
 };
 
-constexpr int64_t kStreamAhead = 512;        // bytes; about one memory latency of reading
 constexpr int64_t kInputBlock = 256 * 1024;  // bytes of x that stay in L2 while the strips pass
 constexpr int64_t kUnsharedInputs = 16384;   // values that one thread prepares sooner than it could share them out
 

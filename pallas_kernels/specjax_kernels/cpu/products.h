@@ -25,19 +25,21 @@ __attribute__((noinline)) void strip_products(const Weights& w, int64_t strip, c
     Floats sums[Rows][kStripVectors] = {};
     SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) x[r] = in[r];
     GroupCursor group(w, strip);
-    for (int64_t step = 0; step < w.steps; ++step, group.advance(), ahead.advance()) {
+    for (int64_t step = 0; step < w.steps; step += kGroupSteps<Int4>, group.advance()) {
       Floats scale[kStripVectors], offset[kStripVectors];
       SPECJAX_UNROLL for (int v = 0; v < kStripVectors; ++v) {
         scale[v] = group.scale(v);
         offset[v] = -group.zero(v) * scale[v];
       }
-      for (int stream = 0; stream < kStreams; ++stream) {
-        const Word* words = w.strip(strip) + stream * w.stream_words() + step * kStrip;
+      for (int word = 0; word < kGroupSteps<Int4> * kStreams; ++word) {
+        const int stream = word % kStreams;
+        const Word* words = w.strip(strip) + stream * w.stream_words() + (step + word / kStreams) * kStrip;
         SPECJAX_UNROLL for (int line = 0; line < kStripPanels; ++line) {
           ahead.fetch(stream * w.stream_words() * sizeof(Word), line);
         }
+        if (stream == kStreams - 1) ahead.advance();
         SPECJAX_UNROLL for (int part = 0; part < 8; ++part) {
-          add_products(sums, x, step * kGroup + stream * 8 + part, [&](int v) {
+          add_products(sums, x, (step * kStreams + word) * 8 + part, [&](int v) {
             const Ints level = (Ints)(load<Words>(words + v * kLanes) >> 4 * part & 15);
             return fma(__builtin_convertvector(level, Floats), scale[v], offset[v]);
           });
@@ -57,7 +59,7 @@ template <class Element, int Rows>
 __attribute__((noinline)) void strip_products(const Weights& w, int64_t strip, const RoundedGroup* const* in,
                                               StripSums* out, Prefetch ahead) {
   constexpr bool kInt4 = std::is_same_v<Element, Int4>;
-  constexpr int kHalves = kInt4 ? 2 : 1, kSteps = kGroup / (kStreams * kPerWord<Element>);  // in a group
+  constexpr int kHalves = kInt4 ? 2 : 1, kSteps = kGroupSteps<Element>;
   const int64_t stream_words = w.stream_words();
   const RoundedGroup* x[Rows];
   SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) x[r] = in[r];

@@ -1,4 +1,4 @@
-"""The layout of weights on a CPU: strips of a few columns, whose depth is dealt to several streams."""
+"""The layout of weights on a CPU: strips of a few columns, whose depth is dealt to one stream or several."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from specjax_kernels.quantized import LEAST_GROUP, Quantization, Quantized, scaled
 
-STREAMS = 4  # kStreams in weights.h
 STRIPS_IN_CACHE = 2
 HUGE_PAGE = 2 << 20
 
@@ -38,12 +37,12 @@ def host_memory(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, start)
 
 
-def pack(matrix: Float[np.ndarray, "columns depth"], strip: int) -> Strips:
+def pack(matrix: Float[np.ndarray, "columns depth"], strip: int, streams: int) -> Strips:
     columns, depth = matrix.shape
-    padding = ((0, -columns % strip), (0, -depth % (STREAMS * 4 // matrix.itemsize)))
+    padding = ((0, -columns % strip), (0, -depth % (streams * 4 // matrix.itemsize)))
     padded = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
     words = padded.view({4: np.float32, 2: np.uint32}[matrix.itemsize])
-    strips = words.reshape(len(words) // strip, strip, -1, STREAMS).transpose(3, 0, 2, 1)
+    strips = words.reshape(len(words) // strip, strip, -1, streams).transpose(3, 0, 2, 1)
     packed = host_memory(strips.shape, strips.dtype)
     for first in range(0, strips.shape[1], STRIPS_IN_CACHE):
         packed[:, first : first + STRIPS_IN_CACHE] = strips[:, first : first + STRIPS_IN_CACHE]
@@ -55,9 +54,9 @@ def quantized_shapes(weight: Strips, quantization: Quantization) -> Quantized:
 
     Its scales and zeros are `[strips, groups, strip]`.
     """
-    (_, strips, _, strip), group = weight.words.shape, quantization.group
+    (streams, strips, _, strip), group = weight.words.shape, quantization.group
     depth = weight.depth + -weight.depth % (group or LEAST_GROUP)
-    words = STREAMS, strips, depth * quantization.bits // (32 * STREAMS), strip
+    words = streams, strips, depth * quantization.bits // (32 * streams), strip
     groups = strips, depth // group if group else 1, strip
     return Quantized(
         jax.ShapeDtypeStruct(words, jnp.uint32),

@@ -8,13 +8,25 @@ namespace specjax {
 // Weights come in strips two vectors wide or more: with one, a tile would wait on its own multiply-adds.
 constexpr int kStripPanels = kVectorsPerPanel == 1 ? 2 : 1, kStrip = kStripPanels * kPanel;  // columns
 constexpr int kStripVectors = kStrip / kLanes;
-constexpr int kStreams = 4;  // a core reads several streams faster than one
-constexpr int kGroup = 32;   // inputs that share a scale; an int4 matrix's own groups may be several of these
 
-// An element of four bits. One step of all the streams holds `kGroup` of them for each column.
+// A strip is read as several streams, each prefetched some bytes ahead. Zen 5 reads one a quarter faster than
+// four, and Zen 3 the other way round. Only AMD has SSE4a.
+#if defined(__AVX512F__) && defined(__SSE4A__)
+constexpr int kStreams = 1, kStreamAhead = 3072;
+#else
+constexpr int kStreams = 4, kStreamAhead = 512;
+#endif
+
+constexpr int kGroup = 32;  // inputs that share a scale; an int4 matrix's own groups may be several of these
+
+// An element of four bits.
 struct Int4;
 template <>
 constexpr int kPerWord<Int4> = 8;
+
+// A step takes one word of each column from every stream.
+template <class Element>
+constexpr int kGroupSteps = kGroup / (kStreams * kPerWord<Element>);
 
 struct Weights {
   const Word* words;     // [kStreams][strips][steps][kStrip]
@@ -26,14 +38,14 @@ struct Weights {
   const Word* strip(int64_t index) const { return words + index * steps * kStrip; }
 };
 
-// Follows an int4 strip's scales and zeros, a step at a time.
+// Follows an int4 strip's scales and zeros, `kGroup` inputs at a time.
 class GroupCursor {
  public:
   GroupCursor(const Weights& w, int64_t strip)
       : scales_(static_cast<const Bfloat16*>(w.scales) + strip * w.groups * kStrip),
         zeros_(w.zeros ? w.zeros + strip * w.groups * kStrip : nullptr),
-        steps_(w.steps / w.groups),
-        left_(steps_) {}
+        sharing_(w.steps / kGroupSteps<Int4> / w.groups),
+        left_(sharing_) {}
 
   SPECJAX_INLINE Floats scale(int v) const { return widen(scales_ + v * kLanes); }
   SPECJAX_INLINE Floats zero(int v) const {
@@ -41,7 +53,7 @@ class GroupCursor {
   }
   SPECJAX_INLINE void advance() {
     if (--left_) return;
-    left_ = steps_;
+    left_ = sharing_;
     scales_ += kStrip;
     __builtin_prefetch(scales_ + 8 * kLine);
     if (zeros_) zeros_ += kStrip;
@@ -50,7 +62,7 @@ class GroupCursor {
  private:
   const Bfloat16* scales_;
   const uint8_t* zeros_;
-  int64_t steps_, left_;
+  int64_t sharing_, left_;
 };
 
 }  // namespace specjax
