@@ -107,7 +107,7 @@ HEATS = {
     "3B": Heat(
         "SmolLM3-3B alone",
         LONG,
-        {**INT4_DRAFTS, "aspire, int4": in_int4("aspire", refresh_layer=-2), "auto": method("auto")},
+        {**INT4_DRAFTS, "auto": method("auto")},
         {16384: 3, 4096: 3},
         books=BOOKS[:1],
     ),
