@@ -86,7 +86,14 @@ HEATS = {
         batch=3,
         has_cap=True,
     ),
-    "batch-int4": Heat("1.7B in a batch of 3", LARGE, INT4_DRAFTS, {7680: 2}, batch=3, has_cap=True),
+    "batch-int4": Heat(
+        "1.7B in a batch of 3",
+        LARGE,
+        {**INT4_DRAFTS, "aspire, int4, synchronized": in_int4("aspire", synchronized=True)},
+        {7680: 2},
+        batch=3,
+        has_cap=True,
+    ),
     "synchronized": Heat(
         "1.7B in a batch of 4",
         LARGE,

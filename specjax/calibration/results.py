@@ -15,9 +15,9 @@ from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_fields, check_keys, option
 from specjax.utils.files import read_text, write_text
 
-VERSION = 1
+VERSION = 2
 # Every measured calibration begins like this, even one that was then cut short or indented.
-_OPENING = re.compile(rb'\s*\{\s*"version":\s*1,\s*"target":\s*"[0-9a-f]{12}"')
+_OPENING = re.compile(rb'\s*\{\s*"version":\s*[12],\s*"target":\s*"[0-9a-f]{12}"')
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,8 +84,12 @@ class Calibration:
             raise SpecjaxError(f"not valid JSON ({error})") from error
         if not isinstance(values, dict) or "version" not in values:
             raise SpecjaxError("not a calibration, since it has no version")
-        if (version := values.pop("version")) != VERSION:
-            raise SpecjaxError(f"this specjax reads calibration version {VERSION}, not {quoted(version)}")
+        if (version := values.pop("version")) not in (1, VERSION):
+            raise SpecjaxError(
+                f"this specjax reads calibration versions 1 and {VERSION}, not {quoted(version)}"
+            )
+        if version == 1 and isinstance(values.get("costs"), dict):
+            values["costs"] |= {"overlap": 1}
         for name, kind in (("costs", Costs), ("retrieval", Retrieval)):
             if values.get(name) is not None:
                 values[name] = build(kind, values[name], name)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.core.costs import Costs, Work
+from specjax.core.costs import Costs, Roofline, Work
 from specjax.kv.paged import PagedKV
 from specjax.kv.sizes import bytes_per_token
 from specjax.kv.tables import PageTable
@@ -22,6 +22,7 @@ from specjax_kernels import PAGE_SIZE
 
 SHAPES = ((1, 1), (9, 3), (9, 9))  # a compiled width, and the live tokens in each row of it
 SWEEPS = 5
+OVERLAPS = 1, 2, 3, 5
 # The larger batch size, and the keys of the longest pass. Both are large enough that their cost can be told
 # from that of reading the weights.
 ON_A_CPU, ON_AN_ACCELERATOR = (4, 2**12), (64, 2**17)
@@ -82,14 +83,19 @@ def make_case(pages: int, rows: int, width: int, count: int, full: int) -> Case:
 
 
 def fit_costs(works: Sequence[Work], seconds: Sequence[float]) -> Costs:
-    """Fits the costs by non-negative least squares on the relative errors."""
-    from scipy.optimize import nnls  # Importing it would add a quarter of a second to every start.
+    """Fits the costs by least squares on the relative errors, at whichever overlap fits best."""
+    from scipy.optimize import least_squares  # Importing it would add a quarter of a second to every start.
 
-    amounts = (
-        np.array([(each.passes, each.tokens, each.keys, each.pairs) for each in works], np.float64)
-        / np.array(seconds)[:, None]
-    )
-    scale = amounts.max(0)
-    fitted = nnls(amounts / scale, np.ones(len(works)))[0] / scale
-    per_pass, per_token, per_key, per_pair = (float(f"{cost:.3g}") for cost in fitted)
-    return Costs(per_pass=per_pass, per_token=per_token, per_key=per_key, per_pair=per_pair)
+    amounts, times = np.array(works, np.float64).T, np.array(seconds)
+    units = 1 / (amounts[:4] / times).max(1)  # the most that each cost could be
+
+    def errors(shares: np.ndarray, overlap: int) -> Any:
+        return Roofline(*shares * units, overlap=overlap).time(Work(*amounts)) / times - 1
+
+    fits = {
+        overlap: least_squares(errors, np.full(4, 0.5), bounds=(0, np.inf), args=[overlap])
+        for overlap in OVERLAPS
+    }
+    overlap = min(fits, key=lambda each: fits[each].cost)
+    per_pass, per_token, per_key, per_pair = (float(f"{each:.3g}") for each in fits[overlap].x.round(6) * units)
+    return Costs(per_pass=per_pass, per_token=per_token, per_key=per_key, per_pair=per_pair, overlap=overlap)

@@ -90,6 +90,8 @@ def describe(result: Calibration) -> str:
         lines.append(
             f"A pass takes {1e3 * costs.per_pass:.3g} ms, plus {1e3 * costs.per_token:.3g} ms a token, "
             f"{1e9 * costs.per_key:.0f} ns a key and {1e9 * costs.per_pair:.1f} ns a pair of a query and a key."
+            + " The first two overlap."
+            * (costs.overlap > 1)
         )
     if result.refresh_layer is not None:
         lines.append(f"The refresh layer is {result.refresh_layer}.")

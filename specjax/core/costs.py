@@ -23,6 +23,7 @@ ON_A_CPU, ON_AN_ACCELERATOR = 6, 250
 # The bytes that a device reads while one comes from the host: an estimate for a CPU, which only copies it, and
 # an H100's published bandwidth over the 47 GB/s that was measured for such a link.
 LINK_ON_A_CPU, LINK_ON_AN_ACCELERATOR = 3, 70
+SCATTERED_ON_A_CPU = 2  # the time to read KV in runs of a few tokens, over that in whole pages; measured
 SLOT_BYTES = 64  # read and written for each logit, by all the passes over it
 
 
@@ -93,19 +94,25 @@ class Costs:
     per_token: float = option(2e-5, 0, 1e6)
     per_key: float = option(5e-8, 0, 1e6)
     per_pair: float = option(1e-9, 0, 1e6)
+    overlap: int = option(1, 1, 16)  # See `Roofline`.
 
     def __post_init__(self) -> None:
         check_fields(self)
 
     @property
     def roofline(self) -> Roofline:
-        return Roofline(self.per_pass, self.per_token, self.per_key, self.per_pair)
+        return Roofline(self.per_pass, self.per_token, self.per_key, self.per_pair, overlap=self.overlap)
 
 
 def link_work(tokens: Array) -> Work:
     """Returns the work that bringing this many tokens of KV from the host adds to reading them."""
     reads = LINK_ON_A_CPU if jax.default_backend() == "cpu" else LINK_ON_AN_ACCELERATOR
     return Work(keys=reads * tokens.astype(jnp.float32))
+
+
+def scattered(work: Work) -> Work:
+    """Returns the same work, for keys that lie in short runs."""
+    return work._replace(keys=SCATTERED_ON_A_CPU * work.keys) if jax.default_backend() == "cpu" else work
 
 
 def pair_operations(parallel: TensorParallel) -> int:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.attention.budget import LEAST_TOKENS, best_positions
 from specjax.attention.views import SomePages
-from specjax.core.costs import Work
+from specjax.core.costs import Work, scattered
 from specjax.core.decoder import Decoder
 from specjax.core.part import Needs
 from specjax.core.state import Params, PassPlan, Proposal, Span, State
@@ -143,7 +143,7 @@ class TopPageDrafter(SparseDrafter):
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         one_layer = lengths.astype(jnp.float32) / params.target.config.num_layers
         refreshing = Work(keys=one_layer, pairs=one_layer)
-        draft = super().drafting_work(params, lengths)[0]
+        draft = scattered(super().drafting_work(params, lengths)[0])
         return draft.plus(refreshing, float(self.refresh)), Work()
 
     def choose_pages(

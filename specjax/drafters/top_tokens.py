@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.attention.views import TokensByHead, View
+from specjax.core.costs import Work, scattered
 from specjax.core.part import Needs
 from specjax.core.state import Params, Span, State
 from specjax.drafters.self_drafting import SparseDrafter
@@ -81,6 +82,10 @@ class TopTokenDrafter(SparseDrafter):
 
         turns = needed.any().astype(jnp.int32)
         return replace(state, drafter=lax.fori_loop(0, turns, updated, state.drafter))
+
+    def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
+        each, once = super().drafting_work(params, lengths)
+        return scattered(each), once
 
     def view(self, params: Params, state: State, wanted: Int[Array, " batch"], width: int) -> View:
         target, blocks = params.target, state.drafter.shape[-1]

@@ -40,7 +40,7 @@ class MemoryBudget:
     on_device: OnDevice = OnDevice()
 
     def pages(self, page_size: int) -> int:
-        """Returns how many pages of the target's KV the device holds, with the drafter's for the same tokens."""
+        """Returns how many of the target's pages the device holds, with the drafter's for the same tokens."""
         return self.device // (page_size * (self.target_token + self.drafter_token))
 
     def requests(self, context: int, page_size: int) -> int:

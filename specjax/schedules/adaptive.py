@@ -29,7 +29,8 @@ class Choice(NamedTuple):
 class AdaptiveLength(Schedule):
     """Chooses each row's draft length from the acceptance probabilities that a subclass estimates.
 
-    The lengths depend only on earlier rounds.
+    The lengths depend only on earlier rounds. Rows that are verified together get the same length, since each
+    waits for the longest draft.
     """
 
     max_drafts: int = option(16, 1, MAX_DRAFTS)
@@ -84,5 +85,10 @@ class AdaptiveLength(Schedule):
             Work.of_pass(drafts + 1, state.lengths.astype(jnp.float32)[:, None]).plus(once).plus(each, drafts)
         )
         seconds = self.costs.roofline.time(work.batched(state.active.sum().clip(1).astype(jnp.float32)))
-        lengths = 1 + speeds(self.chances(beliefs), jnp.asarray(seconds)).argmax(1).astype(jnp.int32)
+        each_row = speeds(self.chances(beliefs), jnp.asarray(seconds))
+        if (
+            not decoder.needs.mixed_passes
+        ):  # The batch's speed is its rows' mean, weighted by their times.
+            each_row = jnp.average(each_row, 0, jnp.where(state.active[:, None], seconds, 1e-20), keepdims=True)
+        lengths = jnp.broadcast_to(1 + each_row.argmax(1).astype(jnp.int32), changed.shape)
         return dataclasses.replace(state, schedule=Choice(beliefs, lengths))

@@ -136,7 +136,7 @@ def test_a_version_1_file_opens_whole_and_spares_all_measuring(cli, pair, stored
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "reads calibration version 1, not 2"),
+        ({"version": 3}, "reads calibration versions 1 and 2, not 3"),
         ({"cost": {}}, "did you mean 'costs'"),
         ({"costs": {"per_pass": 1}}, "costs lacks per_token"),
         ({"costs": VERSION_1["costs"] | {"per_key": -1}}, "per_key must be from 0"),
@@ -198,9 +198,10 @@ def test_a_fingerprint_follows_the_weights_and_not_the_name(tiny_folder, tmp_pat
         assert Source(renamed).checkpoint.fingerprint() not in same
 
 
-def test_the_fit_recovers_known_costs_and_never_goes_negative():
+@pytest.mark.parametrize("overlap", [1, 5])
+def test_the_fit_recovers_known_costs_and_never_goes_negative(overlap):
     works = [Work.of_pass(tokens, keys) for tokens in (1, 3, 9) for keys in (10, 2000, 4000)]
-    costs = Costs(per_pass=0.01, per_token=0.002, per_key=1e-6, per_pair=3e-7)
+    costs = Costs(per_pass=0.01, per_token=0.002, per_key=1e-6, per_pair=3e-7, overlap=overlap)
     assert timing.fit_costs(works, [costs.roofline.time(work) for work in works]) == costs
     assert timing.fit_costs(works, [1 - 1e-5 * work.keys for work in works]).per_key == 0
 

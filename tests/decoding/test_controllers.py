@@ -8,6 +8,8 @@ import pytest
 
 import specjax
 from specjax import AcceptanceLength, Costs, Decoder, EntropyLength, Info, Params, Proposal, WindowDrafter
+from specjax.core.part import Needs
+from specjax.utils.structs import part
 from tests.helpers import pad, prefill
 
 
@@ -49,15 +51,22 @@ def test_the_bias_brings_the_chances_to_the_real_rate(accepted, rate):
     assert rule.chances(beliefs).mean() == pytest.approx(rate, abs=0.03)
 
 
-@pytest.mark.parametrize("rows", [1, 4])
-def test_a_length_maximises_expected_tokens_over_the_batchs_cost(tiny, rows):
+@part
+class InMixedPasses(WindowDrafter):
+    needs = Needs(mixed_passes=True)
+
+
+@pytest.mark.parametrize(("rows", "drafter"), [(1, WindowDrafter), (4, WindowDrafter), (4, InMixedPasses)])
+def test_a_length_maximises_expected_tokens_over_the_batchs_cost(tiny, rows, drafter):
     costs = Costs(per_pass=1.0, per_token=0.01, per_key=0.05, per_pair=0.001)
-    decoder = Decoder(WindowDrafter(4, 0.0), AcceptanceLength(costs=costs))
+    decoder = Decoder(drafter(4, 0.0), AcceptanceLength(costs=costs))
     prompts = ([[1] * 60, [1] * 30, [1] * 8, [1] * 15][:rows] + [[]] * 3)[:4]
     state = prefill(decoder, Params(tiny()), *pad(prompts), max_tokens=4)
     drafts, keys = np.arange(1, 17), np.asarray(state.lengths)[:rows, None]
     draft = 1 + rows * (0.01 + 0.051 * 4)
     verification = 1 + rows * (0.01 * (drafts + 1) + 0.05 * keys + 0.001 * keys * (drafts + 1))
-    speeds = (1 - 0.9 ** (drafts + 1)) / 0.1 / (drafts * draft + verification)
-    assert decoder.schedule.plan(decoder, None, state)[1][:rows].tolist() == (1 + speeds.argmax(1)).tolist()
+    tokens, seconds = (1 - 0.9 ** (drafts + 1)) / 0.1, drafts * draft + verification
+    speeds = tokens / seconds
+    best = speeds.argmax(1) if decoder.needs.mixed_passes else (tokens / seconds.mean(0)).argmax().repeat(rows)
+    assert decoder.schedule.plan(decoder, None, state)[1][:rows].tolist() == (1 + best).tolist()
     assert len(set(speeds.argmax(1))) == rows
