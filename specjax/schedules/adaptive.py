@@ -86,9 +86,11 @@ class AdaptiveLength(Schedule):
         )
         seconds = self.costs.roofline.time(work.batched(state.active.sum().clip(1).astype(jnp.float32)))
         each_row = speeds(self.chances(beliefs), jnp.asarray(seconds))
-        if (
-            not decoder.needs.mixed_passes
-        ):  # The batch's speed is its rows' mean, weighted by their times.
-            each_row = jnp.average(each_row, 0, jnp.where(state.active[:, None], seconds, 1e-20), keepdims=True)
+        if not decoder.needs.mixed_passes:
+            # The batch's speed is its rows' mean, weighted by their times. A row that has ended may hold NaN.
+            active = state.active[:, None]
+            each_row = jnp.average(
+                jnp.where(active, each_row, 0.0), 0, jnp.where(active, seconds, 1e-20), keepdims=True
+            )
         lengths = jnp.broadcast_to(1 + each_row.argmax(1).astype(jnp.int32), changed.shape)
         return dataclasses.replace(state, schedule=Choice(beliefs, lengths))

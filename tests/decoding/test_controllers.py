@@ -70,3 +70,14 @@ def test_a_length_maximises_expected_tokens_over_the_batchs_cost(tiny, rows, dra
     best = speeds.argmax(1) if decoder.needs.mixed_passes else (tokens / seconds.mean(0)).argmax().repeat(rows)
     assert decoder.schedule.plan(decoder, None, state)[1][:rows].tolist() == (1 + best).tolist()
     assert len(set(speeds.argmax(1))) == rows
+
+
+def test_nan_in_a_row_that_has_ended_leaves_the_batchs_length_alone(tiny):
+    """Logits that are not finite end a row, and leave it with chances that are NaN."""
+    costs = Costs(per_pass=1.0, per_token=0.01, per_key=0.05, per_pair=0.001)
+    decoder, params = Decoder(WindowDrafter(4, 0.0), AcceptanceLength(costs=costs)), Params(tiny())
+    state = prefill(decoder, params, *pad([[1] * 60, [], [], []]), max_tokens=4)
+    beliefs, lengths = state.schedule
+    spoilt = dataclasses.replace(state, schedule=state.schedule._replace(beliefs=beliefs.at[1].set(jnp.nan)))
+    chosen = decoder.schedule.restart(decoder, params, spoilt, jnp.array([0])).schedule.lengths
+    assert chosen[0] == lengths[0] > 1
