@@ -90,7 +90,7 @@ def fit_costs(works: Sequence[Work], seconds: Sequence[float]) -> Costs:
     units = 1 / (amounts[:4] / times).max(1)  # the most that each cost could be
 
     def errors(shares: np.ndarray, overlap: int) -> Any:
-        return Roofline(*shares * units, overlap=overlap).time(Work(*amounts)) / times - 1
+        return Roofline(*shares * units)._replace(overlap=overlap).time(Work(*amounts)) / times - 1
 
     fits = {
         overlap: least_squares(errors, np.full(4, 0.5), bounds=(0, np.inf), args=[overlap])
