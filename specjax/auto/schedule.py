@@ -81,7 +81,8 @@ class AutoLength(AssigningSchedule):
         drafter, own = choices(decoder), state.schedule
         backlogs = drafter.backlogs(params, state)
         costs = RoundCosts.of(decoder, params, state, state.active, backlogs, own.corrections)
-        room = jnp.where(state.draft_limits > 0, state.room_for_drafts, 0)
+        # To its limit, not to the end of its pages: a backlog is repaid over the whole answer.
+        room = jnp.where(state.active & (state.draft_limits > 0), state.limits - state.lengths - 1, 0)
 
         def planned() -> tuple[Array, Array, Array, Decision]:
             guesses, _, looked_up = drafter.look_up(state, self.max_drafts)

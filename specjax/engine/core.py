@@ -39,7 +39,7 @@ class EngineCore:
         self.prefill_first = False
         self._prefill_budget = runner.chunk  # the tokens that may be prefilled before the next burst
         self._drafts_vary = drafts_vary(runner.decoder, runner.params)
-        self._rounds = self._rows_decoded = 0
+        self._rounds = self._rows_decoded = self._preemptions = 0
         self._seeds = random.Random(agree(secrets.randbits(63)))
 
     @property
@@ -81,6 +81,7 @@ class EngineCore:
         if request in self.running:
             self._release(request)
             self._scheduler.requeue(request)
+            self._preemptions += 1
 
     def step(self) -> list[CoreOutput]:
         """Runs one chunk of a prompt, or one burst of rounds. Returns the new tokens, a pass at a time.
@@ -93,11 +94,11 @@ class EngineCore:
         if self._prefill_budget > 0 and (request := self._next_to_prefill()):
             return self._prefill(request)
         self._prefill_budget = self.runner.chunk
-        return self._decode(decoding) if decoding else []
+        return self._decode() if decoding else []
 
     def stats(self) -> CoreStats:
         requests, pages = (len(self.running), len(self.waiting)), (self._allocator.taken, self._allocator.usage)
-        return CoreStats(*requests, *pages, self._rounds, self._rows_decoded)
+        return CoreStats(*requests, *pages, self._rounds, self._rows_decoded, self._preemptions)
 
     def set_params(self, params: Params) -> None:
         """Takes new weights of the same shapes, with no compilation. KV from the old ones is never read again.
@@ -165,12 +166,17 @@ class EngineCore:
             self._publish(request)
         return outputs
 
-    def _decode(self, requests: list[CoreRequest]) -> list[CoreOutput]:
+    def _decode(self) -> list[CoreOutput]:
+        # The oldest request would fit alone, so it always goes on, and none can starve.
+        while not (most := self._scheduler.make_room(self.runner.burst_rounds)):
+            self.preempt(next(reversed(self._scheduler.running)))
+        if not (requests := [request for request in self.running if not request.unread]):
+            return []
         plans = self.tuners.plan(Load(len(requests), sum(request.length for request in requests)))
         start = time.perf_counter()
         for request in requests:
             request.decode_start = request.decode_start or start
-        rounds, seconds = self.runner.decode(self._allocator.page_tables, plans)
+        rounds, seconds = self.runner.decode(self._allocator.page_tables, plans, most)
         self.tuners.record(rounds, seconds)
         self._store()  # A lazy draft model reads its prompt in these rounds.
         self._rounds += len(rounds)

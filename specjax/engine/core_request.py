@@ -77,7 +77,7 @@ class CoreOutput(NamedTuple):
 
 
 class CoreStats(NamedTuple):
-    """The load on the core now, and two counters since it started."""
+    """The load on the core now, and three counters since it started."""
 
     running: int
     waiting: int
@@ -85,3 +85,4 @@ class CoreStats(NamedTuple):
     kv_usage: float  # the largest share that requests hold of any of those three pools
     rounds: int  # of the whole batch
     rows_decoded: int  # summed over those rounds
+    preemptions: int

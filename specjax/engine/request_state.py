@@ -54,8 +54,13 @@ class RequestState:
             if before:
                 self._count_round(output, accepted=len(self.output) - before - 1)
             else:
-                cached, seconds = output.request.cached_tokens, output.request.prefill_seconds
-                self.stats = replace(self.stats, cached_tokens=cached, prefill_seconds=seconds)
+                own = output.request
+                self.stats = replace(
+                    self.stats,
+                    cached_tokens=own.cached_tokens,
+                    preemptions=own.preemptions,
+                    prefill_seconds=own.prefill_seconds,
+                )
             if self._text.stopped or output.finish_reason in ("stop", "length"):
                 text += self._text.flush()
                 self._send(text, self._complete(self._text.stopped or output.finish_reason == "stop"))
@@ -91,6 +96,7 @@ class RequestState:
         histogram[accepted] += 1
         counters: dict[str, Any] = {
             "acceptance_histogram": tuple(histogram),
+            "preemptions": output.request.preemptions,
             "rounds": stats.rounds + 1,
             "drafted": stats.drafted + drafted,
             "accepted": stats.accepted + accepted,

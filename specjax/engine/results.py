@@ -15,6 +15,7 @@ class Stats:
     backend: str
     prompt_tokens: int
     cached_tokens: int = 0  # of those, the ones whose KV an earlier request had left
+    preemptions: int = 0  # times that it gave up its pages, and was resumed later
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0

@@ -44,7 +44,7 @@ class Runner:
 
     def __init__(self, decoder: Decoder, params: Params, capacity: Capacity, chunk: int) -> None:
         self.decoder, self.params, self.capacity, self.chunk = decoder, params, capacity, chunk
-        self._burst_rounds = 1
+        self.burst_rounds = 1  # as many as should take `BURST_SECONDS`
         self._schedule_state: Any = None  # what the schedule had learnt when the runner went to sleep
         keeps_outputs = decoder.needs.output_cache and capacity.output_cache_tokens > 0
         start = time.perf_counter()
@@ -112,11 +112,11 @@ class Runner:
         self.state, info = self.prefill_program(self.params, self.state, np.array([row], np.int32), page_tables)
         return jax.device_get(info)
 
-    def decode(self, page_tables: PageTables, plans: Sequence[Any]) -> tuple[list[Info], float]:
-        """Runs a burst, and returns its rounds and the seconds that they took."""
-        start, most = time.perf_counter(), np.int32(self._burst_rounds)
-        self.state, stacked = self.burst_program(self.params, self.state, most, page_tables, plans)
+    def decode(self, page_tables: PageTables, plans: Sequence[Any], most: int) -> tuple[list[Info], float]:
+        """Runs a burst of at `most` so many rounds, and returns them and the seconds that they took."""
+        start = time.perf_counter()
+        self.state, stacked = self.burst_program(self.params, self.state, np.int32(most), page_tables, plans)
         rounds = unstacked(stacked)
         seconds = time.perf_counter() - start
-        self._burst_rounds = burst_size(len(rounds), seconds) if jax.process_count() == 1 else LOCKSTEP_BURST
+        self.burst_rounds = burst_size(len(rounds), seconds) if jax.process_count() == 1 else LOCKSTEP_BURST
         return rounds, seconds

@@ -11,10 +11,15 @@ from specjax.kv.allocator import Allocator, Prefix
 
 
 class Scheduler:
-    """Serves requests in the order in which they came. A preempted request goes first."""
+    """Serves requests in the order in which they came. A preempted request goes first.
+
+    A row decodes only with room for whole rounds, since a round that its pages cut short would change what a
+    seed gives.
+    """
 
     def __init__(self, allocator: Allocator, prefixes: Prefixes | None) -> None:
         self.allocator, self.prefixes = allocator, prefixes
+        self._round = allocator.capacity.drafts + 1  # the most tokens that one gives
         self.waiting: OrderedDict[CoreRequest, None] = OrderedDict()  # a queue that any request can leave
         self.running: dict[CoreRequest, int] = {}  # each one's row, in order of admission
 
@@ -26,13 +31,26 @@ class Scheduler:
         free_rows = set(range(batch)).difference(self.running.values())
         row, (request, *later) = min(free_rows), itertools.islice(self.waiting, len(free_rows))
         prefix = self.prefixes.wanted(request) if self.prefixes else Prefix()
-        tables = self.allocator.take(row, request.max_length, [each.max_length for each in later], prefix)
+        # Its output counts even if it has to be decoded again, and prefill may give one token more.
+        tokens = len(request.prompt) + len(request.output) + 1 + self._round
+        tables = self.allocator.take(
+            row, request.max_length, [each.max_length for each in later], prefix, tokens
+        )
         if tables is None:
             return None
         request.found(int(tables.target.reused[0]))
         del self.waiting[request]
         self.running[request] = row
         return request
+
+    def make_room(self, rounds: int) -> int:
+        """Gives every decoding row the pages for up to this many rounds, and returns how many it got."""
+        decoding = {row: request.length for request, row in self.running.items() if not request.unread}
+        while rounds and not self.allocator.grow(
+            {row: at + rounds * self._round for row, at in decoding.items()}
+        ):
+            rounds //= 2
+        return rounds
 
     def publish(self, request: CoreRequest, cached: Sequence[int]) -> None:
         """Offers later requests a row's full pages, as far as the target and the drafter have `cached` KV."""

@@ -37,9 +37,10 @@ class PageTable(NamedTuple):
         host_slots: Sequence[int] = (),
         tail: int = 0,
         pinned: int = 0,
+        is_ring: bool = False,
     ) -> "PageTable":
         """Makes one row's table, on the host. By default the row has no pages."""
-        entries = [*pages, *np.resize(pages[pinned:] if host_slots else NO_PAGE, width - len(pages))]
+        entries = [*pages, *np.resize(pages[pinned:] if is_ring else NO_PAGE, width - len(pages))]
         fields: Any = (
             np.array([each], np.int32)
             for each in (entries, reused, np.resize(host_slots, chunks), tail, pinned)

@@ -33,6 +33,7 @@ class Metrics:
         self.prefix_hits = make(Counter, "vllm:prefix_cache_hits", "Prompt tokens found.")
         reasons = make(Counter, "vllm:request_success", "Requests that ended.", ("finished_reason",))
         self.ended = {reason: reasons.labels(model, "0", reason) for reason in ("stop", "length", "abort")}
+        self.preemptions = make(Counter, "vllm:num_preemptions", "Times that a request gave up its pages.")
         self.compilations = make(Counter, "specjax:compilations", "Programs lowered since the warm-up.")
         self.running = make(Gauge, "vllm:num_requests_running", "Requests in the batch.")
         self.waiting = make(Gauge, "vllm:num_requests_waiting", "Requests in the queue.")

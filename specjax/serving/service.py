@@ -145,10 +145,12 @@ class Service:
         while self._woken.wait() and not self._stopping:
             self._woken.clear()
             while frontend.has_work and not self._stopping:
+                before = frontend.core.stats().preemptions
                 try:
                     frontend.step()
                 except Exception:
                     log.exception("The batch failed, and its requests are lost.")
+                self.metrics.preemptions.inc(frontend.core.stats().preemptions - before)
 
     def _count_compilation(self, event: str, duration_secs: float, **_: Any) -> None:
         self.metrics.compilations.inc(event == LOWERING)

@@ -147,10 +147,10 @@ def test_the_core_runs_token_ids_and_frees_an_aborted_row_at_once(plain, pair):
         core.add(request)
     made = [core.step(), core.step()]
     assert [[output.request for output in outputs] for outputs in made] == [[kept], [dropped]]
-    assert core.stats()[:3] == (2, 1, (11 + 16, 11 + 16, 0))
+    assert core.stats()[:3] == (2, 1, (3 + 3, 3 + 3, 0))
     core.abort(dropped)
     core.abort(queued)
-    assert core.stats()[:3] == (1, 0, (11, 11, 0))
+    assert core.stats()[:3] == (1, 0, (3, 3, 0))
     own = made[0]
     while core.running:
         own += core.step()
@@ -252,7 +252,7 @@ def test_an_interrupt_ends_the_running_requests_but_not_the_engine(plain, pair, 
     next(bystander)
     runner = pair.core.runner
 
-    def lose_the_state(page_tables, plans):
+    def lose_the_state(page_tables, plans, most):
         runner.burst_program(runner.params, runner.state, np.int32(1), page_tables, plans)
         raise KeyboardInterrupt
 

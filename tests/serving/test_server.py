@@ -276,20 +276,25 @@ def test_a_client_that_gives_up_on_a_whole_answer_frees_its_row(server):
     assert server.metrics_when(0)["vllm:generation_tokens_total"] - before < 16000
 
 
-def test_500_mixed_requests_from_32_clients(server, solo):
-    draw, opening = random.Random(0), "a prefix that several prompts share "
+def test_500_mixed_requests_from_32_clients_in_a_pool_that_preempts_often(tiny_folder, solo):
+    draw, opening = random.Random(0), "a shared prefix "
     requests = [
         Request(
-            opening * draw.randrange(3) + "".join(draw.choices(string.ascii_lowercase, k=draw.randint(1, 40))),
+            opening * draw.randrange(3) + "".join(draw.choices(string.ascii_lowercase, k=draw.randint(1, 20))),
             raw=draw.random() < 0.5,
-            max_tokens=draw.randint(1, 40),
+            max_tokens=draw.randint(1, 80),
+            ignore_eos=draw.random() < 0.7,
             speculation=draw.random() < 0.8,
         )
         for _ in range(60)
     ]
-    outcomes = mixed_load(server, solo, requests, count=500, clients=32)
+    models = ["--model", tiny_folder(**CONFIG), "--draft-model", tiny_folder(num_hidden_layers=1, **CONFIG)]
+    limits = ["--batch-size", 8, "--set", "kv_tokens=192", "--set", "draft_window=0"]
+    with serving(*models, "--draft-length", 3, *limits, *SETTINGS) as server:
+        outcomes = mixed_load(server, solo, requests, count=500, clients=32)
+        metrics = server.metrics_when(0)
     assert outcomes == {"solo answer": 425, "dropped": 50, "refused": 25}
-    metrics = server.metrics_when(0)
+    assert metrics["vllm:num_preemptions_total"] >= 50
     assert (metrics["vllm:kv_cache_usage_perc"], metrics["specjax:compilations_total"]) == (0, 0)
 
 
