@@ -34,16 +34,20 @@ def from_rows(
     shape: tuple[int, ...],
 ) -> Partial:
     """Merges the kernels' splits of the context, and lays the result out as queries of this shape."""
+    return by_query(merge(*map(Partial, out, logsumexp)), shape)
+
+
+def by_query(partial: Partial, shape: tuple[int, ...]) -> Partial:
+    """Undoes `to_rows`, for queries of this shape."""
     batch, width, heads, _ = shape
-    kv_heads = out.shape[2]
+    kv_heads = partial.out.shape[1]
 
     def restore(x: Array) -> Array:
         live = x[:, :, : width * heads // kv_heads]
-        by_query = live.reshape(batch, kv_heads, width, -1, *x.shape[3:]).swapaxes(1, 2)
-        return by_query.reshape(batch, width, heads, *x.shape[3:])
+        queries = live.reshape(batch, kv_heads, width, -1, *x.shape[3:]).swapaxes(1, 2)
+        return queries.reshape(batch, width, heads, *x.shape[3:])
 
-    merged = merge(*map(Partial, out, logsumexp))
-    return Partial(restore(merged.out), restore(merged.logsumexp))
+    return Partial(restore(partial.out), restore(partial.logsumexp))
 
 
 class KeyRange(NamedTuple):
@@ -97,5 +101,5 @@ class Request(NamedTuple):
         return KeyRange(jnp.where(first < end, first, 0), jnp.where(first < end, end, 0))
 
 
-def ceil_div(x: Int[Array, ""], divisor: int) -> Int[Array, ""]:
+def ceil_div(x: Int[Array, ""], divisor: int | Int[Array, ""]) -> Int[Array, ""]:
     return lax.div(x + (divisor - 1), jnp.int32(divisor))

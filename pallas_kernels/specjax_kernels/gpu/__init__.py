@@ -18,6 +18,7 @@ from specjax_kernels.blockwise import Reduce
 from specjax_kernels.gpu import matmul, top
 from specjax_kernels.gpu.kernels import Common, Plan, paged_kernel, scores_kernel, selected_kernel
 from specjax_kernels.gpu.scores import normalise
+from specjax_kernels.gpu.work import Work, list_work, most_items
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection, by_slot, clamped_table, locate_selected, selected_ends
 from specjax_kernels.partial import Partial, Scoring, after, merge, pack_partial
@@ -25,7 +26,7 @@ from specjax_kernels.quantized import Quantization, Quantized
 from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores, Weight
 from specjax_kernels.rows import Rows, window_start
 from specjax_kernels.softmax import compute_dtype
-from specjax_kernels.tiles import Request, ceil_div, from_rows, pad_to, to_rows
+from specjax_kernels.tiles import Request, by_query, ceil_div, pad_to, to_rows
 from specjax_kernels.top import flat_rows
 
 # Our users can do nothing about it, and the supported range of JAX still has the backend.
@@ -33,7 +34,6 @@ warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecat
 
 BLOCK_BYTES = 32 * 1024  # of KV
 MOST_SPLITS = 32  # of one request
-MOST_PARTIALS = 128  # splits over the whole batch, each of which writes a partial result
 
 Results: TypeAlias = Sequence[tuple[tuple[int, ...], pl.BlockSpec]]  # each one's shape, and a program's part
 
@@ -77,21 +77,18 @@ class GpuBackend(Backend):
         kernel: Callable[..., None]
         if selected is None:
             plan = self.plan(q, pool, rows, window, most_keys(pool, rows, window))
-            kernel, keys, inputs = (
-                paged_kernel,
-                keys_read(rows, window),
-                [per_request(clamped_table(pool, rows))],
-            )
+            kernel, keys, inputs = paged_kernel, keys_read(rows, window), [whole(clamped_table(pool, rows))]
         else:
             plan = self.plan(q, pool, rows, window, selected.shape[2])
             slots, positions = locate_selected(pool, rows, pad_to(selected, 2, plan.block, -1), window)
             kernel, keys = selected_kernel, selected_ends(positions)
-            inputs = [per_head(slots), per_head(positions), (keys, pl.BlockSpec())]
-        launch = functools.partial(self._launch, kernel, plan, self._common(plan, q, pool, rows, keys), inputs)
+            inputs = [whole(slots), whole(positions), whole(keys)]
+        given = self._common(plan, q, pool, rows, keys)
+        launch = functools.partial(self._launch, kernel, plan, given, inputs)
         if rows.offsets is not None:
-            return from_run(q, rows, *launch(run_results(plan, q)))
-        out, logsumexp = launch(tile_results(plan, q, rows))
-        return pack_partial(from_rows(out, logsumexp, (rows.batch, rows.width, *q.shape[1:])), rows, len(q))
+            return from_run(q, rows, given.work, *launch(run_results(plan, q)))
+        merged = from_tiles(plan, given.work, *launch(tile_results(plan, q)))
+        return pack_partial(by_query(merged, (rows.batch, rows.width, *q.shape[1:])), rows, len(q))
 
     @with_int32_indices
     def _attend_and_score(
@@ -111,9 +108,9 @@ class GpuBackend(Backend):
         plan = self.plan(q, pool, rows, window, most_keys(pool, rows, window))._replace(summed=summed)
         given = self._common(plan, q, pool, rows, keys_read(rows, window))
         results = *run_results(plan, q), ((places, most_keys(pool, rows, None) // summed), pl.BlockSpec())
-        inputs = [per_request(clamped_table(pool, rows))]
+        inputs = [whole(clamped_table(pool, rows))]
         out, logsumexp, weights = self._launch(paged_kernel, plan, given, inputs, results)
-        partial = after(earlier, from_run(q, rows, out, logsumexp))
+        partial = after(earlier, from_run(q, rows, given.work, out, logsumexp))
         scores = normalise(plan, scoring.reduce, weights, partial.logsumexp.ravel(), rows, self.interpret)
         return partial._replace(scores=log_weights.pooled(scores, summed, scoring))
 
@@ -125,10 +122,10 @@ class GpuBackend(Backend):
         plan = self.plan(q, pool, rows, window, most_keys(pool, rows, window))
         padded = context + -context % plan.block
         totals = to_rows(rows.unpack(logsumexp)[..., None], plan.kv_heads, plan.tile)[..., 0]
-        totals_spec = pl.BlockSpec((None, None, plan.tile), lambda p, h, b: (b, h, plan.tile_and_split(p)[0]))
-        spec = pl.BlockSpec((None, None, None, padded), lambda p, h, b: (plan.tile_and_split(p)[0], b, h, 0))
+        totals_spec = pl.BlockSpec((rows.batch, None, plan.tile), lambda tile, head, item: (0, head, tile))
+        spec = pl.BlockSpec((None, rows.batch, None, padded), lambda tile, head, item: (tile, 0, head, 0))
         result = (plan.tiles, rows.batch, plan.kv_heads, padded), spec
-        inputs = [per_request(clamped_table(pool, rows)), (totals, totals_spec)]
+        inputs = [whole(clamped_table(pool, rows)), (totals, totals_spec)]
         given = self._common(plan, q, pool, rows, keys_read(rows, window))
         kernel = functools.partial(scores_kernel, reduce)
         (scores,) = self._launch(kernel, plan, given, inputs, [result], "specjax_token_scores")
@@ -164,24 +161,25 @@ class GpuBackend(Backend):
         wide = self.roomy and tile <= 64 and itemsize == 2
         block = min(128, (1 + wide) * BLOCK_BYTES // (size * itemsize))
         tiles, in_flight = pl.cdiv(width * group, tile), 3 if self.roomy and not (wide and size > 128) else 2
-        # Enough splits for one request to fill the chip.
-        splits = min(
-            self.cores // (kv_heads * tiles), MOST_SPLITS, MOST_PARTIALS // batch, pl.cdiv(keys, block)
-        )
+        at_once = self._items_at_once(kv_heads, tiles)
+        splits = max(1, min(at_once, MOST_SPLITS, pl.cdiv(keys, block)))  # One request can fill the chip.
+        items = most_items(batch, at_once, splits)
         # A block's address comes from a lookup in the table, so each block in flight takes Triton two stages.
         warps, stages = 8 if tile > 64 else 4, 2 * in_flight + 1
         return Plan(
-            kv_heads, group, width, window, pool.page_size, tile, tiles, block, max(1, splits), warps, stages
+            kv_heads, group, width, window, pool.page_size, tile, tiles, block, splits, items, warps, stages
         )
 
+    def _items_at_once(self, kv_heads: int, tiles: int) -> int:
+        return max(1, self.cores // (kv_heads * tiles))
+
     def _common(self, plan: Plan, q: Queries, pool: Pool, rows: Rows, keys: Int[Array, " batch"]) -> Common:
-        blocks = jnp.where(rows.counts > 0, ceil_div(keys, plan.block), 0).sum(keepdims=True)
-        fair_share = ceil_div(blocks, max(1, self.cores // (plan.kv_heads * plan.tiles)))
-        queries = q.reshape(rows.batch, -1, q.shape[-1]) if rows.offsets is None else q.reshape(-1, q.shape[-1])
-        flat = by_slot(pool)
-        return Common(
-            queries, flat.pages, flat.scales, rows.lengths, rows.starts, rows.counts, rows.offsets, fair_share
-        )
+        blocks = jnp.where(rows.counts > 0, ceil_div(keys.clip(0), plan.block), 0)
+        fair_share = ceil_div(blocks.sum(keepdims=True), self._items_at_once(plan.kv_heads, plan.tiles))
+        listed = plan.items < rows.batch * plan.splits
+        work = list_work(blocks, fair_share, plan.splits, plan.items) if listed else None
+        flat, per_row = by_slot(pool), (rows.lengths, rows.starts, rows.counts, rows.offsets)
+        return Common(q.reshape(-1, q.shape[-1]), flat.pages, flat.scales, *per_row, fair_share, work)
 
     def _launch(
         self,
@@ -194,12 +192,10 @@ class GpuBackend(Backend):
     ) -> Sequence[Array]:
         """Calls `kernel(plan, given, *inputs, *results)`."""
         specs = jax.tree.map(lambda _: pl.BlockSpec(), given)
-        if given.offsets is None:
-            specs = specs._replace(q=per_request(given.q)[1])
         return pl.pallas_call(
             functools.partial(kernel, plan),
             out_shape=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape, _ in results],
-            grid=(plan.tiles * plan.splits, plan.kv_heads, len(given.counts)),
+            grid=(plan.tiles, plan.kv_heads, plan.items),
             in_specs=[specs, *(spec for _, spec in inputs)],
             out_specs=[spec for _, spec in results],
             compiler_params=triton.CompilerParams(num_warps=plan.warps, num_stages=plan.stages),
@@ -208,32 +204,57 @@ class GpuBackend(Backend):
         )(given, *(array for array, _ in inputs))
 
 
-def tile_results(plan: Plan, q: Queries, rows: Rows) -> Results:
+def tile_results(plan: Plan, q: Queries) -> Results:
     """The results for rectangular rows. Each program writes a whole tile, which XLA then puts in place."""
-
-    def place(program: Array, head: Array, request: Array) -> tuple[Array, ...]:
-        tile, split = plan.tile_and_split(program)
-        return split, request, head, tile
-
-    shape, dim = (plan.splits, rows.batch, plan.kv_heads, plan.tiles * plan.tile), q.shape[2]
-    out_spec = pl.BlockSpec((None, None, None, plan.tile, dim), lambda *ids: (*place(*ids), 0))
-    return ((*shape, dim), out_spec), (shape, pl.BlockSpec((None, None, None, plan.tile), place))
+    shape, dim = (plan.items, plan.kv_heads, plan.tiles * plan.tile), q.shape[2]
+    out_spec = pl.BlockSpec((None, None, plan.tile, dim), lambda tile, head, item: (item, head, tile, 0))
+    logsumexp_spec = pl.BlockSpec((None, None, plan.tile), lambda tile, head, item: (item, head, tile))
+    return ((*shape, dim), out_spec), (shape, logsumexp_spec)
 
 
 def run_results(plan: Plan, q: Queries) -> Results:
     """The results for rows with offsets. The programs write straight into the run, so nothing is padded."""
     tokens, heads, dim = q.shape
-    places = (tokens + 1) * heads
-    out_spec = pl.BlockSpec((None, places, dim), lambda p, h, b: (plan.tile_and_split(p)[1], 0, 0))
-    logsumexp_spec = pl.BlockSpec((None, places), lambda p, h, b: (plan.tile_and_split(p)[1], 0))
-    return ((plan.splits, places, dim), out_spec), ((plan.splits, places), logsumexp_spec)
+    shape = plan.splits, (tokens + 1) * heads
+    return ((*shape, dim), pl.BlockSpec()), (shape, pl.BlockSpec())
 
 
-def from_run(q: Queries, rows: Rows, out: Array, logsumexp: Array) -> Partial:
+def merge_splits(
+    out: Array, logsumexp: Array, firsts: Int[Array, " n"], splits: Int[Array, " n"], most: int, stride: int = 1
+) -> Partial:
+    """Merges `splits` results from each of `firsts` on, `stride` apart along the first axis.
+
+    In place of a split that was never written, it reads the last one again, from the cache, with no weight.
+    """
+
+    def part(split: int) -> Partial:
+        at = firsts + jnp.minimum(split, splits - 1) * stride
+        written = jnp.expand_dims(split < splits, range(1, logsumexp.ndim))
+        own_out, own_logsumexp = (jnp.take(each, at, axis=0, mode="clip") for each in (out, logsumexp))
+        return Partial(own_out, jnp.where(written, own_logsumexp, -jnp.inf))
+
+    return merge(*map(part, range(most)))
+
+
+def from_tiles(plan: Plan, work: Work | None, out: Array, logsumexp: Array) -> Partial:
+    """Merges the items of `tile_results` into one result for each request."""
+    if work is not None:
+        return merge_splits(out, logsumexp, work.firsts, work.splits, plan.splits)
+    out, logsumexp = (each.reshape(-1, plan.splits, *each.shape[1:]) for each in (out, logsumexp))
+    return merge(*(Partial(out[:, split], logsumexp[:, split]) for split in range(plan.splits)))
+
+
+def from_run(q: Queries, rows: Rows, work: Work | None, out: Array, logsumexp: Array) -> Partial:
     """Merges the splits of `run_results`."""
-    tokens, heads, dim = q.shape
-    out, logsumexp = out.reshape(-1, tokens + 1, heads, dim), logsumexp.reshape(-1, tokens + 1, heads)
-    merged, written = merge(*map(Partial, out[:, :tokens], logsumexp[:, :tokens])), rows.pack(rows.live, tokens)
+    (tokens, heads, dim), most = q.shape, len(out)
+    if work is None:
+        out, logsumexp = out.reshape(most, -1, heads, dim), logsumexp.reshape(most, -1, heads)
+        merged = merge(*map(Partial, out[:, :tokens], logsumexp[:, :tokens]))
+    else:
+        splits = rows.pack(jnp.broadcast_to(work.splits[:, None], rows.live.shape), tokens, fill=1)
+        out, logsumexp = out.reshape(-1, heads, dim), logsumexp.reshape(-1, heads)
+        merged = merge_splits(out, logsumexp, jnp.arange(tokens), splits, most, stride=tokens + 1)
+    written = rows.pack(rows.live, tokens)
     return Partial(
         jnp.where(written[:, None, None], merged.out, 0.0),
         jnp.where(written[:, None], merged.logsumexp, -jnp.inf),
@@ -249,10 +270,5 @@ def keys_read(rows: Rows, window: int | None) -> Int[Array, " batch"]:
     return rows.lengths if window is None else (rows.lengths - window_start(rows.starts, window)).clip(0)
 
 
-def per_request(array: Array) -> tuple[Array, pl.BlockSpec]:
-    zeros = (0,) * (array.ndim - 1)
-    return array, pl.BlockSpec((None, *array.shape[1:]), lambda program, head, request: (request, *zeros))
-
-
-def per_head(array: Array) -> tuple[Array, pl.BlockSpec]:
-    return array, pl.BlockSpec((None, None, array.shape[2]), lambda program, head, request: (request, head, 0))
+def whole(array: Array) -> tuple[Array, pl.BlockSpec]:
+    return array, pl.BlockSpec()

@@ -14,6 +14,7 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
 from specjax_kernels.blockwise import Reduce
+from specjax_kernels.gpu.work import Work
 from specjax_kernels.log_weights import log_weights
 from specjax_kernels.rows import Rows
 from specjax_kernels.softmax import Scales, Softmax, base_2_scores, compute_dtype, probabilities
@@ -28,7 +29,7 @@ LEAST_COLUMNS = 16  # of a product on the tensor cores
 
 
 class Plan(NamedTuple):
-    """The static sizes of one launch, on a grid of (tiles * splits, kv_heads, batch)."""
+    """The static sizes of one launch, on a grid of (tiles, kv_heads, items)."""
 
     kv_heads: int
     group: int
@@ -38,19 +39,17 @@ class Plan(NamedTuple):
     tile: int  # query rows
     tiles: int
     block: int  # keys
-    splits: int
+    splits: int  # the most for one request
+    items: int  # of work
     warps: int
     stages: int
     summed: int = 1  # keys in each log weight, if those are stored
-
-    def tile_and_split(self, program: Int[Array, ""]) -> tuple[Array, Array]:
-        return lax.div(program, jnp.int32(self.splits)), lax.rem(program, jnp.int32(self.splits))
 
 
 class Common(NamedTuple):
     """What every kernel is given."""
 
-    q: Ref  # [tokens * heads, dim]: the whole run if there are offsets, or else this request's part of it
+    q: Ref  # [tokens * heads, dim]
     pages: Ref  # with one row for each slot
     scales: Ref | None
     lengths: Ref
@@ -58,14 +57,24 @@ class Common(NamedTuple):
     counts: Ref
     offsets: Ref | None
     fair_share: Ref  # blocks for each core, if the whole batch's keys were shared out evenly
+    work: Work | None  # None if there are items enough for every request to have all its splits
 
     def scales_of(self, slots: Int[Array, " block"], half: int) -> Scales:
         return None if self.scales is None else self.scales[slots, half][None]
 
 
+class Item(NamedTuple):
+    """The work of one program."""
+
+    request: Int[Array, ""]
+    split: Int[Array, ""]
+    splits: Int[Array, ""]  # of this request
+
+
 class Tile(NamedTuple):
     """The query rows of one program."""
 
+    item: Item
     queries: Float[Array, "tile dim"]
     places: Int[Array, " tile"]  # where each row lies in `Common.q`; with offsets, past its end if it is dead
     visible: KeyRange  # for each row
@@ -77,20 +86,29 @@ class Tile(NamedTuple):
         return base_2_scores(self.queries, keys, scales, self.visible.holds(positions[None]), dim)
 
 
-def own_request(plan: Plan, given: Common | Rows) -> Request:
-    length, start, count = (ref[pl.program_id(2)] for ref in (given.lengths, given.starts, given.counts))
+def own_item(plan: Plan, given: Common) -> Item:
+    """An item that is left over is a split past the last request's last, which has no keys."""
+    index, work = pl.program_id(2), given.work
+    if work is None:
+        splits = jnp.int32(plan.splits)
+        return Item(lax.div(index, splits), lax.rem(index, splits), splits)
+    request = work.requests[index]
+    return Item(request, index - work.firsts[request], work.splits[request])
+
+
+def load_request(plan: Plan, given: Common | Rows, request: Int[Array, ""]) -> Request:
+    length, start, count = (ref[request] for ref in (given.lengths, given.starts, given.counts))
     return Request(length, start, count, plan.group, plan.window)
 
 
-def place_rows(plan: Plan, given: Common | Rows, end: int) -> Callable[[Array], Array]:
+def place_rows(plan: Plan, given: Common | Rows, request: Int[Array, ""], end: int) -> Callable[[Array], Array]:
     """A function from this program's query rows to their places in `Common.q`, of which there are `end`."""
     head, group, tokens = pl.program_id(1), jnp.int32(plan.group), end // (plan.kv_heads * plan.group)
-    request = pl.program_id(2)
 
     def places(rows: Int[Array, "*rows"]) -> Int[Array, "*rows"]:
         query = lax.div(rows, group)
         if given.offsets is None:
-            token = jnp.minimum(query, plan.width - 1)
+            token = request * plan.width + jnp.minimum(query, plan.width - 1)
         else:
             live = query < jnp.minimum(given.counts[request], plan.width)
             token = jnp.where(live, jnp.clip(given.offsets[request] + query, 0, tokens), tokens)
@@ -100,28 +118,25 @@ def place_rows(plan: Plan, given: Common | Rows, end: int) -> Callable[[Array], 
 
 
 def load_tile(plan: Plan, given: Common) -> Tile:
-    tile, _ = plan.tile_and_split(pl.program_id(0))
-    rows, request = tile * plan.tile + jnp.arange(plan.tile), own_request(plan, given)
-    places = place_rows(plan, given, given.q.shape[0])(rows)
+    tile, item = pl.program_id(0), own_item(plan, given)
+    rows, request = tile * plan.tile + jnp.arange(plan.tile), load_request(plan, given, item.request)
+    places = place_rows(plan, given, item.request, given.q.shape[0])(rows)
     queries = given.q[places if given.offsets is None else jnp.minimum(places, given.q.shape[0] - 1), :]
     (first, end), keys = request.seen_by_row(rows), request.seen_by_tile(tile, plan.tile)
     queries = queries.astype(compute_dtype(given.pages.dtype))
-    return Tile(queries, places, KeyRange(None if first is None else first[:, None], end[:, None]), keys)
+    return Tile(item, queries, places, KeyRange(None if first is None else first[:, None], end[:, None]), keys)
 
 
-def own_blocks(plan: Plan, given: Common, keys: KeyRange) -> tuple[Array, Array]:
-    """The range of blocks of this program's split.
-
-    A request that has a small part of the batch's keys leaves its later splits empty.
-    """
-    blocks, (_, split) = keys.blocks(plan.block), plan.tile_and_split(pl.program_id(0))
-    span = jnp.maximum(ceil_div(blocks, plan.splits), given.fair_share[0])
+def own_blocks(plan: Plan, given: Common, item: Item, keys: KeyRange) -> tuple[Array, Array]:
+    """The range of blocks of this program's split. It may be empty."""
+    blocks, split = keys.blocks(plan.block), item.split
+    span = jnp.maximum(ceil_div(blocks, item.splits), given.fair_share[0])
     first, last = jnp.minimum(split * span, blocks), jnp.minimum((split + 1) * span, blocks)
     return keys.block(first, plan.block), keys.block(last, plan.block)
 
 
-def through_table(plan: Plan, table: Ref, keys: KeyRange) -> Locate:
-    head, page_size = pl.program_id(1), jnp.int32(plan.page_size)
+def through_table(plan: Plan, table: Ref, tile: Tile) -> Locate:
+    head, page_size, keys = pl.program_id(1), jnp.int32(plan.page_size), tile.keys
 
     def locate(index: Int[Array, ""]) -> tuple[Array, Array]:
         positions = index * plan.block + jnp.arange(plan.block)
@@ -129,7 +144,8 @@ def through_table(plan: Plan, table: Ref, keys: KeyRange) -> Locate:
             positions if keys.first is None else jnp.maximum(positions, keys.first), keys.end - 1
         )
         # A block that lies inside one page needs only one lookup in the table.
-        page = table[lax.div(index * plan.block if plan.page_size % plan.block == 0 else live, page_size)]
+        entry = lax.div(index * plan.block if plan.page_size % plan.block == 0 else live, page_size)
+        page = table[tile.item.request, entry]
         return (page * plan.kv_heads + head) * page_size + lax.rem(live, page_size), positions
 
     return locate
@@ -153,12 +169,12 @@ def attend(
     logsumexp: Ref,
     weights: Ref | None = None,
 ) -> None:
-    """Without offsets, `out` and `logsumexp` are this tile's. With them, they are laid out like `given.q`.
+    """Without offsets, `out` and `logsumexp` are this tile's. With them, each split's are like `given.q`.
 
     They then have one more token at the end, which takes the results of dead rows. Only with offsets may
     there be `weights`, which takes a row of log weights for each row of `given.q`.
     """
-    dim = tile.queries.shape[1]
+    dim, item = tile.queries.shape[1], tile.item
 
     def add_block(index: Int[Array, ""], softmax: Softmax) -> Softmax:
         slots, positions = locate(index)
@@ -170,38 +186,41 @@ def attend(
             store_weights(plan, tile, index, logs, weights)
         return softmax
 
-    softmax = lax.fori_loop(*own_blocks(plan, given, keys), add_block, Softmax.empty(plan.tile, dim))
+    softmax = lax.fori_loop(*own_blocks(plan, given, item, keys), add_block, Softmax.empty(plan.tile, dim))
     result, total = softmax.finish()
     if given.offsets is None:
         out[...], logsumexp[...] = result, total.max(1)
         return
 
-    @pl.when(tile.places.min() < given.q.shape[0])  # Most tiles of a short request have only dead rows.
+    # Most tiles of a short request have only dead rows.
+    @pl.when((tile.places.min() < given.q.shape[0]) & (item.split < item.splits))
     def store() -> None:
-        out[tile.places, :], logsumexp[tile.places] = result, total.max(1)
+        out[item.split, tile.places, :], logsumexp[item.split, tile.places] = result, total.max(1)
 
 
 def paged_kernel(plan: Plan, given: Common, table: Ref, *results: Ref) -> None:
     tile = load_tile(plan, given)
-    attend(plan, given, tile, tile.keys, through_table(plan, table, tile.keys), *results)
+    attend(plan, given, tile, tile.keys, through_table(plan, table, tile), *results)
 
 
 def selected_kernel(plan: Plan, given: Common, slots: Ref, positions: Ref, ends: Ref, *results: Ref) -> None:
+    tile, head = load_tile(plan, given), pl.program_id(1)
+
     def locate(index: Int[Array, ""]) -> tuple[Array, Array]:
-        block = pl.ds(index * plan.block, plan.block)
+        block = tile.item.request, head, pl.ds(index * plan.block, plan.block)
         return slots[block], positions[block]
 
-    tile = load_tile(plan, given)
-    entries = KeyRange(None, jnp.where(tile.keys.end > 0, ends[pl.program_id(2)], 0))
+    entries = KeyRange(None, jnp.where(tile.keys.end > 0, ends[tile.item.request], 0))
     attend(plan, given, tile, entries, locate, *results)
 
 
 def scores_kernel(reduce: Reduce, plan: Plan, given: Common, table: Ref, logsumexp: Ref, out: Ref) -> None:
     """Writes the scores of the blocks that its tile sees, and leaves the rest of `out` undefined."""
     tile = load_tile(plan, given)
-    totals, locate = logsumexp[...][:, None], through_table(plan, table, tile.keys)
+    request, locate = tile.item.request, through_table(plan, table, tile)
+    totals = logsumexp[request, :][:, None]
 
-    @pl.loop(*own_blocks(plan, given, tile.keys))
+    @pl.loop(*own_blocks(plan, given, tile.item, tile.keys))
     def score_block(index: Int[Array, ""]) -> None:
         scores = tile.scores(given, *locate(index))
-        out[pl.ds(index * plan.block, plan.block)] = reduce(probabilities(scores, totals), 0)
+        out[request, pl.ds(index * plan.block, plan.block)] = reduce(probabilities(scores, totals), 0)

@@ -14,7 +14,7 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
 from specjax_kernels.blockwise import Reduce
-from specjax_kernels.gpu.kernels import Plan, Ref, own_request, place_rows
+from specjax_kernels.gpu.kernels import Plan, Ref, load_request, place_rows
 from specjax_kernels.rows import Rows
 from specjax_kernels.softmax import probabilities
 from specjax_kernels.tiles import ceil_div
@@ -43,9 +43,9 @@ def normalise(
 
 
 def kernel(plan: Plan, reduce: Reduce, weights: Ref, logsumexp: Ref, rows: Rows, out: Ref) -> None:
-    request, first = own_request(plan, rows), pl.program_id(0) * COLUMNS
+    request, first = load_request(plan, rows, pl.program_id(2)), pl.program_id(0) * COLUMNS
     columns, (end,) = first + jnp.arange(COLUMNS), logsumexp.shape
-    place = place_rows(plan, rows, end)
+    place = place_rows(plan, rows, pl.program_id(2), end)
 
     def add_rows(index: Int[Array, ""], so_far: Float[Array, " columns"]) -> Array:
         own = index * ROWS + jnp.arange(ROWS)[:, None]
