@@ -51,6 +51,13 @@ class Softmax(NamedTuple):
         total = self.total * keep + weights.sum(1, keepdims=True)
         return Softmax(top, total, self.values * keep + dot(scaled(weights, scales), values, 0))
 
+    def only(self, rows: Bool[Array, "rows 1"]) -> "Softmax":
+        """Empties the other rows, whatever they hold."""
+        top, total, values = self
+        return Softmax(
+            jnp.where(rows, top, NO_SCORE), jnp.where(rows, total, 0.0), jnp.where(rows, values, 0.0)
+        )
+
     def finish(self) -> tuple[Float[Array, "rows dim"], Float[Array, "rows 1"]]:
         out = self.values / jnp.maximum(self.total, 0.5)  # An empty row's total is 0; any other's is 1 or more.
         return out, self.top * math.log(2) + jnp.log(self.total)
@@ -60,10 +67,11 @@ def base_2_scores(
     q: Float[Array, "rows size"],
     keys: Real[Array, "keys size"],
     scales: Scales,
-    visible: Bool[Array, "rows keys"],
+    visible: Bool[Array, "rows keys"] | None,
     dim: int,
 ) -> Float[Array, "rows keys"]:
-    return jnp.where(visible, scaled(dot(q, keys, 1), scales) * (dim**-0.5 / math.log(2)), -jnp.inf)
+    scores = scaled(dot(q, keys, 1), scales) * (dim**-0.5 / math.log(2))
+    return scores if visible is None else jnp.where(visible, scores, -jnp.inf)
 
 
 def probabilities(

@@ -76,6 +76,12 @@ class KeyRange(NamedTuple):
         """Turns an index among the blocks that the range touches into one among all blocks."""
         return index if self.first is None else index + lax.div(self.first, jnp.int32(size))
 
+    def whole_blocks(self, size: int, first: Int[Array, ""], end: Int[Array, ""]) -> tuple[Array, Array]:
+        """Of the blocks from `first` up to `end`, the range of those that it holds whole."""
+        if self.first is not None:
+            first = jnp.clip(ceil_div(self.first, size), first, end)
+        return first, jnp.clip(lax.div(self.end, jnp.int32(size)), first, end)
+
 
 class Request(NamedTuple):
     """One of the `Rows`, as a kernel sees it, with the static sizes that map its queries to a tile's rows."""
@@ -99,6 +105,11 @@ class Request(NamedTuple):
         if first is None:
             return KeyRange(None, end)
         return KeyRange(jnp.where(first < end, first, 0), jnp.where(first < end, end, 0))
+
+    def seen_by_all(self, tile: Int[Array, "..."], size: int) -> KeyRange:
+        """The keys that every live row of a tile sees. The range may end before it begins."""
+        last = jnp.minimum((tile + 1) * size, self.queries * self.group) - 1
+        return KeyRange(self.seen_by_row(last).first, self.seen_by_row(tile * size).end)
 
 
 def ceil_div(x: Int[Array, ""], divisor: int | Int[Array, ""]) -> Int[Array, ""]:

@@ -7,6 +7,7 @@ import pytest
 
 from specjax_kernels import Pool, Rows, Scoring
 from specjax_kernels.gpu import GpuBackend
+from specjax_kernels.tiles import Request
 from tests.kernels.oracle import Shape, assert_matches, assert_scores_match, make_problem, visible_keys
 
 
@@ -46,3 +47,19 @@ def test_interpreted_rows_with_many_splits_one_and_none_match_float64(scores):
     assert_matches(partial, problem, visible, shape.dtype)
     if scores:
         assert_scores_match(partial.scores, problem, visible, "sum")
+
+
+@pytest.mark.parametrize(("window", "unmasked"), [(None, (0, 8)), (512, (5, 8)), (100, (8, 8))])
+def test_only_the_diagonal_and_a_windows_edge_are_masked(window, unmasked):
+    """The second tile of 32 queries from position 1,000 on, in blocks of 128 keys."""
+    request = Request(jnp.int32(1512), jnp.int32(1000), jnp.int32(512), 4, window)
+    assert request.seen_by_all(jnp.int32(1), 128).whole_blocks(128, 0, 9) == unmasked
+
+
+def test_interpreted_unmasked_blocks_leave_dead_rows_empty_and_read_no_unused_slot():
+    shape = Shape(width=20, kv_heads=1, group=2, dim=16, page_size=64, context=1024, dtype="float32")
+    problem = make_problem(shape, [1024, 650, 530], counts=[20, 17, 3], seed=0)
+    problem.forget_before(400)
+    attend = jax.jit(GpuBackend(cores=4, interpret=True).attend, static_argnames="window")
+    partial = attend(*problem.arguments(jnp.float32), window=400)
+    assert_matches(partial, problem, visible_keys(problem, 400)[:, :, None], shape.dtype)

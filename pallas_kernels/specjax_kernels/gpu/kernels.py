@@ -1,9 +1,10 @@
 """Pallas Triton kernels. A program takes one tile of query rows, for one KV head, over one split of the keys.
 
 No load is masked. An index outside the keys that the tile sees is clamped to one inside them and its score is
-masked, so a stale NaN is never read.
+masked, so a stale NaN is never read. In prefill, a block that every live row sees whole needs neither.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,8 +22,8 @@ from specjax_kernels.softmax import Scales, Softmax, base_2_scores, compute_dtyp
 from specjax_kernels.tiles import KeyRange, Request, ceil_div
 
 Ref: TypeAlias = Any
-# A function from a block's index to its tokens' slots in the pool, and their positions.
-Locate: TypeAlias = Callable[[Int[Array, ""]], tuple[Int[Array, " block"], Int[Array, " block"]]]
+# A function from a block's index to its tokens' slots in the pool, and their positions if they need a mask.
+Locate: TypeAlias = Callable[[Int[Array, ""]], tuple[Int[Array, " block"], Int[Array, " block"] | None]]
 
 KEY, VALUE = 0, 1  # the order of a token's two scales
 LEAST_COLUMNS = 16  # of a product on the tensor cores
@@ -79,11 +80,13 @@ class Tile(NamedTuple):
     places: Int[Array, " tile"]  # where each row lies in `Common.q`; with offsets, past its end if it is dead
     visible: KeyRange  # for each row
     keys: KeyRange  # for all the rows together
+    shared: KeyRange  # what every live row sees
 
-    def scores(self, given: Common, slots: Array, positions: Array) -> Float[Array, "tile block"]:
+    def scores(self, given: Common, slots: Array, positions: Array | None) -> Float[Array, "tile block"]:
         dim = self.queries.shape[1]
         keys, scales = given.pages[slots, :dim], given.scales_of(slots, KEY)
-        return base_2_scores(self.queries, keys, scales, self.visible.holds(positions[None]), dim)
+        visible = None if positions is None else self.visible.holds(positions[None])
+        return base_2_scores(self.queries, keys, scales, visible, dim)
 
 
 def own_item(plan: Plan, given: Common) -> Item:
@@ -124,7 +127,8 @@ def load_tile(plan: Plan, given: Common) -> Tile:
     queries = given.q[places if given.offsets is None else jnp.minimum(places, given.q.shape[0] - 1), :]
     (first, end), keys = request.seen_by_row(rows), request.seen_by_tile(tile, plan.tile)
     queries = queries.astype(compute_dtype(given.pages.dtype))
-    return Tile(item, queries, places, KeyRange(None if first is None else first[:, None], end[:, None]), keys)
+    visible = KeyRange(None if first is None else first[:, None], end[:, None])
+    return Tile(item, queries, places, visible, keys, request.seen_by_all(tile, plan.tile))
 
 
 def own_blocks(plan: Plan, given: Common, item: Item, keys: KeyRange) -> tuple[Array, Array]:
@@ -135,18 +139,19 @@ def own_blocks(plan: Plan, given: Common, item: Item, keys: KeyRange) -> tuple[A
     return keys.block(first, plan.block), keys.block(last, plan.block)
 
 
-def through_table(plan: Plan, table: Ref, tile: Tile) -> Locate:
+def through_table(plan: Plan, table: Ref, tile: Tile, masked: bool = True) -> Locate:
     head, page_size, keys = pl.program_id(1), jnp.int32(plan.page_size), tile.keys
 
-    def locate(index: Int[Array, ""]) -> tuple[Array, Array]:
-        positions = index * plan.block + jnp.arange(plan.block)
-        live = jnp.minimum(
-            positions if keys.first is None else jnp.maximum(positions, keys.first), keys.end - 1
-        )
+    def locate(index: Int[Array, ""]) -> tuple[Array, Array | None]:
+        live = positions = index * plan.block + jnp.arange(plan.block)
+        if masked:
+            live = jnp.minimum(live if keys.first is None else jnp.maximum(live, keys.first), keys.end - 1)
         # A block that lies inside one page needs only one lookup in the table.
         entry = lax.div(index * plan.block if plan.page_size % plan.block == 0 else live, page_size)
         page = table[tile.item.request, entry]
-        return (page * plan.kv_heads + head) * page_size + lax.rem(live, page_size), positions
+        return (page * plan.kv_heads + head) * page_size + lax.rem(
+            live, page_size
+        ), positions if masked else None
 
     return locate
 
@@ -165,6 +170,7 @@ def attend(
     tile: Tile,
     keys: KeyRange,
     locate: Locate,
+    unmasked: Locate | None,
     out: Ref,
     logsumexp: Ref,
     weights: Ref | None = None,
@@ -173,10 +179,12 @@ def attend(
 
     They then have one more token at the end, which takes the results of dead rows. Only with offsets may
     there be `weights`, which takes a row of log weights for each row of `given.q`.
+
+    With `unmasked`, the blocks inside `tile.shared` take a loop of their own, before those at its two edges.
     """
     dim, item = tile.queries.shape[1], tile.item
 
-    def add_block(index: Int[Array, ""], softmax: Softmax) -> Softmax:
+    def add_block(locate: Locate, index: Int[Array, ""], softmax: Softmax) -> Softmax:
         slots, positions = locate(index)
         scores = tile.scores(given, slots, positions)
         softmax = softmax.add(scores, given.pages[slots, dim:], given.scales_of(slots, VALUE))
@@ -186,7 +194,18 @@ def attend(
             store_weights(plan, tile, index, logs, weights)
         return softmax
 
-    softmax = lax.fori_loop(*own_blocks(plan, given, item, keys), add_block, Softmax.empty(plan.tile, dim))
+    (first, end), softmax = own_blocks(plan, given, item, keys), Softmax.empty(plan.tile, dim)
+    if unmasked is None:
+        softmax = lax.fori_loop(first, end, functools.partial(add_block, locate), softmax)
+    else:
+        inner, inner_end = tile.shared.whole_blocks(plan.block, first, end)
+        skipped = inner_end - inner
+
+        def add_edge(index: Int[Array, ""], softmax: Softmax) -> Softmax:
+            return add_block(locate, jnp.where(index < inner, index, index + skipped), softmax)
+
+        softmax = lax.fori_loop(inner, inner_end, functools.partial(add_block, unmasked), softmax)
+        softmax = lax.fori_loop(first, end - skipped, add_edge, softmax.only(tile.visible.end > 0))
     result, total = softmax.finish()
     if given.offsets is None:
         out[...], logsumexp[...] = result, total.max(1)
@@ -200,7 +219,9 @@ def attend(
 
 def paged_kernel(plan: Plan, given: Common, table: Ref, *results: Ref) -> None:
     tile = load_tile(plan, given)
-    attend(plan, given, tile, tile.keys, through_table(plan, table, tile), *results)
+    # One tile is bound by memory, so masks cost it nothing, and a second loop would drain its pipeline.
+    unmasked = through_table(plan, table, tile, masked=False) if plan.tiles > 1 else None
+    attend(plan, given, tile, tile.keys, through_table(plan, table, tile), unmasked, *results)
 
 
 def selected_kernel(plan: Plan, given: Common, slots: Ref, positions: Ref, ends: Ref, *results: Ref) -> None:
@@ -211,7 +232,7 @@ def selected_kernel(plan: Plan, given: Common, slots: Ref, positions: Ref, ends:
         return slots[block], positions[block]
 
     entries = KeyRange(None, jnp.where(tile.keys.end > 0, ends[tile.item.request], 0))
-    attend(plan, given, tile, entries, locate, *results)
+    attend(plan, given, tile, entries, locate, None, *results)
 
 
 def scores_kernel(reduce: Reduce, plan: Plan, given: Common, table: Ref, logsumexp: Ref, out: Ref) -> None:
