@@ -7,6 +7,7 @@ methods:
   - aspire synchronized=true draft_length=6
   - aspire draft_length=6
   - aspire refresh=false
+baseline: window
 data: [longbench_v2/data.json]
 batch_sizes: [14]
 contexts: [17408]

@@ -8,6 +8,7 @@ methods:
   - window kv_budget=1024
   - draft
   - memory drafter=runs/memory
+baseline: draft
 data: [longbench/data/gov_report.jsonl, longbench/data/qmsum.jsonl, longbench/data/multi_news.jsonl]
 contexts: [8192, 16384, 24576, 32768]
 max_tokens: 1024

@@ -7,6 +7,7 @@ methods:
   - sparsespec-l draft_length=4
   - sparsespec-l draft_length=12
   - sparsespec-l draft_length=20
+baseline: window
 data: [longbench_v2/data.json]
 batch_sizes: [1, 2, 4]
 contexts: [16384, 61440]

@@ -9,6 +9,7 @@ methods:
   - specstream offload=always
   - specstream offload=always draft_length=3
   - specstream offload=always draft_length=3 full_restore=true overlap=never
+baseline: specstream offload=always draft_length=3 full_restore=true overlap=never
 data: [gsm8k/test.jsonl, longbench_v2/data.json]
 batch_sizes: [2, 8]
 contexts: [16384, 32768]

@@ -1,11 +1,11 @@
 """What `eval` and `bench` share: their methods, their data, and their table."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from specjax.cli import options as shared
 from specjax.cli.output import write_json
@@ -13,12 +13,12 @@ from specjax.cli.user_code import Importer, names_code
 from specjax.engine.preset import Preset
 from specjax.engine.presets import PRESETS
 from specjax.engine.source import Source
-from specjax.evaluation import columns
-from specjax.evaluation.comparison import BASELINE
+from specjax.evaluation import columns, tables
 from specjax.evaluation.datasets import Dataset
 from specjax.evaluation.methods import Variant
 from specjax.evaluation.problems import Reader
-from specjax.evaluation.records import Record
+from specjax.evaluation.records import BASELINE, Record
+from specjax.evaluation.table_files import spelt_out
 from specjax.text.tokenizer import check_same_tokens
 from specjax.utils.errors import SpecjaxError, printable
 from specjax.utils.progress import say
@@ -63,6 +63,11 @@ def default_methods(options: shared.Options) -> list[str]:
     return [preset.name for preset in dense if preset.name in (trained, "auto") or can_run(preset)]
 
 
+def methods_called(name: str, labels: Collection[str]) -> list[str]:
+    """Returns the method with this label, or else those that have this name and settings of their own."""
+    return [name] if name in labels else [each for each in labels if shared.split_label(each)[0] == name]
+
+
 def open_dataset(name: str, folder: Path, reader: Reader, target: Source, limit: int | None) -> Dataset:
     dataset = Dataset.open(name, folder, reader, target, limit)
     for note in dataset.notes:
@@ -70,13 +75,26 @@ def open_dataset(name: str, folder: Path, reader: Reader, target: Source, limit:
     return dataset
 
 
+def open_console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 200
+    return console
+
+
+def show_table(table: tables.Table) -> None:
+    headings, rows = table.cells()
+    shown = Table(*(Column(spelt_out(each), overflow="fold") for each in headings), box=None)
+    for row in rows:
+        shown.add_row(*map(spelt_out, row))
+    open_console().print(spelt_out(table.title), shown, sep="\n")
+
+
 def show(summary: Sequence[Record], as_json: bool) -> None:
     if as_json:
         for row in summary:
             write_json(row)
         return
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.width = console.width if console.is_terminal else 200
+    console = open_console()
     for title, rows in columns.sections(summary):
         table = Table(box=None, padding=(0, 0, 0, 1 + (console.width > 100)))
         shown = [each for each in columns.filled(rows) if each.is_brief]

@@ -3,21 +3,25 @@
 import dataclasses
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from specjax.cli import options as shared
-from specjax.cli.comparison import open_dataset, open_methods, show
+from specjax.cli.comparison import methods_called, open_dataset, open_methods, show, show_table
+from specjax.engine.source import Source
 from specjax.evaluation import migration
 from specjax.evaluation.grid import Grid
 from specjax.evaluation.identity import digests
 from specjax.evaluation.journal import REPORT, SUMMARY, Journal
+from specjax.evaluation.methods import Variant
 from specjax.evaluation.problems import Reader
-from specjax.evaluation.records import Key, Record
+from specjax.evaluation.records import BASELINE, Key, Record
 from specjax.evaluation.summary import summarize
+from specjax.evaluation.table_files import TABLE_PATHS, TABLES
+from specjax.evaluation.tables import OVER_BASELINE, Table, tabulate
 from specjax.models.json_files import Json, read_json
 from specjax.utils.errors import SpecjaxError, quoted, require_extra
 from specjax.utils.fields import check_fields, option, scalar_types
@@ -30,6 +34,7 @@ class Experiment:
 
     data: Sequence[str] = ()
     methods: Sequence[str] = ()
+    baseline: str = BASELINE
     batch_sizes: Sequence[int] = ()
     contexts: Sequence[int] = ()
     data_dir: str = "."
@@ -74,6 +79,9 @@ def evaluate(
     draft_model: shared.DraftModelFlag = None,
     drafter: shared.DrafterFlag = None,
     methods: shared.MethodsFlag = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="METHOD", help="The tables also give ratios to this method.")
+    ] = None,
     batch_sizes: Annotated[
         list[int] | None, typer.Option("--batch-size", help="May repeat (default 1).")
     ] = None,
@@ -108,11 +116,17 @@ def evaluate(
     experiment = Experiment(**{key: values[key] for key in scalar_types(Experiment) if key in values})
     journal = Journal(out)
     values = migration.defaults_of(journal.description()) | values
-    grid = make_grid(shared.sort_values(values), experiment)
+    options = shared.sort_values(values)
+    target, variants = open_methods(options, experiment.methods)
+    given = shared.assigned(assignments or (), KEYS)
+    is_left_over = bool(methods or "methods" in given) and baseline is None and "baseline" not in given
+    baseline = choose_baseline(experiment.baseline, variants, is_left_over)
+    grid = make_grid(options, experiment, target, variants)
     keys = [batch.key for batch in grid.batches()]  # This makes every prompt, before anything is written.
 
     run = {key: value for key, value in values.items() if key in shared.KEYS} | dataclasses.asdict(experiment)
     run |= {"data_dir": None, **digests(grid)}
+    del run["baseline"]  # It changes no result, so a finished run may be given another.
     description = journal.begin(run, lambda old: migration.upgrade_description(old, run, grid.datasets))
     with journal.writer(f"-{index}-of-{count}" * (count > 1)) as append:
         upgrade = migration.Upgrade.of(description, journal.records(), grid)
@@ -128,9 +142,12 @@ def evaluate(
         wanted = set(keys[index::count]) - done
         for record in track(grid.run(wanted.__contains__), "Running batches", len(wanted)):
             append(record)
-    summary = publish(journal, description["run"], grid, upgrade)
+    summary, tables = publish(journal, description["run"], grid, upgrade, baseline)
     show(summary, as_json)
-    say(f"wrote {out / REPORT}")
+    for table in tables:
+        if table.name == OVER_BASELINE and not as_json:
+            show_table(table)
+    say(f"wrote {out / REPORT}" + f", and CSV and LaTeX in {out / TABLES}" * bool(tables))
     if any("error" in row for row in summary):
         raise typer.Exit(1)
 
@@ -141,8 +158,22 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def make_grid(options: shared.Options, experiment: Experiment) -> Grid:
-    target, methods = open_methods(options, experiment.methods)
+def choose_baseline(name: str, labels: Collection[str], is_left_over: bool) -> str:
+    """Returns the baseline's label. It `is_left_over` if it is a config's, whose methods were replaced."""
+    if len(found := methods_called(name, labels)) == 1:
+        return found[0]
+    if is_left_over:
+        say(f"ratios are to {BASELINE}, since the config's baseline {quoted(name)} names no single method")
+        return BASELINE
+    problem = "fits several methods" if found else "is not among the methods"
+    raise SpecjaxError(
+        f"baseline {quoted(name)} {problem}; give one of {', '.join(map(repr, found or labels))}"
+    )
+
+
+def make_grid(
+    options: shared.Options, experiment: Experiment, target: Source, methods: Mapping[str, Variant]
+) -> Grid:
     if max(experiment.contexts, default=0) > (whole := target.config.context_length):
         raise SpecjaxError(f"a context is past the model's; give {whole} or less")
     folder = Path(experiment.data_dir).expanduser()
@@ -158,14 +189,23 @@ def make_grid(options: shared.Options, experiment: Experiment) -> Grid:
     )
 
 
-def publish(journal: Journal, run: Json, grid: Grid, upgrade: migration.Upgrade) -> list[Record]:
-    """Writes the summary, the report and the plots, from all shards so far."""
+def publish(
+    journal: Journal, run: Json, grid: Grid, upgrade: migration.Upgrade, baseline: str
+) -> tuple[list[Record], list[Table]]:
+    """Writes the summary, the report, the plots and the tables, from all shards so far."""
     from specjax.evaluation.report import render
+
+    def records() -> Iterator[Record]:
+        return upgrade.records(journal.records())
 
     notes = [note for each in grid.datasets for note in each.notes]
     with journal.locked():  # The last shard to write has then read all of the others' results.
-        summary = summarize(upgrade.records(journal.records()))
+        summary = summarize(records())
         journal.write(SUMMARY, "".join(json.dumps(row) + "\n" for row in summary))
-        for name, text in render(run, notes, summary, upgrade.records(journal.records())).items():
+        tables = tabulate(summary, records, baseline)
+        files = render(run, notes, summary, tables, records())
+        for name, text in files.items():
             journal.write(name, text)
-    return summary
+        for name in set(TABLE_PATHS) - files.keys():  # Ratios to an earlier baseline would now be out of date.
+            journal.remove(name)
+    return summary, tables

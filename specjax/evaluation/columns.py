@@ -87,12 +87,16 @@ def prompt_caveat(rows: Sequence[Record]) -> Iterator[str]:
         )
 
 
-def caveats(rows: Sequence[Record]) -> Iterator[str]:
-    """Yields what a reader must know before comparing a section's figures with others."""
+def score_caveats(rows: Sequence[Record]) -> Iterator[str]:
     yield from prompt_caveat(rows)
     with_even = (row for row in rows if EVEN_GROUP in row.get("groups", ()))
     if any(row["groups"][EVEN_GROUP]["requests"] < row["requests"] for row in with_even):
         yield "The score leaves out LongBench-E, which has groups of its own."
+
+
+def caveats(rows: Sequence[Record]) -> Iterator[str]:
+    """Yields what a reader must know before comparing a section's figures with others."""
+    yield from score_caveats(rows)
     if any(row.get("cached_tokens") for row in rows):
         yield "Some prompts were cached, so TTFT and total tok/s leave out part of their prefill."
     if copies := max(row.get("copies", 0) for row in rows):

@@ -14,7 +14,7 @@ from specjax.evaluation.agreement import cut_at, first_difference, logit_gap
 from specjax.evaluation.datasets import naming
 from specjax.evaluation.problems import Problem
 from specjax.evaluation.reasoning import answer_in
-from specjax.evaluation.records import Record
+from specjax.evaluation.records import BASELINE, Record
 from specjax.evaluation.trials import Answer, TimedEngine, Trial
 from specjax.evaluation.turns import Turn, excerpt
 from specjax.text.tokenizer import Tokenizer
@@ -22,7 +22,6 @@ from specjax.utils.errors import SpecjaxError
 
 T = TypeVar("T")
 
-BASELINE = "plain"
 FAILURES = SpecjaxError, MemoryError, jax.errors.JaxRuntimeError
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from specjax.evaluation import ownership
 from specjax.evaluation.records import VERSION, Key, Record
+from specjax.evaluation.table_files import TABLE_PATHS
 from specjax.models.json_files import Json
 from specjax.utils.files import parse
 from specjax.utils.run_folder import RunFolder
@@ -44,7 +45,7 @@ class Journal(RunFolder):
         It raises now, not after hours, if the report could not be written.
         """
         stored = super().description()
-        for name in (SUMMARY, REPORT):
+        for name in (SUMMARY, REPORT, *TABLE_PATHS):
             self.require_ours(name)
         return stored
 
@@ -73,6 +74,11 @@ class Journal(RunFolder):
 
         with self.locked(f".{path.stem}.lock", f"another process is writing {path}; give each its own --shard"):
             yield append
+
+    def remove(self, name: str) -> None:
+        if (path := self.require_ours(name)).exists():
+            with self.writing(path):
+                path.unlink()
 
     def records(self) -> Iterator[Record]:
         """Yields the records of all shards. Of a batch that ran twice, only the later record counts."""

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 PLOT_MARK = "<!-- specjax eval -->\n"
+LATEX_MARK = "% specjax eval"
+CSV_HEADINGS = "version", "figure", "data", "context", "batch_size", "task"
 OPENING = 1024  # bytes
 RESULT = b'{"time": 0, "version": 0, "data":'  # with each number as 0
 OPENINGS = {
@@ -12,6 +14,8 @@ OPENINGS = {
     "summary.jsonl": rb'\{"version": \d+, "data": .*',
     "report.html": rb"<!doctype html>.*<title>specjax: .*",
     "*.svg": PLOT_MARK.encode() + b".*",
+    "*.tex": LATEX_MARK.encode() + b".*",
+    "*.csv": "".join(f'"{each}",' for each in CSV_HEADINGS).encode() + b".*",
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 Record: TypeAlias = dict[str, Any]
 
 VERSION = 2  # of an evaluation's files
+BASELINE = "plain"  # It always runs, and a trial's speed-ups are over it.
 
 # How a record's times were taken.
 PREFILL_FIRST, STEADY_LOAD = "prefill first", "steady load"

@@ -1,4 +1,4 @@
-"""Writes the report: one HTML page that needs no other file and runs no script, and each plot as a file too."""
+"""Writes the report: one HTML page that needs no other file and runs no script. Plots and tables get files."""
 
 import collections
 import hashlib
@@ -14,13 +14,19 @@ from specjax.evaluation.journal import REPORT
 from specjax.evaluation.ownership import PLOT_MARK
 from specjax.evaluation.plots import plot_cell, plot_sweep
 from specjax.evaluation.records import Record
+from specjax.evaluation.table_files import table_files
+from specjax.evaluation.tables import Table
 from specjax.models.json_files import Json
 
 EXAMPLES = 3  # for a section: so many of its first requests, and so many more that differ from plain
 
 
 def render(
-    run: Json, notes: Sequence[str], summary: Sequence[Record], records: Iterable[Record]
+    run: Json,
+    notes: Sequence[str],
+    summary: Sequence[Record],
+    tables: Sequence[Table],
+    records: Iterable[Record],
 ) -> dict[str, str]:
     """Returns each file's text, by its path in the evaluation's folder."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -33,11 +39,13 @@ def render(
             notes=notes,
             machines=dict.fromkeys(row["machine"] for row in summary if "machine" in row),
             summary=summary,
+            tables=tables,
             sweeps=swept,
             sections=[(*each, examples[columns.section_of(each[1][0])]) for each in sections],
             columns=columns,
         )
     }
+    files |= table_files(tables)
     files |= {plot_path(data, f"by {sweep}"): PLOT_MARK + plot for data, sweep, plot in swept}
     for _, rows, plot in sections:
         data, context, batch = columns.section_of(rows[0])

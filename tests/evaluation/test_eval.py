@@ -1,5 +1,6 @@
 """`specjax eval` on a tiny model. Its engines are compiled once, for all of these tests."""
 
+import csv
 import html.parser
 import json
 from pathlib import Path
@@ -21,7 +22,7 @@ from tests.helpers import all_logits
 MARKUP = "<script>alert(1)</script> $x$ &amp;"
 ROWS = [
     {"question_id": MARKUP, "category": "coding", "turns": ["hello", "more"]},
-    *({"question": f"sum {index}", "answer": "#### 1"} for index in range(4)),
+    *({"question": f"sum {index}", "answer": "#### 1", "category": MARKUP} for index in range(4)),
 ]
 TWIN, ROUNDED, TOO_SMALL = "draft draft_length=4", "plain int4=all", "ngram device_kv_bytes=1"
 MODEL = {"max_position_embeddings": 256}
@@ -82,6 +83,27 @@ def test_users_text_stays_text_in_a_report_that_needs_nothing_else(evaluate, tmp
     assert all(
         value.startswith("#") for _, pairs in tags for key, value in pairs if key.endswith(("src", "href"))
     )
+
+
+def test_a_finished_run_gives_ratios_to_any_baseline_and_keeps_no_stale_ones(evaluate, tmp_path):
+    first, stored = evaluate().rows, (tmp_path / "out/run.json").read_text()
+    assert evaluate("--baseline", "draft").rows == first and (tmp_path / "out/run.json").read_text() == stored
+    ratios = tmp_path / "out/tables/speedup_over_baseline.csv"
+    lines = list(csv.DictReader(ratios.read_text().splitlines()))
+    assert [(line["task"], line[TWIN]) for line in lines] == [(MARKUP, "1.0"), ("mt_bench", "1.0"), ("", "1.0")]
+    assert float(lines[-1]["plain"]) == pytest.approx(1 / first[1]["speedup"])
+    assert f"Decode speed-up over {TWIN}" in (tmp_path / "out/report.html").read_text()
+
+    # A config's baseline goes with its methods, which the command line replaces here.
+    (tmp_path / "paper.yaml").write_text("methods: [ngram]\nbaseline: ngram")
+    assert evaluate("--config", tmp_path / "paper.yaml").rows == first and not ratios.exists()
+    ratios.write_text("mine")
+    assert (evaluate().status, ratios.read_text()) == (2, "mine")
+
+
+def test_an_unknown_baseline_is_refused_before_anything_runs(evaluate, tmp_path):
+    outcome = evaluate("--baseline", "dflash")
+    assert outcome.status == 2 and TWIN in outcome.err and not (tmp_path / "out").exists()
 
 
 def test_a_stopped_run_resumes_and_shards_add_up(evaluate, tmp_path, monkeypatch):

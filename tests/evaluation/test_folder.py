@@ -52,6 +52,8 @@ def test_a_file_that_the_user_put_into_a_run_is_not_written_over(evaluate):
         Path("out/report.html"),
         Path("out/results.jsonl"),
         *Path("out/plots").glob("*"),
+        Path("out/tables/score.csv"),
+        Path("out/tables/score.tex"),
     ):
         path.write_text("mine")
         outcome = evaluate()
