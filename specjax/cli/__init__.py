@@ -1,6 +1,7 @@
 """The `specjax` command."""
 
 import importlib.metadata
+import os
 import sys
 from typing import Annotated, NoReturn
 
@@ -10,6 +11,7 @@ import typer
 from specjax.cli.bench import bench
 from specjax.cli.calibrate import calibrate
 from specjax.cli.doctor import doctor
+from specjax.cli.environment import defaults
 from specjax.cli.evaluate import evaluate
 from specjax.cli.generate import generate
 from specjax.cli.serve import serve
@@ -35,6 +37,7 @@ def specjax(
     if version or context.invoked_subcommand is None:
         typer.echo(importlib.metadata.version("specjax") if version else context.get_help())
         raise typer.Exit
+    os.environ.update(defaults(os.environ, decodes=context.invoked_subcommand != "train"))
 
 
 def fail(message: str) -> NoReturn:

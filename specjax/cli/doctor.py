@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 from typing import Annotated
 
 import typer
@@ -10,6 +11,8 @@ from rich.table import Table
 
 from specjax.cli.output import write_json
 from specjax.diagnostics.devices import Diagnosis, diagnose
+from specjax.diagnostics.graphs import try_flags
+from specjax.utils.cards import first_card
 from specjax.utils.progress import stderr_console
 
 RESULT_VERSION = 1
@@ -20,17 +23,21 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show the devices and backends, then check and time each kernel. Exits with 1 if one is wrong."""
+    graphs = None
+    if card := first_card(os.environ):
+        with stderr_console().status("Trying loops inside CUDA graphs"):
+            graphs = try_flags(card, os.environ)
     with stderr_console().status("Checking the kernels"):
         found = diagnose(backend)
     if as_json:
-        write_json({"version": RESULT_VERSION, **dataclasses.asdict(found)})
+        write_json({"version": RESULT_VERSION, **dataclasses.asdict(found), "loops_in_graphs": graphs})
     else:
-        show(found)
+        show(found, graphs)
     if not all(check.passed for check in found.checks):
         raise typer.Exit(1)
 
 
-def show(found: Diagnosis) -> None:
+def show(found: Diagnosis, graphs: str | None = None) -> None:
     console, copy = Console(markup=False, highlight=False), found.copy_gigabytes_per_second
     devices = ", ".join(f"{count} x {kind}" for kind, count in collections.Counter(found.devices).items())
     console.print(f"jax {found.versions['jax']} on {devices}, {found.free_bytes / 1e9:.1f} GB free\n")
@@ -46,3 +53,5 @@ def show(found: Diagnosis) -> None:
         result = "ok" if check.passed else "WRONG"
         kernels.add_row(check.kernel, result, f"{check.error:.0e}", f"{speed:.1f}", f"{speed / copy:.0%}")
     console.print(backends, "", kernels)
+    if graphs:
+        console.print(f"\nLoops inside CUDA graphs: {graphs}")

@@ -1,6 +1,8 @@
 """How much memory is left, so that a model too large is refused before the system kills the process."""
 
 import ctypes
+import functools
+import os
 import platform
 import resource
 import time
@@ -10,6 +12,7 @@ import jax
 import numpy as np
 import psutil
 
+from specjax.utils.cards import first_card, is_memory_open, outside_jax
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.hosts import agree
 
@@ -23,6 +26,9 @@ CGROUP_FILES = (
         ("total_active_file", "total_inactive_file"),
     ),
 )
+PINNED_LIMIT, DEFAULT_PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
+PINNED_AT_ONCE, DEFAULT_PINNED_AT_ONCE_GIB = "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE", 16
+STAGING = 4 << 30  # of the pinned memory, through which XLA also copies arrays to the device
 
 
 def container_room(root: Path = Path("/sys/fs/cgroup")) -> int | None:
@@ -44,12 +50,29 @@ def host_room() -> int:
     return max(0, min(room for room in rooms if room is not None))
 
 
+def pinned_room() -> int:
+    """Returns the bytes of pinned host memory that XLA will give to one GPU's arrays."""
+    at_once = os.environ.get(PINNED_AT_ONCE, "").lower() in ("1", "true")
+    try:
+        limit = max(0, int(os.environ[PINNED_LIMIT])) << 30
+    except (KeyError, ValueError):  # XLA too ignores what is no whole number.
+        limit = (DEFAULT_PINNED_AT_ONCE_GIB if at_once else DEFAULT_PINNED_GIB) << 30
+    return limit - min(STAGING, limit // 2)
+
+
+@functools.cache
+def usable(limit: int) -> int:
+    """Cuts an allocator's limit to what CUDA can spare. By default, jax 0.12's may grow to the whole card."""
+    card = first_card(os.environ) if is_memory_open(os.environ) else None
+    return min(limit, card.total - outside_jax(card.total)) if card and card.total else limit
+
+
 def free_bytes(devices: int = 1) -> int:
     """Returns the free bytes that each of this many devices can count on."""
     local = jax.local_devices()[:devices]
     stats = [device.memory_stats() or {} for device in local]
     if "bytes_limit" in stats[0]:
-        return agree(min(each["bytes_limit"] - each["bytes_in_use"] for each in stats))
+        return agree(min(usable(each["bytes_limit"]) - each["bytes_in_use"] for each in stats))
     return agree(host_room() // len(local))
 
 
