@@ -27,12 +27,14 @@ from specjax.attention.queries import LayerQueries
 from specjax.core.prefill import empty_state
 from specjax.engine.presets import PRESETS
 from specjax.engine.programs import trace_program
+from specjax.engine.reserve import temporary_bytes
 from specjax.kv.sizes import bytes_per_token
 from specjax.models.parallel import BY_HEAD, REPLICATED, SHARDED, TensorParallel
 from specjax.models.transformer import Model
 
 MOST_TEMPORARY = 0.1  # of the whole models' KV
 MOST_GROWTH = 0.1  # on the device, when a streamed context grows fourfold
+LONG_CHUNK = 8192  # tokens
 POOL, HISTORY = 4, 5  # Among the state's arrays, these two kinds are known by their ranks.
 
 
@@ -69,11 +71,12 @@ class Checker:
         sizes = {
             rank: [leaf.size // mesh.size for leaf in stored if leaf.ndim == rank] for rank in (POOL, HISTORY)
         }
+        chunk = settings.get("prefill_chunk", self.devices.backend.prefill_chunk)
         if program == "start":
             # The unused weights say which devices it is for.
             traced = jax.jit(empty_state, keep_unused=True).trace(plan.decoder, params, plan.capacity)
         else:
-            traced = trace_program(program, plan.decoder, params, state, self.devices.backend.prefill_chunk)
+            traced = trace_program(program, plan.decoder, params, state, chunk)
         compiled = self.devices.compile(traced)
         figures = self.devices.figures(compiled) | {"Seconds": f"{time.perf_counter() - start:.0f}"}
         own = self.rounding_faults(params.target, compiled) if method == "self" else {}
@@ -95,10 +98,15 @@ class Checker:
         layers = sum(model.config.num_layers for model in models) - (program == "prefill")
         streams = history and program != "start" and not settings.get("full_restore")
         pipelines = 1 if program == "prefill" else 2  # A batch has one for cohorts and one for the rest.
+        bound = temporary_bytes(plan.decoder, params, plan.capacity, chunk)
+        # Only a GPU's reserve rests on this bound alone.
+        is_bounded = self.devices.gpu is not None and program != "start"
+        figures |= {"Reserve MB": f"{bound / 1e6:.0f}"} if is_bounded else {}
         faults = {
+            "outgrows its reserve": is_bounded and compiled.temporary > bound,
             "does not fit": compiled.device > self.case.memory,
             "kernels missing": program != "start" and kernels < layers,
-            "too much temporary": share > MOST_TEMPORARY,
+            "too much temporary": share > MOST_TEMPORARY and "prefill_chunk" not in settings,
             # One layer's pool is a few percent of them all, so a copy of it could hide under that limit.
             "copies a pool": hlo.copies_any(compiled.text, sizes[POOL] + sizes[HISTORY]),
             "history is not once on the host": not history <= compiled.host <= 1.01 * history,
@@ -156,6 +164,8 @@ def check_case(name: str, layers: int | None) -> bool:
         settings: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
         checker.check(preset.name, "burst", preset.name, self_draft="always", **settings)
     checker.check("draft, prefill", "prefill", "draft")
+    if devices.gpu is not None:  # At the usual chunk, activations are too small a part of the reserve to tell.
+        checker.check("plain, long chunks", "prefill", "plain", prefill_chunk=LONG_CHUNK)
     if devices.only_lowers:  # which is far quicker, and shows a second pass over the keys as well
         checker.check("sparsespec-l, streamed", "burst", "sparsespec-l", offload="always")
     if case.streaming_checks and layers:  # More layers would tell nothing more.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from scripts.common.tables import print_row
 
-FIGURES = "Kernels", "Overlapped", "Device GB", "Host GB", "Temporary MB", "Of the KV", "Seconds"
+FIGURES = "Kernels", "Overlapped", "Device GB", "Host GB", "Temporary MB", "Reserve MB", "Of the KV", "Seconds"
 HEADINGS = "Case", "Program", *FIGURES, "Result"
 
 

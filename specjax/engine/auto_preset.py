@@ -22,7 +22,7 @@ from specjax.engine.sizing import MemoryBudget
 from specjax.models.load import weight_bytes
 from specjax.models.parallel import TensorParallel
 from specjax.utils.progress import say
-from specjax_kernels import INT4, INT8, Backend, Quantization
+from specjax_kernels import INT4, INT8, Quantization
 
 # What `copy_speedup` assumes. The copy's drafts are accepted at these rates, by its bits.
 ACCEPTANCE = {4: 0.9, 8: 0.97}
@@ -76,16 +76,17 @@ class AutoPreset(Preset):
 
         return cls("auto", parts)
 
-    def for_device(
-        self, settings: Settings, budget: MemoryBudget, backend: Backend, footprint: Footprint
-    ) -> "AutoPreset":
-        copy, preset = self.wanted_copy(settings, budget, backend.name), self.with_long_copies(settings)
+    def for_device(self, settings: Settings, budget: MemoryBudget, footprint: Footprint) -> "AutoPreset":
+        if not (copy := self.wanted_copy(settings, budget, footprint.backend.name)):
+            return self
+        preset = self.with_copy(copy, footprint.small_share(settings, copy))
+        decoders = (each.build(settings, UNMEASURED) for each in (self, preset))
         # The copy gets only what the KV leaves, so it shortens no request.
-        if copy and footprint.copy_bytes(settings, copy) <= budget.spare:
-            return preset.with_copy(copy, footprint.small_share(settings, copy))
-        if copy and Rounding.asked(settings):
+        if footprint.cost_of_copy(settings, copy, *decoders) <= budget.spare:
+            return preset
+        if Rounding.asked(settings):
             say("the KV leaves no room for a rounded copy; lower batch_size, max_context or kv_tokens")
-        return preset
+        return self
 
     def with_copy(self, copy: Quantization, small_share: float = 1.0) -> "AutoPreset":
         """Adds a rounded copy of the target, for sparse drafts and, unless history streams, as the last choice.

@@ -18,10 +18,11 @@ from specjax.engine.prompts import (
 )
 from specjax.engine.request import Request, core_request
 from specjax.engine.request_state import Deliver, RequestState
+from specjax.engine.reserve import shortfall
 from specjax.engine.results import Completion, Stats, Update
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
-from specjax.engine.setup import Setup
+from specjax.engine.setup import Loaded, Setup
 from specjax.engine.source import Source
 from specjax.engine.user_decoder import DecoderLike, UserDecoder
 from specjax.text.stream import TextStream
@@ -131,12 +132,23 @@ class Engine:
     def _start(self) -> Frontend:
         with self._starting:
             if self._frontend is None:
-                loaded = self.setup.load()
-                runner = Runner(loaded.decoder, loaded.params, loaded.capacity, loaded.prefill_chunk)
+                loaded, runner = self._compiled(self.setup.load())
                 core = EngineCore(runner, Scheduler(loaded.allocator, loaded.prefixes), loaded.prompt_folder)
                 self._unreported_compile_seconds = runner.compile_seconds
                 self._frontend = Frontend(core)
             return self._frontend
+
+    def _compiled(self, loaded: Loaded) -> tuple[Loaded, Runner]:
+        """Compiles, and on an accelerator checks the programs' real needs against the memory that is left."""
+        runner = Runner(loaded.decoder, loaded.params, loaded.capacity, loaded.prefill_chunk)
+        if memory := shortfall(
+            [runner.burst_program, runner.prefill_program], self.setup.settings.tensor_parallel
+        ):
+            runner.reset()
+            loaded, smaller = self._compiled(self.setup.shrunk(loaded, *memory))
+            smaller.compile_seconds += runner.compile_seconds
+            return loaded, smaller
+        return loaded, runner
 
     def _run(self, requests: list[tuple[Request, list[int]]]) -> Iterator[Update]:
         frontend, outbox = self.frontend, queue.SimpleQueue[Update | None]()

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import jax
 
 from specjax.core.decoder import Decoder
+from specjax.core.state import Params
 from specjax.drafters.vocabulary import likely_head_bytes
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
-from specjax.engine.sizing import MemoryBudget, measure_budget, tree_bytes
+from specjax.engine.sizing import MemoryBudget, measure_budget, running_bytes, state_bytes, tree_bytes
 from specjax.engine.source import Source, as_params
 from specjax.engine.user_decoder import UserDecoder
 from specjax.models.abstract import abstract_model
@@ -18,7 +19,7 @@ from specjax.models.load import draft_weight_bytes, parse_dtype, weight_bytes, w
 from specjax.models.parallel import TensorParallel, make_mesh
 from specjax.models.quantize import with_draft_weights
 from specjax.networks.folder import DrafterFolder
-from specjax_kernels import Quantization
+from specjax_kernels import Backend, Quantization
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +28,14 @@ class Footprint:
     trained: DrafterFolder | None
     own: UserDecoder | None
     rounding: Rounding
+    backend: Backend
+    context: int
 
-    def budget(self, settings: Settings, decoder: Decoder, context: int) -> MemoryBudget:
+    def budget(self, settings: Settings, decoder: Decoder) -> MemoryBudget:
         """Measures the memory that is left for KV."""
-        dtype, mesh, rounding = parse_dtype(settings.dtype), make_mesh(settings.tensor_parallel), self.rounding
-        shares = {source: TensorParallel(source.checkpoint.known_config(), mesh) for source in self.sources}
-        network, own = self.trained and self.trained.abstract(dtype), self.own
+        dtype, rounding, own = parse_dtype(settings.dtype), self.rounding, self.own
+        mesh, shares = make_mesh(settings.tensor_parallel), self._shares(settings)
+        network = self.trained and self.trained.abstract(dtype)
         weights = tree_bytes(network) + (own.bytes_to_place(mesh) if own else 0)
         for source, quantization in set(
             zip(self.sources, (rounding.target, rounding.draft_model), strict=False)
@@ -43,12 +46,22 @@ class Footprint:
             weights += likely_head_bytes(
                 shares[source], settings.draft_vocabulary, rounding.draft_model or dtype
             )
-        target, *others = (abstract_model(shares[source], dtype) for source in self.sources)
-        if rounding.copy:
-            target = jax.eval_shape(functools.partial(with_draft_weights, quantization=rounding.copy), target)
-        params = as_params(with_kv_dtype(target, settings.kv_dtype), *others, network, own and own.weights)
         copy = self.copy_bytes(settings, rounding.copy) if rounding.copy else 0
-        return measure_budget(settings, decoder, params, weights, context, copy)
+        params = self._shapes(settings, rounding.copy)
+        return measure_budget(settings, decoder, params, self.backend, weights, self.context, copy)
+
+    def cost_of_copy(self, settings: Settings, copy: Quantization, without: Decoder, with_it: Decoder) -> int:
+        """Returns the bytes that a rounded copy adds, with the state and temporaries of its drafters."""
+
+        def own_bytes(decoder: Decoder, params: Params) -> int:
+            given = decoder, params, settings, self.context
+            return state_bytes(*given) + running_bytes(*given, self.backend)
+
+        before, after = (
+            own_bytes(without, self._shapes(settings, None)),
+            own_bytes(with_it, self._shapes(settings, copy)),
+        )
+        return self.copy_bytes(settings, copy) + max(0, after - before)
 
     def copy_bytes(self, settings: Settings, copy: Quantization) -> int:
         """Returns the memory that a rounded copy of the target has yet to take on each device."""
@@ -62,3 +75,15 @@ class Footprint:
         stored = self.rounding.draft_model or parse_dtype(settings.dtype)
         small, target = (TensorParallel(each.config) for each in (self.sources[-1], self.sources[0]))
         return weight_bytes(small, stored) / weight_bytes(target, copy)
+
+    def _shares(self, settings: Settings) -> dict[Source, TensorParallel]:
+        mesh = make_mesh(settings.tensor_parallel)
+        return {source: TensorParallel(source.checkpoint.known_config(), mesh) for source in self.sources}
+
+    def _shapes(self, settings: Settings, copy: Quantization | None) -> Params:
+        dtype, shares = parse_dtype(settings.dtype), self._shares(settings)
+        target, *others = (abstract_model(shares[source], dtype) for source in self.sources)
+        if copy:
+            target = jax.eval_shape(functools.partial(with_draft_weights, quantization=copy), target)
+        network, own = self.trained and self.trained.abstract(dtype), self.own and self.own.weights
+        return as_params(with_kv_dtype(target, settings.kv_dtype), *others, network, own)

@@ -1,5 +1,6 @@
 """Chooses an engine's store and the sizes of its caches, from its method and the memory at hand."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from specjax.kv.allocator import Allocator
 from specjax.kv.capacity import Capacity, Reservation
 from specjax.models.config import ModelConfig
 from specjax.utils.errors import SpecjaxError, TooLong
+from specjax.utils.free_memory import PINNED_LIMIT, pinned_room
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +88,9 @@ class Plan:
         )
         if needed > self.capacity.host_chunks:
             size = needed * self.decoder.store.chunk_size * self.budget.target_token
-            remedy = self.advice(limit) or "shorten it, free some memory or raise host_kv_bytes"
+            is_capped = jax.default_backend() == "gpu" and size > pinned_room()
+            more = f"raise {PINNED_LIMIT}" if is_capped else "free some memory or raise host_kv_bytes"
+            remedy = self.advice(limit) or f"shorten it, {'or ' * is_capped}{more}"
             raise SpecjaxError(
                 f"not enough host memory for the history of {limit} tokens, answer included: {size:,} bytes "
                 f"needed, {self.budget.host:,} allowed; {remedy}"
@@ -98,6 +102,24 @@ def too_long(count: int | str, context: int, remedy: str) -> TooLong:
     return TooLong(
         f"the prompt has {count} tokens, but the context holds {context}, answer included; {remedies}"
     )
+
+
+def settled(
+    preset: Preset, given: Settings, measure: Callable[[Settings], MemoryBudget], context: int
+) -> tuple[Settings, MemoryBudget]:
+    """Settles what depends on memory, and measures again, since a part that the method adds takes memory too.
+
+    Sparse drafts that nobody asked for are left out if the longest request would fit only without them.
+    """
+    first = measure(given)
+    settings = preset.for_memory(given, first, context)
+    if settings.self_draft != given.self_draft:
+        with contextlib.suppress(SpecjaxError):  # They leave no room at all.
+            budget = measure(settings)
+            if budget.requests(context, settings.page_size) or not first.requests(context, settings.page_size):
+                return settings, budget
+        settings = replace(settings, self_draft="never")
+    return settings, measure(settings)
 
 
 def make_plan(preset: Preset, settings: Settings, budget: MemoryBudget, context: int) -> Plan:

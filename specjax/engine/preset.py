@@ -23,7 +23,7 @@ from specjax.engine.sizing import MemoryBudget, tail_size
 from specjax.kv.streamed import StreamedKV
 from specjax.utils.errors import SpecjaxError
 from specjax.verifiers.sparse import SparseVerifier
-from specjax_kernels import INT4, Backend
+from specjax_kernels import INT4
 
 if TYPE_CHECKING:
     from specjax.engine.footprint import Footprint
@@ -102,9 +102,11 @@ class Preset:
             )
         return settings if "page_size" in given else replace(settings, page_size=decoder.page_size)
 
-    def for_device(
-        self, settings: Settings, budget: MemoryBudget, backend: Backend, footprint: "Footprint"
-    ) -> "Preset":
+    def with_long_copies(self, settings: Settings) -> "Preset":
+        """Lengthens the rounds where this device has arithmetic to spare, if the method leaves that open."""
+        return self
+
+    def for_device(self, settings: Settings, budget: MemoryBudget, footprint: "Footprint") -> "Preset":
         """Adds the parts that pay on this device, and that fit in the memory that the KV leaves."""
         return self
 

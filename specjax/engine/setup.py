@@ -13,14 +13,15 @@ from specjax.calibration.results import Calibration, read_calibration
 from specjax.core.decoder import Decoder
 from specjax.core.state import Params
 from specjax.engine.footprint import Footprint
-from specjax.engine.plan import Plan, make_plan, too_long
+from specjax.engine.plan import Plan, make_plan, settled, too_long
 from specjax.engine.prefixes import Prefixes
 from specjax.engine.preset import UNMEASURED
 from specjax.engine.presets import choose_preset
 from specjax.engine.request import Request, encode
+from specjax.engine.reserve import SMALL_ARRAYS
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
-from specjax.engine.sizing import MemoryBudget
+from specjax.engine.sizing import MemoryBudget, is_given
 from specjax.engine.source import (
     Source,
     as_source,
@@ -41,6 +42,7 @@ from specjax.text.tokenizer import check_same_tokens
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_keys, scalar_types
 from specjax.utils.progress import say
+from specjax_kernels import Backend
 
 PATHS = "calibration", "prompt_cache"  # the settings that may be given as a `Path`
 
@@ -135,24 +137,24 @@ class Setup:
     @functools.cached_property
     def plan(self) -> Plan:
         """The store and the sizes of the caches on this machine."""
-        preset, settings, context = self._preset, self.settings, self.max_context
+        settings, context = self.settings, self.max_context
         if self._prompt_folder and jax.process_count() > 1:
             raise SpecjaxError("prompt_cache works on one host only, since hosts could find different entries")
-        footprint = Footprint(self.sources, self._drafter, self._own, preset.rounding(settings))
+        preset = self._preset.with_long_copies(settings)
+        rounding = preset.rounding(settings)
+        footprint = Footprint(self.sources, self._drafter, self._own, rounding, Backend(), context)
 
         def measure(settings: Settings) -> MemoryBudget:
-            return footprint.budget(settings, preset.build(settings, UNMEASURED), context)
+            return footprint.budget(settings, preset.build(settings, UNMEASURED))
 
         # A model that cannot fit even in 16 bits is refused before the download, which tells its true dtype.
         measure(replace(settings, dtype="bfloat16") if settings.dtype == "auto" else settings)
         for source in self.sources:
             source.check_weights()
-        backend = common_backend(self.sources, settings, self._drafter)
-        settings = with_dtype(settings, self.target, backend)
-        # The method may add a part once it knows the budget, and that part's state takes memory too.
-        settings = preset.for_memory(settings, measure(settings), context)
-        budget = measure(settings)
-        return make_plan(preset.for_device(settings, budget, backend, footprint), settings, budget, context)
+        backend = common_backend(self.sources, settings, self._drafter)  # It may have to be built first.
+        footprint = replace(footprint, backend=backend)
+        settings, budget = settled(preset, with_dtype(settings, self.target, backend), measure, context)
+        return make_plan(preset.for_device(settings, budget, footprint), settings, budget, context)
 
     @functools.cached_property
     def rounding(self) -> Rounding:
@@ -186,6 +188,25 @@ class Setup:
         return Loaded(
             plan.decoder, params, plan.capacity, chunk, plan.allocator(), prefixes, self._prompt_folder
         )
+
+    def shrunk(self, loaded: Loaded, needed: int, free: int) -> Loaded:
+        """Gives up pages for programs that have compiled to more than is free, or else says what to set."""
+        plan, short = self.plan, needed - free + SMALL_ARRAYS
+        budget, pages = plan.budget, plan.capacity.pages
+        lost = -(-short // (plan.capacity.page_size * budget.target_token))
+        longest = loaded.decoder.store.reservations(loaded.capacity, loaded.capacity.context)[0]
+        if is_given(self.settings) or pages - lost < longest.pages:
+            smaller = f"set device_kv_bytes={budget.device - short}, or " * (budget.device > short)
+            raise SpecjaxError(
+                f"not enough memory to run beside the KV: {needed / 1e9:.2f} GB needed, {free / 1e9:.2f} GB "
+                f"free; {smaller}lower batch_size or prefill_chunk"
+            )
+        say(f"the programs need {needed / 1e9:.2f} GB, so the KV gives up {short / 1e9:.2f}; compiling again")
+        capacity = replace(plan.capacity, pages=pages - lost)
+        self.plan = replace(plan, budget=replace(budget, device=budget.device - short), capacity=capacity)
+        plan = replace(self.plan, decoder=loaded.decoder, capacity=replace(loaded.capacity, pages=pages - lost))
+        prefixes = plan.prefixes([source.config for source in self.sources])
+        return replace(loaded, capacity=plan.capacity, allocator=plan.allocator(), prefixes=prefixes)
 
     def _calibration(self, params: Params) -> Calibration:
         """Takes what the method needs from the user's file, and finds or measures the rest."""

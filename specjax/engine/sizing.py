@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from specjax.core.decoder import Decoder
 from specjax.core.drafter import PagedCache
 from specjax.core.state import Params
+from specjax.engine.reserve import reserved_bytes, temporary_bytes
 from specjax.engine.settings import Settings
 from specjax.kv.capacity import Capacity, Compression, OnDevice
 from specjax.kv.sizes import bytes_per_token
@@ -18,10 +19,14 @@ from specjax.kv.store import ResidentKV
 from specjax.kv.streamed import StreamedKV
 from specjax.models.parallel import TensorParallel
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.free_memory import free_bytes, host_room, require_memory
+from specjax.utils.free_memory import free_bytes, host_room, pinned_room, require_memory
 from specjax.utils.hosts import agree
+from specjax_kernels import Backend
 
-KV_SHARE = 0.8  # of what the weights leave; the rest is for activations and the compiler
+KV_SHARE = (
+    0.8  # on a CPU, of what the weights leave; the rest is for activations, the compiler and other programs
+)
+STEADY_BITS_ON_A_CPU, STEADY_BITS_ON_AN_ACCELERATOR = 3, 7  # JAX's share of an accelerator hardly drifts.
 HOST_SHARE = 0.5  # of free host memory, since pinned memory is lost to every other program
 SMALLEST_POOL = 1024  # tokens
 
@@ -84,8 +89,26 @@ def tree_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def running_bytes(decoder: Decoder, params: Params, settings: Settings, context: int, backend: Backend) -> int:
+    """Bounds the programs' temporaries on an accelerator. On a CPU they come out of what `KV_SHARE` leaves."""
+    if jax.default_backend() == "cpu":
+        return 0
+    if settings.offload in ("auto", "always"):
+        decoder = replace(decoder, store=StreamedKV(chunk_sizes(settings)[0], restore=settings.full_restore))
+    capacity = Capacity(settings.batch_size, context, settings.page_size, context)
+    return temporary_bytes(
+        decoder, params, capacity, min(context, settings.prefill_chunk or backend.prefill_chunk)
+    )
+
+
 def measure_budget(
-    settings: Settings, decoder: Decoder, params: Params, weights: int, context: int, copy: int = 0
+    settings: Settings,
+    decoder: Decoder,
+    params: Params,
+    backend: Backend,
+    weights: int,
+    context: int,
+    copy: int = 0,
 ) -> MemoryBudget:
     """Grants the KV what the settings ask for, or else what is free. It refuses what the devices cannot hold.
 
@@ -97,8 +120,9 @@ def measure_budget(
         costs.target_token + costs.drafter_token,
         state_bytes(decoder, params, settings, context),
     )
-    fixed = weights + copy + state
-    room = int(KV_SHARE * (free_bytes(devices) - fixed))
+    fixed, running = weights + copy + state, running_bytes(decoder, params, settings, context, backend)
+    left, on_a_cpu = free_bytes(devices) - fixed, jax.default_backend() == "cpu"
+    room = int(KV_SHARE * left) if on_a_cpu else left - reserved_bytes(running, params.target, backend, left)
 
     def in_whole_pages(count: int) -> int:
         return (count + -count % settings.page_size) * token_bytes
@@ -108,7 +132,8 @@ def measure_budget(
     elif settings.device_kv_bytes is not None:
         device = settings.device_kv_bytes
     else:
-        device = in_whole_pages(steady(max(SMALLEST_POOL, room // token_bytes)))
+        bits = STEADY_BITS_ON_A_CPU if on_a_cpu else STEADY_BITS_ON_AN_ACCELERATOR
+        device = in_whole_pages(steady(max(SMALLEST_POOL, room // token_bytes), bits))
     device = min(device, settings.batch_size * in_whole_pages(context))
     remedy = "use a smaller model, more devices, or a lower kv_tokens or device_kv_bytes"
     if state > weights + device:
@@ -120,19 +145,31 @@ def measure_budget(
     if copy:
         remedy = f"the rest fits, so use method auto, which goes without the copy, or {remedy}"
         require_memory(fixed + device, devices, f"the weights, their rounded copy and {kv}", remedy)
+    if running and not is_given(
+        settings
+    ):  # The bound is generous, so it does not overrule the user's own size.
+        remedy = "lower batch_size, max_context or prefill_chunk, or set kv_tokens to try regardless"
+        require_memory(fixed + device + running, devices, f"the weights, {kv} and a pass", remedy)
 
     free = agree(host_room()) // min(devices, jax.local_device_count())
-    if jax.default_backend() == "cpu":  # The device's memory is the host's.
+    if on_a_cpu:  # The device's memory is the host's.
         free = max(0, free - fixed - device)
     host = steady(int(HOST_SHARE * free))
     if settings.host_kv_bytes is not None:
         host = min(settings.host_kv_bytes, steady(free))
+    if jax.default_backend() == "gpu":
+        host = min(host, agree(pinned_room()))
     return replace(costs, device=device, host=host, spare=max(0, room - device))
 
 
-def steady(amount: int) -> int:
-    """Rounds down to three significant bits, so that drift in free memory rarely causes a recompilation."""
-    spare_bits = max(0, amount.bit_length() - 3)
+def is_given(settings: Settings) -> bool:
+    """Whether the user has chosen the size of the KV on the device."""
+    return settings.kv_tokens is not None or settings.device_kv_bytes is not None
+
+
+def steady(amount: int, bits: int = STEADY_BITS_ON_A_CPU) -> int:
+    """Rounds down to a few significant bits, so that drift in free memory rarely causes a recompilation."""
+    spare_bits = max(0, amount.bit_length() - bits)
     return amount >> spare_bits << spare_bits
 
 
