@@ -76,7 +76,7 @@ def check_attention(devices: VirtualDevices) -> Iterator[Row]:
 
 
 def selection_faults(method: str, program: Program) -> dict[str, bool]:
-    """Checks a round of a method that selects keys. Sampling sorts logits, and a few of the best of them."""
+    """Checks a round of a method that selects keys. Sampling sorts only rows of under 1,024 weights."""
     if method not in ("sparsespec-l", "aspire", "dustin"):
         return {}
     faults = {"sorts scores": any(CONTEXT // 16 <= n <= 2 * CONTEXT for n in hlo.sorted_lengths(program.text))}

@@ -63,7 +63,8 @@ def accept(
         return Verdict(kept, best[rows, kept], kept == defined)
 
     def sampled(logits: Scores) -> Verdict:
-        p, defined = probabilities(logits, sampling), leading_run(well_defined(logits))
+        needed = jnp.arange(drafts + 1)[None] <= proposal.counts[:, None]
+        p, defined = probabilities(logits, sampling, needed), leading_run(well_defined(logits))
         judged = replace(proposal, counts=jnp.minimum(proposal.counts, defined))
         kept, weights = jnp.zeros_like(lengths), p[:, 0]
         if drafts:

@@ -1,7 +1,6 @@
 """From logits to the distribution that a request asked for. Drafters and the verifier share all of it."""
 
 import math
-from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
@@ -9,50 +8,26 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from specjax.sampling.cutoffs import Positions, truncate
 from specjax.sampling.settings import RowSampling
 
 Scores: TypeAlias = Float[Array, "batch width vocabulary"]
 DRAW_GROUPS = 256
 
 
-def keep_top(weights: Scores, enough: Callable[[Bool[Array, "..."]], Bool[Array, "batch width"]]) -> Scores:
-    """Keeps the fewest top weights that are `enough`, and any that tie with the last.
-
-    Bisects on the threshold's bits, which is far cheaper than sorting a vocabulary. Weights lie in [0, 1].
-    """
-    bits = lax.bitcast_convert_type(weights, jnp.int32)
-
-    def raise_if_enough(step: Int[Array, ""], threshold: Int[Array, "batch width"]) -> Array:
-        higher = threshold | (1 << (29 - step))
-        return jnp.where(enough(bits >= higher[..., None]), higher, threshold)
-
-    threshold = lax.fori_loop(0, 30, raise_if_enough, jnp.zeros(weights.shape[:-1], jnp.int32))
-    return jnp.where(bits >= threshold[..., None], weights, 0.0)
-
-
-def probabilities(logits: Scores, sampling: RowSampling) -> Scores:
+def probabilities(logits: Scores, sampling: RowSampling, needed: Positions | None = None) -> Scores:
     """Returns the distribution after temperature and the filters.
 
-    It is one-hot for a greedy row, and where the logits are not `well_defined`.
+    It is one-hot for a greedy row, and where the logits are not `well_defined`. At a position that is not
+    `needed`, it may be filtered less.
     """
     temperature = sampling.temperature[:, None, None]
     gaps = logits - logits.max(-1, keepdims=True)
     weights = jnp.exp(gaps / jnp.clip(temperature, 1e-30, 1e30))
-
-    def top_k(weights: Scores) -> Scores:
-        k = jnp.where(sampling.top_k > 0, sampling.top_k, logits.shape[-1])
-        return keep_top(weights, lambda kept: kept.sum(-1, dtype=jnp.int32) >= k[:, None])
-
-    def top_p(weights: Scores) -> Scores:
-        share = sampling.top_p[:, None]
-        mass = jnp.where(share < 1, jnp.maximum(share * weights.sum(-1), 1.0), jnp.inf)
-        return keep_top(weights, lambda kept: jnp.where(kept, weights, 0.0).sum(-1) >= mass)
-
-    weights = lax.cond((sampling.top_k > 0).any(), top_k, lambda same: same, weights)
-    weights = lax.cond((sampling.top_p < 1).any(), top_p, lambda same: same, weights)
+    is_sampled = (temperature > 0) & well_defined(logits)[..., None]
+    weights = truncate(weights, sampling, is_sampled[..., 0] if needed is None else is_sampled[..., 0] & needed)
     weights = jnp.where(weights >= sampling.min_p[:, None, None], weights, 0.0)  # The top weight is 1.
     greedy = jax.nn.one_hot(top_token(logits), logits.shape[-1], dtype=jnp.float32)
-    is_sampled = (temperature > 0) & well_defined(logits)[..., None]
     return jnp.where(is_sampled, weights / weights.sum(-1, keepdims=True), greedy)
 
 
