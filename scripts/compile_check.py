@@ -25,6 +25,8 @@ OFFLINE = {
     "JAX_PLATFORMS": "cpu",
     "TPU_LOG_DIR": "disabled",
 }
+# What the command sets once `specjax doctor` has tried them on a card.
+LOOPS_IN_GRAPHS = {"XLA_FLAGS": "--xla_gpu_enable_command_buffer=+WHILE --xla_gpu_graph_min_graph_size=2"}
 
 
 def without_network() -> list[str]:
@@ -59,7 +61,8 @@ def main() -> None:
             name,
             *["--full"] * arguments.full,
         ]
-        return subprocess.run(worker, cwd=ROOT, env=os.environ | OFFLINE).returncode != 0
+        environment = os.environ | OFFLINE | (LOOPS_IN_GRAPHS if "h100" in name else {})
+        return subprocess.run(worker, cwd=ROOT, env=environment).returncode != 0
 
     print_header(*HEADINGS)
     # libtpu allows one process at a time, so only one GPU case runs beside the others.

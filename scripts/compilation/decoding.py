@@ -17,7 +17,7 @@ from scripts.common.random_models import (
     params_for,
     roomy_plan,
 )
-from scripts.compilation import hlo
+from scripts.compilation import hlo, launches
 from scripts.compilation.attention import check_attention, selection_faults
 from scripts.compilation.cases import BATCH, CASES, CONTEXT, FEW_LAYERS, Case
 from scripts.compilation.matmuls import check_matmuls, widens
@@ -81,6 +81,10 @@ class Checker:
         figures = self.devices.figures(compiled) | {"Seconds": f"{time.perf_counter() - start:.0f}"}
         own = self.rounding_faults(params.target, compiled) if method == "self" else {}
         own |= selection_faults(method, compiled) if program == "burst" else {}
+        if program == "burst" and compiled.thunks:
+            counted = launches.count_round(compiled.thunks)
+            figures |= counted.figures
+            own |= counted.faults if method == "auto" and not plan.streams_history else {}
         if self.devices.only_lowers:
             self.report(label, figures, {"kernels missing": "tpu_custom_call" not in compiled.text} | own)
             return compiled

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from scripts.common.tables import print_row
 
-FIGURES = "Kernels", "Overlapped", "Device GB", "Host GB", "Temporary MB", "Reserve MB", "Of the KV", "Seconds"
+SIZES = "Device GB", "Host GB", "Temporary MB", "Reserve MB", "Of the KV"
+FIGURES = "Kernels", "Overlapped", *SIZES, "Waits", "Launches", "All kernels", "Seconds"
 HEADINGS = "Case", "Program", *FIGURES, "Result"
 
 

@@ -3,8 +3,10 @@
 import dataclasses
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 if os.environ.get("TPU_SKIP_MDS_QUERY") != "1":
@@ -19,7 +21,7 @@ from jax.extend.backend import get_compile_options
 from jax.sharding import Mesh
 
 from scripts.common.random_models import with_sharding
-from scripts.compilation import hlo
+from scripts.compilation import hlo, launches
 from specjax.models.parallel import AXIS, REPLICATED
 from specjax_kernels import Backend
 from specjax_kernels.gpu import GpuBackend
@@ -43,6 +45,7 @@ H100 = {
     "block_dim_limit_x": 2**31 - 1,
     "block_dim_limit_y": 2**16 - 1,
     "block_dim_limit_z": 2**16 - 1,
+    "driver_version": '"13.0.0"',  # Without one, XLA keeps loops and library calls out of CUDA graphs.
     "cuda_compute_capability": "{ major: 9 }",
 }
 
@@ -54,6 +57,7 @@ class Program(NamedTuple):
     device: int
     host: int
     temporary: int
+    thunks: str = ""  # on a GPU, for `launches.count_round`
 
     @classmethod
     def of(cls, text: str, memory: Any) -> "Program":
@@ -97,10 +101,13 @@ class VirtualDevices:
             compiled: Any = traced.lower().compile()
             return Program.of(compiled.as_text(), compiled.memory_analysis())
         module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
-        compiled = self.gpu.client.compile(
-            module, xla_client.DeviceList((self.gpu,)), get_compile_options(1, 1)
-        )
-        return Program.of(compiled.hlo_modules()[0].to_string(), compiled.get_compiled_memory_stats())
+        options = get_compile_options(1, 1)
+        with tempfile.TemporaryDirectory() as folder:
+            options.executable_build_options.debug_options.xla_dump_to = folder
+            compiled = self.gpu.client.compile(module, xla_client.DeviceList((self.gpu,)), options)
+            thunks = launches.read_dump(Path(folder))
+        program = Program.of(compiled.hlo_modules()[0].to_string(), compiled.get_compiled_memory_stats())
+        return program._replace(thunks=thunks)
 
     def compile_on_each(self, function: Callable[..., Any], *shapes: Any) -> tuple[Program, dict[str, object]]:
         """Compiles a function that every device runs whole, and returns its figures too."""

@@ -26,7 +26,7 @@ class Trial:
     seconds: float
     rounds: int  # of the whole batch
     rows_decoded: int  # summed over those rounds
-    kv_bytes_held: int  # the most that was reserved at once, on all devices
+    kv_bytes_held: int  # the most that was held at once, on all devices
     host_bytes_held: int
 
     def then(self, later: "Trial") -> "Trial":
