@@ -15,6 +15,15 @@ def test_only_a_kernel_inside_a_transfer_from_the_host_is_overlapped():
     assert overlapped(START, DONE, KERNEL) == overlapped(START.replace(":S(5)", ""), KERNEL, DONE) == 0
 
 
+def test_a_kernel_reads_the_host_if_one_of_its_operands_lies_there():
+    pool = "  %q = bf16[72,8]{1,0:S(5)} bitcast(%history)"
+    assert hlo.count_reading_host(f"{pool}\n{KERNEL}", "attention") == 1
+    for other in (pool.replace(":S(5)", ""), pool.replace("%q", "%q.1")):
+        assert hlo.count_reading_host(f"{other}\n{KERNEL}", "attention") == 0
+    fetch, write = (START.replace("%a.1", f"%dynamic-{each}-start.1") for each in ("slice", "update-slice"))
+    assert (hlo.count_fetches(fetch), hlo.count_fetches(write)) == (1, 0)
+
+
 def test_a_copy_is_known_by_its_size():
     line = "  %c = bf16[16,8,128]{2,1,0} copy(%pool)"
     assert hlo.copies_any(line, [16 * 8 * 128])

@@ -100,7 +100,10 @@ class Checker:
         )
         # Prefill never needs the output of the drafter's last layer.
         layers = sum(model.config.num_layers for model in models) - (program == "prefill")
-        streams = history and program != "start" and not settings.get("full_restore")
+        in_place = settings.get("zero_copy") == "always" and program == "burst"
+        streams = history and program != "start" and not settings.get("full_restore") and not in_place
+        if history and self.devices.gpu is not None:
+            own |= host_faults(compiled, models[0].config.num_layers * in_place, method, bool(streams))
         pipelines = 1 if program == "prefill" else 2  # A batch has one for cohorts and one for the rest.
         bound = temporary_bytes(plan.decoder, params, plan.capacity, chunk)
         # Only a GPU's reserve rests on this bound alone.
@@ -145,10 +148,29 @@ class Checker:
         growth = long / short - 1
         self.report(f"KV and temporaries grow {growth:.1%}", {}, {"too much": growth > MOST_GROWTH})
 
+    def check_zero_copy(self) -> None:
+        """Checks that rounds read history in place, even one of over 2**31 values."""
+        asked: Any = {"offload": "always", "zero_copy": "always"}
+        self.check("ngram, zero copy, 256K", "burst", "ngram", 8 * CONTEXT, **asked)
+        self.check("sparsespec-l, zero copy", "burst", "sparsespec-l", draft_length=24, **asked)
+
     def report(self, label: str, figures: Mapping[str, object], faults: Mapping[str, Any]) -> None:
         result = ", ".join(fault for fault, found in faults.items() if found)
         print_result(self.name, label, figures, result or self.devices.verdict)
         self.failed |= bool(result)
+
+
+def host_faults(program: Program, in_place: int, method: str, streams: bool) -> dict[str, bool]:
+    """Checks a GPU's program in which this many layers should read their history where it lies."""
+    attending, gathering = (hlo.count_reading_host(program.text, each) for each in ("attention", "gather"))
+    fetches = hlo.count_fetches(program.text)
+    return {
+        f"{attending} kernels attend to the host, not {in_place}": attending != in_place,
+        "top blocks are not read from the host": method == "sparsespec-l" and gathering < in_place,
+        "history is staged": bool(in_place and fetches),
+        "the check sees no staging": streams and not fetches,
+        "computes on the host": hlo.computes_on_host(program.text),
+    }
 
 
 def check_case(name: str, layers: int | None) -> bool:
@@ -174,10 +196,14 @@ def check_case(name: str, layers: int | None) -> bool:
         checker.check("sparsespec-l, streamed", "burst", "sparsespec-l", offload="always")
     if case.streaming_checks and layers:  # More layers would tell nothing more.
         checker.check("plain, streamed, start", "start", "plain", offload="always")
-        checker.check("plain, streamed, prefill", "prefill", "plain", offload="always")
+        # A pass this wide stays staged, whatever the setting.
+        wide = "never" if devices.gpu is None else "always"
+        checker.check("plain, streamed, prefill", "prefill", "plain", offload="always", zero_copy=wide)
         checker.check("plain, full restore", "burst", "plain", offload="always", full_restore=True)
         checker.check("sparsespec-l, streamed", "burst", "sparsespec-l", offload="always")
         checker.check_growth()
+        if devices.gpu is not None:
+            checker.check_zero_copy()
     if case.target == "Qwen3-8B":
         for row in itertools.chain(check_matmuls(devices), check_attention(devices)):
             checker.report(*row)

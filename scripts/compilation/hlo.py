@@ -38,6 +38,22 @@ def copies_any(text: str, sizes: Collection[int]) -> bool:
     return any(math.prod(map(int, shape.split(","))) in sizes for shape in copied)
 
 
+def count_reading_host(text: str, kernel: str) -> int:
+    """Counts the calls of one of our kernels that have an operand in host memory, which is memory space 5."""
+    on_host = set(re.findall(r"(%\S+) = \w+\[[\d,]*\]\{[^}]*S\(5\)\}", text))
+    calls = re.findall(rf"custom-call\(([^)]*)\).*specjax_{kernel}", text)
+    return sum(not on_host.isdisjoint(re.findall(r"%[^\s,]+", operands)) for operands in calls)
+
+
+def count_fetches(text: str) -> int:
+    """Counts the slices and the copies that are started on an array in host memory."""
+    return len(re.findall(r"%(?:dynamic-slice|slice|copy)-start\S* = .*S\(5\)", text))
+
+
+def computes_on_host(text: str) -> bool:
+    return 'execution_thread="host"' in text or "HostExecute" in text
+
+
 def count_overlapped_kernels(text: str) -> int:
     """Counts the kernels between the start and the end of a transfer from the host, memory space 5."""
     in_flight: set[str] = set()

@@ -21,7 +21,7 @@ def defaults(environment: Mapping[str, str], decodes: bool) -> dict[str, str]:
     pinned = int(PINNED_SHARE * host_room()) >> 33 << 3  # GiB, in steps of 8
     if pinned > DEFAULT_PINNED_GIB and not any(map(environment.get, (PINNED_LIMIT, PINNED_AT_ONCE))):
         chosen[PINNED_LIMIT] = str(pinned)
-    if decodes and graphs.are_open(flags) and graphs.has_passed(card):
+    if decodes and graphs.are_open(flags) and graphs.TRIAL.has_passed(card):
         chosen["XLA_FLAGS"] = graphs.with_flags(flags)
     return chosen
 

@@ -4,10 +4,7 @@ With them a loop's condition stays on the device. XLA leaves them off, and a fau
 so the trial runs in a process of its own: this module's.
 """
 
-import contextlib
 import functools
-import importlib.metadata
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,14 +17,12 @@ from jaxtyping import Array, Float, Int
 from specjax.diagnostics.kernels import HEAD_DIM, HEADS, TOLERANCE, one_request, random_pools, relative_error
 from specjax.models.load import parse_backend
 from specjax.utils.cards import Card
+from specjax.utils.verdicts import Trial
 from specjax_kernels import Backend, Pool, Rows
-from specjax_kernels.cache import BLOCK, Cache, checksum
-from specjax_kernels.host import cache_folder
 
 # The plus adds to XLA's own list, which differs between versions.
 FLAGS = "--xla_gpu_enable_command_buffer=+WHILE", "--xla_gpu_graph_min_graph_size=2"
-SECONDS = 180
-PASSED = b"passed, version 1\n"
+TRIAL = Trial("graphs", FLAGS)
 
 
 def are_open(flags: str) -> bool:
@@ -40,43 +35,12 @@ def with_flags(flags: str) -> str:
     return " ".join([flags.strip(), *FLAGS]).strip()
 
 
-def verdicts() -> Cache:
-    return Cache(cache_folder() / "graphs", r"[0-9a-f]{16}\.verdict", 64 * BLOCK)
-
-
-def entry(card: Card) -> str:
-    tried = card.name, card.driver, importlib.metadata.version("jaxlib"), FLAGS
-    return f"{checksum(repr(tried).encode())}.verdict"
-
-
-def has_passed(card: Card) -> bool:
-    return verdicts().read(entry(card)) == PASSED
-
-
 def try_flags(card: Card, environment: Mapping[str, str]) -> str:
     """Runs the trial, records its outcome and describes it. Call it before this process takes the card."""
     flags = " ".join(each for each in environment.get("XLA_FLAGS", "").split() if each not in FLAGS)
     if not are_open(flags):
         return "left to your XLA_FLAGS"
-    own = {**environment, "XLA_FLAGS": with_flags(flags), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", __name__],
-            env=own,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=SECONDS,
-        )
-        last_words = done.stderr.strip().rpartition("\n")[2][:200]
-        fault = f"ended with status {done.returncode}: {last_words}" if done.returncode else None
-    except subprocess.TimeoutExpired:
-        fault = f"took over {SECONDS} seconds"
-    with contextlib.suppress(OSError):
-        verdicts().write(entry(card), b"failed\n" if fault else PASSED)
-    if fault:
-        return f"off, since the trial {fault}"
-    return "on" if has_passed(card) else f"off, since {verdicts().folder} cannot be written"
+    return TRIAL.run(__name__, card, {**environment, "XLA_FLAGS": with_flags(flags)})
 
 
 def rounds(

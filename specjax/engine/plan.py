@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -16,9 +17,12 @@ from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget, plan_memory
 from specjax.kv.allocator import Allocator
 from specjax.kv.capacity import Capacity, Reservation
+from specjax.kv.streamed import StreamedKV
 from specjax.models.config import ModelConfig
+from specjax.utils.cards import first_card
 from specjax.utils.errors import SpecjaxError, TooLong
 from specjax.utils.free_memory import PINNED_LIMIT, pinned_room
+from specjax.utils.verdicts import ZERO_COPY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,12 +129,26 @@ def settled(
 def make_plan(preset: Preset, settings: Settings, budget: MemoryBudget, context: int) -> Plan:
     settings = preset.for_memory(settings, budget, context)
     store, capacity = plan_memory(settings, budget, context, preset.build(settings, UNMEASURED).max_drafts)
-    if not store.is_resident:  # A drafter that reads the tail has to know its size.
+    if isinstance(store, StreamedKV):  # A drafter that reads the tail has to know its size.
         settings = replace(settings, offload_chunk=store.chunk_size)
+        store = replace(store, zero_copy=reads_in_place(settings))
     if settings.overlap == "auto" and not (capacity.host_chunks and can_overlap()):
         settings = replace(settings, overlap="never")
     decoder = replace(preset.build(settings, UNMEASURED), store=store)
     return Plan(preset, settings, budget, decoder, capacity.compressed(budget.compression))
+
+
+def reads_in_place(settings: Settings) -> bool:
+    """Settles `zero_copy`. Several hosts must compile one program, and their verdicts could differ."""
+    platform = jax.default_backend()
+    has_kernels = platform == "gpu" and settings.backend in ("auto", "gpu")
+    if settings.zero_copy == "always":
+        if not has_kernels and platform != "cpu":
+            raise SpecjaxError("zero_copy=always needs the gpu backend: no other can address host memory")
+        return True
+    if settings.zero_copy == "never" or settings.full_restore or not has_kernels or jax.process_count() > 1:
+        return False
+    return (card := first_card(os.environ)) is not None and ZERO_COPY.has_passed(card)
 
 
 def can_overlap() -> bool:

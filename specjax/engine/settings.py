@@ -51,6 +51,7 @@ class Settings:
     offload_tail: int | None = option(None, 0, 2**24)
     host_kv_bytes: int | None = option(None, 0)
     full_restore: bool = False
+    zero_copy: str = choice("auto", "auto", "always", "never")
     overlap: str = choice("auto", "auto", "always", "never")
 
     def __post_init__(self) -> None:
@@ -63,6 +64,8 @@ class Settings:
             raise SpecjaxError(f"prompt_cache must be a folder's path, not {quoted(self.prompt_cache)}")
         if self.kv_tokens is not None and self.device_kv_bytes is not None:
             raise SpecjaxError("kv_tokens and device_kv_bytes both set the KV budget; give only one")
+        if self.full_restore and self.zero_copy == "always":
+            raise SpecjaxError("full_restore copies history to the device and zero_copy does not; choose one")
         if (self.offload_chunk or 0) % (step := 2 * self.page_size):
             raise SpecjaxError(
                 f"offload_chunk must be a multiple of {step}, twice page_size; change one of them"

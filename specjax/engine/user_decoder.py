@@ -164,6 +164,7 @@ class UserPreset(Preset):
         if isinstance(store := self.user.decoder.store, StreamedKV):
             streaming = {"offload": "always", "offload_chunk": store.chunk, "offload_tail": store.tail}
             streaming |= {"full_restore": store.restore, "page_size": self.user.decoder.page_size}
+            streaming["zero_copy"] = "always" if store.zero_copy else "never"
             given = streaming | {key: value for key, value in given.items() if value is not None}
         return super().settings(**given)
 

@@ -1,6 +1,6 @@
 """Sealed chunks of KV in pinned host memory.
 
-They move only as whole slices of the first axis: a TPU cannot compile a finer write, or a gather.
+XLA moves them only as whole slices of the first axis: a TPU cannot compile a finer write, or a gather.
 """
 
 import functools
@@ -44,6 +44,11 @@ class History:
     @property
     def page_size(self) -> int:
         return self.halves.pages.shape[3]
+
+    @property
+    def pool(self) -> Pool:
+        """Returns all of it as one pool, which is still on the host."""
+        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), self.halves)
 
     def half_bytes(self, model: Model) -> float:
         """Returns the bytes in half a chunk of one layer, on all devices together."""

@@ -1,6 +1,6 @@
-"""Two ways to attend to history in host memory: while it arrives, or after all of it has.
+"""Three ways to attend to history in host memory: while it arrives, after all of it has, or where it lies.
 
-Both read each row's keys in order, so that a backend can sum them just as it would in one call.
+All read each row's keys in order, so that a backend can sum them just as it would in one call.
 """
 
 import functools
@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.kv.history import Halves, History
-from specjax.kv.top_blocks import Offers
+from specjax.kv.top_blocks import Offers, slots_of
 from specjax.models.transformer import Heads
 from specjax.utils.structs import pytree, static
-from specjax_kernels import Backend, Pool, Rows, Running, Scoring
+from specjax_kernels import Backend, Pool, Rows, Running, Scoring, zero_copy
+from specjax_kernels.pages import take_slots
 
 COHORT = 8  # the most half chunks in one transfer and one launch of the kernel
 
@@ -25,7 +26,7 @@ class Progress(NamedTuple):
     """What a reader carries from layer to layer."""
 
     buffers: Any
-    halves_fetched: Int[Array, " batch"]
+    halves_fetched: Int[Array, " batch"] | Float[Array, " batch"]
 
 
 class Reading(NamedTuple):
@@ -45,15 +46,26 @@ class Reader:
     def fetch_one(self, layer: Int[Array, ""] | int, at: Int[Array, ""]) -> Pool:
         return self.history.fetch(layer, self.halves.slots[at], self.halves.indices[at] % 2)
 
-    def consume(self, so_far: Reading, q: Heads, pool: Pool, first: Int[Array, ""]) -> Reading:
-        """Attends to the half chunks in `pool`, which are those from `first` on.
+    def take(self, pool: Pool, slots: Int[Array, "size kv_heads tokens"]) -> Pool:
+        return take_slots(pool, slots)
+
+    def consume(
+        self,
+        so_far: Reading,
+        q: Heads,
+        pool: Pool,
+        first: Int[Array, ""],
+        at: Int[Array, " size"] | None = None,
+    ) -> Reading:
+        """Attends to the half chunks from `first` on. They fill `pool` in order, or lie `at` these places.
 
         No causal mask is needed, since all of the history precedes every query.
         """
         order, pages = self.halves.order, self.history.half_pages
-        size, before = pool.num_pages // pages, self.halves.before(first)
+        at = jnp.arange(pool.num_pages // pages) if at is None else at
+        size, before = len(at), self.halves.before(first)
         own = before[:, None] + jnp.arange(min(size, order.shape[1]))[None]
-        places = (jnp.take_along_axis(order, own, 1, mode="clip") - first).clip(0, size - 1)
+        places = jnp.take(at, jnp.take_along_axis(order, own, 1, mode="clip") - first, mode="clip")
         table = lax.collapse(places[..., None] * pages + jnp.arange(pages)[None, None], 1)
         lengths = (self.halves.before(first + size) - before) * (pages * pool.page_size)
         counts = jnp.where(lengths > 0, self.rows.counts, 0)
@@ -64,8 +76,13 @@ class Reader:
             so_far.running, q, pool, rows, Scoring(jnp.sum, offers.block)
         )
         assert scores is not None
+
+        def read(tokens: Int[Array, "size kv_heads tokens"]) -> Pool:
+            entries, within = jnp.divmod(tokens, pool.page_size)
+            return self.take(pool, slots_of(pool, at[:, None, None] * pages + entries, within))
+
         queries = counts * (q.shape[1] // pool.kv_heads)
-        return Reading(running, offers.take(self.backend, self.halves, first, pool, scores, queries))
+        return Reading(running, offers.take(self.backend, self.halves, first, size, read, scores, queries))
 
 
 @pytree
@@ -192,3 +209,31 @@ class Restorer(Reader):
 
         progress = lax.fori_loop(0, self.halves.total, restore, progress)
         return progress, self.consume(so_far, q, progress.buffers, jnp.int32(0))
+
+
+@pytree
+class ZeroCopy(Reader):
+    """Has the kernel read a layer's whole history from the host, in one launch and with no buffer."""
+
+    def suits(self, heads: int, scoring: Scoring | None, tokens: int) -> bool:
+        """Whether a pass of this many tokens and query heads would read each key only once."""
+        pool = jax.eval_shape(lambda history: history.pool, self.history)
+        q: Any = jax.ShapeDtypeStruct((tokens, heads, pool.head_dim), jnp.float32)
+        return zero_copy.reads_once(self.backend, q, pool, self.rows, scoring)
+
+    def start(self) -> Progress:
+        return Progress(None, jnp.zeros(self.rows.batch, jnp.float32))
+
+    def take(self, pool: Pool, slots: Int[Array, "size kv_heads tokens"]) -> Pool:
+        return zero_copy.take_slots(self.backend, pool, slots)
+
+    @jax.jit
+    def attend(self, progress: Progress, layer: int, q: Heads, so_far: Reading) -> tuple[Progress, Reading]:
+        halves, listed = self.halves, jnp.arange(self.halves.most)
+        at = self.history.index(layer, halves.slots[listed]) + halves.indices[listed] % 2
+        pool = zero_copy.as_operand(self.backend, self.history.pool)
+        read = self.consume(so_far, q, pool, jnp.int32(0), jnp.where(listed < halves.total, at, -1))
+        # The blocks on offer are known only once they have been scored, so they cross a second time.
+        crossings = 1 if so_far.offers is None else 1 + so_far.offers.share
+        fetched = crossings * halves.before(halves.total).astype(jnp.float32)
+        return Progress(None, progress.halves_fetched + fetched), read

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, ClassVar, Self
 
 import jax
@@ -14,7 +14,7 @@ from specjax.kv import history
 from specjax.kv.capacity import Capacity, Reservation
 from specjax.kv.history import Chunks, Halves, History
 from specjax.kv.paged import PASS_SPECS, Outputs, PagedKV, Taps, pass_bytes, run_pass
-from specjax.kv.readers import Progress, Reading, Restorer, Streamer
+from specjax.kv.readers import Progress, Reading, Restorer, Streamer, ZeroCopy
 from specjax.kv.store import ResidentKV
 from specjax.kv.tables import PageTable
 from specjax.kv.top_blocks import Offers, TopBlocks, refresh
@@ -33,11 +33,13 @@ class StreamedKV(ResidentKV):
 
     The newest `tail` tokens always stay on the device, and so does what the drafter reads. With `restore`, a
     layer's whole history is copied back before attention starts: the baseline that streaming is compared with.
+    With `zero_copy`, a GPU's kernel reads the history where it lies, in each pass that would read it only once.
     """
 
     chunk: int = 2048
     tail: int = 512
     restore: bool = False
+    zero_copy: bool = field(default=False, repr=False)  # A saved evaluation knows a decoder by its repr.
 
     is_resident: ClassVar[bool] = False
 
@@ -47,6 +49,8 @@ class StreamedKV(ResidentKV):
             raise SpecjaxError(
                 f"streaming needs an even chunk and a tail of 0 or more, not {self.chunk} and {self.tail}"
             )
+        if self.restore and self.zero_copy:
+            raise SpecjaxError("restore copies history to the device and zero_copy does not; choose one")
 
     @property
     def page_size(self) -> int:
@@ -154,19 +158,29 @@ class TieredKV(PagedKV):
         return pages, jnp.arange(pages.shape[1])[None] < count[:, None]
 
 
+def choose_reader(
+    model: Model, kv: TieredKV, halves: Halves, rows: Rows, tokens: int, scoring: Scoring | None
+) -> Streamer | Restorer | ZeroCopy:
+    given, heads = (model.backend, kv.history, halves, rows), model.parallel.heads()[0].size
+    if kv.store.zero_copy and (reader := ZeroCopy(*given)).suits(heads, scoring, tokens):
+        return reader
+    return Restorer(*given) if kv.store.restore else Streamer(*given)
+
+
 def streamed_pass(model: Model, kv: TieredKV, table: PageTable, inputs: TokenBatch, taps: Taps) -> Any:
     """Runs one device's share of `TieredKV.extend`."""
     backend, rows = model.backend, inputs.rows(table.pages)
     sealed = jnp.where(inputs.counts > 0, kv.sealed(table, inputs.starts), 0)
     tail = skip_pages(rows, sealed * (kv.store.chunk // kv.page_size), kv.page_size)
     halves = Halves.of(kv.history, table.host_slots, sealed)
-    reader = (Restorer if kv.store.restore else Streamer)(backend, kv.history, halves, rows)
     top, offers, by_layer = kv.top if taps.scores else None, None, []
     if top is not None:
         pinned, is_open = kv.pinned(table, sealed)
         block = kv.page_size // top.ids.shape[-1]
         by_layer, offers = top.by_layer(pinned), Offers.allocate(kv.history, halves, block)
         places = is_open.sum(1, dtype=jnp.int32) * top.ids.shape[-1]
+    sums = None if offers is None else Scoring(jnp.sum, offers.block)
+    reader = choose_reader(model, kv, halves, rows, inputs.tokens.size, sums)
 
     def attend(carry: tuple[Progress, Offers | None], layer: int, new: Projected) -> tuple[Any, Pool, Partial]:
         (progress, offers), start = carry, backend.no_keys(new.q, rows.batch)
@@ -176,9 +190,7 @@ def streamed_pass(model: Model, kv: TieredKV, table: PageTable, inputs: TokenBat
             return (progress, offers), pool, attended
         offers = offers.begin(halves, by_layer[layer], places)
         progress, (running, offers) = reader.attend(progress, layer, new.q, Reading(start, offers))
-        pool, attended = attend_tail(
-            backend, kv.pools[layer], new.heads, tail, running, Scoring(jnp.sum, block)
-        )
+        pool, attended = attend_tail(backend, kv.pools[layer], new.heads, tail, running, sums)
         pool, by_layer[layer], scores = refresh(
             backend, pool, rows, by_layer[layer], places, halves, offers, attended, scoring
         )

@@ -3,9 +3,10 @@
 A row's pinned pages begin with its first tokens. Once those are on the host, the pages are free to hold any
 blocks of history, which differ by layer and KV head. Each verification refreshes them: as a half chunk passes
 through the device it offers its best blocks, and after the layer the better ones take the places of the worse.
-So nothing is gathered from the host, and the next drafts read what this round's queries chose.
+So XLA gathers nothing from the host, and the next drafts read what this round's queries chose.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,7 +18,6 @@ from specjax.kv.history import Halves, History
 from specjax.models.parallel import SHARDED
 from specjax.models.transformer import Model
 from specjax_kernels import Backend, Partial, Pool, Rows, Scoring
-from specjax_kernels.pages import take_slots
 
 OFFERED, LEAST_OFFERED = 1 / 16, 4  # of a half chunk's blocks, in one round
 DECAY = 0.7  # of a block's score, in each round that gives it no higher one
@@ -97,6 +97,11 @@ class Offers(NamedTuple):
     def block(self) -> int:
         return self.blocks.page_size // self.picks.shape[-1]
 
+    @property
+    def share(self) -> float:
+        """Returns how much of a half chunk is offered."""
+        return self.picks.shape[-1] / self.scores.shape[-1]
+
     def locate(self, halves: Halves, ids: Int[Array, "batch kv_heads places"]) -> tuple[Array, Array, Array]:
         """Returns the index in `scores` of blocks of each row's history. Other blocks lie past its end."""
         half, within = jnp.divmod(ids, self.scores.shape[-1])
@@ -122,13 +127,13 @@ class Offers(NamedTuple):
         backend: Backend,
         halves: Halves,
         first: Int[Array, ""],
-        pool: Pool,
+        size: int,
+        read: Callable[[Int[Array, "size kv_heads tokens"]], Pool],
         scores: Float[Array, "batch kv_heads blocks"],
         queries: Int[Array, " batch"],
     ) -> "Offers":
-        """Takes the offers of the half chunks in `pool`, which are those from `first` on."""
-        (_, heads, blocks), offered, block = self.scores.shape, self.picks.shape[-1], self.block
-        size, before = pool.num_pages * pool.page_size // (blocks * block), halves.before(first)
+        """Takes the offers of `size` half chunks from `first` on. `read` gives the KV of tokens within each."""
+        (_, heads, blocks), offered, before = self.scores.shape, self.picks.shape[-1], halves.before(first)
         rows, indices, held = (
             lax.dynamic_slice_in_dim(each, first, size) for each in (halves.rows, halves.indices, self.held)
         )
@@ -138,14 +143,10 @@ class Offers(NamedTuple):
         scores = scores.at[rows, :, indices - before[rows]].get(mode="clip")
         scores = jnp.where(scores > 0, scores, 0.0)  # A rejected draft may have given NaN.
         picks = highest(backend, jnp.where(held, 0.0, scores), offered)
-        pages, within = jnp.divmod(
-            tokens_of(picks + blocks * jnp.arange(size)[:, None, None], block), pool.page_size
-        )
-        taken = take_slots(pool, slots_of(pool, pages, within))
         scores, picks, taken = jax.tree.map(
             lambda old, new: lax.dynamic_update_slice_in_dim(old, new, first, 0),
             (self.scores, self.picks, self.blocks),
-            (scores, picks, taken),
+            (scores, picks, read(tokens_of(picks, self.block))),
         )
         return Offers(self.held, scores, picks, taken, weights)
 

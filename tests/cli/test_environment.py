@@ -12,8 +12,12 @@ from specjax.cli import environment
 from specjax.cli.environment import defaults
 from specjax.diagnostics import graphs
 from specjax.diagnostics.devices import Diagnosis
+from specjax.diagnostics.zero_copy import try_zero_copy
+from specjax.engine.plan import reads_in_place
+from specjax.engine.settings import Settings
 from specjax.utils import cards, free_memory
 from specjax.utils.cards import FRACTION, MEMORY_VARIABLES
+from specjax.utils.errors import SpecjaxError
 from specjax.utils.free_memory import PINNED_AT_ONCE, PINNED_LIMIT
 from specjax_kernels import Backend
 
@@ -147,7 +151,32 @@ def test_the_doctor_runs_the_trial_and_a_failure_is_no_wrong_kernel(machine, tri
     monkeypatch.setattr(sys.modules["specjax.cli.doctor"], "diagnose", lambda _: found)
     as_text, as_json = cli("doctor"), cli("doctor", "--json")
     assert as_text.status == 0 and "CUDA graphs: off, since the trial ended with status 3" in as_text.out
-    assert as_json.rows[0]["loops_in_graphs"].startswith("off")
+    assert "host memory: off, since the trial ended with status 3" in as_text.out
+    assert [as_json.rows[0][key][:3] for key in ("loops_in_graphs", "zero_copy")] == ["off"] * 2
+
+
+def test_zero_copy_is_chosen_only_after_its_own_trial_on_this_card_and_driver(machine, trial, monkeypatch):
+    def chosen(**settings):
+        return reads_in_place(Settings(**settings))
+
+    def tried(script):
+        trial(script)
+        return try_zero_copy(cards.first_card({}), {})
+
+    monkeypatch.setattr(os, "environ", {name: os.environ[name] for name in ("PATH", "SPECJAX_CACHE")})
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert trial("exit 0") == "on" and not chosen() and chosen(zero_copy="always")
+    assert tried("echo 50 GB/s") == "on: 50 GB/s" and chosen()
+    assert not (chosen(zero_copy="never") or chosen(full_restore=True) or chosen(backend="reference"))
+    with pytest.raises(SpecjaxError, match="needs the gpu backend"):
+        chosen(zero_copy="always", backend="reference")
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "process_count", lambda: 2)
+        assert not chosen()
+    machine(IDLE.replace("580.65", "590.1"))
+    assert not chosen()
+    machine(IDLE)
+    assert tried("echo illegal address >&2; exit 134").endswith("134: illegal address") and not chosen()
 
 
 def test_the_command_sets_them_before_it_runs(machine, cli, monkeypatch):

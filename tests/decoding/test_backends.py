@@ -77,7 +77,8 @@ def test_trained_drafters_draft_as_on_the_reference(tiny_folder, tiny_drafter, b
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_streamed_history_gives_the_references_tokens(tiny_folder, backend):
     folder, request = tiny_folder(head_dim=64), Request(prompt_token_ids=list(range(50)), max_tokens=8)
-    engine = Engine(folder, method="plain", backend=backend, offload="always", offload_chunk=32, **SETTINGS)
+    streamed = {"offload": "always", "offload_chunk": 32}
+    engine = Engine(folder, method="plain", backend=backend, **streamed, zero_copy="never", **SETTINGS)
     if backend == "tpu-interpreted":
         with pytest.raises(SpecjaxError, match="interpreter cannot run with host memory"):
             engine.warm_up()
@@ -88,6 +89,11 @@ def test_streamed_history_gives_the_references_tokens(tiny_folder, backend):
     )
     assert ours.token_ids == reference.token_ids
     assert ours.stats.host_bytes_read > 0
+    if backend.startswith("gpu"):
+        in_place = Engine(folder, method="plain", backend=backend, **streamed, zero_copy="always", **SETTINGS)
+        assert in_place.setup.plan.decoder.store.zero_copy and not engine.setup.plan.decoder.store.zero_copy
+        found = in_place.generate(request)
+        assert (found.token_ids, found.stats.host_bytes_read) == (ours.token_ids, ours.stats.host_bytes_read)
 
 
 @pytest.mark.real

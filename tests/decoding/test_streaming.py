@@ -37,7 +37,9 @@ def sealed(state):
 
 
 @pytest.mark.parametrize(
-    "store", [STORE, dataclasses.replace(STORE, restore=True)], ids=["streamed", "restored"]
+    "store",
+    [STORE, dataclasses.replace(STORE, restore=True), dataclasses.replace(STORE, zero_copy=True)],
+    ids=["streamed", "restored", "zero-copy"],
 )
 def test_each_byte_of_history_crosses_once_a_round_whatever_is_rejected(tiny, answers, store):
     """The rows accept 0, 2 and 4 drafts a round, so rejections fall on every position of a chunk."""

@@ -1,6 +1,7 @@
 """The interpreters take shapes and operations that the devices refuse. Lowering checks those with no device."""
 
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -67,3 +68,11 @@ def test_the_matmul_of_rounded_weights_lowers(backend, platform, chip, call, kin
     weight = jax.eval_shape(lambda matrix: backend.quantize(matrix, kind), matrix)
     x, live = jax.ShapeDtypeStruct((rows, depth), jnp.float32), jax.ShapeDtypeStruct((rows,), bool)
     assert call in lowered(backend.matmul, platform, chip, x, weight, live)
+
+
+def test_only_the_gpu_backends_folder_imports_pallas_triton():
+    """JAX has deprecated it. The import linter cannot tell one part of JAX from another."""
+    root, imports = Path(__file__).parents[2], re.compile(r"^\s*(from|import) .*triton", re.MULTILINE)
+    sources = (path for each in ("specjax", "pallas_kernels", "train") for path in (root / each).rglob("*.py"))
+    folders = {path.parent for path in sources if imports.search(path.read_text())}
+    assert folders == {root / "pallas_kernels/specjax_kernels/gpu"}

@@ -89,6 +89,16 @@ class Tile(NamedTuple):
         return base_2_scores(self.queries, keys, scales, visible, dim)
 
 
+def is_addressable(pages: Array | Ref) -> bool:
+    """Whether the kernels reach all of these pages, with no offset and no slot that wraps.
+
+    Pallas counts a signed offset in elements, and widens it to 64 bits only for an array of over 2**32 bytes.
+    That leaves out int8 pages of 2 to 4 GiB.
+    """
+    offsets_fit = pages.size <= 2**31 or pages.size * pages.dtype.itemsize > 2**32
+    return offsets_fit and pages.size // pages.shape[-1] <= 2**31
+
+
 def own_item(plan: Plan, given: Common) -> Item:
     """An item that is left over is a split past the last request's last, which has no keys."""
     index, work = pl.program_id(2), given.work
@@ -121,6 +131,11 @@ def place_rows(plan: Plan, given: Common | Rows, request: Int[Array, ""], end: i
 
 
 def load_tile(plan: Plan, given: Common) -> Tile:
+    if not is_addressable(given.pages):
+        raise ValueError(
+            f"the GPU kernels cannot address {given.pages.size:,} values of {given.pages.dtype} in one layer's "
+            "pool; lower the KV budget until it has at most 2**31"
+        )
     tile, item = pl.program_id(0), own_item(plan, given)
     rows, request = tile * plan.tile + jnp.arange(plan.tile), load_request(plan, given, item.request)
     places = place_rows(plan, given, item.request, given.q.shape[0])(rows)
