@@ -24,6 +24,11 @@ def test_a_kernel_reads_the_host_if_one_of_its_operands_lies_there():
     assert (hlo.count_fetches(fetch), hlo.count_fetches(write)) == (1, 0)
 
 
+def test_an_operation_on_the_host_is_known_by_its_mark():
+    line = '  %m = f32[64]{0:S(5)} fusion(%x.1), kind=kLoop, frontend_attributes={_xla_compute_type="host"}'
+    assert hlo.computes_on_host(line) and not hlo.computes_on_host(START)
+
+
 def test_a_copy_is_known_by_its_size():
     line = "  %c = bf16[16,8,128]{2,1,0} copy(%pool)"
     assert hlo.copies_any(line, [16 * 8 * 128])

@@ -51,7 +51,8 @@ def count_fetches(text: str) -> int:
 
 
 def computes_on_host(text: str) -> bool:
-    return 'execution_thread="host"' in text or "HostExecute" in text
+    """XLA marks so any operation of its own on an array in host memory, other than a transfer."""
+    return '_xla_compute_type="host"' in text
 
 
 def count_overlapped_kernels(text: str) -> int:
