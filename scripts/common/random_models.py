@@ -48,6 +48,7 @@ MODELS = {
     "Qwen2.5-0.5B": shape(151936, 896, 4864, 24, 14, 2, 64, qkv_bias=True, tied_head=True),
     "Llama-3.1-8B": shape(128256, 4096, 14336, 32, 32, 8, 128),
     "Llama-3.2-3B": shape(128256, 3072, 8192, 28, 24, 8, 128, tied_head=True),
+    "Llama-3.2-1B": shape(128256, 2048, 8192, 16, 32, 8, 64, tied_head=True),
     "SmolLM3-3B": shape(128256, 2048, 11008, 36, 16, 4, 128, tied_head=True),
     "SmolLM2-360M": shape(49152, 960, 2560, 32, 15, 5, 64, tied_head=True),
     "SmolLM2-135M": shape(49152, 576, 1536, 30, 9, 3, 64, tied_head=True),
@@ -104,10 +105,14 @@ def roomy_plan(method: str, models: Sequence[Model], context: int, **settings: A
     budget = token_budget(PRESETS[method].build(Settings(), UNMEASURED), abstract_params(method, models))
     budget = dataclasses.replace(budget, device=2**50, host=2**50)
     plan = make_plan(PRESETS[method], PRESETS[method].settings(**settings), budget, context)
+    return with_any_calibration(plan, models[0].config, models[-1].config)
+
+
+def with_any_calibration(plan: Plan, target_config: ModelConfig, draft_config: ModelConfig) -> Plan:
     # These are as many heads as a calibration gives. With random weights, none is better than another.
     target, draft = (
-        tuple(itertools.product(range(model.config.num_layers)[-layers:], range(HEADS)))
-        for model, layers in ((models[0], 1), (models[-1], DRAFT_LAYERS))
+        tuple(itertools.product(range(config.num_layers)[-layers:], range(HEADS)))
+        for config, layers in ((target_config, 1), (draft_config, DRAFT_LAYERS))
     )
     return plan.calibrated(
         Calibration(costs=Costs(), retrieval=Retrieval(target_heads=target, draft_heads=draft))

@@ -32,6 +32,21 @@ def cached_state(
     The caller must then put KV into the target's pages, and into any draft model's. A row that lacks only its
     last token counts as resumed, so it decodes at once. Any other row must first finish its prefill.
     """
+    state = jax.jit(empty_state)(decoder, params, capacity)
+    return admit_cached(
+        decoder, params, state, *cached_requests(capacity, tables, prompts, cached, max_tokens, sampling)
+    )
+
+
+def cached_requests(
+    capacity: Capacity,
+    tables: PageTables,
+    prompts: Sequence[Sequence[int]],
+    cached: Sequence[int],
+    max_tokens: int,
+    sampling: Sampling = Sampling(),
+) -> tuple[Admission, PageTables]:
+    """Returns the last two arguments of `admit_cached`."""
     lengths, reused = np.array([len(each) for each in prompts], np.int32), np.array(cached, np.int32)
     prompt_lengths = lengths - (reused == lengths - 1)
     drafts, settings = np.full_like(lengths, MAX_DRAFTS), for_rows(sampling, len(prompts))
@@ -44,10 +59,7 @@ def cached_state(
         settings,
     )
     target, drafter = (each._replace(reused=jnp.array(reused)) for each in (tables.target, tables.drafter))
-    state = jax.jit(empty_state)(decoder, params, capacity)
-    return admit_cached(
-        decoder, params, state, Admission(*fields), tables._replace(target=target, drafter=drafter)
-    )
+    return Admission(*fields), tables._replace(target=target, drafter=drafter)
 
 
 @jax.jit(donate_argnames="state")
