@@ -16,7 +16,7 @@ from specjax_kernels.dense import contract
 from specjax_kernels.pages import NOWHERE, Pool, Selection, write
 from specjax_kernels.partial import Partial, Running, Scoring, after, empty_partial, merge, pack_partial
 from specjax_kernels.quantized import Quantization, Quantized, dequantize, in_blocks, quantize
-from specjax_kernels.rows import Rows
+from specjax_kernels.rows import Rows, prefill_and_decoding
 
 # A `[columns, depth]` matrix, laid out as one backend's `pack` or `quantize` chose.
 Weight: TypeAlias = Any
@@ -40,7 +40,9 @@ def row_scales(x: Float[Array, "rows depth"]) -> Float[Array, "rows 1"]:
 class Backend:
     """The kernels of one platform. Activations are float32. KV and weights are rounded, or in a dtype."""
 
-    prefill_chunk: ClassVar[int] = 256  # tokens; a default that suits the backend
+    prefill_chunk: ClassVar[int] = 256  # the fewest tokens in a pass that keep the matmuls busy
+    token_budget: ClassVar[int] = 256  # the tokens in a pass, by default, when prompts are long
+    packed_prompts: ClassVar[int] = 8  # the most prompts in one pass
     skips_dead_rows: ClassVar[bool] = False  # whether a matmul costs only its live rows
 
     @property
@@ -188,6 +190,8 @@ class Backend:
         a selection they cover the other tokens too, which takes a second pass over all the keys.
         """
         check_arguments(q, pool, rows, selected, window)
+        if scores is None and selected is None and rows.decoding and not self.skips_dead_rows:
+            return self._attend_apart(q, pool, rows, window)
         if scores is None:
             return self._attend(q, pool, rows, selected, window)
         if selected is None:
@@ -234,6 +238,17 @@ class Backend:
         if selected is None:
             return pack_partial(attend_pages(rows.unpack(q), pool, rows, window), rows, len(q))
         return pack_partial(attend_tokens(rows.unpack(q), pool, rows, selected, window), rows, len(q))
+
+    def _attend_apart(self, q: Queries, pool: Pool, rows: Rows, window: int | None) -> Partial:
+        """Gives prompts and decoding rows a launch each, since tiles and splits are sized by the width."""
+        assert rows.offsets is not None
+        prefill, decoding = prefill_and_decoding(rows)
+        places = jnp.where(decoding.counts > 0, rows.offsets[prefill.batch :], len(q))
+        return jax.tree.map(
+            lambda run, own: run.at[places].set(own, mode="drop"),
+            self._attend(q, pool, prefill, None, window),
+            self._attend(jnp.take(q, places, axis=0, mode="clip"), pool, decoding, None, window),
+        )
 
     def _attend_and_score(
         self,

@@ -1,6 +1,7 @@
 """The description of a batch that attention takes: where each request's queries and keys lie."""
 
 import dataclasses
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ class Rows:
     Query `i` of a row is at position `start + i`, and sees the keys `j < length` with `j <= start + i`. The
     row's `table` lists the pages that hold those keys. Slots past `length`, and entries of the table past
     the last page, may hold anything.
+
+    With offsets, the last `decoding` rows may promise to have at most one query each.
     """
 
     table: Int[Array, "batch table_width"]
@@ -29,6 +32,7 @@ class Rows:
     counts: Int[Array, " batch"]
     width: int = dataclasses.field(metadata={"static": True})
     offsets: Int[Array, " batch"] | None = None
+    decoding: int = dataclasses.field(default=0, metadata={"static": True})
 
     @property
     def batch(self) -> int:
@@ -60,6 +64,13 @@ class Rows:
             return x.reshape(self.batch, self.width, *x.shape[1:])
         sources = jnp.where(self.live, self.offsets[:, None] + jnp.arange(self.width)[None], len(x))
         return jnp.take(x, sources, axis=0, mode="fill", fill_value=0)
+
+
+def prefill_and_decoding(rows: Rows) -> tuple[Rows, Rows]:
+    """Splits off the rows that promise one query. They become a rectangular batch, with a run of its own."""
+    first, plain = rows.batch - rows.decoding, dataclasses.replace(rows, decoding=0)
+    prefill, decoding = (jax.tree.map(itemgetter(part), plain) for part in (slice(first), slice(first, None)))
+    return prefill, dataclasses.replace(decoding, width=1, offsets=None)
 
 
 def window_start(position: Int[Array, "*shape"], window: int) -> Int[Array, "*shape"]:

@@ -125,7 +125,8 @@ def run_prompts(decoder: Decoder, params: Params, requests: Requests, max_tokens
     backend, config = params.target.backend, params.target.config
     prompts, lengths, settings = requests
     batch, width = prompts.shape
-    context, chunk = min(width + max_tokens, config.context_length), min(width, backend.prefill_chunk)
+    context = min(width + max_tokens, config.context_length)
+    chunk = min(width, max(backend.prefill_chunk, backend.token_budget // batch))
     if reason := backend.unsupported(config.head_dim, decoder.page_size):
         raise SpecjaxError(f"the {backend.name} kernels cannot read this store: {reason}; use a larger chunk")
     capacity, page_tables = equal_shares(

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, UInt32
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.core.commit import Allowed, commit, observe
 from specjax.core.decoder import Decoder
@@ -13,8 +14,10 @@ from specjax.core.part_checks import checked_observe, checked_state
 from specjax.core.state import SCOPE_WORDS, Info, Params, Proposal, Span, State
 from specjax.kv.allocator import one_row
 from specjax.kv.capacity import Capacity
+from specjax.kv.paged import Outputs, Taps
 from specjax.kv.tables import PageTables
-from specjax.models.transformer import unembed
+from specjax.models.token_batch import TokenBatch
+from specjax.models.transformer import Model, unembed
 from specjax.sampling.settings import RowSampling, Sampling, for_rows
 
 
@@ -79,28 +82,58 @@ def prefill_chunk(
     allowed: Allowed = None,
 ) -> tuple[State, Info]:
     """Runs up to `width` more of some rows' unread tokens. A new row whose prompt ends gets its first token."""
-    target, table, batch = params.target, state.page_tables.target.at(rows), len(state.tokens)
-    starts, unread = state.cached[rows], state.unread[rows]
-    counts = jnp.minimum(unread, state.page_tables.room[rows] - starts).clip(0, width)
-    inputs = state.inputs(starts, counts, width, rows)
-    kv, outputs = state.kv.extend(target, table, inputs, taps=decoder.taps(params, with_scores=False))
-    state = replace(state, cached=state.cached.at[rows].add(counts))
-
-    ended = jnp.zeros(batch, jnp.bool_).at[rows].set((counts > 0) & (counts == unread))
-    ended &= (state.lengths == state.prompt_lengths) & (state.lengths < state.limits)
-    last = jnp.zeros((batch, outputs.hidden.shape[-1]), outputs.hidden.dtype)
-    logits = unembed(target, last.at[rows].set(inputs.last(outputs.hidden)), ended)
-    state, info = commit(params, state, logits[:, None], Proposal.empty(batch), ended, allowed)
-    # Equal to `counts`, but known only after the pass: XLA would copy a store that it may write while reading.
-    kept = jnp.minimum(counts, state.lengths[rows] - starts)
-    state = replace(state, kv=kv.commit(target, table, starts, kept))
-
-    restart = decoder.schedule_in_use.restart
-    state = checked_state(restart, state, restart(decoder, params, state, rows))
+    starts = state.cached[rows]
+    counts = jnp.minimum(state.unread[rows], state.page_tables.room[rows] - starts).clip(0, width)
+    inputs, taps = state.inputs(starts, counts, width, rows), decoder.taps(params, with_scores=False)
+    state, info, outputs, _ = run_inputs(params, state, rows, inputs, taps, allowed)
     span = Span(
         rows, inputs.unpack(inputs.tokens), starts, counts, True, outputs.hidden_states, outputs.queries
     )
-    return observe(decoder, params, state, span), info
+    return observe_prompt(decoder, params, state, span), info
+
+
+def run_inputs(
+    params: Params,
+    state: State,
+    rows: Int[Array, " rows"],
+    inputs: TokenBatch,
+    taps: Taps,
+    allowed: Allowed = None,
+) -> tuple[State, Info, Outputs, Float[Array, "batch 1 vocabulary"]]:
+    """Runs and keeps committed tokens. A row gains one more if they include its newest.
+
+    A row may be listed twice, if it has tokens only once. Also returns the logits that gave the new tokens.
+    """
+    target, table, batch = params.target, state.page_tables.target.at(rows), len(state.tokens)
+    kv, outputs = state.kv.extend(target, table, inputs, taps=taps)
+    state = replace(state, cached=state.cached.at[rows].add(inputs.counts))
+
+    lengths = state.lengths[rows]
+    ends = (inputs.counts > 0) & (inputs.starts + inputs.counts == lengths) & (lengths < state.limits[rows])
+    places = jnp.where(ends, rows, batch)
+    live = jnp.zeros(batch, jnp.bool_).at[places].set(True, mode="drop")
+    last = jnp.zeros((batch, outputs.hidden.shape[-1]), outputs.hidden.dtype)
+    logits = logits_if_any(target, last.at[places].set(inputs.last(outputs.hidden), mode="drop"), live)[:, None]
+    state, info = commit(params, state, logits, Proposal.empty(batch), live, allowed)
+    # The same counts, but known only after the pass: XLA would copy a store that it may write while reading.
+    kept = jnp.minimum(inputs.counts, state.lengths[rows] - inputs.starts)
+    return replace(state, kv=kv.commit(target, table, inputs.starts, kept)), info, outputs, logits
+
+
+def logits_if_any(
+    model: Model, x: Float[Array, "batch hidden"], live: Bool[Array, " batch"]
+) -> Float[Array, "batch vocabulary"]:
+    """Leaves the output head unread in a pass that has only the inner chunks of prompts."""
+    if model.backend.skips_dead_rows:
+        return unembed(model, x, live)
+    nothing = jnp.zeros_like(x, shape=(len(x), model.config.vocab_size))
+    return lax.cond(live.any(), lambda: unembed(model, x, live), lambda: nothing)
+
+
+def observe_prompt(decoder: Decoder, params: Params, state: State, span: Span) -> State:
+    restart = decoder.schedule_in_use.restart
+    state = checked_state(restart, state, restart(decoder, params, state, span.rows))
+    return observe(decoder, params, state, span)
 
 
 def catch_up(

@@ -9,11 +9,12 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from specjax.core.packed import can_decode_in_prefill
 from specjax.core.state import Info, Params
 from specjax.core.tuner import Load
 from specjax.engine.core_request import CoreOutput, CoreRequest, CoreStats, FinishReason
 from specjax.engine.prompt_cache import PromptCache
-from specjax.engine.repeatability import drafts_vary, must_replay
+from specjax.engine.repeatability import depends_on_drafts, drafts_vary, must_replay
 from specjax.engine.rounding import with_copy_of, with_fresh_copy
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
@@ -37,7 +38,7 @@ class EngineCore:
         self.tuners = Tuners(runner.decoder, runner.params)
         # For measurements: no row decodes while a prompt can be read, and clocks start with the first round.
         self.prefill_first = False
-        self._prefill_budget = runner.chunk  # the tokens that may be prefilled before the next burst
+        self._stalled = 0  # the tokens that have been prefilled since every decoding row last went on
         self._drafts_vary = drafts_vary(runner.decoder, runner.params)
         self._rounds = self._rows_decoded = self._preemptions = 0
         self._seeds = random.Random(agree(secrets.randbits(63)))
@@ -84,16 +85,18 @@ class EngineCore:
             self._preemptions += 1
 
     def step(self) -> list[CoreOutput]:
-        """Runs one chunk of a prompt, or one burst of rounds. Returns the new tokens, a pass at a time.
+        """Runs one pass of prefill, or one burst of rounds. Returns the new tokens, a pass at a time.
 
-        While any row decodes, prompts get about one chunk's worth of tokens between two bursts.
+        Decoding rows take a token in each pass of prefill. If any cannot, bursts come between the passes.
         """
-        decoding = [request for request in self.running if not request.unread]
+        decoding = self._scheduler.decoding
         if not decoding or self.prefill_first:
-            self._prefill_budget = self.runner.chunk
-        if self._prefill_budget > 0 and (request := self._next_to_prefill()):
-            return self._prefill(request)
-        self._prefill_budget = self.runner.chunk
+            self._stalled = 0
+        if self._stalled < self.runner.chunk and (self.waiting or len(decoding) < len(self.running)):
+            joining = self._joining_prefill(decoding)
+            if prompts := self._next_to_prefill(len(joining)):
+                return self._prefill(prompts, joining, stalls=len(joining) < len(decoding))
+        self._stalled = 0
         return self._decode() if decoding else []
 
     def stats(self) -> CoreStats:
@@ -135,42 +138,73 @@ class EngineCore:
         for request in reversed(list(self.running)):  # So the queue keeps their order.
             self.preempt(request)
 
-    def _next_to_prefill(self) -> CoreRequest | None:
-        """Returns the request to prefill next, admitting a waiting one if no running one needs prefill.
+    def _joining_prefill(self, decoding: list[CoreRequest]) -> list[CoreRequest]:
+        """Returns the decoding requests that take a token in the next pass of prefill."""
+        if self.prefill_first or not can_decode_in_prefill(self.decoder):
+            return []
+        joining = [request for request in decoding if not depends_on_drafts(self.decoder, request)]
+        has_room = self.runner.budget.can_decode(len(joining)) and self._scheduler.make_room(1)
+        return joining if has_room else []
 
-        A request is admitted only when its turn comes, so that it can share the pages of the one before.
+    def _next_to_prefill(self, decoding: int) -> list[CoreRequest]:
+        """Returns the requests to prefill next, and admits waiting ones while the pass has room for more.
+
+        A request whose prompt begins like one of theirs is kept back, so that it can reuse that one's KV.
         """
-        for request in self.running:
-            if request.unread:
-                return request
-        if (admitted := self._scheduler.admit()) and self.prompt_cache:
-            self.prompt_cache.admit(admitted, self._scheduler.running[admitted])
-        elif admitted:
-            self.runner.admit(self._scheduler.running[admitted], admitted, self._allocator.page_tables)
-        return admitted
+        scheduler, reuses = self._scheduler, self._scheduler.prefixes or self.prompt_cache
+        while self.waiting and self.runner.budget.has_room(decoding, scheduler.prefilling):
+            if (reuses and scheduler.next_shares_prefill()) or not (admitted := scheduler.admit()):
+                break
+            if self.prompt_cache:
+                self.prompt_cache.admit(admitted, scheduler.running[admitted])
+            else:
+                self.runner.admit(scheduler.running[admitted], admitted, self._allocator.page_tables)
+        return scheduler.prefilling
 
-    def _prefill(self, request: CoreRequest) -> list[CoreOutput]:
-        start, info = time.perf_counter(), None
-        if not (count := self.prompt_cache.restore(request) if self.prompt_cache else 0):
-            count = min(self.runner.chunk, request.unread)
-            info = self.runner.prefill(self._scheduler.running[request], self._allocator.page_tables)
+    def _prefill(
+        self, prompts: list[CoreRequest], joining: list[CoreRequest], stalls: bool
+    ) -> list[CoreOutput]:
+        start, rows = time.perf_counter(), self._scheduler.running
+        for request in prompts:
+            if self.prompt_cache and (cost := self.prompt_cache.restore(request)):
+                self._stalled += cost
+                self._add_prefill_time([request], start)
+                return []
+
+        width, counts = self.runner.budget.share_out(len(joining), prompts)
+        served = {request: count for request, count in zip(prompts, counts, strict=True) if count}
+        by_row, decoding = (
+            {rows[each]: count for each, count in served.items()},
+            [rows[each] for each in joining],
+        )
+        for request in joining:
+            request.decode_start = request.decode_start or start
+        info = self.runner.prefill(by_row, decoding, width, self._allocator.page_tables)
+        for request, count in served.items():
             request.unread -= count
-            self._store()
-        self._prefill_budget -= count
-        if not request.output:
-            end = time.perf_counter()
-            request.prefill_seconds += end - start
-            request.decode_start = 0.0 if self.prefill_first else end
-        outputs = [] if info is None else self._collect(info)
-        if request in self.running and not request.unread:
-            self._publish(request)
+        self._store()
+        self._stalled = self._stalled + len(joining) + sum(counts) if stalls else 0
+        self._rounds += bool(joining)
+        self._rows_decoded += len(joining)
+        self._add_prefill_time(served, start)
+        outputs = self._collect(info)
+        for request in served:
+            if request in self.running and not request.unread:
+                self._publish(request)
         return outputs
+
+    def _add_prefill_time(self, requests: Collection[CoreRequest], start: float) -> None:
+        end = time.perf_counter()
+        for request in requests:
+            if not request.output:
+                request.prefill_seconds += end - start
+                request.decode_start = 0.0 if self.prefill_first else end
 
     def _decode(self) -> list[CoreOutput]:
         # The oldest request would fit alone, so it always goes on, and none can starve.
         while not (most := self._scheduler.make_room(self.runner.burst_rounds)):
             self.preempt(next(reversed(self._scheduler.running)))
-        if not (requests := [request for request in self.running if not request.unread]):
+        if not (requests := self._scheduler.decoding):
             return []
         plans = self.tuners.plan(Load(len(requests), sum(request.length for request in requests)))
         start = time.perf_counter()

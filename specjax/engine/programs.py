@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +14,13 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specjax.core.decoder import Decoder
+from specjax.core.packed import Packing, packed_pass
 from specjax.core.part_checks import checked_state
-from specjax.core.prefill import Admission, admit, catch_up, prefill_chunk
+from specjax.core.prefill import Admission, admit, catch_up
 from specjax.core.state import SCOPE_WORDS, Info, Params, State
 from specjax.core.step import step
 from specjax.engine.core_request import CoreRequest
+from specjax.engine.token_budget import TokenBudget
 from specjax.engine.tuners import Tuners
 from specjax.kv.tables import PageTables
 from specjax.models.parallel import REPLICATED
@@ -54,15 +56,10 @@ def burst(
     return lax.while_loop(unfinished, one_round, (jnp.int32(0), state, infos))[1:]
 
 
-def prefill_rows(
-    decoder: Decoder,
-    params: Params,
-    state: State,
-    rows: Int[Array, " rows"],
-    page_tables: PageTables,
-    width: int,
+def prefill(
+    decoder: Decoder, params: Params, state: State, packing: Packing, page_tables: PageTables, width: int
 ) -> tuple[State, Info]:
-    return prefill_chunk(decoder, params, replace(state, page_tables=page_tables), rows, width)
+    return packed_pass(decoder, params, replace(state, page_tables=page_tables), packing, width)
 
 
 def cached(decoder: Decoder, params: Params, state: State) -> Int[Array, "batch 2"]:
@@ -106,10 +103,20 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
         return jax.jit(functools.partial(cached, decoder), out_shardings=everywhere).trace(params, state)
     jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
     if name == "prefill":
-        return jit(functools.partial(prefill_rows, decoder, width=chunk)).trace(params, state, row, tables)
+        batch = len(state.tokens)
+        nothing = packing(TokenBudget.of(decoder, params.target.backend, batch, chunk).prompts, batch, {}, [])
+        return jit(functools.partial(prefill, decoder, width=chunk)).trace(params, state, nothing, tables)
     return jit(functools.partial(burst, decoder)).trace(
         params, state, np.int32(1), tables, Tuners(decoder, params).plan()
     )
+
+
+def packing(prompts: int, batch: int, counts: Mapping[int, int], decoding: Sequence[int]) -> Packing:
+    """Builds on the host the arrays that say how many of which rows' tokens a pass runs."""
+    pairs: Any = np.zeros((2, prompts), np.int32)
+    pairs[:, : len(counts)] = list(counts), list(counts.values())
+    decodes: Any = np.isin(np.arange(batch), decoding)
+    return Packing(pairs[0], pairs[1], decodes)
 
 
 def admission(like: State, request: CoreRequest | None) -> Admission:

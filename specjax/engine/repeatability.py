@@ -20,8 +20,12 @@ def drafts_vary(decoder: Decoder, params: Params) -> bool:
     return is_shared or not decoder.schedule_in_use.is_fixed
 
 
+def depends_on_drafts(decoder: Decoder, request: CoreRequest) -> bool:
+    """Whether a request must repeat its tokens, and other drafts would change them."""
+    sampling, has_drafts = request.sampling, request.max_drafts and decoder.max_drafts
+    return bool(request.is_seeded and has_drafts and sampling.temperature and not sampling.coupled)
+
+
 def must_replay(decoder: Decoder, request: CoreRequest) -> bool:
     """Whether a request has to resume by decoding its output again, since a prefill would change its drafts."""
-    sampling = request.sampling
-    is_sampled_with_drafts = request.max_drafts and sampling.temperature and not sampling.coupled
-    return bool(request.is_seeded and is_sampled_with_drafts and decoder.needs.same_rounds)
+    return depends_on_drafts(decoder, request) and decoder.needs.same_rounds

@@ -34,13 +34,17 @@ def temporary_bytes(decoder: Decoder, params: Params, capacity: Capacity, chunk:
     The `params` may be mere shapes. Of the capacity, only the batch and the context count.
     """
     target, verified = params.target, capacity.batch * (decoder.max_drafts + 1)
-    models = [target, *(each for each in networks_in(params.drafter) if isinstance(each, Model))]
-    tapped = len(decoder.taps(params, with_scores=False).hidden_states) * target.config.hidden_size
-    activations = (chunk + verified) * (max(layer_values(each.parallel) for each in models) + tapped)
     logits, positions = verified * target.config.vocab_size, capacity.batch * capacity.context
-    values = ACTIVATIONS * activations + LOGITS * logits + BY_POSITION * positions
-    values += positions * score_values(decoder, target)
-    return SMALL_ARRAYS + FLOAT * values + streaming_bytes(decoder, target, capacity)
+    values = LOGITS * logits + (BY_POSITION + score_values(decoder, target)) * positions
+    activations = (chunk + verified) * activation_bytes(decoder, params)
+    return SMALL_ARRAYS + activations + FLOAT * values + streaming_bytes(decoder, target, capacity)
+
+
+def activation_bytes(decoder: Decoder, params: Params) -> int:
+    """Bounds the temporaries for each token of a pass."""
+    models = [params.target, *(each for each in networks_in(params.drafter) if isinstance(each, Model))]
+    tapped = len(decoder.taps(params, with_scores=False).hidden_states) * params.target.config.hidden_size
+    return FLOAT * ACTIVATIONS * (max(layer_values(each.parallel) for each in models) + tapped)
 
 
 def layer_values(parallel: TensorParallel) -> int:

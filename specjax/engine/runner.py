@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,8 @@ from specjax.core.decoder import Decoder
 from specjax.core.prefill import empty_state
 from specjax.core.state import Info, Params, State
 from specjax.engine.core_request import CoreRequest
-from specjax.engine.programs import MAX_BURST, PROGRAMS, admission, trace_program
+from specjax.engine.programs import MAX_BURST, PROGRAMS, admission, packing, trace_program
+from specjax.engine.token_budget import TokenBudget
 from specjax.kv.capacity import Capacity
 from specjax.kv.tables import PageTables
 from specjax.utils.errors import SpecjaxError
@@ -46,19 +47,26 @@ class Runner:
         self.decoder, self.params, self.capacity, self.chunk = decoder, params, capacity, chunk
         self.burst_rounds = 1  # as many as should take `BURST_SECONDS`
         self._schedule_state: Any = None  # what the schedule had learnt when the runner went to sleep
+        self.budget = TokenBudget.of(decoder, params.target.backend, capacity.batch, chunk)
         keeps_outputs = decoder.needs.output_cache and capacity.output_cache_tokens > 0
+        wanted = [(name, chunk) for name in PROGRAMS if name != "remember" or keeps_outputs]
         start = time.perf_counter()
         # XLA compiles one program while Python traces the next.
         with ThreadPoolExecutor() as pool:
             compiling = {
-                name: pool.submit(trace_program(name, decoder, params, self.state, chunk).lower().compile)
-                for name in PROGRAMS
-                if name != "remember" or keeps_outputs
+                (name, width): pool.submit(
+                    trace_program(name, decoder, params, self.state, width).lower().compile
+                )
+                for name, width in dict.fromkeys([*wanted, ("prefill", self.budget.narrow)])
             }
-        programs = {name: each.result() for name, each in compiling.items()}
-        self.burst_program, self.prefill_program = programs["burst"], programs["prefill"]
-        self.admit_program, self.cached_program = programs["admit"], programs["cached"]
-        self.remember_program = programs.get("remember")
+        programs = {key: each.result() for key, each in compiling.items()}
+        self.burst_program, self.admit_program = programs["burst", chunk], programs["admit", chunk]
+        self.cached_program, self.remember_program = (
+            programs["cached", chunk],
+            programs.get(("remember", chunk)),
+        )
+        self.prefill_program = programs["prefill", chunk]
+        self._narrow_program = programs["prefill", self.budget.narrow]
         self.compile_seconds = time.perf_counter() - start
 
     @functools.cached_property
@@ -107,9 +115,13 @@ class Runner:
         """Returns how many of a row's tokens are in the target's pages, and how many in the drafter's."""
         return jax.device_get(self.cached_program(self.params, self.state))[row].tolist()
 
-    def prefill(self, row: int, page_tables: PageTables) -> Info:
-        """Runs up to `chunk` more of a row's unread tokens."""
-        self.state, info = self.prefill_program(self.params, self.state, np.array([row], np.int32), page_tables)
+    def prefill(
+        self, counts: Mapping[int, int], decoding: Sequence[int], width: int, page_tables: PageTables
+    ) -> Info:
+        """Runs so many more of some rows' unread tokens, and a token of each `decoding` row, in one pass."""
+        program = self.prefill_program if width == self.chunk else self._narrow_program
+        arrays = packing(self.budget.prompts, self.capacity.batch, counts, decoding)
+        self.state, info = program(self.params, self.state, arrays, page_tables)
         return jax.device_get(info)
 
     def decode(self, page_tables: PageTables, plans: Sequence[Any], most: int) -> tuple[list[Info], float]:

@@ -23,6 +23,25 @@ class Scheduler:
         self.waiting: OrderedDict[CoreRequest, None] = OrderedDict()  # a queue that any request can leave
         self.running: dict[CoreRequest, int] = {}  # each one's row, in order of admission
 
+    @property
+    def decoding(self) -> list[CoreRequest]:
+        return [request for request in self.running if not request.unread]
+
+    @property
+    def prefilling(self) -> list[CoreRequest]:
+        return [request for request in self.running if request.unread]
+
+    def next_shares_prefill(self) -> bool:
+        """Whether the first waiting request begins with a page that a running one is still prefilling."""
+        request = next(iter(self.waiting))
+
+        def is_shared(other: CoreRequest) -> bool:
+            end = int(self.allocator.row_tables(self.running[other]).target.reused[0])
+            end += self.allocator.capacity.page_size
+            return end < request.length and other.tokens[:end] == request.tokens[:end]
+
+        return any(is_shared(other) for other in self.prefilling if other.cache_scope == request.cache_scope)
+
     def admit(self) -> CoreRequest | None:
         """Gives a row and pages to the first waiting request, if there is one and it fits."""
         batch = self.allocator.capacity.batch
@@ -45,7 +64,7 @@ class Scheduler:
 
     def make_room(self, rounds: int) -> int:
         """Gives every decoding row the pages for up to this many rounds, and returns how many it got."""
-        decoding = {row: request.length for request, row in self.running.items() if not request.unread}
+        decoding = {self.running[request]: request.length for request in self.decoding}
         while rounds and not self.allocator.grow(
             {row: at + rounds * self._round for row, at in decoding.items()}
         ):

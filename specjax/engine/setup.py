@@ -54,7 +54,7 @@ class Loaded:
     decoder: Decoder
     params: Params
     capacity: Capacity
-    prefill_chunk: int  # the most tokens of a prompt in one pass
+    prefill_chunk: int  # the most tokens in a pass of prefill
     allocator: Allocator
     prefixes: Prefixes | None  # None if requests do not share pages
     prompt_folder: BlockFolder | None
@@ -182,8 +182,10 @@ class Setup:
         own = self._own and self._own.placed(make_mesh(self.settings.tensor_parallel))
         params = load_sources(self.sources, self.plan.settings, self.rounding, self._drafter, own)
         plan = self.plan.calibrated(self._calibration(params))
-        chunk = self.settings.prefill_chunk or params.target.backend.prefill_chunk
-        chunk = min(chunk, plan.capacity.widest, plan.capacity.context)
+        # On an accelerator, a plan that streams has made room for the widest pass that it can.
+        is_planned = plan.budget.pass_token and not plan.decoder.store.is_resident
+        usual = plan.capacity.widest if is_planned else params.target.backend.token_budget
+        chunk = min(self.settings.prefill_chunk or usual, plan.capacity.widest, plan.capacity.context)
         prefixes = plan.prefixes([source.config for source in self.sources])
         return Loaded(
             plan.decoder, params, plan.capacity, chunk, plan.allocator(), prefixes, self._prompt_folder

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from specjax.core.decoder import Decoder
 from specjax.core.drafter import PagedCache
 from specjax.core.state import Params
-from specjax.engine.reserve import reserved_bytes, temporary_bytes
+from specjax.engine.reserve import activation_bytes, reserved_bytes, temporary_bytes
 from specjax.engine.settings import Settings
 from specjax.kv.capacity import Capacity, Compression, OnDevice
 from specjax.kv.sizes import bytes_per_token
@@ -43,6 +43,9 @@ class MemoryBudget:
     target: tuple[TensorParallel, jnp.dtype, jnp.dtype] | None = None  # with its dtype, and its KV's
     spare: int = 0  # what the KV could have had on the device too, but has no use for
     on_device: OnDevice = OnDevice()
+    # On an accelerator: the tokens of a pass whose temporaries are left room for, and the bytes of one more.
+    pass_tokens: int = 0
+    pass_token: int = 0
 
     def pages(self, page_size: int) -> int:
         """Returns how many of the target's pages the device holds, with the drafter's for the same tokens."""
@@ -97,7 +100,7 @@ def running_bytes(decoder: Decoder, params: Params, settings: Settings, context:
         decoder = replace(decoder, store=StreamedKV(chunk_sizes(settings)[0], restore=settings.full_restore))
     capacity = Capacity(settings.batch_size, context, settings.page_size, context)
     return temporary_bytes(
-        decoder, params, capacity, min(context, settings.prefill_chunk or backend.prefill_chunk)
+        decoder, params, capacity, min(context, settings.prefill_chunk or backend.token_budget)
     )
 
 
@@ -159,6 +162,8 @@ def measure_budget(
         host = min(settings.host_kv_bytes, steady(free))
     if jax.default_backend() == "gpu":
         host = min(host, agree(pinned_room()))
+    if running:
+        costs = replace(costs, pass_tokens=backend.token_budget, pass_token=activation_bytes(decoder, params))
     return replace(costs, device=device, host=host, spare=max(0, room - device))
 
 
@@ -222,6 +227,18 @@ def plan_streaming(
         # No whole context fits, so shorten it to the longest that does.
         whole = bisect.bisect(range(1, whole), budget.device, key=bytes_for)
         capacity = replace(capacity, context=whole * page_size)
+
+    # Each pass of prefill reads all history again, so passes are as wide as leaves room for every row.
+    if budget.pass_token and settings.prefill_chunk is None:
+        narrow = capacity
+        for widest in (min(4 * store.chunk >> halvings, narrow.context) for halvings in range(4)):
+            capacity = replace(narrow, widest=max(widest, narrow.widest))
+            more = max(0, (capacity.widest - budget.pass_tokens) * budget.pass_token - budget.spare)
+            if capacity.batch * bytes_for(whole) + more <= budget.device:
+                budget = replace(budget, device=budget.device - more)
+                break
+        else:
+            capacity = narrow
 
     ring, requests = ring_for(whole), min(capacity.batch, budget.device // bytes_for(whole))
     drafter_pages = requests * whole if drafter_page else 0

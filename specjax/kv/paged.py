@@ -34,6 +34,7 @@ class Taps(NamedTuple):
     queries: tuple[int, ...] = ()
     hidden_states: tuple[int, ...] = ()
     scores: tuple[tuple[int, Scoring], ...] = ()
+    packed: bool = False  # Queries and hidden states come as one row, which is the whole run of tokens.
 
     def scoring(self, layer: int) -> Scoring | None:
         return dict(self.scores).get(layer)
@@ -181,8 +182,8 @@ def run_pass(
 
     carry, by_layer, states = forward(model, inputs, one_layer, carry)
     pools, queries, drawn = zip(*by_layer, strict=True)
-    saved = {at: jax.tree.map(inputs.unpack, queries[at]) for at in taps.queries}
-    hidden_states = {at: inputs.unpack(states[at]) for at in taps.hidden_states}
+    tapped = {at: queries[at] for at in taps.queries}, {at: states[at] for at in taps.hidden_states}
+    saved, hidden_states = jax.tree.map(lambda x: x[None] if taps.packed else inputs.unpack(x), tapped)
     scored = {at: each for at, each in enumerate(drawn) if each is not None}
     return carry, pools, states[-1], saved, hidden_states, scored
 

@@ -21,6 +21,7 @@ class TokenBatch:
     prompt_lengths: Int[Array, " batch"]  # Dynamic RoPE depends on them.
     width: int = static()  # the most tokens that one row may have
     offsets: Int[Array, " batch"] | None = None
+    decoding: int = static(default=0)  # The last so many rows have at most one token each.
 
     @classmethod
     def of(
@@ -40,6 +41,11 @@ class TokenBatch:
         return cls(empty.pack(tokens), starts, counts, prompt_lengths, width, offsets)
 
     @property
+    def firsts(self) -> Int[Array, " batch"]:
+        """Where each row begins in the run."""
+        return jnp.arange(len(self.counts)) * self.width if self.offsets is None else self.offsets
+
+    @property
     def positions(self) -> Int[Array, " tokens"]:
         return self.pack(self._layout.positions)
 
@@ -52,7 +58,8 @@ class TokenBatch:
 
     def rows(self, table: Int[Array, "batch table_width"]) -> Rows:
         """Describes the batch to the kernels. Each row sees its earlier tokens, and its own."""
-        return Rows(table, self.starts + self.counts, self.starts, self.counts, self.width, self.offsets)
+        lengths = self.starts + self.counts
+        return Rows(table, lengths, self.starts, self.counts, self.width, self.offsets, self.decoding)
 
     def pack(self, x: Shaped[Array, "batch #width *rest"]) -> Shaped[Array, "tokens *rest"]:
         whole = jnp.broadcast_to(x, (len(x), self.width, *x.shape[2:]))
@@ -64,8 +71,7 @@ class TokenBatch:
 
     def last(self, x: Shaped[Array, "tokens *rest"]) -> Shaped[Array, "batch *rest"]:
         """Picks the value at each row's last token."""
-        offsets = jnp.arange(len(self.counts)) * self.width if self.offsets is None else self.offsets
-        return jnp.take(x, offsets + (self.counts - 1).clip(0), axis=0, mode="clip")
+        return jnp.take(x, self.firsts + (self.counts - 1).clip(0), axis=0, mode="clip")
 
     @property
     def _layout(self) -> Rows:

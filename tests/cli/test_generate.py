@@ -53,7 +53,8 @@ def test_json_has_the_documented_fields(generate):
     (row,) = generate("hello", "--json", "--raw").rows
     assert list(row) == ["id", "text", "token_ids", "finish_reason", "stats"]
     assert " ".join(row["stats"]) == (
-        "method lossless backend prompt_tokens cached_tokens rounds drafted accepted mean_accepted_length "
+        "method lossless backend prompt_tokens cached_tokens preemptions rounds drafted accepted "
+        "mean_accepted_length "
         "acceptance_histogram kv_bytes_read host_bytes_read compile_seconds prefill_seconds decode_seconds"
     )
     assert (row["id"], row["stats"]["prompt_tokens"], row["stats"]["rounds"]) == ("0", 5, 7)

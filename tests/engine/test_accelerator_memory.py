@@ -98,6 +98,14 @@ def test_the_reserve_follows_the_chunk_and_the_batch(planned):
     assert 380_000 <= long_chunks < usual and wide < usual
 
 
+def test_streamed_prefill_takes_the_widest_passes_that_leave_room_for_every_row(planned):
+    def widest(**settings):
+        return planned("Llama-3.1-8B", method="plain", offload="always", **settings).capacity.widest
+
+    assert (widest(), widest(prefill_chunk=1000)) == (8192, 1000)
+    assert [widest(batch_size=4, kv_tokens=4 * each) for each in (7000, 3200)] == [4096, 512]
+
+
 def test_a_pass_that_cannot_fit_is_refused_unless_the_user_sizes_the_kv(planned):
     with pytest.raises(SpecjaxError, match=r"and a pass: .* lower batch_size, max_context or prefill_chunk"):
         planned("Qwen3-32B", method="plain", prefill_chunk=32_768)

@@ -149,6 +149,14 @@ def test_offsets_windows_scales_and_scores_match_float64(backend, shape, packed,
     for_examples(backend, shape, check)
 
 
+def test_rows_that_promise_one_query_match_float64_beside_prompts(backend):
+    shape = SHAPES[2]
+    problem = make_problem(shape, [300, 9, 640, 77, 1], [12, 5, 1, 0, 1], seed=0).pack(shape.width)
+    q, pool, rows = arguments(backend, shape, problem)
+    partial = call(backend, "attend", q, pool, dataclasses.replace(rows, decoding=3))
+    assert_matches(partial, problem, visible_keys(problem, None)[:, :, None], shape.dtype)
+
+
 @pytest.mark.parametrize(
     ("shape", "reduce", "block", "passes"),
     [

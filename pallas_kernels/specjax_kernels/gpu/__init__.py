@@ -45,6 +45,7 @@ class GpuBackend(Backend):
     interpret: bool = False
 
     prefill_chunk: ClassVar[int] = 512
+    token_budget: ClassVar[int] = 2048
 
     @property
     def name(self) -> str:

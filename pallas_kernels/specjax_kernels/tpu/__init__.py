@@ -53,6 +53,8 @@ class TpuBackend(Backend):
     interpret: bool = False  # on a CPU, checking for races and out-of-bounds reads
 
     prefill_chunk: ClassVar[int] = 512
+    token_budget: ClassVar[int] = 2048
+    packed_prompts: ClassVar[int] = 2  # XLA pads each one's queries to the whole pass.
 
     @property
     def name(self) -> str:
