@@ -11,8 +11,8 @@ demo: .venv/.runtime
 
 # Tiny models spend their time compiling, so they get a quicker compiler. The second run has the one that users get.
 # The interpreted GPU and TPU kernels are left to accelerator-check.
-TINY_TESTS := JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false \
-	$(BIN)/pytest -q -n 2 --dist loadfile -k 'not interpreted'
+QUICK_COMPILER := JAX_DISABLE_MOST_OPTIMIZATIONS=1 XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
+TINY_TESTS := $(QUICK_COMPILER) $(BIN)/pytest -q -n 2 --dist loadfile -k 'not interpreted'
 test: .venv/.dev
 	$(TINY_TESTS) -m 'not (real or rounding or slow or thorough)'
 	$(BIN)/pytest -q -m '(real or rounding) and not slow'
@@ -36,7 +36,7 @@ accelerator-check: .venv/.runtime
 	python=$$($(PYTHON) scripts/environments.py) && $$python -m pytest -q -n 2 tests/kernels tests/decoding/test_backends.py tests/decoding/test_tensor_parallel.py \
 		-k 'interpreted or not test_tensor_parallel'
 	$(PYTHON) scripts/compile_check.py
-	$(BIN)/python scripts/accelerator_report.py --small --out .venv/accelerator_report.json
+	$(QUICK_COMPILER) $(BIN)/python scripts/accelerator_report.py --small --out .venv/accelerator_report.json
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specjax needs Python 3.11 or later: make PYTHON=...")'

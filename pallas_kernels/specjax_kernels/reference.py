@@ -43,6 +43,7 @@ class Backend:
     prefill_chunk: ClassVar[int] = 256  # the fewest tokens in a pass that keep the matmuls busy
     token_budget: ClassVar[int] = 256  # the tokens in a pass, by default, when prompts are long
     packed_prompts: ClassVar[int] = 8  # the most prompts in one pass
+    largest_int8_pool: ClassVar[int] = 2**62  # values
     skips_dead_rows: ClassVar[bool] = False  # whether a matmul costs only its live rows
 
     @property

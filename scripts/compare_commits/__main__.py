@@ -14,15 +14,18 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from scripts.common.smollm2 import MEDIUM, SMALL
 from scripts.common.tables import print_header, print_row
 from scripts.common.timing import Ratio, interleave
+from specjax import load_tokenizer
+from specjax.utils.files import read_text
 
 THIS_CHECKOUT, WORKER = Path(__file__).resolve().parents[2], Path(__file__).with_name("worker.py")
+LONG_PROMPT = 4096  # tokens
 PROMPTS = (
     "Write a Python function that checks whether a number is prime, and explain how it works.",
     "Why is the sky blue? Answer in detail.",
@@ -33,10 +36,13 @@ PROMPTS = (
 
 
 class Answer(NamedTuple):
-    token_ids: list[int]
+    """The accepted length and the time of decoding are the first request's."""
+
+    token_ids: list[list[int]]
     accepted_length: float
     decode_seconds: float  # by the engine's own clock
-    seconds: float  # of the whole request, prefill included
+    seconds: float  # of all the requests, prefill included
+    arrivals: list[list[float]]  # when each request's updates came
 
 
 class Worker:
@@ -53,9 +59,10 @@ class Worker:
             text=True,
         )
 
-    def send(self, prompt: str, max_tokens: int) -> None:
-        request = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
-        print(json.dumps(request), file=self._process.stdin, flush=True)
+    def send(self, prompts: str | Sequence[str], max_tokens: int) -> None:
+        texts = [prompts] if isinstance(prompts, str) else prompts
+        requests = [{"prompt": each, "max_tokens": max_tokens, "ignore_eos": True} for each in texts]
+        print(json.dumps(requests), file=self._process.stdin, flush=True)
 
     def wait_for_first_token(self) -> None:
         if (package := Path(self._read()["package"])).parents[1] != self._checkout:
@@ -65,8 +72,8 @@ class Worker:
         self.wait_for_first_token()
         return Answer(**self._read())
 
-    def generate(self, prompt: str, max_tokens: int) -> Answer:
-        self.send(prompt, max_tokens)
+    def generate(self, prompts: str | Sequence[str], max_tokens: int) -> Answer:
+        self.send(prompts, max_tokens)
         return self.receive()
 
     def close(self) -> None:
@@ -79,7 +86,9 @@ class Worker:
         return json.loads(line)
 
 
-def compare_decoding(checkouts: Sequence[Path], options: Mapping[str, Any], pairs: int, tokens: int) -> None:
+def answers(
+    checkouts: Sequence[Path], options: Mapping[str, Any], prompts: Iterable[str | Sequence[str]], tokens: int
+) -> list[list[Answer]]:
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(contextlib.closing(Worker(each, options))) for each in checkouts]
         for worker in workers:  # They load, compile and warm up at the same time.
@@ -87,11 +96,37 @@ def compare_decoding(checkouts: Sequence[Path], options: Mapping[str, Any], pair
         for worker in workers:
             worker.receive()
         sides = {at: functools.partial(each.generate, max_tokens=tokens) for at, each in enumerate(workers)}
-        ours, theirs = interleave(sides, itertools.islice(itertools.cycle(PROMPTS), pairs)).values()
+        return list(interleave(sides, prompts).values())
 
-    def medians(values: Iterator[list[float]]) -> str:
-        return " and ".join(f"{statistics.median(each):.2f}" for each in values)
 
+def medians(values: Iterator[list[float]]) -> str:
+    return " and ".join(f"{statistics.median(each):.2f}" for each in values)
+
+
+def compare_long_prompts(
+    checkouts: Sequence[Path], options: Mapping[str, Any], pairs: int, tokens: int, book: str
+) -> None:
+    """Three chats decode while a long prompt is read."""
+    tokenizer = load_tokenizer(options["model"])
+    ids = tokenizer.encode(book)
+    passages = (tokenizer.decode(ids[at * LONG_PROMPT :][:LONG_PROMPT]) for at in range(1, pairs + 1))
+    options = {**options, "batch_size": 4, "output_cache_tokens": 0}
+    ours, theirs = sides = answers(checkouts, options, ([*PROMPTS[:3], each] for each in passages), tokens)
+
+    def longest_pause(answer: Answer) -> float:
+        return max(b - a for times in answer.arrivals[:-1] for a, b in itertools.pairwise(times))
+
+    print_row(
+        options["method"],
+        Ratio.of(*([each.seconds for each in side] for side in (theirs, ours))),
+        medians([each.arrivals[-1][0] for each in side] for side in sides),
+        medians(list(map(longest_pause, side)) for side in sides),
+        f"{sum(a.token_ids == b.token_ids for a, b in zip(ours, theirs, strict=True))} of {pairs}",
+    )
+
+
+def compare_decoding(checkouts: Sequence[Path], options: Mapping[str, Any], pairs: int, tokens: int) -> None:
+    ours, theirs = answers(checkouts, options, itertools.islice(itertools.cycle(PROMPTS), pairs), tokens)
     print_row(
         options["method"],
         medians([(tokens - 1) / each.decode_seconds for each in side] for side in (ours, theirs)),
@@ -128,6 +163,7 @@ def main() -> None:
     parser.add_argument("--starts", type=int, default=3, help="pairs of warm starts, with the last method")
     parser.add_argument("--model", default=MEDIUM)
     parser.add_argument("--draft-model", default=SMALL)
+    parser.add_argument("--book", type=Path, help="times chats beside a long prompt from this text instead")
     arguments = parser.parse_args()
     if not (arguments.other / "specjax" / "__init__.py").is_file():
         parser.error(f"{arguments.other} is not a checkout of specjax")
@@ -136,6 +172,12 @@ def main() -> None:
 
     checkouts = THIS_CHECKOUT, arguments.other.resolve()
     options = {"model": arguments.model, "draft_model": arguments.draft_model}
+    if arguments.book:
+        print_header("Method", "Throughput", "Its first token, s", "A chat's longest pause, s", "Same tokens")
+        for method in arguments.methods:
+            sizes = arguments.pairs, arguments.tokens
+            compare_long_prompts(checkouts, options | {"method": method}, *sizes, read_text(arguments.book))
+        return
     print_header(
         "Method", "Tokens/s, here and there", "Decoding", "With prefill", "Accepted length", "Same tokens"
     )

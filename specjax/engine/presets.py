@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import jax
+
 from specjax.calibration.results import Calibration
 from specjax.core.costs import Costs
 from specjax.core.decoder import Decoder
@@ -30,6 +32,7 @@ from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_keys
 
 NARROW_STREAMED = 11  # drafts, where arithmetic is scarce
+GPU_STREAMED = 31  # With the newest token and 4 query heads for each KV head, they fill one tile of the kernel.
 
 
 def fixed(settings: Settings, default: int = FixedLength.max_drafts) -> FixedLength:
@@ -70,6 +73,8 @@ def streamed_length(settings: Settings, costs: Costs | None = None) -> StreamedL
     if not streams(settings) or settings.draft_length is not None:
         return None
     most = StreamedLength.max_drafts if costs is None or has_spare_arithmetic(costs) else NARROW_STREAMED
+    if jax.default_backend() == "gpu":
+        most = min(most, GPU_STREAMED)
     return StreamedLength(longest_round(settings, most), costs=costs)
 
 

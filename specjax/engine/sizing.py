@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from specjax.core.state import Params
 from specjax.engine.reserve import activation_bytes, reserved_bytes, temporary_bytes
 from specjax.engine.settings import Settings
 from specjax.kv.capacity import Capacity, Compression, OnDevice
-from specjax.kv.sizes import bytes_per_token
+from specjax.kv.sizes import bytes_per_token, page_shape
 from specjax.kv.store import ResidentKV
 from specjax.kv.streamed import StreamedKV
 from specjax.models.parallel import TensorParallel
@@ -138,6 +139,9 @@ def measure_budget(
         bits = STEADY_BITS_ON_A_CPU if on_a_cpu else STEADY_BITS_ON_AN_ACCELERATOR
         device = in_whole_pages(steady(max(SMALLEST_POOL, room // token_bytes), bits))
     device = min(device, settings.batch_size * in_whole_pages(context))
+    if params.target.kv_dtype == jnp.int8:
+        pages = backend.largest_int8_pool // math.prod(page_shape(params.target, settings.page_size))
+        device = min(device, in_whole_pages(pages * settings.page_size))
     remedy = "use a smaller model, more devices, or a lower kv_tokens or device_kv_bytes"
     if state > weights + device:
         remedy = f"the decoder's own state takes {state / 1e9:.2f} GB, so lower batch_size or max_context"

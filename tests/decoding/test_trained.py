@@ -40,7 +40,8 @@ def test_ragged_traffic_gives_plains_tokens_and_frees_all(tiny_folder, tiny_draf
     assert 0 < sum(each.stats.accepted for each in done) < sum(each.stats.drafted for each in done)
     assert (done[0].stats.method, all_free(engine)) == (method, True)
     # A row's drafts owe nothing to its neighbours, or to the request that it held before.
-    again = engine.generate(traffic(24, seed=0)[::-1])[::-1]
+    engine.core.prefill_first = True  # A token from a pass of prefill has no drafts.
+    done, again = (engine.generate(traffic(24, seed=0)[::order])[::order] for order in (1, -1))
     assert [each.stats.accepted for each in again] == [each.stats.accepted for each in done]
 
 

@@ -106,6 +106,11 @@ def test_streamed_prefill_takes_the_widest_passes_that_leave_room_for_every_row(
     assert [widest(batch_size=4, kv_tokens=4 * each) for each in (7000, 3200)] == [4096, 512]
 
 
+def test_an_int8_pool_stays_within_the_kernels_offsets_on_a_larger_card(planned):
+    plan = planned("Llama-3.1-8B", method="plain", kv_dtype="int8", batch_size=16, free=130 * GIB)
+    assert kv_tokens(plan) * 8 * 2 * 128 == 2**31
+
+
 def test_a_pass_that_cannot_fit_is_refused_unless_the_user_sizes_the_kv(planned):
     with pytest.raises(SpecjaxError, match=r"and a pass: .* lower batch_size, max_context or prefill_chunk"):
         planned("Qwen3-32B", method="plain", prefill_chunk=32_768)

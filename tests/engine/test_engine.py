@@ -145,13 +145,13 @@ def test_the_core_runs_token_ids_and_frees_an_aborted_row_at_once(plain, pair):
     kept, dropped, queued = requests = [CoreRequest(PROMPT, len(PROMPT) + count) for count in (40, 60, 60)]
     for request in requests:
         core.add(request)
-    made = [core.step(), core.step()]
-    assert [[output.request for output in outputs] for outputs in made] == [[kept], [dropped]]
+    made = core.step()
+    assert [output.request for output in made] == [kept, dropped]
     assert core.stats()[:3] == (2, 1, (3 + 3, 3 + 3, 0))
     core.abort(dropped)
     core.abort(queued)
     assert core.stats()[:3] == (1, 0, (3, 3, 0))
-    own = made[0]
+    own = made[:1]
     while core.running:
         own += core.step()
     assert [token for output in own for token in output.tokens] == kept.output == expected

@@ -171,8 +171,9 @@ THOROUGH = ("specstream", "sparsespec-l", "aspire", "hspec", "dflash", "memory")
     "method",
     ["draft", "streamed ngram", *(pytest.param(each, marks=pytest.mark.thorough) for each in THOROUGH)],
 )
-def test_preemption_changes_no_token_and_no_draft(engine_for, method, one_round_a_step):
+def test_preemption_changes_no_token_and_no_draft(engine_for, method, one_round_a_step, monkeypatch):
     engine, requests = engine_for(method), requests_to_preempt(250 if method == "streamed ngram" else 70)
+    monkeypatch.setattr(engine.core, "prefill_first", True)  # A token from a pass of prefill has no drafts.
     resumed, undisturbed = preempted_often(engine, requests), engine.generate(requests)
     assert tokens(resumed) == tokens(undisturbed)
     # Only a seeded row of aspire's replays its rounds. A greedy one may choose other pages for a round.

@@ -46,6 +46,7 @@ class GpuBackend(Backend):
 
     prefill_chunk: ClassVar[int] = 512
     token_budget: ClassVar[int] = 2048
+    largest_int8_pool: ClassVar[int] = 2**31  # See `is_addressable`.
 
     @property
     def name(self) -> str:
