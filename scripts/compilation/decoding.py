@@ -71,7 +71,8 @@ class Checker:
         sizes = {
             rank: [leaf.size // mesh.size for leaf in stored if leaf.ndim == rank] for rank in (POOL, HISTORY)
         }
-        chunk = settings.get("prefill_chunk", self.devices.backend.prefill_chunk)
+        usual = min(self.devices.backend.token_budget, plan.capacity.widest) if program == "prefill" else 0
+        chunk = settings.get("prefill_chunk", usual)
         if program == "start":
             # The unused weights say which devices it is for.
             traced = jax.jit(empty_state, keep_unused=True).trace(plan.decoder, params, plan.capacity)
@@ -104,7 +105,7 @@ class Checker:
         streams = history and program != "start" and not settings.get("full_restore") and not in_place
         if history and self.devices.gpu is not None:
             own |= host_faults(compiled, models[0].config.num_layers * in_place, method, bool(streams))
-        pipelines = 1 if program == "prefill" else 2  # A batch has one for cohorts and one for the rest.
+        pipelines = 2  # A batch has one for cohorts and one for the rest.
         bound = temporary_bytes(plan.decoder, params, plan.capacity, chunk)
         # Only a GPU's reserve rests on this bound alone.
         is_bounded = self.devices.gpu is not None and program != "start"

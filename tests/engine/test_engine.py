@@ -143,9 +143,10 @@ def test_unseeded_requests_all_differ(pair):
 def test_the_core_runs_token_ids_and_frees_an_aborted_row_at_once(plain, pair):
     core, expected = pair.core, plain.generate(ids(PROMPT, max_tokens=40)).token_ids
     kept, dropped, queued = requests = [CoreRequest(PROMPT, len(PROMPT) + count) for count in (40, 60, 60)]
-    for request in requests:
+    for request in requests[:2]:
         core.add(request)
     made = core.step()
+    core.add(queued)
     assert [output.request for output in made] == [kept, dropped]
     assert core.stats()[:3] == (2, 1, (3 + 3, 3 + 3, 0))
     core.abort(dropped)
