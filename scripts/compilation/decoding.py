@@ -35,6 +35,7 @@ from specjax.models.transformer import Model
 MOST_TEMPORARY = 0.1  # of the whole models' KV
 MOST_GROWTH = 0.1  # on the device, when a streamed context grows fourfold
 LONG_CHUNK = 8192  # tokens
+PREFILLING = "draft", "dflash", "auto", "hspec", "memory", "dustin"  # The others do no more with a prompt.
 POOL, HISTORY = 4, 5  # Among the state's arrays, these two kinds are known by their ranks.
 
 
@@ -190,7 +191,8 @@ def check_case(name: str, layers: int | None) -> bool:
             continue
         settings: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
         checker.check(preset.name, "burst", preset.name, self_draft="always", **settings)
-    checker.check("draft, prefill", "prefill", "draft")
+    for method in PREFILLING[: None if devices.only_lowers or not layers else 3]:
+        checker.check(f"{method}, prefill", "prefill", method, self_draft="always")
     if devices.gpu is not None:  # At the usual chunk, activations are too small a part of the reserve to tell.
         checker.check("plain, long chunks", "prefill", "plain", prefill_chunk=LONG_CHUNK)
     if devices.only_lowers:  # which is far quicker, and shows a second pass over the keys as well
@@ -199,7 +201,14 @@ def check_case(name: str, layers: int | None) -> bool:
         checker.check("plain, streamed, start", "start", "plain", offload="always")
         # A pass this wide stays staged, whatever the setting.
         wide = "never" if devices.gpu is None else "always"
-        checker.check("plain, streamed, prefill", "prefill", "plain", offload="always", zero_copy=wide)
+        checker.check(
+            "plain, streamed, prefill",
+            "prefill",
+            "plain",
+            offload="always",
+            zero_copy=wide,
+            prefill_chunk=LONG_CHUNK,
+        )
         checker.check("plain, full restore", "burst", "plain", offload="always", full_restore=True)
         checker.check("sparsespec-l, streamed", "burst", "sparsespec-l", offload="always")
         checker.check_growth()

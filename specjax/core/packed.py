@@ -62,7 +62,9 @@ def packed_pass(
         at = prompts + jnp.arange(batch)
         read, from_host = outputs.bytes_read[at], outputs.host_bytes_read[at]
         span = span_of(rows, inputs, outputs, at, jnp.zeros(batch, jnp.int32), 1, is_prompt=False)
-        span = replace(span, counts=span.counts * info.emitted, logits=logits, kv_bytes_read=read)
+        # A start of 0 would tell the parts that a row whose prompt they have just seen is new.
+        starts, kept = jnp.where(decoding, span.starts, state.cached), span.counts * info.emitted
+        span = replace(span, starts=starts, counts=kept, logits=logits, kv_bytes_read=read)
         state = observe(decoder, params, state, span)
         info = replace(info, kv_bytes_read=read, host_bytes_read=from_host)
     return state, replace(info, schedule=decoder.schedule_in_use.report(state))

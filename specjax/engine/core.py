@@ -171,7 +171,8 @@ class EngineCore:
                 self._add_prefill_time([request], start)
                 return []
 
-        width, counts = self.runner.budget.share_out(len(joining), prompts)
+        tail = int(self._allocator.row_tables(rows[prompts[0]]).target.tails[0])
+        width, counts = self.runner.budget.share_out(len(joining), prompts, tail)
         served = {request: count for request, count in zip(prompts, counts, strict=True) if count}
         by_row, decoding = (
             {rows[each]: count for each, count in served.items()},

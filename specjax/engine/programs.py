@@ -62,6 +62,15 @@ def prefill(
     return packed_pass(decoder, params, replace(state, page_tables=page_tables), packing, width)
 
 
+def admit_rows(
+    decoder: Decoder, state: State, rows: Int[Array, " rows"], requests: Admission, page_tables: PageTables
+) -> State:
+    """The drafter forgets the rows' earlier requests at once, since pages may be shared before any pass."""
+    state = admit(state, rows, requests, page_tables)
+    kept = jnp.full_like(state.cached, state.tokens.shape[1]).at[rows].set(page_tables.drafter.reused[rows])
+    return state if decoder.drafter is None else decoder.drafter.forget(state, kept)
+
+
 def cached(decoder: Decoder, params: Params, state: State) -> Int[Array, "batch 2"]:
     """Returns how many committed tokens each row has in the target's pages, and in the drafter's."""
     drafters = state.cached if decoder.drafter is None else decoder.drafter.cached(params, state)
@@ -88,7 +97,7 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
     )
     tables = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state.page_tables)
     if name == "admit":
-        return jax.jit(admit, donate_argnums=0, out_shardings=same).trace(
+        return jax.jit(functools.partial(admit_rows, decoder), donate_argnums=0, out_shardings=same).trace(
             state, row, admission(state, None), tables
         )
     if name == "remember":
@@ -104,7 +113,7 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
     jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
     if name == "prefill":
         batch = len(state.tokens)
-        nothing = packing(TokenBudget.of(decoder, params.target.backend, batch, chunk).prompts, batch, {}, [])
+        nothing = packing(TokenBudget.of(params.target.backend, batch, chunk).prompts, batch, {}, [])
         return jit(functools.partial(prefill, decoder, width=chunk)).trace(params, state, nothing, tables)
     return jit(functools.partial(burst, decoder)).trace(
         params, state, np.int32(1), tables, Tuners(decoder, params).plan()

@@ -47,7 +47,7 @@ class Runner:
         self.decoder, self.params, self.capacity, self.chunk = decoder, params, capacity, chunk
         self.burst_rounds = 1  # as many as should take `BURST_SECONDS`
         self._schedule_state: Any = None  # what the schedule had learnt when the runner went to sleep
-        self.budget = TokenBudget.of(decoder, params.target.backend, capacity.batch, chunk)
+        self.budget = TokenBudget.of(params.target.backend, capacity.batch, chunk)
         keeps_outputs = decoder.needs.output_cache and capacity.output_cache_tokens > 0
         wanted = [(name, chunk) for name in PROGRAMS if name != "remember" or keeps_outputs]
         start = time.perf_counter()

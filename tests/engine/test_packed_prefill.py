@@ -1,11 +1,15 @@
 """Prompts and decoding rows share passes, under one budget of tokens."""
 
 import random
+from dataclasses import replace
 
+import jax.numpy as jnp
 import pytest
 
-from specjax import Engine, Sampling
+from specjax import Decoder, Drafter, Engine, FixedLength, ModelDrafter, Proposal, Sampling
 from specjax.engine.core_request import CoreRequest
+from specjax.engine.token_budget import TokenBudget
+from specjax.utils.structs import part
 from specjax_kernels import Backend
 from tests.helpers import all_free, ids, sparse_settings, tokens, traffic
 
@@ -17,7 +21,7 @@ LONG = [1 + at * at % 53 for at in range(140)]
 @pytest.fixture(scope="module")
 def make(tiny_folder):
     small = tiny_folder(num_hidden_layers=1, **CONFIG)
-    return lambda **more: Engine(tiny_folder(**CONFIG), draft_model=small, **SETTINGS | more)
+    return lambda **more: Engine(tiny_folder(**CONFIG), **{"draft_model": small} | SETTINGS | more)
 
 
 @pytest.fixture(scope="module")
@@ -151,3 +155,42 @@ def test_where_padding_takes_time_only_a_nearly_full_pass_is_wide(make, pair, mo
     assert tokens(engine.generate(requests)) == [pair.generate(each).token_ids for each in requests]
     assert all(sum(counts) + decoding <= width for counts, decoding, width in passes)
     assert {width for _, decoding, width in passes if decoding} == {8, 32}
+
+
+def test_a_pass_is_wide_to_spare_only_a_row_that_streams():
+    budget, request = TokenBudget(512, 8192, 8), CoreRequest([0] * 20_600, 21_000)
+    request.found(20_000)
+    assert [budget.share_out(0, [request], tail) for tail in (21_000, 512)] == [(512, [512]), (8192, [600])]
+
+
+@part
+class Counting(Drafter):
+    def init(self, params, capacity):
+        return jnp.zeros(capacity.batch, jnp.int32)
+
+    def observe(self, params, state, span):
+        earlier = jnp.where(span.starts > 0, state.drafter[span.rows], 0)
+        return replace(state, drafter=state.drafter.at[span.rows].set(earlier + span.counts))
+
+    def propose(self, params, state, wanted, width):
+        return state, Proposal(state.tokens[:, :width], wanted)
+
+
+@pytest.mark.thorough
+def test_a_drafter_is_told_only_once_that_a_row_is_new(make):
+    core = make(decoder=Decoder(Counting(), FixedLength(3)), draft_model=None, draft_length=None).core
+    core.add(request := CoreRequest(LONG[:40], 60))
+    while not request.output:
+        core.step()
+    assert core.runner.state.drafter[0] == 40
+
+
+@pytest.mark.thorough
+def test_a_row_that_no_pass_has_served_offers_none_of_the_drafters_pages(make):
+    core = make(decoder=Decoder(ModelDrafter(lazy=True), FixedLength(3)), draft_length=None).core
+    for prompt, most in ((LONG[:41], 42), (LONG[::-3], 60)):  # The draft model reads only the second.
+        core.add(CoreRequest(prompt, most, Sampling(ignore_eos=True)))
+        finish(core)
+    core.add(CoreRequest(LONG[:41], 60))
+    core._next_to_prefill(0)
+    assert core.runner.cached(0) == [40, 0]
