@@ -58,8 +58,8 @@ class Backend:
         """The same kernels, but free to round their activations where that is faster."""
         return self
 
-    def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Weight:
-        """Lays a matrix out for `matmul` and `take`, on the host."""
+    def pack(self, matrix: Float[Array | np.ndarray, "columns depth"]) -> Weight:
+        """Lays a matrix out for `matmul` and `take`: on the host if it is NumPy's, and otherwise in JAX."""
         return matrix
 
     def quantize(self, weight: Weight, quantization: Quantization) -> Quantized:

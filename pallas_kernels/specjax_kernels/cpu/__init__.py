@@ -37,17 +37,21 @@ class CpuBackend(Backend):
     def for_drafts(self) -> "CpuBackend":
         return dataclasses.replace(self, integer_dots=True)
 
-    def pack(self, matrix: Float[np.ndarray, "columns depth"]) -> Strips:
+    def pack(self, matrix: Float[Array | np.ndarray, "columns depth"]) -> Strips:
         return strips.pack(matrix, self.strip, self.streams)
 
     def quantize(self, weight: Strips, quantization: Quantization) -> Quantized:
+        strips.check_layout(weight, self.strip)
         like = strips.quantized_shapes(weight, quantization)
         call = kernel("quantize", [like.levels, like.scales, like.zeros or absent(3, np.uint8)])
         levels, scales, zeros = call(weight.words, np.array(SCALE_FACTORS, np.float32))
         return dataclasses.replace(like, levels=levels, scales=scales, zeros=like.zeros and zeros)
 
     def take(self, weight: Strips | Quantized, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
-        return strips.take(weight, ids)
+        strips.check_layout(weight, self.strip)
+        ids, words = ids.clip(0, weight.columns - 1).astype(jnp.int32), strips.words_of(weight)
+        call = kernel("take", jax.ShapeDtypeStruct((ids.size, self.streams * words.shape[2]), jnp.uint32))
+        return strips.unpack(weight, ids, call(words, ids.ravel()).reshape(*ids.shape, -1))
 
     def matmul(
         self, x: Float[Array, "*rows depth"], weight: Strips | Quantized, live: Bool[Array, "*rows"]
@@ -66,6 +70,7 @@ class CpuBackend(Backend):
         residual: Float[Array, "*rows columns"] | None = None,
     ) -> Float[Array, "*rows columns"]:
         # The kernel trusts its shapes, so each argument is reshaped to the one that it must have.
+        strips.check_layout(weight, self.strip)
         rows, columns, depth = live.size, weight.columns, weight.depth
         if x.shape != (*live.shape, depth * (1 + gated)):
             raise TypeError(f"x {x.shape} and live {live.shape} do not fit a depth of {depth}")
@@ -80,8 +85,8 @@ class CpuBackend(Backend):
             absent(3) if scales is None else scales,
             absent(3, np.uint8) if zeros is None else zeros,
             live.reshape(rows),
-            absent(1) if norm is None else norm.scale.reshape(depth),
-            absent(1) if bias is None else bias.reshape(columns),
+            absent(1) if norm is None else norm.scale.reshape(depth).astype(np.float32),
+            absent(1) if bias is None else bias.reshape(columns).astype(np.float32),
             absent(2) if residual is None else residual.reshape(rows, columns),
             eps=np.float32(0 if norm is None else norm.eps),
             gated=gated,

@@ -1,5 +1,8 @@
-// The kernels as XLA custom calls. bfloat16 travels as unsigned integers, which XLA moves untouched.
+// The kernels as XLA custom calls. bfloat16 KV travels as unsigned integers, which XLA moves untouched.
 #include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
 
 #include "attention.h"
 #include "linear.h"
@@ -61,6 +64,19 @@ ffi::Error run_linear(Matrix x, ffi::AnyBuffer words, ffi::AnyBuffer scales, Zer
                     : integer_dots                      ? linear<Int4, RoundedGroup>
                                                         : linear<Int4>;
   call(problem, *team);
+  return ffi::Error::Success();
+}
+
+// Copies out some columns' words, in the order of their depth. To gather bfloat16, XLA would widen all of it.
+ffi::Error run_take(ffi::AnyBuffer words, ffi::BufferR1<ffi::S32> columns, ffi::ResultBufferR2<ffi::U32> out) {
+  const Weights w = unrounded(words);
+  uint32_t* to = out->typed_data();
+  for (size_t i = 0; i < columns.element_count(); ++i) {
+    const int64_t column = std::clamp<int64_t>(columns.typed_data()[i], 0, w.strips * kStrip - 1);
+    const Word* from = w.strip(column / kStrip) + column % kStrip;
+    for (int64_t word = 0; word < w.steps * kStreams; ++word)
+      std::memcpy(to++, from + word % kStreams * w.stream_words() + word / kStreams * kStrip, sizeof(Word));
+  }
   return ffi::Error::Success();
 }
 
@@ -191,6 +207,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, run_linear,
                                   .Attr<bool>("gated")
                                   .Attr<bool>("integer_dots")
                                   .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_take, run_take,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<PerRow>().Ret<ffi::BufferR2<ffi::U32>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     specjax_quantize, run_quantize,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int, UInt32
 
 from specjax_kernels.quantized import LEAST_GROUP, Quantization, Quantized, scaled
 
@@ -19,9 +19,12 @@ HUGE_PAGE = 2 << 20
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Strips:
-    """A matrix that is not rounded. A word is a float32, or a uint32 that holds two bfloat16."""
+    """A matrix that is not rounded. A step has a word for each column: one float32, or two bfloat16.
 
-    words: Shaped[Array | np.ndarray, "streams strips steps strip"]
+    The array has the matrix's own dtype, so that arithmetic on it is arithmetic on the weights.
+    """
+
+    words: Float[Array | np.ndarray, "streams strips steps values"]
     columns: int = dataclasses.field(metadata={"static": True})
     depth: int = dataclasses.field(metadata={"static": True})
 
@@ -37,16 +40,31 @@ def host_memory(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, start)
 
 
-def pack(matrix: Float[np.ndarray, "columns depth"], strip: int, streams: int) -> Strips:
-    columns, depth = matrix.shape
-    padding = ((0, -columns % strip), (0, -depth % (streams * 4 // matrix.itemsize)))
+def pack(matrix: Float[Array | np.ndarray, "columns depth"], strip: int, streams: int) -> Strips:
+    (columns, depth), per_word = matrix.shape, 4 // matrix.dtype.itemsize
+    padding = ((0, -columns % strip), (0, -depth % (streams * per_word)))
+    if isinstance(matrix, jax.Array):
+        tiles = jnp.pad(matrix, padding).reshape(-(-columns // strip), strip, -1, streams, per_word)
+        return Strips(lax.collapse(tiles.transpose(3, 0, 2, 1, 4), 3), columns, depth)
     padded = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
-    words = padded.view({4: np.float32, 2: np.uint32}[matrix.itemsize])
+    words = padded.view(np.uint32)
     strips = words.reshape(len(words) // strip, strip, -1, streams).transpose(3, 0, 2, 1)
     packed = host_memory(strips.shape, strips.dtype)
     for first in range(0, strips.shape[1], STRIPS_IN_CACHE):
         packed[:, first : first + STRIPS_IN_CACHE] = strips[:, first : first + STRIPS_IN_CACHE]
-    return Strips(packed, columns, depth)
+    return Strips(packed.view(matrix.dtype), columns, depth)
+
+
+def check_layout(weight: Strips | Quantized, strip: int) -> None:
+    """The kernels read raw words, so a matrix that was cast after it was packed must not reach them."""
+    words = words_of(weight)
+    if isinstance(weight, Strips):
+        is_readable = words.dtype in (jnp.float32, jnp.bfloat16)
+    else:
+        scales = jnp.uint16 if weight.quantization.group else jnp.float32
+        is_readable = (words.dtype, weight.scales.dtype) == (jnp.uint32, scales)
+    if not is_readable or words.shape[-1] * words.dtype.itemsize != 4 * strip:
+        raise TypeError("a matrix was cast to another dtype after it was packed; cast it before it is loaded")
 
 
 def quantized_shapes(weight: Strips, quantization: Quantization) -> Quantized:
@@ -54,7 +72,8 @@ def quantized_shapes(weight: Strips, quantization: Quantization) -> Quantized:
 
     Its scales and zeros are `[strips, groups, strip]`.
     """
-    (streams, strips, _, strip), group = weight.words.shape, quantization.group
+    (streams, strips, _, values), group = weight.words.shape, quantization.group
+    strip = values * weight.words.dtype.itemsize // 4
     depth = weight.depth + -weight.depth % (group or LEAST_GROUP)
     words = streams, strips, depth * quantization.bits // (32 * streams), strip
     groups = strips, depth // group if group else 1, strip
@@ -68,15 +87,20 @@ def quantized_shapes(weight: Strips, quantization: Quantization) -> Quantized:
     )
 
 
-def take(weight: Strips | Quantized, ids: Int[Array, "*ids"]) -> Float[Array, "*ids depth"]:
-    words = jnp.asarray(weight.words if isinstance(weight, Strips) else weight.levels)
-    strips, within = jnp.divmod(ids.clip(0, weight.columns - 1), words.shape[-1])
-    words = words[:, strips, :, within].swapaxes(-1, -2).reshape(*ids.shape, -1)
-    if isinstance(weight, Strips):
-        if words.dtype == jnp.uint32:
-            words = lax.bitcast_convert_type(jnp.stack([words << 16, words >> 16 << 16], axis=-1), jnp.float32)
-        return words.reshape(*ids.shape, -1)[..., : weight.depth]
+def words_of(weight: Strips | Quantized) -> Array | np.ndarray:
+    return weight.words if isinstance(weight, Strips) else weight.levels
 
+
+def unpack(
+    weight: Strips | Quantized, ids: Int[Array, "*ids"], words: UInt32[Array, "*ids words"]
+) -> Float[Array, "*ids depth"]:
+    """Returns the weights that the words of the columns `ids` stand for."""
+    if isinstance(weight, Strips):
+        if weight.words.dtype == jnp.bfloat16:
+            words = jnp.stack([words << 16, words >> 16 << 16], axis=-1)
+        return lax.bitcast_convert_type(words, jnp.float32).reshape(*ids.shape, -1)[..., : weight.depth]
+
+    strips, within = jnp.divmod(ids, weight.levels.shape[-1])
     scales, zeros = jax.tree.map(lambda each: each[strips, :, within], (weight.scales, weight.zeros))
     if weight.quantization.bits == 8:
         levels = lax.bitcast_convert_type(words, jnp.int8)
