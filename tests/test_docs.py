@@ -2,7 +2,9 @@ import dataclasses
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import scipy.special
 
 import specjax
 from specjax.cli.evaluate import Experiment
@@ -10,7 +12,7 @@ from specjax.cli.options import KEYS
 from specjax.serving.endpoint import Endpoint
 from specjax.utils.fields import scalar_types
 from specjax_train.recipes import RECIPES
-from tests.helpers import MEDIUM, REPETITIVE, SMALL, outputs, run
+from tests.helpers import MEDIUM, REPETITIVE, SMALL, all_logits, outputs, pad, run
 
 DOCS = Path(__file__).parents[1] / "docs"
 LONG = {"max_position_embeddings": 512}
@@ -30,6 +32,22 @@ def test_the_python_examples_run(tiny_folder):
     assert names["result"].accepted[0] > 0
     assert names["sparse"].tokens[0].tolist() == answer
     assert names["state"].tokens[0].tolist() == names["prompts"][0].tolist() + answer
+
+
+@pytest.mark.thorough
+def test_the_rl_examples_run(tiny_folder, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda folder, name: f"{folder}/{name}")
+    names = run_page("rl.md", folder := tiny_folder(**LONG))
+    assert [len(each) for each in names["sampled"]] == [len(each.token_ids) for each in names["group"]]
+    assert names["rollout"]._cache_size() == 1
+
+    result, prompts = names["result"], np.asarray(names["prompts"])
+    model = specjax.load_model(folder, weights=names["weights"])
+    for row, logprobs in zip(outputs(result), np.asarray(result.logprobs), strict=True):
+        assert names["full_stop"] not in row[:-1]
+        logits = all_logits(model, pad([[*prompts[0], *row]], 64)[0])[0, prompts.shape[1] - 1 :]
+        expected = scipy.special.log_softmax(np.asarray(logits), axis=-1)[np.arange(len(row)), row]
+        np.testing.assert_allclose(logprobs[: len(row)], expected, atol=1e-4)
 
 
 @pytest.mark.thorough

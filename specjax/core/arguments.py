@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Int
 
 from specjax.core.decoder import Decoder
 from specjax.core.sharding import first_row, replicated
-from specjax.core.state import Params, Proposal, State
+from specjax.core.state import Params, Proposal, State, networks_in
+from specjax.models.checks import check_leaves
 from specjax.models.config import ModelConfig
 from specjax.models.transformer import Model
 from specjax.sampling.seeds import row_seeds
@@ -35,6 +36,9 @@ def check_method(decoder: object, params: object) -> None:
         raise SpecjaxError("the first two arguments must be a Decoder and a Params, such as Params(model)")
     if not isinstance(params.target, Model):
         raise SpecjaxError(f"params.target must be a Model from load_model, not {describe(params.target)}")
+    for model in networks_in(params):
+        if isinstance(model, Model):
+            check_leaves(model)
 
 
 def check_round(decoder: object, params: object, state: object) -> None:
@@ -121,4 +125,6 @@ def checked_sampling(sampling: object, batch: int, config: ModelConfig) -> RowSa
         raise SpecjaxError(f"sampling must be a Sampling, not {describe(sampling)}")
     rows = for_rows(sampling, batch)
     check_values("logit_bias", np.array(list(sampling.logit_bias or ()), np.int64), token_ids(config))
+    stops = Domain.integers(-1, config.vocab_size - 1, "token ids, or -1 as padding,")
+    check_values("stop_token_ids", as_array(sampling.stop_token_ids), stops)
     return rows

@@ -37,15 +37,16 @@ def commit(
     new = jnp.where(offsets < kept[:, None], jnp.pad(proposal.tokens, ((0, 0), (0, 1))), following[:, None])
 
     is_eos = jnp.isin(new, jnp.array(params.target.config.eos_ids, jnp.int32))
-    before_eos = leading_run(~is_eos | state.sampling.ignore_eos[:, None])
-    failed &= live & (before_eos >= kept)
-    emitted = jnp.where(live, jnp.minimum(kept, before_eos) + (~failed).astype(jnp.int32), 0)
+    is_stop = (new[..., None] == state.sampling.stop_token_ids[:, None]).any(-1)
+    before_stop = leading_run(~is_stop & (~is_eos | state.sampling.ignore_eos[:, None]))
+    failed &= live & (before_stop >= kept)
+    emitted = jnp.where(live, jnp.minimum(kept, before_stop) + (~failed).astype(jnp.int32), 0)
     lengths = state.lengths + emitted
     state = replace(
         state,
         tokens=write_tokens(state.tokens, state.lengths, new, emitted),
         lengths=lengths,
-        limits=jnp.where(failed | (before_eos < emitted), lengths, state.limits),
+        limits=jnp.where(failed | (before_stop < emitted), lengths, state.limits),
         failed=state.failed | failed,
     )
     logprobs = score(logits, new, jnp.where(live, state.sampling.logprobs, -1).max())

@@ -2,38 +2,43 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from specjax.core.arguments import Requests, check_max_tokens, check_method, checked_requests
 from specjax.core.batching import folding_vmap
 from specjax.core.decoder import Decoder
 from specjax.core.prefill import Admission, admit, empty_state, prefill_chunk
 from specjax.core.sharding import check_stepwise, data_parallel, row_axes, with_row_axes
-from specjax.core.state import MAX_DRAFTS, Params, State
+from specjax.core.state import MAX_DRAFTS, Info, Params, State
 from specjax.core.step import step
 from specjax.kv.allocator import Allocator
 from specjax.kv.capacity import Capacity
 from specjax.kv.tables import PageTables
+from specjax.models.checks import failing_if_broken
 from specjax.sampling.settings import Sampling
 from specjax.utils.arrays import is_known
 from specjax.utils.errors import NonFiniteLogits, SpecjaxError
 from specjax.utils.structs import pytree
-from specjax.utils.tokens import read_tokens
+from specjax.utils.tokens import read_tokens, write_tokens
 
 NOT_FINITE = (
     "the model's logits are NaN or infinite: its weights are damaged, or its values overflow the dtype; "
     "check the checkpoint, or try dtype float32"
 )
+OutputLogprobs: TypeAlias = Float[Array, "batch max_tokens"] | None  # None unless they were asked for
 
 
 @pytree
 class Generation:
-    """What `generate` returns. A row's first `lengths` tokens are its output, end-of-sequence included."""
+    """What `generate` returns. A row's first `lengths` tokens are its output, with any that stopped it.
+
+    `logprobs` are the target's own, from its raw logits: before any bias, penalty, temperature or filter.
+    """
 
     tokens: Int[Array, "batch max_tokens"]  # -1 past the end
     lengths: Int[Array, " batch"]
@@ -41,6 +46,7 @@ class Generation:
     drafted: Int[Array, " batch"]
     accepted: Int[Array, " batch"]
     failed: Bool[Array, " batch"]  # rows that ended early, at logits that were NaN or infinite
+    logprobs: OutputLogprobs = None  # 0 past the end
 
 
 def equal_shares(
@@ -74,7 +80,7 @@ def prefill(
     check_max_tokens(max_tokens)
     requests = checked_requests(prompts, lengths, attention_mask, sampling, params.target.config)
     check_stepwise(params, requests)
-    return run_prompts(decoder, params, requests, int(max_tokens))
+    return run_prompts(decoder, params, requests, int(max_tokens))[0]
 
 
 def generate(
@@ -106,22 +112,35 @@ def generate(
     check_method(decoder, params)
     check_max_tokens(max_tokens)
     requests = checked_requests(prompts, lengths, attention_mask, sampling, params.target.config)
-    result = with_row_axes(run_transformed(decoder, params, requests, int(max_tokens)), row_axes(prompts))
+    result = run_transformed(decoder, params, requests, int(max_tokens), sampling.logprobs is not None)
+    result = with_row_axes(result, row_axes(prompts))
     if is_known(result.failed) and (failed := jax.device_get(result.failed)).any():
         raise NonFiniteLogits(f"in row {failed.argmax()}, {NOT_FINITE}")
     return result
 
 
 # Meshes need `jit`. It is inlined, so a caller's own `jit` compiles the same program as without it.
-@jax.jit(static_argnames="max_tokens", inline=True)
-def run_transformed(decoder: Decoder, params: Params, requests: Requests, max_tokens: int) -> Generation:
+@jax.jit(static_argnames=("max_tokens", "with_logprobs"), inline=True)
+def run_transformed(
+    decoder: Decoder, params: Params, requests: Requests, max_tokens: int, with_logprobs: bool
+) -> Generation:
     """Runs `run_to_end` in the way that suits the caller's mesh and `vmap`."""
-    run = functools.partial(run_to_end, decoder, max_tokens=max_tokens)
+    run = functools.partial(run_to_end, decoder, max_tokens=max_tokens, with_logprobs=with_logprobs)
     # Tokens have no gradient, so `jax.grad` of a function that generates them need not enter the loop.
     return folding_vmap(data_parallel(run))(*lax.stop_gradient((params, requests)))
 
 
-def run_prompts(decoder: Decoder, params: Params, requests: Requests, max_tokens: int) -> State:
+def recorded(logprobs: OutputLogprobs, before: State, info: Info) -> OutputLogprobs:
+    """Adds the log-probabilities of the tokens that one pass emitted."""
+    if logprobs is None or info.logprobs is None:
+        return None
+    return write_tokens(logprobs, before.lengths - before.prompt_lengths, info.logprobs.own, info.emitted)
+
+
+def run_prompts(
+    decoder: Decoder, params: Params, requests: Requests, max_tokens: int, logprobs: OutputLogprobs = None
+) -> tuple[State, OutputLogprobs]:
+    params = replace(params, target=failing_if_broken(params.target))
     backend, config = params.target.backend, params.target.config
     prompts, lengths, settings = requests
     batch, width = prompts.shape
@@ -142,25 +161,31 @@ def run_prompts(decoder: Decoder, params: Params, requests: Requests, max_tokens
         Admission(tokens, lengths, lengths, limits, jnp.full_like(lengths, MAX_DRAFTS), settings),
         page_tables,
     )
-    return lax.while_loop(
-        lambda state: (state.unread > 0).any(),
-        lambda state: prefill_chunk(decoder, params, state, rows, chunk)[0],
-        state,
-    )
+
+    def one_chunk(carry: tuple[State, OutputLogprobs]) -> tuple[State, OutputLogprobs]:
+        before, logprobs = carry
+        after, info = prefill_chunk(decoder, params, before, rows, chunk)
+        return after, recorded(logprobs, before, info)
+
+    return lax.while_loop(lambda carry: (carry[0].unread > 0).any(), one_chunk, (state, logprobs))
 
 
-def run_to_end(decoder: Decoder, params: Params, requests: Requests, max_tokens: int) -> Generation:
-    def one_round(carry: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
-        before, rounds, drafted, accepted = carry
+def run_to_end(
+    decoder: Decoder, params: Params, requests: Requests, max_tokens: int, with_logprobs: bool
+) -> Generation:
+    def one_round(carry: tuple[State, OutputLogprobs, Array]) -> tuple[State, OutputLogprobs, Array]:
+        before, logprobs, totals = carry
         after, info = step(decoder, params, before)
-        return after, rounds + info.emitted.clip(max=1), drafted + info.drafted, accepted + info.accepted
+        totals += jnp.stack([info.emitted.clip(max=1), info.drafted, info.accepted])
+        return after, recorded(logprobs, before, info), totals
 
-    state = run_prompts(decoder, params, requests, max_tokens)
-    zeros = jnp.zeros_like(state.lengths)
-    state, rounds, drafted, accepted = lax.while_loop(
-        lambda carry: carry[0].active.any(), one_round, (state, zeros, zeros, zeros)
+    batch = len(requests.lengths)
+    logprobs = jnp.zeros((batch, max_tokens), jnp.float32) if with_logprobs else None
+    state, logprobs = run_prompts(decoder, params, requests, max_tokens, logprobs)
+    state, logprobs, (rounds, drafted, accepted) = lax.while_loop(
+        lambda carry: carry[0].active.any(), one_round, (state, logprobs, jnp.zeros((3, batch), jnp.int32))
     )
     counts = state.lengths - state.prompt_lengths
     tokens = read_tokens(state.tokens, state.prompt_lengths, max_tokens)
     tokens = jnp.where(jnp.arange(max_tokens)[None] < counts[:, None], tokens, -1)
-    return Generation(tokens, counts, rounds, drafted, accepted, state.failed)
+    return Generation(tokens, counts, rounds, drafted, accepted, state.failed, logprobs)

@@ -110,12 +110,18 @@ class EngineCore:
         stays, since its drafts are verified like any others. A rounded copy is made anew from the new target.
         """
         self.runner.check_params(params := with_copy_of(self.params, params))
+        self.free_kv()
         params = with_fresh_copy(params)
-        self._preempt_all()
         self._scheduler.raise_weights_version()
         self.runner.params = params
         if self.prompt_cache:
             self.prompt_cache.weights_changed()
+
+    def free_kv(self) -> None:
+        """Frees the target's KV until the next step, to make room. Running requests are preempted."""
+        self._preempt_all()
+        self.runner.free_kv()
+        self._scheduler.clear()
 
     def sleep(self) -> None:
         """Frees the device's KV and output cache until the next step. Running requests are preempted."""
@@ -243,7 +249,7 @@ class EngineCore:
         return outputs
 
     def _finish_reason(self, request: CoreRequest) -> FinishReason | None:
-        if request.output[-1] in self.params.target.config.eos_ids and not request.sampling.ignore_eos:
+        if request.stops_at(request.output[-1], self.params.target.config.eos_ids):
             return "stop"
         return "length" if request.length >= request.max_length else None
 

@@ -1,7 +1,10 @@
 """What goes into the engine's core and what comes out of it. Both hold token ids, and no text."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from specjax.core.state import MAX_DRAFTS, Info
 from specjax.sampling.settings import Sampling
@@ -47,6 +50,12 @@ class CoreRequest:
         """The tokens that need KV before its row can decode. A round runs the newest token of output itself."""
         return max(len(self.prompt), self.length - 1)
 
+    def stops_at(self, token: int, eos_ids: Collection[int]) -> bool:
+        """Whether its row ends at this token, as `commit` decides on the device."""
+        if (stops := self.sampling.stop_token_ids) is not None and token in np.asarray(stops):
+            return True
+        return token in eos_ids and not self.sampling.ignore_eos
+
     def found(self, cached: int) -> None:
         """Notes that its new row already has the KV of this many tokens."""
         self.unread = self.prefill_length - cached
@@ -70,7 +79,7 @@ class CoreOutput(NamedTuple):
 
     request: CoreRequest
     tokens: list[int]
-    # "stop" means that the last token is an end-of-sequence, and "error" that the logits were not finite.
+    # "stop" means that the last token is one that it `stops_at`, and "error" that the logits were not finite.
     finish_reason: FinishReason | None
     info: Info  # the counters and logprobs of the whole batch
     row: int  # the request's place in `info`

@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
@@ -20,11 +21,13 @@ from specjax.engine.request import Request, core_request
 from specjax.engine.request_state import Deliver, RequestState
 from specjax.engine.reserve import shortfall
 from specjax.engine.results import Completion, Stats, Update
+from specjax.engine.rounding import with_arrays
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
 from specjax.engine.setup import Loaded, Setup
 from specjax.engine.source import Source
 from specjax.engine.user_decoder import DecoderLike, UserDecoder
+from specjax.models.in_memory import Arrays
 from specjax.text.stream import TextStream
 from specjax.utils.errors import SpecjaxError
 
@@ -65,12 +68,39 @@ class Engine:
 
     @property
     def core(self) -> EngineCore:
-        """The batch, in token ids. While other threads use the engine, hold `frontend.lock` to change it."""
+        """The batch, in token ids. While other threads use the engine, change it in `frontend.paused`."""
         return self.frontend.core
 
     def warm_up(self) -> None:
         """Loads the weights and compiles. Nothing compiles afterwards, whatever the requests."""
         self._start()
+
+    def update_weights(self, weights: Any) -> None:
+        """Gives the target new weights, as `load_model` takes them. They are copied, in the engine's dtype.
+
+        No KV of the old weights is read again. Requests in flight keep their output so far, and go on under
+        the new weights. If this raises `SpecjaxError`, the old weights still serve.
+        """
+        config = self.setup.target.checkpoint.open_weights().config
+        if (arrays := Arrays(weights, config)).config != config:
+            raise SpecjaxError(
+                "this model's head is tied to its embedding, but the two differ; leave out the head"
+            )
+        with self.frontend.paused() as core:
+            core.free_kv()
+            core.set_params(replace(core.params, target=with_arrays(core.params.target, arrays)))
+            self.setup.target._models.clear()  # Or the source would keep the first weights on the device.
+
+    def sleep(self) -> None:
+        """Frees the KV and the output cache until `wake_up` or the next step. The weights stay."""
+        if self._frontend is not None:
+            with self._frontend.paused() as core:
+                core.sleep()
+
+    def wake_up(self) -> None:
+        """Allocates the KV now, rather than at the next request."""
+        with self.frontend.paused() as core:
+            core.wake_up()
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """Returns the ids that the model would be given. Raises `SpecjaxError` if the request cannot run."""

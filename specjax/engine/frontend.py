@@ -4,12 +4,13 @@ import contextlib
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from specjax.engine.core import EngineCore
 from specjax.engine.core_request import CoreRequest
 from specjax.engine.request_state import RequestState
 from specjax.engine.results import Update
+from specjax.utils.errors import SpecjaxError
 
 HANDOVER_SECONDS = 0.005  # How soon a waiting caller notices that no other thread is stepping the core.
 
@@ -23,6 +24,8 @@ class Frontend:
     def __init__(self, core: EngineCore) -> None:
         self.core = core
         self.lock = threading.Lock()  # A thread holds it while it uses the core.
+        # Locks are not fair, so a thread that steps without a break would keep `paused` waiting for ever.
+        self._turnstile = threading.Lock()
         self._inbox: deque[RequestState] = deque()  # the requests added or aborted since the last step
         self._states: dict[CoreRequest, RequestState] = {}  # of the requests that are in the core
 
@@ -40,8 +43,21 @@ class Frontend:
                 state.abort()
                 self._inbox.append(state)
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[EngineCore]:
+        """Waits for the step that is running, and lends out the core before any other begins."""
+        with self._turnstile, self.lock:
+            try:
+                yield self.core
+            except SpecjaxError:  # A refusal leaves the batch whole.
+                raise
+            except BaseException:
+                self._reset()
+                raise
+
     def step(self) -> None:
         """Steps the core once and delivers the updates. If it raises, the running requests are aborted."""
+        self._give_way()
         with self.lock:
             self._step()
 
@@ -51,9 +67,14 @@ class Frontend:
             with contextlib.suppress(queue.Empty):
                 return outbox.get(block=self.lock.locked(), timeout=HANDOVER_SECONDS)
             if not self.lock.locked():
+                self._give_way()
                 with self.lock:
                     if outbox.empty():
                         self._step()
+
+    def _give_way(self) -> None:
+        with self._turnstile:
+            pass
 
     def _step(self) -> None:
         try:
@@ -68,11 +89,14 @@ class Frontend:
                 if state.finished:  # The core does not know of a stop string.
                     self._drop(state)
         except BaseException:
-            self.core.reset()
-            for state in [each for request, each in self._states.items() if request not in self.core.waiting]:
-                state.abort()
-                self._drop(state)
+            self._reset()
             raise
+
+    def _reset(self) -> None:
+        self.core.reset()
+        for state in [each for request, each in self._states.items() if request not in self.core.waiting]:
+            state.abort()
+            self._drop(state)
 
     def _forward(self, state: RequestState) -> None:
         if state.finished:

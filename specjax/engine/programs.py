@@ -22,6 +22,8 @@ from specjax.core.step import step
 from specjax.engine.core_request import CoreRequest
 from specjax.engine.token_budget import TokenBudget
 from specjax.engine.tuners import Tuners
+from specjax.kv.capacity import Capacity
+from specjax.kv.paged import PagedKV
 from specjax.kv.tables import PageTables
 from specjax.models.parallel import REPLICATED
 from specjax.sampling.settings import Sampling, for_rows
@@ -80,6 +82,10 @@ def cached(decoder: Decoder, params: Params, state: State) -> Int[Array, "batch 
 def remember(decoder: Decoder, state: State, row: Int[Array, ""]) -> State:
     assert decoder.drafter is not None
     return checked_state(decoder.drafter.remember, state, decoder.drafter.remember(state, row))
+
+
+def allocate(decoder: Decoder, capacity: Capacity, params: Params) -> PagedKV:
+    return decoder.store.allocate(params.target, capacity)
 
 
 def state_layout(params: Params, state: State) -> State | None:

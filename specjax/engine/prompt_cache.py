@@ -36,7 +36,9 @@ class BlockKeys:
 
     def __init__(self, weights: Any) -> None:
         # The copy and the small head never touch this KV, so engines with and without them share entries.
-        weights = map_models(lambda model: replace(model, draft_weights=None, likely_head=None), weights)
+        weights = map_models(
+            lambda model: replace(model, draft_weights=None, likely_head=None, canary=None), weights
+        )
         self._ropes = [each.config.rope for each in networks_in(weights) if isinstance(each, Model)]
         versions = disk.VERSION, importlib.metadata.version("specjax")
         self._identity = json.dumps([*versions, jax.devices()[0].device_kind, loaded_digest(weights)]).encode()

@@ -9,8 +9,12 @@ import jax
 from specjax.core.state import Params, networks_in
 from specjax.drafters.vocabulary import with_draft_vocabulary
 from specjax.engine.settings import Settings
+from specjax.models.from_arrays import model_from_arrays
+from specjax.models.in_memory import Arrays
+from specjax.models.load import draft_weight_bytes, weight_bytes
 from specjax.models.quantize import QUANTIZATIONS, with_draft_weights
 from specjax.models.transformer import Model
+from specjax.utils.free_memory import require_memory
 from specjax_kernels import Quantization
 
 Weights = TypeVar("Weights")
@@ -52,21 +56,38 @@ def with_copy_of(old: Params, new: Params) -> Params:
         return new
     heads = (each.likely_head for each in networks_in(old) if isinstance(each, Model))
     new = map_models(lambda model: replace(model, likely_head=next(heads, None)), new)
-    target = replace(new.target, draft_weights=old.target.draft_weights, kv_dtype=old.target.kv_dtype)
+    has_copy = old.target.draft_weights is not None or new.target.draft_weights is not None
+    canary = old.target.canary if has_copy else new.target.canary
+    target = replace(
+        new.target, draft_weights=old.target.draft_weights, canary=canary, kv_dtype=old.target.kv_dtype
+    )
     return replace(new, target=target)
 
 
 def with_fresh_copy(params: Params) -> Params:
     """Makes the target's copy and any likely heads again. Stale ones would draft badly, and raise no error."""
 
-    def with_fresh_head(model: Model) -> Model:
-        return with_draft_vocabulary(model, head.first + head.last) if (head := model.likely_head) else model
+    def refreshed(model: Model) -> Model:
+        head, rounding = model.likely_head, model.for_drafts().weight_dtype
+        model = replace(model, likely_head=None)  # As it was at loading, so that the same programs serve.
+        if model.draft_weights is not None:
+            assert isinstance(rounding, Quantization)
+            model = with_draft_weights(model, rounding)
+        return with_draft_vocabulary(model, head.first + head.last) if head else model
 
-    if params.target.draft_weights is not None:
-        quantization = params.target.for_drafts().weight_dtype
-        assert isinstance(quantization, Quantization)
-        params = replace(params, target=with_draft_weights(params.target, quantization))
-    return map_models(with_fresh_head, params)
+    return map_models(refreshed, params)
+
+
+def with_arrays(model: Model, arrays: Arrays) -> Model:
+    """Returns a model that is stored and split like this one, with the arrays for its weights and no copy."""
+    rounding = model.weight_dtype if isinstance(model.weight_dtype, Quantization) else None
+    parallel, drafts = model.parallel, model.for_drafts().weight_dtype
+    needed = weight_bytes(parallel, model.weight_dtype)
+    if model.draft_weights is not None and isinstance(drafts, Quantization):
+        needed += draft_weight_bytes(parallel, drafts)
+    remedy = "free the trainer's memory first, or use more devices"
+    require_memory(needed, parallel.devices, "the new weights beside the old ones", remedy)
+    return model_from_arrays(arrays, parallel, model.dtype, model.backend, rounding)
 
 
 def map_models(function: Callable[[Model], Model], weights: Weights) -> Weights:

@@ -12,12 +12,22 @@ import numpy as np
 
 from specjax.core.decoder import Decoder
 from specjax.core.prefill import empty_state
-from specjax.core.state import Info, Params, State
+from specjax.core.state import Info, Params, State, networks_in
 from specjax.engine.core_request import CoreRequest
-from specjax.engine.programs import MAX_BURST, PROGRAMS, admission, packing, trace_program
+from specjax.engine.programs import (
+    MAX_BURST,
+    PROGRAMS,
+    admission,
+    allocate,
+    packing,
+    state_layout,
+    trace_program,
+)
 from specjax.engine.token_budget import TokenBudget
 from specjax.kv.capacity import Capacity
 from specjax.kv.tables import PageTables
+from specjax.models.checks import check_leaves
+from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
 
 # Rounds go to the device in bursts of just over this long, so that calls are few and text still flows.
@@ -47,10 +57,12 @@ class Runner:
         self.decoder, self.params, self.capacity, self.chunk = decoder, params, capacity, chunk
         self.burst_rounds = 1  # as many as should take `BURST_SECONDS`
         self._schedule_state: Any = None  # what the schedule had learnt when the runner went to sleep
+        self._without_kv: State | None = None  # what `free_kv` has left
         self.budget = TokenBudget.of(params.target.backend, capacity.batch, chunk)
         keeps_outputs = decoder.needs.output_cache and capacity.output_cache_tokens > 0
         wanted = [(name, chunk) for name in PROGRAMS if name != "remember" or keeps_outputs]
         start = time.perf_counter()
+        self._empty_program = jax.jit(empty_state).lower(decoder, params, capacity).compile()
         # XLA compiles one program while Python traces the next.
         with ThreadPoolExecutor() as pool:
             compiling = {
@@ -59,6 +71,11 @@ class Runner:
                 )
                 for name, width in dict.fromkeys([*wanted, ("prefill", self.budget.narrow)])
             }
+            layout = state_layout(params, self.state)
+            only_kv = jax.jit(
+                functools.partial(allocate, decoder, capacity), out_shardings=layout and layout.kv
+            )
+            self._allocate_program = only_kv.lower(params).compile()
         programs = {key: each.result() for key, each in compiling.items()}
         self.burst_program, self.admit_program = programs["burst", chunk], programs["admit", chunk]
         self.cached_program, self.remember_program = (
@@ -72,18 +89,27 @@ class Runner:
     @functools.cached_property
     def state(self) -> State:
         """The decoder's state. It is made at first use, so old KV is freed before new KV is allocated."""
-        state = jax.jit(empty_state)(self.decoder, self.params, self.capacity)
+        kept, self._without_kv = self._without_kv, None
+        if kept is not None:
+            return replace(kept, kv=self._allocate_program(self.params))
+        state = self._empty_program(self.decoder, self.params, self.capacity)
         learnt, self._schedule_state = self._schedule_state, None
         return state if learnt is None else replace(state, schedule=learnt)
 
+    def free_kv(self) -> None:
+        """Frees the target's KV, and keeps the rest, such as the output cache. Every row must be idle."""
+        if (state := vars(self).pop("state", None)) is not None:
+            self._without_kv = replace(state, kv=None)
+
     def sleep(self) -> None:
         """Frees the state, but keeps what the schedule has learnt."""
-        if "state" in vars(self):
-            self._schedule_state = self.state.schedule
+        if (state := vars(self).get("state", self._without_kv)) is not None:
+            self._schedule_state = state.schedule
         self.reset()
 
     def reset(self) -> None:
-        """Frees the state. This takes one call, so an interrupt cannot leave it half done."""
+        """Frees the state. It has only one of its two forms, so an interrupt cannot leave this half done."""
+        self._without_kv = None
         vars(self).pop("state", None)
 
     def check_params(self, params: Params) -> None:
@@ -100,6 +126,9 @@ class Runner:
             are_placed = isinstance(old, jax.Array) and isinstance(new, jax.Array)
             if are_placed and not new.sharding.is_equivalent_to(old.sharding, old.ndim):
                 raise SpecjaxError(f"{name} must lie on the devices as the old one does")
+        for model in networks_in(params):
+            if isinstance(model, Model):
+                check_leaves(model)
 
     def admit(self, row: int, request: CoreRequest | None, page_tables: PageTables) -> None:
         """Puts a request into a row, or with None leaves the row idle."""

@@ -51,12 +51,17 @@ def _hash_leaf(leaf: Any) -> bytes:
     if not isinstance(leaf, jax.Array):
         return _hash_values(np.asarray(leaf))
     if id(leaf) not in _hashed_arrays:
-        # An array keeps any copy that is fetched through it, so this fetches through an alias.
-        shards = [shard.data for shard in leaf.addressable_shards]
-        alias = jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards)
         weakref.finalize(leaf, _hashed_arrays.pop, id(leaf), None)
-        _hashed_arrays[id(leaf)] = _hash_values(np.asarray(alias))
+        _hashed_arrays[id(leaf)] = _hash_values(host_view(leaf))
     return _hashed_arrays[id(leaf)]
+
+
+def host_view(array: jax.Array | np.ndarray) -> np.ndarray:
+    """Reads an array through an alias, since an array keeps any copy that is fetched through it."""
+    if isinstance(array, np.ndarray):
+        return array
+    shards = [shard.data for shard in array.addressable_shards]
+    return np.asarray(jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards))
 
 
 def _hash_values(array: np.ndarray) -> bytes:

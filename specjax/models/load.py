@@ -1,9 +1,10 @@
-"""Turns a checkpoint into a `Model`."""
+"""Turns a checkpoint, or arrays in memory, into a `Model`."""
 
 import dataclasses
 import math
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -11,6 +12,8 @@ from jax.typing import DTypeLike
 
 from specjax.models.checkpoint import Checkpoint, open_checkpoint
 from specjax.models.config import ModelConfig
+from specjax.models.from_arrays import model_from_arrays
+from specjax.models.in_memory import Arrays
 from specjax.models.parallel import TensorParallel, chosen_devices, make_mesh
 from specjax.models.shards import build_model
 from specjax.models.transformer import Model
@@ -25,6 +28,7 @@ KV_DTYPES = ("auto", "int8")
 def load_model(
     source: str | Path,
     *,
+    weights: Any = None,
     dtype: DTypeLike = "auto",
     backend: str = "auto",
     tensor_parallel: int = 1,
@@ -37,6 +41,8 @@ def load_model(
 
     Args:
         source: A Llama, Qwen2, Qwen3, SmolLM3 or InternLM2 checkpoint in safetensors.
+        weights: NumPy or JAX arrays under Transformers' names, flat or nested, to take in the place of the
+            checkpoint's. They are copied, and may be sharded or traced. Only the source's config is then read.
         dtype: How weights and KV are stored: "bfloat16", "float16" or "float32". "auto" takes the
             smallest that loses none of the checkpoint's bits.
         backend: The kernels to run on. "auto" takes the best ones for the platform.
@@ -56,6 +62,13 @@ def load_model(
     checkpoint = open_checkpoint(source)
     check_kv_dtype(kv_dtype, checkpoint.config)
     kernels = parse_backend(backend, [checkpoint.config])
+    if weights is not None:
+        arrays = Arrays(weights, checkpoint.config)
+        parallel = TensorParallel(arrays.config, make_mesh(devices))
+        chosen = _holding(arrays.matrix_dtypes, dtype, arrays.config, kernels)
+        if not arrays.are_traced:
+            _require_room(checkpoint.name, parallel, quantization or chosen)
+        return with_kv_dtype(model_from_arrays(arrays, parallel, chosen, kernels, quantization), kv_dtype)
     # A model that cannot fit is refused before its weights are downloaded.
     least = parse_dtype(jnp.bfloat16 if is_auto(dtype) else dtype)
     _require_room(checkpoint.name, TensorParallel(checkpoint.config, make_mesh(devices)), quantization or least)
@@ -99,11 +112,18 @@ def resolve_dtype(dtype: DTypeLike, checkpoint: Checkpoint, backend: Backend | N
     "auto" downloads the weights, since config.json often misstates their dtype. Norms and biases have no
     say, being kept in float32.
     """
-    stored = checkpoint.open_weights().matrix_dtypes if is_auto(dtype) else {parse_dtype(dtype)}
-    chosen = stored.pop() if len(stored) == 1 else jnp.dtype(jnp.float32)
+    stored = checkpoint.open_weights().matrix_dtypes if is_auto(dtype) else set()
+    return _holding(stored, dtype, checkpoint.config, backend)
+
+
+def _holding(
+    stored: set[jnp.dtype], dtype: DTypeLike, config: ModelConfig, backend: Backend | None
+) -> jnp.dtype:
+    wanted = stored if is_auto(dtype) else {parse_dtype(dtype)}
+    chosen = wanted.pop() if len(wanted) == 1 else jnp.dtype(jnp.float32)
     if chosen != jnp.float16:
         return chosen
-    backend = backend or parse_backend("auto", [checkpoint.config])
+    backend = backend or parse_backend("auto", [config])
     if backend.supports(chosen):
         return chosen
     if not is_auto(dtype):

@@ -162,6 +162,16 @@ class TensorParallel:
         starts = jnp.array([self.heads(device)[kind].start for device in range(self.devices)])
         return jnp.take(x, starts[self.device()] + jnp.arange(self.heads()[kind].size), axis=2, mode="clip")
 
+    def without_padding(
+        self, x: Float[Array, "..."], share: Callable[[int], Share], axis: int
+    ) -> Float[Array, "..."]:
+        """Zeroes what a short share's padding gave, which `jax.tree.map` may have filled with other weights."""
+        counts = [each.stop - each.start for each in map(share, range(self.devices))]
+        if min(counts) == share(0).size:
+            return x
+        places = lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
+        return jnp.where(places < jnp.array(counts, jnp.int32)[self.device()], x, 0)
+
     def total(self, x: Float[Array, "..."]) -> Float[Array, "..."]:
         return x if self.devices == 1 else lax.psum(x, AXIS)
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import jax
 
+from specjax.models.canary import Canary
 from specjax.models.parallel import SHARDED, TensorParallel
 from specjax.models.transformer import DraftWeights, Linear, Model
 from specjax.utils.arrays import describe
@@ -37,8 +38,23 @@ def quantize_piece(
     return jax.tree.map(rounded, piece, is_leaf=lambda node: isinstance(node, Linear))
 
 
+def with_canary(model: Model) -> Model:
+    """Marks a model whose matrices, or whose copy of them, have just been rounded."""
+    drafts = model.for_drafts()
+    sample = drafts.layers[0].qkv, drafts.layers[-1].down, drafts.output_head
+    return replace(model, canary=make_canary(model.parallel, [each.weight.levels for each in sample]))
+
+
+@jax.jit(static_argnums=0)
+def make_canary(parallel: TensorParallel, codes: list[jax.Array]) -> Canary:
+    return parallel.per_device(Canary.of, (SHARDED,), SHARDED)(codes)
+
+
 def with_draft_weights(model: Model, quantization: str | Quantization = INT4) -> Model:
-    """Adds to a model a copy of its matrices in "int4" or "int8", with which every self-drafter then drafts."""
+    """Adds to a model a copy of its matrices in "int4" or "int8", with which every self-drafter then drafts.
+
+    It takes the place of any earlier copy, and drops a smaller head that was rounded with that one.
+    """
     if not isinstance(model, Model):
         raise SpecjaxError(f"with_draft_weights takes a model from load_model, not {describe(model)}")
     if isinstance(model.weight_dtype, Quantization):
@@ -48,4 +64,6 @@ def with_draft_weights(model: Model, quantization: str | Quantization = INT4) ->
             raise SpecjaxError(f'a copy can be "int4" or "int8", not {quoted(quantization)}')
         quantization = QUANTIZATIONS[quantization]
     whole = DraftWeights(model.layers, model.output_head)
-    return replace(model, draft_weights=quantize_piece(model.parallel, model.backend, quantization, whole))
+    copy = quantize_piece(model.parallel, model.backend, quantization, whole)
+    head = model.likely_head if model.draft_weights is None else None
+    return with_canary(replace(model, draft_weights=copy, likely_head=head))

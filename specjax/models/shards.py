@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -12,25 +12,28 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from specjax.models.parallel import Share, TensorParallel
-from specjax.models.quantize import quantize_piece
+from specjax.models.quantize import quantize_piece, with_canary
 from specjax.models.transformer import Layer, Linear, Model
 from specjax_kernels import Backend, Quantization
 
 # Reads a block of a tensor, given its name in a Llama checkpoint and a slice for each leading axis.
-Read: TypeAlias = Callable[..., np.ndarray]
+Read: TypeAlias = Callable[..., Any]
+# A method of `Shard`. It takes a tensor's name or a layer's index, and returns that piece of a model.
+Make: TypeAlias = Callable[["Shard", Any], Any]
 
 LOADING_THREADS = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """Reads one device's share of each tensor into host memory, laid out as the backend wants it."""
+    """Reads one device's share of each tensor, laid out as the backend wants it. `xp` does the work."""
 
     read: Read
     parallel: TensorParallel
     dtype: jnp.dtype
     backend: Backend
     device: int
+    xp: Any = np
 
     def vector(self, name: str) -> Any:
         return self.read(name).astype(np.float32)
@@ -59,28 +62,25 @@ class Shard:
         """Fuses several projections of one input. Each device takes a share of their outputs."""
 
         def fused(kind: str, dtype: DTypeLike) -> Any:
-            return np.concatenate(
+            return self.xp.concatenate(
                 [self._block(f"{name}.{kind}", share, 0, dtype) for name, share in shares.items()]
             )
 
         return self._linear(fused("weight", self.dtype), fused("bias", np.float32) if has_bias else None)
 
     def _by_inputs(self, name: str, share: Share, has_bias: bool) -> Linear:
-        """Reads a projection of which each device takes a share of the inputs.
-
-        The devices' results are summed, so only the first has the bias.
-        """
-        bias = self.vector(f"{name}.bias") * np.float32(self.device == 0) if has_bias else None
+        """Reads a projection of which each device takes a share of the inputs, and the whole bias."""
+        bias = self.vector(f"{name}.bias") if has_bias else None
         return self._linear(self._block(f"{name}.weight", share, 1, self.dtype), bias)
 
-    def _linear(self, matrix: np.ndarray, bias: Any = None) -> Linear:
+    def _linear(self, matrix: Any, bias: Any = None) -> Linear:
         return Linear(self.backend.pack(matrix), bias)
 
-    def _block(self, name: str, share: Share, axis: int, dtype: DTypeLike) -> np.ndarray:
+    def _block(self, name: str, share: Share, axis: int, dtype: DTypeLike) -> Any:
         block = self.read(name, *[slice(None)] * axis, slice(share.start, share.stop)).astype(dtype, copy=False)
         padding = [(0, 0)] * block.ndim
         padding[axis] = (0, share.size - block.shape[axis])
-        return np.pad(block, padding) if np.any(padding) else block
+        return self.xp.pad(block, padding) if np.any(padding) else block
 
 
 def place(parallel: TensorParallel, make: Callable[[int], Any]) -> Any:
@@ -112,15 +112,34 @@ def build_model(
     backend: Backend,
     quantization: Quantization | None = None,
 ) -> Model:
-    def piece(make: Callable[[Shard, Any], Any], which: str | int) -> Any:
-        placed = place(parallel, lambda device: make(Shard(read, parallel, dtype, backend, device), which))
+    """Builds a model from blocks that `read` brings to the host, and that the model may then keep."""
+
+    def on_host(make: Make, which: str | int) -> Any:
+        return place(parallel, lambda device: make(Shard(read, parallel, dtype, backend, device), which))
+
+    with ThreadPoolExecutor(LOADING_THREADS) as pool:
+        return join_pieces(on_host, parallel, dtype, backend, quantization, pool.map)
+
+
+def join_pieces(
+    lay_out: Callable[[Make, str | int], Any],
+    parallel: TensorParallel,
+    dtype: jnp.dtype,
+    backend: Backend,
+    quantization: Quantization | None,
+    map_layers: Callable[..., Iterable[Layer]] = map,
+) -> Model:
+    """Builds a model from the pieces that `lay_out` puts on the devices, and rounds each as it comes."""
+
+    def piece(make: Make, which: str | int) -> Any:
+        placed = lay_out(make, which)
         placed = quantize_piece(parallel, backend, quantization, placed) if quantization else placed
-        return jax.block_until_ready(placed)  # Waiting keeps host copies from piling up.
+        return jax.block_until_ready(placed)  # Waiting keeps unpacked copies from piling up.
 
     # The largest tensors go first, while there is most room for their unpacked copies.
     embedding = piece(Shard.vocabulary, "model.embed_tokens.weight")
     head = None if parallel.config.tied_head else piece(Shard.vocabulary, "lm_head.weight")
-    with ThreadPoolExecutor(LOADING_THREADS) as pool:
-        layers = tuple(pool.map(lambda index: piece(Shard.layer, index), range(parallel.config.num_layers)))
+    layers = tuple(map_layers(lambda index: piece(Shard.layer, index), range(parallel.config.num_layers)))
     norm = piece(Shard.vector, "model.norm.weight")
-    return Model(embedding, layers, norm, head, parallel, dtype=dtype, kv_dtype=dtype, backend=backend)
+    model = Model(embedding, layers, norm, head, parallel, dtype=dtype, kv_dtype=dtype, backend=backend)
+    return with_canary(model) if quantization else model

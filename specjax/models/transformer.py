@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.models.canary import Canary
 from specjax.models.config import ModelConfig
 from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
 from specjax.models.rope import Angles, rotate, rotation
@@ -104,6 +105,7 @@ class Model:
     backend: Backend = static()
     draft_weights: DraftWeights | None = None
     likely_head: LikelyHead | None = None
+    canary: Canary | None = None  # if any matrix is rounded
 
     @property
     def config(self) -> ModelConfig:
@@ -154,11 +156,15 @@ def after_attention(
     def added(x: Hidden, linear: Linear, inputs: Array, gated: bool = False) -> Hidden:
         if parallel.devices == 1:
             return project(backend, linear, inputs, live, gated=gated, residual=x)
+        if linear.bias is not None:  # The devices' results are summed, so only the first adds it.
+            linear = replace(linear, bias=jnp.where(parallel.device() == 0, linear.bias, 0))
         return x + parallel.total(project(backend, linear, inputs, live, gated=gated))
 
+    attended = parallel.without_padding(attended, lambda device: parallel.heads(device)[0], axis=-2)
     x = added(x, layer.output, attended.reshape(*live.shape, -1))
     gate_up = project(backend, layer.gate_up, x, live, norm=RmsNorm(layer.mlp_norm, parallel.config.norm_eps))
-    return added(x, layer.down, gate_up, gated=True)
+    halves = parallel.without_padding(gate_up.reshape(*live.shape, 2, -1), parallel.mlp, axis=-1)
+    return added(x, layer.down, halves.reshape(gate_up.shape), gated=True)
 
 
 def computed_once(compute: Callable[[], Carry], needed: Bool[Array, ""]) -> Carry:

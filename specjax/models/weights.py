@@ -21,11 +21,12 @@ Shape = tuple[int, ...]
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+DERIVED = "rotary_emb.inv_freq"  # a table that older checkpoints store, and that is no weight
+DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 _ALL = slice(None)
 _VALUES_IN_A_BLOCK = 1 << 22
 # PyTorch puts these in the names of a module that it has compiled, distributed or checkpointed.
-_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -58,7 +59,7 @@ def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
     return shapes
 
 
-def _stored_shapes(config: ModelConfig) -> dict[str, Shape]:
+def stored_shapes(config: ModelConfig) -> dict[str, Shape]:
     """Returns each tensor's shape, by the checkpoint's own name.
 
     A fused tensor has the rows of all its parts.
@@ -95,14 +96,14 @@ class Weights:
             else:
                 config = replace(config, tied_head=False)
         self.config = config
-        check_headers(self._headers, _stored_shapes(config), paths[0].parent, head)
+        check_headers(self._headers, stored_shapes(config), paths[0].parent, head)
 
     @property
     def matrix_dtypes(self) -> set[np.dtype]:
-        return {_DTYPES[header.dtype] for header in self._headers.values() if len(header.shape) > 1}
+        return {DTYPES[header.dtype] for header in self._headers.values() if len(header.shape) > 1}
 
     def dtype(self, name: str) -> np.dtype:
-        return _DTYPES[self._headers[stored_name(self.config, name)].dtype]
+        return DTYPES[self._headers[stored_name(self.config, name)].dtype]
 
     def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> np.ndarray:
         """Returns a copy of a tensor, or of a block of it, in the stored dtype. Slices clamp as NumPy's do."""
@@ -119,7 +120,7 @@ class Weights:
 def _same_values(first: Header, second: Header) -> bool:
     if first == second:
         return True
-    if first.shape != second.shape or not {first.dtype, second.dtype} <= _DTYPES.keys():
+    if first.shape != second.shape or not {first.dtype, second.dtype} <= DTYPES.keys():
         return False
     for ours, theirs in zip(read_in_blocks(first), read_in_blocks(second), strict=True):
         same_bits = ours.dtype == theirs.dtype and ours.tobytes() == theirs.tobytes()
@@ -133,7 +134,7 @@ def check_headers(
 ) -> None:
     remedy = "check that config.json belongs to these weights"
     for name, header in headers.items():
-        if name in expected and header.dtype not in _DTYPES:
+        if name in expected and header.dtype not in DTYPES:
             raise SpecjaxError(
                 f"{name} in {header.path} has dtype {header.dtype}; "
                 "use an unquantized model in bfloat16, float16 or float32."
@@ -146,12 +147,12 @@ def check_headers(
     if missing == {head}:
         remedy = "set tie_word_embeddings in config.json if the head is the embedding"
     elif missing and (renamed := {name for name in unused if name.endswith(min(missing))}):
-        remedy = f"they hold {_summarize(renamed)}, so save them without that prefix"
+        remedy = f"they hold {summarize(renamed)}, so save them without that prefix"
     if missing:
-        raise SpecjaxError(f"The weights in {folder} lack {_summarize(missing)}; {remedy}.")
+        raise SpecjaxError(f"The weights in {folder} lack {summarize(missing)}; {remedy}.")
     if unused:
         raise SpecjaxError(
-            f"The weights in {folder} hold {_summarize(unused)}, which the model would not use; {remedy}."
+            f"The weights in {folder} hold {summarize(unused)}, which the model would not use; {remedy}."
         )
 
 
@@ -164,7 +165,7 @@ def _runs(rows: Int[np.ndarray, " rows"]) -> list[slice]:
 def read_block(header: Header, rows: slice = _ALL, columns: slice = _ALL) -> np.ndarray:
     block = [range(size)[part] for size, part in zip(header.shape, (rows, columns), strict=False)]
     if not all(block):
-        return np.empty([len(axis) for axis in block], _DTYPES[header.dtype])
+        return np.empty([len(axis) for axis in block], DTYPES[header.dtype])
     # Mapped pages count as resident until the file closes, so it is open for one read only.
     with _open(header.path) as file:
         return file.get_slice(header.name)[tuple(slice(a.start, a.stop, a.step) for a in block)]
@@ -182,12 +183,12 @@ def read_headers(paths: Sequence[Path]) -> dict[str, Header]:
     for path in paths:
         with _open(path) as file:
             for stored in file.offset_keys():
-                name = ".".join(part for part in stored.split(".") if part not in _WRAPPERS)
+                name = ".".join(part for part in stored.split(".") if part not in WRAPPERS)
                 if name in headers:
                     raise SpecjaxError(
                         f"{quoted(name)} is in {headers[name].path} and in {path}; download them again."
                     )
-                if not name.endswith("rotary_emb.inv_freq"):  # Older checkpoints store this derived table.
+                if not name.endswith(DERIVED):
                     tensor = file.get_slice(stored)
                     headers[name] = Header(path, stored, tensor.get_dtype(), tuple(tensor.get_shape()))
     return headers
@@ -211,5 +212,5 @@ def _open(path: Path) -> Iterator[Any]:
         yield file
 
 
-def _summarize(names: Collection[str]) -> str:
+def summarize(names: Collection[str]) -> str:
     return min(names)[:100] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

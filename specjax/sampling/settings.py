@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,16 +10,19 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from specjax.sampling.seeds import row_seeds
-from specjax.utils.arrays import Domain, as_array, check_values, checked_rows, describe
+from specjax.utils.arrays import Domain, as_array, check_values, checked, checked_rows, describe
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import checked_pytree, pytree
 
 MOST_BIASES = 300
+MOST_STOP_IDS = 32
 
 FINITE = Domain("finite numbers")
 SHARES = Domain("numbers from 0 to 1", holds=lambda x: (x >= 0) & (x <= 1))
 FLAGS = Domain("true or false", (jnp.bool_, jnp.integer))
 BIASES = Domain("numbers under infinity", holds=lambda x: x < np.inf)  # Minus infinity bans a token.
+STOP_IDS = Domain.integers(-1, 2**31 - 1, "token ids, or -1 as padding,")
+ASKED = Domain("true, false, None or 0", (jnp.bool_, jnp.integer), lambda x: (x == 0) | (x.dtype == bool))
 DOMAINS = {
     "temperature": Domain("numbers from 0 up", holds=lambda x: x >= 0),
     "top_k": Domain("whole numbers of 32 bits", (jnp.integer,), lambda x: x == x.astype(np.int32)),
@@ -52,6 +55,10 @@ class Sampling:
     seed: ArrayLike = 0  # An integer or a key. A single one is the first row's, and seeds the others.
     ignore_eos: ArrayLike = False
     coupled: ArrayLike = False  # A seed then gives plain decoding's tokens, whatever is drafted.
+    # They end a row as end-of-sequence does, even with `ignore_eos`. One list, or one a row padded with -1.
+    stop_token_ids: ArrayLike | Sequence[Any] | None = None
+    # True, or 0 as in a `Request`, fills `Generation.logprobs`. It is for the whole batch, and recompiles.
+    logprobs: ArrayLike | None = None
 
     def __post_init__(self) -> None:
         """Checks the values now, since `jit` will hide them. `for_rows` checks dtypes and shapes later."""
@@ -66,6 +73,11 @@ class Sampling:
             check_values("logit_bias", as_array(value), BIASES)
         for name, domain in DOMAINS.items():
             check_values(name, as_array(getattr(self, name)), domain)
+        check_values("stop_token_ids", as_array(self.stop_token_ids), STOP_IDS)
+        if self.logprobs is not None and checked("logprobs", self.logprobs, ASKED).ndim:
+            raise SpecjaxError(f"logprobs is one value for the whole batch, not {describe(self.logprobs)}")
+        if self.logprobs is False or self.logprobs is np.False_:  # `jit` hides a value, but not a None.
+            object.__setattr__(self, "logprobs", None)
 
 
 @pytree
@@ -84,6 +96,7 @@ class RowSampling:
     seed: Int[Array, " batch"]
     ignore_eos: Bool[Array, " batch"]
     coupled: Bool[Array, " batch"]
+    stop_token_ids: Int[Array, "batch most_stop_ids"]  # padded with -1
     logprobs: Int[Array, " batch"]  # alternatives to report with each token's own; -1 for no report
 
     @property
@@ -119,5 +132,18 @@ def for_rows(sampling: Sampling, batch: int, xp: Any = jnp) -> RowSampling:
         seed=row_seeds(sampling.seed, batch, xp),
         ignore_eos=setting("ignore_eos", xp.bool_),
         coupled=setting("coupled", xp.bool_),
-        logprobs=spread(-1, xp.int32),
+        stop_token_ids=stop_ids_for_rows(sampling.stop_token_ids, batch, xp),
+        logprobs=spread(-1 if sampling.logprobs is None else 0, xp.int32),
     )
+
+
+def stop_ids_for_rows(given: Any, batch: int, xp: Any) -> Int[Array, "batch most_stop_ids"]:
+    is_empty = given is None or as_array(given).size == 0
+    ids = xp.atleast_2d(xp.asarray(-1 if is_empty else checked("stop_token_ids", given, STOP_IDS), xp.int32))
+    if ids.ndim > 2 or len(ids) not in (1, batch) or ids.shape[1] > MOST_STOP_IDS:
+        raise SpecjaxError(
+            f"stop_token_ids must be up to {MOST_STOP_IDS} ids, or so many for each of {batch} rows, "
+            f"not {describe(as_array(given))}"
+        )
+    padded = xp.pad(ids, ((0, 0), (0, MOST_STOP_IDS - ids.shape[1])), constant_values=-1)
+    return xp.broadcast_to(padded, (batch, MOST_STOP_IDS))
