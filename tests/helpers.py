@@ -10,6 +10,7 @@ import specjax
 from specjax.calibration.results import Calibration, Retrieval
 from specjax.core.costs import Work
 from specjax.core.part import Needs
+from specjax.drafters import EagleDrafter
 from specjax.kv.paged import PagedKV
 from specjax.kv.tables import PageTable
 from specjax.models.token_batch import TokenBatch
@@ -27,6 +28,7 @@ TRAINED = {
     "dflash": specjax.BlockDrafter(),
     "memory": specjax.MemoryDrafter(),
 }
+WITH_RELEASED = TRAINED | {"eagle3": EagleDrafter()}  # `specjax train` makes only the others.
 SMALL_PAGES = {"dtype": "float32", "page_size": 4, "prefill_chunk": 8}
 REPETITIVE = [1, 2, 3, 4, 5, 1, 2, 3, 4, 5, 1, 2]
 

@@ -10,6 +10,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from tests.tiny import random_tensor
+from tests.tiny_released import write_released
 
 MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 8, "mamba_d_state": 3, "mamba_n_groups": 2}
 PATTERN = ["mamba", "mlp", "attention", "mamba", "attention", "mlp"]
@@ -18,6 +19,8 @@ SINKS, WINDOW, RATIO = 3, 5, 2
 
 def write_drafter(folder, method, target, *, vocabulary=None, window=7, **overrides):
     """For the checkpoint in the folder `target`. A block's first attention has a window, its second none."""
+    if method == "eagle3":
+        return write_released(folder, "speculators", target, **overrides)
     folder, model = Path(folder), json.loads((Path(target) / "config.json").read_text())
     model.setdefault("head_dim", model["hidden_size"] // model["num_attention_heads"])
     if method == "memory":

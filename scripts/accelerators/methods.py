@@ -86,6 +86,7 @@ RESIDENT = {
     "self": fixed("self"),
     "hspec": fixed("hspec"),
     "dflash": fixed("dflash"),
+    "eagle3": fixed("eagle3", "draft"),  # No EAGLE-3 has been measured, so it gets a draft model's rate.
     "memory": fixed("memory"),
     "ngram": fixed("ngram"),
     "suffix": fixed("suffix", draft_length=4),

@@ -27,7 +27,7 @@ from specjax.models.rope import Rope
 from specjax.models.shards import Read, build_model
 from specjax.models.transformer import Model
 from specjax.models.weights import tensor_shapes
-from specjax.networks.configs import BlockConfig, MemoryConfig
+from specjax.networks.configs import DrafterConfig, EagleConfig
 from specjax_kernels import INT8, Backend
 from specjax_train.recipes import RECIPES
 
@@ -60,10 +60,15 @@ def model_config(name: str, layers: int | None) -> ModelConfig:
     return dataclasses.replace(MODELS[name], num_layers=layers or MODELS[name].num_layers)
 
 
-def trained_config(method: str, models: Sequence[Model]) -> BlockConfig | MemoryConfig | None:
+def trained_config(method: str, models: Sequence[Model]) -> DrafterConfig | None:
     """Returns the config that the default recipe would give the drafter, if the method is a trained one."""
     if not PRESETS[method].needs.trained:
         return None
+    if method == "eagle3":  # It has no recipe, so this is the shape of the released ones.
+        target = models[0].config
+        layer = dataclasses.replace(target, num_layers=1, qk_norm=False, qkv_bias=False)
+        features = 0, target.num_layers // 2, target.num_layers - 1
+        return EagleConfig(layer, min(32000, target.vocab_size), target.hidden_size, features)
     from specjax_train.methods import TASKS  # It needs Flax, unlike all else here.
 
     return TASKS[method].of(RECIPES[method](model=method), models[-1].config).config

@@ -24,7 +24,18 @@ CASES = {
         80e9,
         streaming_checks=True,
         # The other methods are parts of these, or are among the streamed programs.
-        methods=("specstream", "sparsespec-l", "aspire", "dustin", "hspec", "dflash", "memory", "self", "auto"),
+        methods=(
+            "specstream",
+            "sparsespec-l",
+            "aspire",
+            "dustin",
+            "hspec",
+            "dflash",
+            "eagle3",
+            "memory",
+            "self",
+            "auto",
+        ),
     ),
     "8b-tpu-lowered": Case("Qwen3-8B", "Qwen3-0.6B", "lowered:1", 0),
     "8b-v5e": Case(

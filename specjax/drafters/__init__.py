@@ -2,6 +2,7 @@
 
 from specjax.drafters.ahead import RunAhead
 from specjax.drafters.block import BlockDrafter, HybridDrafter
+from specjax.drafters.eagle import EagleDrafter
 from specjax.drafters.levels import TwoLevelDrafter
 from specjax.drafters.memory import MemoryDrafter
 from specjax.drafters.model import ModelDrafter
@@ -14,6 +15,7 @@ from specjax.drafters.window import WindowDrafter
 
 __all__ = [
     "BlockDrafter",
+    "EagleDrafter",
     "HybridDrafter",
     "MemoryDrafter",
     "ModelDrafter",

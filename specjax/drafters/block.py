@@ -1,6 +1,7 @@
 """Drafters that guess a whole block in one pass of a trained network, from the target's hidden states."""
 
-from dataclasses import KW_ONLY, replace
+import functools
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -9,25 +10,21 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.core.costs import Work
-from specjax.core.drafter import Drafter, PagedCache
+from specjax.core.drafter import PagedCache
 from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
-from specjax.drafters.model import LONGEST_WINDOW
+from specjax.drafters.features import FeatureDrafter, over_target_ids
 from specjax.kv.capacity import Capacity, OnDevice
 from specjax.kv.paged import PagedKV
 from specjax.kv.scores import Reach
-from specjax.kv.sizes import bytes_per_token, bytes_read
+from specjax.kv.sizes import bytes_per_token
 from specjax.kv.tables import PageTable
-from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
+from specjax.models.parallel import REPLICATED, SHARDED
 from specjax.models.token_batch import TokenBatch
-from specjax.models.transformer import Heads, Model, Pass, embed
-from specjax.networks.configs import BlockConfig
-from specjax.utils.errors import SpecjaxError
-from specjax.utils.fields import check_fields, option
+from specjax.models.transformer import Hidden, Model, Pass, embed, project
 from specjax.utils.structs import part
 from specjax.utils.tokens import read_tokens
-from specjax_kernels import Partial
 
 if TYPE_CHECKING:
     from specjax.networks.block import BlockNetwork
@@ -36,52 +33,18 @@ Context = tuple[PagedKV, PageTable, Float[Array, "batch hidden"] | None]
 
 
 @part
-class OnePassDrafter(Drafter):
-    """Drafts a block of tokens in one pass. Its two subclasses differ only in how they remember the context.
-
-    With a `window`, no sub-layer attends to more than that many tokens before the block.
-    """
-
-    _: KW_ONLY
-    window: int = option(0, 0, LONGEST_WINDOW)
-    method: ClassVar[str]
-    description: ClassVar[str] = "the trained drafter"
-
-    def __post_init__(self) -> None:
-        check_fields(self, "window")
-
-    def windows(self, params: Params) -> list[int | None]:
-        """Returns how many tokens each attention sub-layer sees, or None for all."""
-        sights = self.network(params).config.sights
-        return [min(filter(None, (sight.window, self.window)), default=None) for sight in sights]
+class OnePassDrafter(FeatureDrafter):
+    """Drafts a block of tokens in one pass. Its two subclasses differ only in how they remember the context."""
 
     def context(self, params: Params, state: State) -> Context:
         """Returns a cache with a layer for each attention sub-layer, its page table, and Mamba's seeds."""
         raise NotImplementedError
 
-    def network(self, params: Params) -> "BlockNetwork":
-        network = params.find(
-            lambda each: isinstance(each.config, BlockConfig) and each.config.method == self.method
-        )
-        if network is None:
-            raise SpecjaxError(
-                f"this drafter needs {self.method} weights: pass Params(target, load_drafter(...))"
-            )
-        if reason := network.config.misfit(params.target.config):
-            raise SpecjaxError(f"the drafter does not fit the target: {reason}")
-        return network
-
-    def hidden_layers(self, params: Params) -> tuple[int, ...]:
-        return self.network(params).config.fusion_layers
-
-    def features(self, params: Params, span: Span) -> Float[Array, "rows width features"]:
-        return jnp.concatenate([span.hidden_states[layer] for layer in self.hidden_layers(params)], axis=-1)
-
     def logits(
         self, params: Params, state: State, live: Array, drafts: int
     ) -> Float[Array, "batch drafts own"]:
         """Returns the logits for each row's next `drafts` tokens, before any Markov bias."""
-        config, windows = self.network(params).config, self.windows(params)
+        config = self.network(params).config
         # Where no row sees a later one, the rest of the block need not run.
         width = drafts + 1 if all(sight.is_causal for sight in config.sights) else config.block_size
         anchors = state.inputs(state.cached, live, 1)
@@ -89,16 +52,12 @@ class OnePassDrafter(Drafter):
         def on_device(
             target: Model, network: "BlockNetwork", anchors: TokenBatch, kv: PagedKV, *context: Any
         ) -> Array:
-            (table, seeds), parallel = context, own_parallel(target, config)
+            (table, seeds), on = context, Pass(target.backend, anchors.live)
             reach = Reach(table, anchors.starts, anchors.counts * width)
-
-            def attend(index: int, q: Heads) -> Partial:
-                own = kv.attend(target.backend, index, parallel.own_heads(q), reach, windows[index])
-                return jax.tree.map(parallel.all_heads, own)
-
+            attend = functools.partial(self.attend, params, kv, reach)
             angles = network.angles(anchors.starts, width, anchors.prompt_lengths)
-            on = Pass(target.backend, anchors.live)
-            return network(on, embed(target, anchors.tokens), seeds, angles, attend)[:, :drafts]
+            states = network.states(on, embed(target, anchors.tokens), seeds, angles, attend)
+            return head_logits(target, network, on, states[:, :drafts])
 
         run = params.target.parallel.per_device(
             on_device, (SHARDED, REPLICATED, REPLICATED, SHARDED, REPLICATED, REPLICATED), REPLICATED
@@ -109,11 +68,9 @@ class OnePassDrafter(Drafter):
         self, params: Params, state: State, wanted: Int[Array, " batch"], width: int
     ) -> tuple[State, Proposal]:
         target, network = params.target, self.network(params)
-        most, own = min(width, network.config.drafts), network.config.vocabulary
+        most, draft_ids = min(width, network.config.drafts), self.draft_ids(params)
         wanted = wanted.clip(max=most)
         logits = self.logits(params, state, (wanted > 0).astype(jnp.int32), most)
-        own_ids = jnp.full(target.config.vocab_size, own, jnp.int32)
-        own_ids = own_ids.at[network.target_ids].set(jnp.arange(own, dtype=jnp.int32))
         biased = target.parallel.per_device(
             lambda network, live, *rows: network.biased(Pass(target.backend, live), *rows),
             REPLICATED,
@@ -123,8 +80,7 @@ class OnePassDrafter(Drafter):
         def draw(index: Int[Array, ""], carry: tuple[State, Drafts]) -> tuple[State, Drafts]:
             state, drafts = carry
             previous, drawing = read_tokens(state.tokens, state.cached + index, 1), index < wanted
-            row = biased(network, drawing, logits[:, index][:, None], previous)
-            row = jnp.take(row, own_ids, axis=-1, mode="fill", fill_value=-jnp.inf)
+            row = over_target_ids(biased(network, drawing, logits[:, index][:, None], previous), draft_ids)
             return draw_draft(state, drafts, row, drawing, draft_keys(state, state.lengths, drafts.counts))
 
         read = jnp.where(wanted > 0, self.bytes_read(params, state.cached), 0.0)
@@ -133,26 +89,19 @@ class OnePassDrafter(Drafter):
         )
         return state, drafts.proposal(state)
 
-    def bytes_read(self, params: Params, lengths: Int[Array, " batch"]) -> Float[Array, " batch"]:
-        config, target = self.network(params).config, params.target
-        tokens = jnp.stack([lengths.clip(max=window) for window in self.windows(params)]).astype(jnp.float32)
-        parallel = own_parallel(target, config)
-        kv_dtype = target.dtype if self.needs.own_pages else target.kv_dtype
-        return tokens.mean(0) * (bytes_per_token(parallel, kv_dtype) * parallel.devices)
-
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
-        config, target = self.network(params).config, params.target
-        weights = config.pattern.count("mlp") / target.config.num_layers
-        keys = self.bytes_read(params, lengths) / bytes_read(target, jnp.ones_like(lengths))
+        config, keys = self.network(params).config, self.keys_read(params, lengths)
+        weights = config.pattern.count("mlp") / params.target.config.num_layers
         return Work(), Work(weights, weights * config.block_size, keys, keys * config.block_size)
 
 
-def own_parallel(target: Model, config: BlockConfig) -> TensorParallel:
-    """Returns how the drafter's KV is sharded.
-
-    Every device runs the whole network, but holds and reads only its share of the KV.
-    """
-    return TensorParallel(config.layers, target.parallel.mesh)
+def head_logits(target: Model, network: "BlockNetwork", on: Pass, x: Hidden) -> Float[Array, "*tokens own"]:
+    """Applies the network's head, or else the target's. Call it inside `per_device`."""
+    if not network.config.shares_head:
+        return network.lm_head(on, x)
+    own, config = project(on.backend, target.output_head, x, on.rows_of(x)), network.config
+    logits = target.parallel.joined(own)[..., : config.vocabulary] * config.logit_scale
+    return logits if config.logit_cap is None else config.logit_cap * jnp.tanh(logits / config.logit_cap)
 
 
 @part
@@ -205,16 +154,14 @@ class BlockDrafter(OnePassDrafter):
 
     def paged_cache(self, params: Params) -> PagedCache:
         target, network = params.target, self.network(params)
-        entry_bytes = bytes_per_token(own_parallel(target, network.config), target.dtype)
+        entry_bytes = bytes_per_token(self.parallel(params), target.dtype)
         return PagedCache(entry_bytes, weights=(target, network))
 
     def init(self, params: Params, capacity: Capacity) -> PagedKV:
-        parallel = own_parallel(params.target, self.network(params).config)
-        like = replace(params.target, parallel=parallel, kv_dtype=params.target.dtype)
-        return PagedKV.allocate(like, capacity.drafter_pages, capacity.page_size)
+        return self.allocate(params, capacity)
 
     def observe(self, params: Params, state: State, span: Span) -> State:
-        backend, parallel = params.target.backend, own_parallel(params.target, self.network(params).config)
+        backend, parallel = params.target.backend, self.parallel(params)
 
         def on_device(
             network: "BlockNetwork", kv: PagedKV, table: PageTable, kept: TokenBatch, features: Array

@@ -16,7 +16,7 @@ from specjax.core.drafter import Drafter
 from specjax.core.part import Needs
 from specjax.core.verifier import Verifier
 from specjax.drafters import ModelDrafter, QuantizedDrafter, RunAhead, SuffixDrafter, TopTokenDrafter
-from specjax.drafters.block import OnePassDrafter
+from specjax.drafters.features import FeatureDrafter
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget, tail_size
@@ -143,7 +143,7 @@ class Preset:
             return 0
         if not self.needs.draft_model:
             # H-Spec's window of the target's KV stays on the device, so without one nothing could stream.
-            return WINDOW if self.needs.trained == "dflash" or (self.needs.trained and streams(settings)) else 0
+            return WINDOW if self.needs.trained and (self.needs.own_pages or streams(settings)) else 0
         window = WINDOW_ON_A_CPU if jax.default_backend() == "cpu" else WINDOW
         # Every row has a ring of its own, however short its request, whereas pages are shared.
         held = ModelDrafter.sinks + window
@@ -175,12 +175,12 @@ def rounded_copy(settings: Settings, min_confidence: float | None) -> QuantizedD
 
 
 def with_window(drafter: Any, window: int) -> Drafter | None:
-    """Gives the window to draft models and block drafters. Other drafters have no use for it."""
+    """Gives the window to draft models and trained networks. Other drafters have no use for it."""
     if isinstance(drafter, OneOf):
         return replace(drafter, drafters=tuple(with_window(each, window) or each for each in drafter.drafters))
     return (
         replace(drafter, window=window)
-        if isinstance(drafter, ModelDrafter | RunAhead | OnePassDrafter)
+        if isinstance(drafter, ModelDrafter | RunAhead | FeatureDrafter)
         else drafter
     )
 

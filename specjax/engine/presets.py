@@ -13,6 +13,7 @@ from specjax.core.drafter import Drafter
 from specjax.core.schedule import FixedLength
 from specjax.drafters import (
     BlockDrafter,
+    EagleDrafter,
     HybridDrafter,
     MemoryDrafter,
     ModelDrafter,
@@ -126,6 +127,7 @@ PRESETS = {
         Preset("dustin", while_confident, verifier="dustin"),
         Preset("hspec", lambda s, _: Decoder(HybridDrafter(), fixed(s, 7))),
         Preset("dflash", lambda s, _: Decoder(BlockDrafter(), fixed(s, 7))),
+        Preset("eagle3", lambda s, _: Decoder(EagleDrafter(), fixed(s, 3))),
         Preset("memory", partial(while_confident, kind=MemoryDrafter)),
     )
 }
@@ -153,7 +155,9 @@ def choose_preset(
     preset = own.preset if own else PRESETS[method]
     name, needs = preset.name, preset.needs
     if trained_for is None and needs.trained:
-        raise SpecjaxError(f"method {name!r} needs --drafter; make one with `specjax train {needs.trained}`")
+        is_trainable = needs.trained != EagleDrafter.method
+        remedy = f"make one with `specjax train {needs.trained}`" if is_trainable else "name a released EAGLE-3"
+        raise SpecjaxError(f"method {name!r} needs --drafter; {remedy}")
     if trained_for not in (None, needs.trained):
         raise SpecjaxError(
             f"method {name!r} does not use --drafter, which is for {trained_for!r}; leave either out"

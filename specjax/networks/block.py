@@ -16,7 +16,7 @@ from specjax.models.config import ModelConfig
 from specjax.models.rope import Angles, rotate, rotation
 from specjax.models.transformer import Heads, Hidden, Pass
 from specjax.networks.configs import BlockConfig
-from specjax.networks.layers import Dense, Norm, zeros
+from specjax.networks.layers import Dense, Norm, norm_each, zeros
 from specjax.networks.mamba import Mamba, MambaState
 from specjax_kernels import Partial, attend_block, merge
 
@@ -25,11 +25,12 @@ AttendContext: TypeAlias = Callable[[int, Heads], Partial]
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs, inputs: int | None = None) -> None:
         hidden, self.dim, bias = config.hidden_size, config.head_dim, config.qkv_bias
-        self.q_proj = Dense(hidden, config.num_heads * self.dim, rngs, bias)
-        self.k_proj = Dense(hidden, config.num_kv_heads * self.dim, rngs, bias)
-        self.v_proj = Dense(hidden, config.num_kv_heads * self.dim, rngs, bias)
+        inputs = inputs or hidden
+        self.q_proj = Dense(inputs, config.num_heads * self.dim, rngs, bias)
+        self.k_proj = Dense(inputs, config.num_kv_heads * self.dim, rngs, bias)
+        self.v_proj = Dense(inputs, config.num_kv_heads * self.dim, rngs, bias)
         self.o_proj = Dense(config.num_heads * self.dim, hidden, rngs, bias)
         self.q_norm = nnx.data(Norm(self.dim, config.norm_eps) if config.qk_norm else None)
         self.k_norm = nnx.data(Norm(self.dim, config.norm_eps) if config.qk_norm else None)
@@ -37,17 +38,25 @@ class Attention(nnx.Module):
     def keys_and_values(self, on: Pass, x: Hidden, angles: Angles) -> tuple[Heads, Heads]:
         return rotate(self._heads(on, x, self.k_proj, self.k_norm), *angles), self._heads(on, x, self.v_proj)
 
+    def project(
+        self, on: Pass, x: Hidden, angles: Angles
+    ) -> tuple[Heads, Float[Array, "batch kv_heads width 2*dim"]]:
+        """Returns the queries, and the keys and values as `attend_block` takes them."""
+        q = rotate(self._heads(on, x, self.q_proj, self.q_norm), *angles)
+        return q, jnp.concatenate(self.keys_and_values(on, x, angles), axis=-1).swapaxes(1, 2)
+
+    def output(self, on: Pass, attended: Partial) -> Hidden:
+        return self.o_proj(on, attended.out.reshape(*attended.out.shape[:2], -1))
+
     def __call__(
         self, on: Pass, x: Hidden, angles: Angles, is_causal: bool, attend_context: Callable[[Heads], Partial]
     ) -> Hidden:
-        q, width = rotate(self._heads(on, x, self.q_proj, self.q_norm), *angles), x.shape[1]
-        own = jnp.concatenate(self.keys_and_values(on, x, angles), axis=-1).swapaxes(1, 2)
+        (q, own), width = self.project(on, x, angles), x.shape[1]
         visible = jnp.tri(width, k=0 if is_causal else width, dtype=jnp.bool_)[None, None]
-        attended = merge(attend_context(q), attend_block(q, own, visible)).out
-        return self.o_proj(on, attended.reshape(*x.shape[:2], -1))
+        return self.output(on, merge(attend_context(q), attend_block(q, own, visible)))
 
     def _heads(self, on: Pass, x: Hidden, projection: Dense, norm: Norm | None = None) -> Heads:
-        heads = projection(on, x).reshape(*x.shape[:2], -1, self.dim)
+        heads = projection(on, x).reshape(*x.shape[:-1], -1, self.dim)
         return heads if norm is None else norm(on, heads)
 
 
@@ -100,7 +109,9 @@ class BlockNetwork(nnx.Module):
         self.markov_head = nnx.data(MarkovHead(config, rngs) if config.markov_rank else None)
         self.norm = Norm(hidden, eps)
         # These three come from the target, and are not trained.
-        self.lm_head, self.mask_embedding = Dense(hidden, config.vocabulary, rngs), zeros(hidden)
+        if not config.shares_head:
+            self.lm_head = Dense(hidden, config.vocabulary, rngs)
+        self.mask_embedding = zeros(hidden)
         self.d2t = nnx.Variable(jnp.zeros(config.vocabulary, jnp.int32))
 
     @property
@@ -109,10 +120,7 @@ class BlockNetwork(nnx.Module):
 
     def fuse(self, on: Pass, features: Float[Array, "*rows features"]) -> Float[Array, "*rows hidden"]:
         """Combines the target's hidden states from several layers into one vector for each token."""
-        if len(self.fc_norm):
-            each = zip(self.fc_norm, jnp.split(features, len(self.fc_norm), axis=-1), strict=True)
-            features = jnp.concatenate([norm(on, one) for norm, one in each], axis=-1)
-        return self.hidden_norm(on, self.fc(on, features))
+        return self.hidden_norm(on, self.fc(on, norm_each(on, self.fc_norm, features)))
 
     def context(self, on: Pass, fused: Hidden, angles: Angles) -> list[tuple[Heads, Heads]]:
         """Returns the keys and values that DFlash keeps, for each attention sub-layer."""
@@ -135,13 +143,24 @@ class BlockNetwork(nnx.Module):
         angles: Angles,
         attend: AttendContext,
     ) -> Float[Array, "blocks drafts vocabulary"]:
-        """Returns logits before any Markov bias, from the anchors' embeddings. `angles` sets the block's width.
+        """Returns the logits of `states` before any Markov bias. The network must have a head of its own."""
+        return self.lm_head(on, self.states(on, anchors, seeds, angles, attend))
+
+    def states(
+        self,
+        on: Pass,
+        anchors: Float[Array, "blocks hidden"],
+        seeds: Float[Array, "blocks hidden"] | None,
+        angles: Angles,
+        attend: AttendContext,
+    ) -> Float[Array, "blocks drafts hidden"]:
+        """Returns what the head reads, from the anchors' embeddings. `angles` sets the block's width.
 
         `seeds` are the fused states of the tokens just before the anchors.
         """
         blocks, width, _ = angles[0].shape
         masks = jnp.broadcast_to(self.mask_embedding.get_value(), (blocks, width - 1, anchors.shape[-1]))
-        x = jnp.concatenate([anchors[:, None], masks], axis=1)
+        x = jnp.concatenate([anchors[:, None], masks], axis=1) * self.config.embedding_scale
         starts, sights = iter(self._mamba_starts(on, seeds)), enumerate(self.config.sights)
         for layer in self.layers:
             if layer.kind == "mlp":
@@ -152,7 +171,7 @@ class BlockNetwork(nnx.Module):
                 index, sight = next(sights)
                 context = jax.tree_util.Partial(attend, index)
                 x += layer.self_attn(on, layer.input_layernorm(on, x), angles, sight.is_causal, context)
-        return self.lm_head(on, self.norm(on, x[:, 1:]))
+        return self.norm(on, x[:, 1:])
 
     def biased(
         self, on: Pass, logits: Float[Array, "*rows vocabulary"], previous: Int[Array, "*rows"]

@@ -1,7 +1,7 @@
 """The shapes of trained drafters. They are hashable, and need no Flax."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from specjax.kv.capacity import Compression
 from specjax.models.config import ModelConfig
@@ -34,6 +34,7 @@ class Sight(NamedTuple):
 
     window: int | None  # how many tokens before the anchor
     is_causal: bool  # within the block
+    slides: bool = False  # The window ends at each row of the block instead, and counts that row.
 
 
 class TrainedConfig:
@@ -63,6 +64,10 @@ class BlockConfig(TrainedConfig):
     mamba: MambaConfig | None = None
     markov_rank: int = 0
     norms_each_feature: bool = False
+    shares_head: bool = False  # It drafts with the target's own head, whose logits the last two fields change.
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
 
     def __post_init__(self) -> None:
         if set(self.pattern) - set(SUBLAYERS) or "attention" not in self.pattern or self.pattern[-1] != "mlp":
@@ -85,6 +90,9 @@ class BlockConfig(TrainedConfig):
     def attending(self) -> tuple[ModelConfig, ...]:
         return (self.layers,)
 
+    def feature_layers(self, target: ModelConfig) -> tuple[int, ...]:
+        return self.fusion_layers
+
     def checked_drafts(self, asked: int | None) -> int:
         if asked is not None and asked > self.drafts:
             raise SpecjaxError(f"this drafter's block holds {self.drafts} drafts; lower draft_length to that")
@@ -100,6 +108,63 @@ class BlockConfig(TrainedConfig):
             return f"it reads layers past the model's {target.num_layers}"
         if self.mask_token >= target.vocab_size or self.vocabulary > target.vocab_size:
             return f"its mask token or its vocabulary is past the model's {target.vocab_size} ids"
+        return None
+
+
+@dataclass(frozen=True)
+class EagleConfig(TrainedConfig):
+    """EAGLE-3. The names of its flags are those of the `speculators` library."""
+
+    layers: ModelConfig  # the sizes and RoPE of its one layer
+    vocabulary: int
+    target_hidden_size: int
+    fusion_layers: tuple[int, ...] | None = (
+        None  # the target's layers whose inputs it is given, if not the usual
+    )
+    window: int | None = None  # how many positions it sees before a round's first
+    has_embedding: bool = False  # Without one it uses the target's. Only the weights tell.
+    norm_before_fc: bool = False
+    norms_each_feature: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = False  # The next step gets the output of the final norm, and not its input.
+
+    @property
+    def method(self) -> Literal["eagle3"]:
+        return "eagle3"
+
+    @property
+    def attending(self) -> tuple[ModelConfig, ...]:
+        return (self.layers,)
+
+    @property
+    def sights(self) -> tuple[Sight, ...]:
+        return (Sight(self.window, is_causal=True),)
+
+    @property
+    def feature_count(self) -> int:
+        return 3 if self.fusion_layers is None else len(self.fusion_layers)
+
+    @property
+    def weights_in_a_step(self) -> int:
+        """The size of the matrices that each draft reads."""
+        layer = self.layers
+        attention = (3 * layer.num_heads + 4 * layer.num_kv_heads) * layer.head_dim
+        return layer.hidden_size * (attention + 3 * layer.intermediate_size + self.vocabulary)
+
+    def feature_layers(self, target: ModelConfig) -> tuple[int, ...]:
+        return self.fusion_layers or (2, target.num_layers // 2, target.num_layers - 3)
+
+    def misfit(self, target: ModelConfig) -> str | None:
+        """Returns why the drafter's shapes do not fit this target, or None if they do."""
+        if self.target_hidden_size != target.hidden_size:
+            return f"it reads a hidden_size of {self.target_hidden_size}, not {target.hidden_size}"
+        if self.layers.vocab_size != target.vocab_size:
+            return f"its vocab_size is {self.layers.vocab_size}, not {target.vocab_size}"
+        if self.vocabulary > target.vocab_size:
+            return f"its vocabulary is past the model's {target.vocab_size} ids"
+        layers = self.feature_layers(target)
+        if min(layers) < 0 or max(layers) > target.num_layers:
+            return f"it reads layers {list(layers)}, and the model has {target.num_layers}"
         return None
 
 
@@ -130,3 +195,6 @@ class MemoryConfig(TrainedConfig):
 
     def misfit(self, model: ModelConfig) -> str | None:
         return None if self == self.of(model, self.sinks, self.window, self.ratio) else "its sizes differ"
+
+
+DrafterConfig: TypeAlias = BlockConfig | EagleConfig | MemoryConfig

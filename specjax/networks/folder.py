@@ -1,7 +1,7 @@
 """A trained drafter's folder: its config at once, and its weights when they are asked for."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,28 +16,27 @@ from specjax.models.hub import ModelFiles, find_model
 from specjax.models.json_files import Json, read_json, section
 from specjax.models.load import check_dtype, parse_backend, read_model, resolve_dtype
 from specjax.models.parallel import chosen_devices, make_mesh
-from specjax.networks.configs import BlockConfig, MemoryConfig
+from specjax.models.weights import read_headers
+from specjax.networks.configs import DrafterConfig, EagleConfig
 from specjax.networks.layout import OURS, parse_drafter
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.progress import say
 from specjax_kernels import Backend
 
 
 @dataclass(frozen=True)
 class DrafterFolder:
     files: ModelFiles
-    config: BlockConfig | MemoryConfig
+    config: DrafterConfig
     trained_on: str
     fingerprint: str | None  # of that model; drafters from elsewhere have none
 
     def check_shape(self, model: Checkpoint) -> None:
         if reason := self.config.misfit(model.config):
-            raise self.refusal(model, reason)
-
-    def refusal(self, model: Checkpoint, reason: str) -> SpecjaxError:
-        return SpecjaxError(
-            f"{self.files.name} was trained on {self.trained_on:.200}, and does not fit {model.name}: "
-            f"{reason}; use that model, or run `specjax train` for this one"
-        )
+            raise SpecjaxError(
+                f"{self.files.name} was trained on {self.trained_on:.200}, and does not fit {model.name}: "
+                f"{reason}; use that model, or a drafter that was trained for this one"
+            )
 
     def digest(self) -> str:
         """Returns a hash of the drafter's weights and config."""
@@ -57,18 +56,34 @@ class DrafterFolder:
     def _abstract_network(self) -> Any:
         from specjax.networks.tensors import abstract_network
 
-        return abstract_network(self.config)
+        return abstract_network(self._stored_config)
+
+    @functools.cached_property
+    def _stored_config(self) -> DrafterConfig:
+        """Adds what only the weights tell, which downloads those of an EAGLE-3."""
+        from specjax.networks.tensors import OWN_EMBEDDING
+
+        if not isinstance(self.config, EagleConfig):
+            return self.config
+        return replace(self.config, has_embedding=OWN_EMBEDDING in read_headers(weight_files(self.files)))
 
     def read(self, model: Checkpoint, dtype: jnp.dtype, backend: Backend, devices: int | Mesh) -> Any:
-        """Loads the drafter's network, whole on every device. `model` is the one that it was trained on."""
+        """Loads the drafter's network, whole on every device.
+
+        `model` is the one that it was trained on, or a fine-tune of that.
+        """
         from specjax.networks.tensors import StoredDrafter
 
         self.check_shape(model)
-        if self.fingerprint not in (None, model.fingerprint()):
-            raise self.refusal(model, "the weights differ")
-        stored = StoredDrafter(self.config, weight_files(self.files), model.open_weights())
-        if self.fingerprint is None and not stored.shares_vocabulary():
-            raise self.refusal(model, "its copy of the embedding or the head differs")
+        stored = StoredDrafter(self._stored_config, weight_files(self.files), model.open_weights())
+        is_same = (
+            stored.shares_vocabulary() if self.fingerprint is None else self.fingerprint == model.fingerprint()
+        )
+        if not is_same:
+            say(
+                f"{self.files.name} was trained on {self.trained_on:.200}, whose weights differ from those of "
+                f"{model.name}; the output is still exact, but fewer drafts may be accepted"
+            )
         return stored.load(dtype, backend, make_mesh(devices))
 
 
@@ -98,9 +113,9 @@ def load_drafter(
     """Loads a trained drafter, as the second argument of `Params`. Give it the options of `load_model` too.
 
     Args:
-        source: A folder from `specjax train`, or an H-Spec or DFlash drafter in the `speculators` layout.
+        source: A folder from `specjax train`, or a released EAGLE-3, DFlash or H-Spec drafter.
         model: The one that it was trained on: the target, or for a memory adaptor the draft model, which
-            is then loaded with it. Any other is refused.
+            is then loaded with it. A fine-tune of it works too, and a model of other shapes is refused.
         dtype: As for `load_model`. "auto" takes what it gives for `model`, whose KV the drafter shares.
     """
     check_dtype(dtype)

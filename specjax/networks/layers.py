@@ -1,6 +1,6 @@
 """The smallest modules. An attribute's path is its tensor's name in a checkpoint."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -55,6 +55,14 @@ class Norm(nnx.Module):
 
     def __call__(self, on: Pass, x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
         return on.backend.rms_norm(x, RmsNorm(self.weight.get_value(), self.eps))
+
+
+def norm_each(on: Pass, norms: Sequence[Norm], x: Float[Array, "*rows size"]) -> Float[Array, "*rows size"]:
+    """Cuts the last axis into one equal part for each norm, if there are any, and norms the parts apart."""
+    if not len(norms):
+        return x
+    parts = zip(norms, jnp.split(x, len(norms), axis=-1), strict=True)
+    return jnp.concatenate([norm(on, part) for norm, part in parts], axis=-1)
 
 
 def variables(network: nnx.Module) -> Iterator[tuple[str, nnx.Variable]]:

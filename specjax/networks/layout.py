@@ -1,15 +1,16 @@
-"""A trained drafter's config.json. H-Spec and DFlash use the layout of the `speculators` library."""
+"""A trained drafter's config.json. Our own H-Spec and DFlash use the layout of the `speculators` library."""
 
 import dataclasses
 import re
 from typing import Any
 
-from specjax.core.state import MAX_DRAFTS
-from specjax.models.config import ModelConfig, parse_config
-from specjax.models.json_files import Json, count, flag, section, wrong_value
+from specjax.models.config import ModelConfig
+from specjax.models.json_files import Json, count, flag, section
 from specjax.models.rope_config import parse_rope
-from specjax.networks.configs import SEED_MODES, BlockConfig, MambaConfig, MemoryConfig, Sight
-from specjax.utils.errors import SpecjaxError
+from specjax.networks.configs import SEED_MODES, BlockConfig, DrafterConfig, MambaConfig, MemoryConfig, Sight
+from specjax.networks.fields import block_size, layer_ids, mask_token, parse_layers, sliding_layers
+from specjax.networks.released import parse_flat, parse_speculators_eagle, unsupported_kind
+from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_keys
 
 VERSION = 1
@@ -23,20 +24,30 @@ ROPE_KEYS = (
     "rope_theta",
 )
 # Ablations and variants whose computation differs.
-UNSUPPORTED_FLAGS = ("sample_from_anchor", "disable_mamba_init_state_injection", "disable_target_kv_reuse")
+UNSUPPORTED_KEYS = (
+    "sample_from_anchor",
+    "disable_mamba_init_state_injection",
+    "disable_target_kv_reuse",
+    "sliding_window_prefix",
+    "layer_mapping",
+    "no_mlp_layer_indices",
+)
 
 
-def parse_drafter(config: Json) -> BlockConfig | MemoryConfig:
+def parse_drafter(config: Json) -> DrafterConfig:
     if (version := count(section(config, OURS), "version", VERSION)) != VERSION:
         raise SpecjaxError(f"this specjax reads drafters of version {VERSION}, not {version}; upgrade it.")
     if memory := section(config, "memory"):
         sizes: Any = {f.name: count(memory, f.name) for f in dataclasses.fields(MemoryConfig) if f.type is int}
         return MemoryConfig(**sizes, has_bias=flag(memory, "has_bias"))
-    if (kind := config.get("speculators_model_type")) not in (HYBRID, DFLASH):
-        cause = "speculators_model_type is missing" if kind is None else f"{kind!r} drafters are not supported"
-        raise SpecjaxError(f"{cause}; use an H-Spec or DFlash drafter, or pass a plain model as --draft-model.")
-    for key in UNSUPPORTED_FLAGS:
-        if flag(config, key):
+    if (kind := config.get("speculators_model_type")) is None:
+        return parse_flat(config)
+    if kind == "eagle3":
+        return parse_speculators_eagle(config)
+    if kind not in (HYBRID, DFLASH):
+        raise unsupported_kind(f"{quoted(kind)} drafters are not supported")
+    for key in UNSUPPORTED_KEYS:
+        if config.get(key):
             raise SpecjaxError(f"{key} is not supported; use a drafter trained without it.")
     if config.get("attn_rope") is False:
         raise SpecjaxError("attn_rope false is not supported; use a drafter trained with RoPE.")
@@ -47,21 +58,16 @@ def _parse_block(config: Json, is_hybrid: bool) -> BlockConfig:
     nested = section(config, "transformer_layer_config")
     # Whatever family it names, the sub-layers are Qwen3's.
     family = "llama" if nested.get("model_type") == "llama" else "qwen3"
-    plain = {"model_type": family, "architectures": None, "layer_types": None, "sliding_window": None}
-    layers = parse_config({**nested, **plain, "eos_token_id": None})
-    if not 2 <= (block_size := count(config, "block_size", 8)) <= MAX_DRAFTS + 1:
-        raise wrong_value("block_size", block_size, f"a number from 2 to {MAX_DRAFTS + 1}")
-    if type(mask_token := config.get("mask_token_id")) is not int or mask_token < 0:
-        raise wrong_value("mask_token_id", mask_token, "a token id")
+    layers = parse_layers(nested, family)
     shared: dict[str, Any] = {
         "layers": dataclasses.replace(layers, qk_norm=flag(config, "use_qk_norm", True)),
         "sights": _sights(config, nested, layers.num_layers),
-        "block_size": block_size,
+        "block_size": block_size(config, 8),
         "vocabulary": count(config, "draft_vocab_size", 32000),
-        "mask_token": mask_token,
+        "mask_token": mask_token(config),
     }
     if not is_hybrid:
-        fusion = _ids(config, "aux_hidden_state_layer_ids")
+        fusion = layer_ids(config, "aux_hidden_state_layer_ids")
         return BlockConfig(**shared, pattern=("attention", "mlp") * layers.num_layers, fusion_layers=fusion)
 
     check_keys([config.get("markov_head_type") or "vanilla"], ["vanilla"], "markov_head_type")
@@ -71,8 +77,8 @@ def _parse_block(config: Json, is_hybrid: bool) -> BlockConfig:
     return BlockConfig(
         **shared,
         pattern=tuple(" ".join(map(str, pattern if isinstance(pattern, list) else [pattern])).lower().split()),
-        fusion_layers=_ids(config, "latent_fusion_layer_ids"),
-        kv_layers=_ids(config, "attn_kv_layer_ids"),
+        fusion_layers=layer_ids(config, "latent_fusion_layer_ids"),
+        kv_layers=layer_ids(config, "attn_kv_layer_ids"),
         mamba=MambaConfig(*sizes, count(config, "mamba_conv_kernel", 4), seed_mode),  # type: ignore[call-arg,arg-type]
         markov_rank=count(config, "markov_rank") if config.get("markov_rank") else 0,
         norms_each_feature=flag(config, "fc_norm"),
@@ -80,22 +86,11 @@ def _parse_block(config: Json, is_hybrid: bool) -> BlockConfig:
 
 
 def _sights(config: Json, nested: Json, layers: int) -> tuple[Sight, ...]:
-    kinds = nested.get("layer_types") or ["full_attention"] * layers
-    if not isinstance(kinds, list) or len(kinds) != layers:
-        raise wrong_value("layer_types", kinds, f"a list of {layers}")
-    check_keys(kinds, ["full_attention", "sliding_attention"], "layer type")
     is_causal = not flag(config, "sliding_window_non_causal")
     return tuple(
-        Sight(count(nested, "sliding_window"), is_causal) if kind == "sliding_attention" else Sight(None, False)
-        for kind in kinds
+        Sight(count(nested, "sliding_window"), is_causal) if slides else Sight(None, False)
+        for slides in sliding_layers(nested, layers)
     )
-
-
-def _ids(config: Json, key: str) -> tuple[int, ...]:
-    ids = config.get(key)
-    if not isinstance(ids, list) or not ids or not all(type(each) is int and each >= 0 for each in ids):
-        raise wrong_value(key, ids, "a list of layer numbers")
-    return tuple(ids)
 
 
 def describe_drafter(config: BlockConfig | MemoryConfig, name: str, fingerprint: str, model: Json) -> Json:
@@ -106,7 +101,7 @@ def describe_drafter(config: BlockConfig | MemoryConfig, name: str, fingerprint:
     ours = {OURS: {"version": VERSION, "model": name, "fingerprint": fingerprint}}
     if isinstance(config, MemoryConfig):
         return ours | {"memory": dataclasses.asdict(config)}
-    kind, (window, is_causal) = DFLASH if config.mamba is None else HYBRID, config.sights[0]
+    kind, (window, is_causal, _) = DFLASH if config.mamba is None else HYBRID, config.sights[0]
     described: dict[str, Any] = {
         "speculators_model_type": kind,
         "architectures": ["DFlashDraftModel" if config.mamba is None else "MambaAttnHybridDraftModel"],
@@ -166,7 +161,7 @@ def _describe_layers(layers: ModelConfig, window: int | None, model: Json) -> Js
     }
 
 
-def stored_name(config: BlockConfig | MemoryConfig, name: str) -> str:
+def stored_name(config: DrafterConfig, name: str) -> str:
     """Returns a variable's name in the checkpoint. DFlash numbers whole layers there, not sub-layers."""
     if config.method != "dflash":
         return name

@@ -14,7 +14,8 @@ from flax import nnx
 from specjax.models.parallel import REPLICATED
 from specjax.models.weights import EMBEDDING, HEAD, Weights, check_headers, read_block, read_headers
 from specjax.networks.block import BlockNetwork
-from specjax.networks.configs import BlockConfig, MemoryConfig
+from specjax.networks.configs import BlockConfig, DrafterConfig, EagleConfig, MemoryConfig
+from specjax.networks.eagle import EagleNetwork
 from specjax.networks.layers import for_decoding, variables
 from specjax.networks.layout import stored_name
 from specjax.networks.slots import Adaptor
@@ -27,16 +28,18 @@ UNUSED = ("t2d", "confidence_head.", "verifier_")
 SAMPLE = slice(256)
 
 
-def make_network(config: BlockConfig | MemoryConfig, seed: int = 0) -> Any:
+def make_network(config: DrafterConfig, seed: int = 0) -> Any:
     rngs = nnx.Rngs(seed)
+    if isinstance(config, EagleConfig):
+        return EagleNetwork(config, rngs)
     return Adaptor(config, rngs) if isinstance(config, MemoryConfig) else BlockNetwork(config, rngs)
 
 
-def abstract_network(config: BlockConfig | MemoryConfig) -> Any:
+def abstract_network(config: DrafterConfig) -> Any:
     return jax.eval_shape(lambda: make_network(config))
 
 
-def count_weights(config: BlockConfig | MemoryConfig) -> int:
+def count_weights(config: DrafterConfig) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(abstract_network(config)))
 
 
@@ -64,26 +67,32 @@ class StoredDrafter:
     Tensors that a checkpoint may leave out come from its model's weights.
     """
 
-    def __init__(self, config: BlockConfig | MemoryConfig, paths: Sequence[Path], model: Weights) -> None:
+    def __init__(self, config: DrafterConfig, paths: Sequence[Path], model: Weights) -> None:
         self._config, self._model, self._network = config, model, abstract_network(config)
         self._headers = {
             name: each for name, each in read_headers(paths).items() if not name.startswith(UNUSED)
         }
-        shapes = {stored_name(config, name): each.get_value().shape for name, each in variables(self._network)}
-        if isinstance(config, BlockConfig):
-            del shapes[MASK], shapes["d2t"]
-            self._ids = self._read_ids(config, paths[0].parent)
-            shapes[OWN_EMBEDDING] = config.layers.vocab_size, config.layers.hidden_size
-            for optional in {OWN_EMBEDDING, OWN_HEAD} - self._headers.keys():
-                del shapes[optional]
+        # EAGLE-3's one layer has either name, in any of its layouts.
+        self._layer = (
+            "layers.0." if any(name.startswith("layers.0.") for name in self._headers) else "midlayer."
+        )
+        shapes = {self._stored(name): each.get_value().shape for name, each in variables(self._network)}
+        if not isinstance(config, MemoryConfig):
+            self._ids, layers = self._read_ids(config, paths[0].parent), config.layers
+            shapes[OWN_EMBEDDING] = layers.vocab_size, layers.hidden_size
+            shapes[OWN_HEAD] = config.vocabulary, layers.hidden_size
+            optional = {OWN_EMBEDDING, OWN_HEAD} if layers.hidden_size == model.config.hidden_size else set()
+            absent = {MASK, "d2t", *(optional - self._headers.keys())}
+            shapes = {name: shape for name, shape in shapes.items() if name not in absent}
         check_headers(self._headers, shapes, paths[0].parent)
 
     def shares_vocabulary(self) -> bool:
         """Tells whether the drafter was trained on this model's vocabulary.
 
-        Its embedding and head are frozen copies of the model's, so comparing a few rows is enough.
+        A block drafter's embedding and head are frozen copies of the model's, so a few rows are enough.
+        Other drafters have no such copies.
         """
-        if isinstance(self._config, MemoryConfig):
+        if not isinstance(self._config, BlockConfig):
             return True
         copies = (
             (OWN_EMBEDDING, EMBEDDING, np.arange(self._config.layers.vocab_size)),
@@ -103,11 +112,14 @@ class StoredDrafter:
         everywhere = jax.NamedSharding(mesh, REPLICATED)
         return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(everywhere, leaf), network)
 
+    def _stored(self, name: str) -> str:
+        return stored_name(self._config, name).replace("midlayer.", self._layer)
+
     def _read(self, name: str) -> np.ndarray:
-        if (stored := stored_name(self._config, name)) in self._headers:
+        if (stored := self._stored(name)) in self._headers:
             return read_block(self._headers[stored])
-        assert isinstance(self._config, BlockConfig)
         if name == MASK:
+            assert isinstance(self._config, BlockConfig)
             row, own = (
                 slice(self._config.mask_token, self._config.mask_token + 1),
                 self._headers.get(OWN_EMBEDDING),
@@ -117,7 +129,7 @@ class StoredDrafter:
             self._ids - np.arange(len(self._ids)) if name == "d2t" else self._model.read_rows(HEAD, self._ids)
         )
 
-    def _read_ids(self, config: BlockConfig, folder: Path) -> np.ndarray:
+    def _read_ids(self, config: BlockConfig | EagleConfig, folder: Path) -> np.ndarray:
         """Returns the target's token id for each id of the drafter's vocabulary.
 
         `d2t` holds the differences.

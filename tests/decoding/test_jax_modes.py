@@ -12,7 +12,7 @@ from specjax import Decoder, Engine, FixedLength, Params, Sampling
 from tests.helpers import (
     DECODERS,
     REPETITIVE,
-    TRAINED,
+    WITH_RELEASED,
     generate,
     ids,
     outputs,
@@ -27,7 +27,7 @@ from tests.helpers import (
 METHODS = {
     **DECODERS,
     **sparse_decoders(8),
-    **{name: Decoder(drafter) for name, drafter in TRAINED.items()},
+    **{name: Decoder(drafter) for name, drafter in WITH_RELEASED.items()},
     "streamed": Decoder(
         specjax.TopTokenDrafter(8), specjax.StreamedLength(3), specjax.StreamedKV(chunk=4, tail=1)
     ),
@@ -53,7 +53,7 @@ def both_modes():
 @pytest.fixture
 def params_for(tiny, tiny_folder, tiny_drafter):
     def params(method, backend="auto"):
-        if method not in TRAINED:
+        if method not in WITH_RELEASED:
             return Params(tiny(backend), tiny(backend, num_hidden_layers=1))
         options = {"dtype": "float32", "backend": backend}
         return Params(tiny(backend), specjax.load_drafter(tiny_drafter(method), tiny_folder(), **options))

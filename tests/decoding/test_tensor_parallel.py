@@ -92,7 +92,10 @@ def test_sparse_methods_read_what_they_read_on_one_device(tiny_folder, tmp_path,
     assert 0 < ours[0].stats.accepted < ours[0].stats.drafted
 
 
-@pytest.mark.parametrize(("method", "devices"), [("hspec", 7), ("dflash", 2), ("memory", 2)])
+@pytest.mark.parametrize(
+    ("method", "devices"),
+    [("hspec", 7), ("dflash", 2), pytest.param("eagle3", 7, marks=pytest.mark.thorough), ("memory", 2)],
+)
 def test_trained_drafters_draft_as_on_one_device(tiny_folder, tiny_drafter, method, devices):
     folder, requests = tiny_folder(**AWKWARD), [Request(**ROWS[2] | {"temperature": 3.0, "max_tokens": 30})]
     settings = {

@@ -12,7 +12,7 @@ from specjax.engine.presets import PRESETS
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
 from specjax.kv.capacity import Compression
-from tests.helpers import TRAINED, all_free, tokens, traffic
+from tests.helpers import WITH_RELEASED, all_free, tokens, traffic
 
 SETTINGS = {"dtype": "float32", "batch_size": 3, "page_size": 4, "prefill_chunk": 8}
 STREAMED = {"offload": "always", "offload_chunk": 8, "offload_tail": 2}
@@ -24,7 +24,13 @@ def plain(tiny_folder):
 
 
 @pytest.mark.parametrize(
-    ("method", "more"), [("hspec", {}), ("dflash", STREAMED), ("memory", {"kv_tokens": 100})]
+    ("method", "more"),
+    [
+        ("hspec", {}),
+        ("dflash", STREAMED),
+        pytest.param("eagle3", STREAMED, marks=pytest.mark.thorough),
+        ("memory", {"kv_tokens": 100}),
+    ],
 )
 def test_ragged_traffic_gives_plains_tokens_and_frees_all(tiny_folder, tiny_drafter, plain, method, more):
     engine = Engine(
@@ -46,7 +52,7 @@ def test_ragged_traffic_gives_plains_tokens_and_frees_all(tiny_folder, tiny_draf
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("method", ["dflash", "memory"])
+@pytest.mark.parametrize("method", ["dflash", "eagle3", "memory"])
 def test_auto_takes_a_trained_drafter(tiny_folder, tiny_drafter, plain, method):
     engine = Engine(
         tiny_folder(), draft_model=tiny_folder(), drafter=tiny_drafter(method), **SETTINGS | {"batch_size": 2}
@@ -56,7 +62,7 @@ def test_auto_takes_a_trained_drafter(tiny_folder, tiny_drafter, plain, method):
 
 def test_only_hspec_keeps_a_state_that_does_not_grow(tiny, tiny_folder, tiny_drafter):
     def held(method, context):
-        decoder = Decoder(TRAINED[method], FixedLength(3))
+        decoder = Decoder(WITH_RELEASED[method], FixedLength(3))
         params = Params(tiny(), specjax.load_drafter(tiny_drafter(method), tiny_folder(), dtype="float32"))
         state = jax.eval_shape(empty_state, decoder, params, equal_shares(decoder, params, 1, context, 8)[0])
         return sum(4 * leaf.size for leaf in jax.tree.leaves(state.drafter))
@@ -78,7 +84,7 @@ def test_compressed_pages_admit_whatever_the_targets_do(limit):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", WITH_RELEASED)
 def test_no_program_copies_a_pool(tiny_folder, tiny_drafter, method):
     config = {"head_dim": 128, "max_position_embeddings": 32768}
     folder = tiny_folder(**config)

@@ -127,7 +127,7 @@ def test_a_draft_model_catches_up_with_the_tokens_that_it_did_not_draft(pair):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("method", ["hspec", "dflash", "memory"])
+@pytest.mark.parametrize("method", ["hspec", "dflash", "eagle3", "memory"])
 def test_a_trained_drafter_follows_the_tokens_that_it_did_not_draft(make, tiny_drafter, method):
     config = CONFIG | {"num_hidden_layers": 1} if method == "memory" else CONFIG
     assert_drafts_as_after_a_prefill(make(method=method, drafter=tiny_drafter(method, config)).core)

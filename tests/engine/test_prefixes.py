@@ -46,7 +46,7 @@ def pair(make):
 def engine_for(make, pair, tiny_drafter, tmp_path_factory):
     @functools.cache
     def engine(method):
-        if method in ("hspec", "dflash", "memory"):
+        if method in ("hspec", "dflash", "eagle3", "memory"):
             trained_on = CONFIG | ({"num_hidden_layers": 1} if method == "memory" else {})
             return make(method=method, drafter=tiny_drafter(method, trained_on))
         if method == "streamed ngram":
@@ -112,6 +112,7 @@ def test_a_page_is_shared_only_after_the_same_tokens(pair):
         ("hspec", "all"),
         ("dflash", "all"),
         ("dustin", "the prompt"),
+        ("eagle3", "nothing"),
         ("memory", "nothing"),
     ],
 )
@@ -164,7 +165,7 @@ def requests_to_preempt(length=70):
     ]
 
 
-THOROUGH = ("specstream", "sparsespec-l", "aspire", "hspec", "dflash", "memory")
+THOROUGH = ("specstream", "sparsespec-l", "aspire", "hspec", "dflash", "eagle3", "memory")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from safetensors.numpy import load_file, save_file
 
 import specjax
 from specjax import Engine, SpecjaxError
+from specjax.models.checkpoint import open_checkpoint
+from tests.helpers import WITH_RELEASED
 
 
 @pytest.fixture
@@ -18,10 +20,10 @@ def copy(tiny_drafter, tmp_path):
     ("change", "cause"),
     [
         ({"specjax": {"version": 2}}, "version 1, not 2"),
-        ({"specjax": {"model": "a/b", "fingerprint": "0" * 12}}, "trained on a/b.*the weights differ"),
-        ({"speculators_model_type": "eagle3"}, "'eagle3' drafters are not supported"),
+        ({"speculators_model_type": "dspark"}, "'dspark' drafters are not supported"),
         ({"speculators_model_type": None}, "--draft-model"),
         ({"sample_from_anchor": True}, "sample_from_anchor"),
+        ({"sliding_window_prefix": 4}, "sliding_window_prefix"),
         ({"markov_head_type": "rnn"}, "markov_head_type"),
         ({"markov_head_type": ["rnn"]}, "markov_head_type"),
         ({"mask_token_id": None}, "mask_token_id"),
@@ -49,12 +51,19 @@ def test_missing_or_impossible_tensors_are_refused(copy, tiny_folder, name, valu
         specjax.load_drafter(copy, tiny_folder())
 
 
-@pytest.mark.parametrize(
-    ("other", "cause"), [({"hidden_size": 32}, "hidden_size"), ({"seed": 1}, "head differs")]
-)
-def test_a_drafter_with_no_fingerprint_still_knows_another_model(copy, tiny_folder, other, cause):
-    with pytest.raises(SpecjaxError, match=cause):
-        Engine(tiny_folder(**other), drafter=copy).warm_up()
+def test_a_model_of_other_shapes_is_refused(copy, tiny_folder):
+    with pytest.raises(SpecjaxError, match="its hidden_size is 64, not 32"):
+        Engine(tiny_folder(hidden_size=32), drafter=copy)
+
+
+@pytest.mark.parametrize("has_fingerprint", [True, False])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_fine_tuned_model_gets_one_line_of_notice(copy, tiny_folder, capsys, has_fingerprint, seed):
+    if has_fingerprint:
+        ours = {"specjax": {"model": "a/b", "fingerprint": open_checkpoint(tiny_folder()).fingerprint()}}
+        (copy / "config.json").write_text(json.dumps(json.loads((copy / "config.json").read_text()) | ours))
+    assert specjax.load_drafter(copy, tiny_folder(seed=seed), backend="reference").config.method == "hspec"
+    assert ["weights differ" in line for line in capsys.readouterr().err.splitlines()] == [True] * seed
 
 
 @pytest.mark.parametrize(
@@ -65,6 +74,7 @@ def test_a_drafter_with_no_fingerprint_still_knows_another_model(copy, tiny_fold
         ("hspec", {"draft_length": 4}, "holds 3 drafts"),
         ("memory", {}, "needs a draft model"),
         (None, {"method": "hspec"}, "specjax train hspec"),
+        (None, {"method": "eagle3"}, "name a released EAGLE-3"),
     ],
 )
 def test_an_engine_refuses_what_does_not_go_together(tiny_folder, tiny_drafter, method, settings, cause):
@@ -72,7 +82,7 @@ def test_an_engine_refuses_what_does_not_go_together(tiny_folder, tiny_drafter, 
         Engine(tiny_folder(), drafter=method and tiny_drafter(method), **settings)
 
 
-@pytest.mark.parametrize("drafter", [specjax.HybridDrafter(), specjax.BlockDrafter(), specjax.MemoryDrafter()])
+@pytest.mark.parametrize("drafter", WITH_RELEASED.values())
 def test_the_wrong_kind_of_weights_is_named(tiny, drafter):
     with pytest.raises(SpecjaxError, match="load_drafter"):
         specjax.generate(specjax.Decoder(drafter), specjax.Params(tiny(), tiny()), [[1]], max_tokens=4)

@@ -22,12 +22,12 @@ from specjax_train.blocks import block_logits, teach
 from specjax_train.memory import hidden_states
 from specjax_train.task import Batch
 from tests.expected import DRAFTERS
-from tests.helpers import TRAINED, pad, prefill, step
+from tests.helpers import WITH_RELEASED, pad, prefill, step
 from tests.networks import oracle
 from tests.tiny_drafters import mamba_shapes, random_tensors
 
 TOKENS, ANCHORS = DRAFTERS["dflash_tokens"].astype(np.int32), DRAFTERS["dflash_anchors"].astype(np.int32)
-CLOSE = {"atol": 2e-4, "rtol": 0}
+CLOSE = {"atol": 1e-4, "rtol": 0}
 draft = jax.jit(specjax.draft)
 
 
@@ -50,7 +50,7 @@ class SmallPages(specjax.Verifier):
 
 def in_decoding(method, params):
     """Each anchor is a row that has just been prefilled."""
-    decoder = Decoder(TRAINED[method], FixedLength(3), verifier=SmallPages())
+    decoder = Decoder(WITH_RELEASED[method], FixedLength(3), verifier=SmallPages())
     state = prefill(decoder, params, *pad([TOKENS[:anchor] for anchor in ANCHORS], 24), max_tokens=8)
     state = dataclasses.replace(state, tokens=np.tile(np.pad(TOKENS, (0, 8)), (len(ANCHORS), 1)))
 
@@ -151,11 +151,11 @@ def test_memory_keeps_nothing_of_rejected_drafts(tiny, tiny_folder, tiny_drafter
     assert min(accepted) == 0 and max(accepted) > 2 and state.active.all()
 
 
-@pytest.mark.parametrize("method", ["hspec", "dflash"])
-def test_block_drafters_keep_nothing_of_rejected_drafts(tiny, tiny_folder, tiny_drafter, method):
+@pytest.mark.parametrize("method", ["hspec", "dflash", pytest.param("eagle3", marks=pytest.mark.thorough)])
+def test_networks_keep_nothing_of_rejected_drafts(tiny, tiny_folder, tiny_drafter, method):
     """After rounds with random rejected tails, the next drafts are those after a prefill of the same tokens."""
     decoder, params = (
-        Decoder(TRAINED[method], FixedLength(3)),
+        Decoder(WITH_RELEASED[method], FixedLength(3)),
         Params(tiny(), load(tiny_drafter(method), tiny_folder())),
     )
     sampling = specjax.Sampling(temperature=5.0, seed=np.arange(4))

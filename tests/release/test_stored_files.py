@@ -37,11 +37,16 @@ def rows(path):
 
 
 @pytest.mark.parametrize("method", TRAINED)
-def test_a_drafter_loads_for_its_own_model_alone(method):
+def test_a_drafter_tells_its_own_model_from_another(method, capsys):
     own, other = ("small", "target") if method == "memory" else ("target", "small")
     assert specjax.load_drafter(f"drafters/{method}", own) is not None
-    with pytest.raises(specjax.SpecjaxError):
+    assert "weights differ" not in capsys.readouterr().err
+    if method == "dflash":  # Its shapes fit both.
         specjax.load_drafter(f"drafters/{method}", other)
+        assert "weights differ" in capsys.readouterr().err
+    else:
+        with pytest.raises(specjax.SpecjaxError, match="does not fit"):
+            specjax.load_drafter(f"drafters/{method}", other)
 
 
 @pytest.mark.parametrize(

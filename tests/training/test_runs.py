@@ -136,8 +136,6 @@ def test_an_overfitted_drafter_is_served_at_nearly_full_acceptance(command, tiny
     assert tokens(served) == tokens(plain)
     # A frozen model with four tokens in view cannot learn everything.
     assert np.mean([each.stats.mean_accepted_length for each in served]) > (2.5 if method == "memory" else 3.7)
-    with pytest.raises(SpecjaxError, match=r"was trained on .* the weights differ"):
-        specjax.load_drafter(out, tiny_folder(**TIED, seed=1))
 
 
 @pytest.mark.thorough
