@@ -3,45 +3,42 @@
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
-from scripts.common.random_models import abstract_on_mesh, model_config
+from scripts.common.random_models import model_config
 from scripts.compilation.cases import FEW_LAYERS, RECIPE_FILES, TRAINING
 from scripts.compilation.results import print_result
 from scripts.compilation.virtual_devices import Program, VirtualDevices, virtual_devices
 from specjax.cli.options import gather_values
+from specjax.models.abstract import abstract_model
 from specjax.models.parallel import TensorParallel
 from specjax.utils.fields import scalar_types
 from specjax_train.methods import TASKS
+from specjax_train.programs import trace_step
 from specjax_train.recipes import RECIPES
-from specjax_train.steps import AXIS, BY_SEQUENCE, EVERYWHERE, Fixed, Trainer, train_step
+from specjax_train.steps import AXES, Trainer
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 
 
 def compile_step(method: str, devices: VirtualDevices, layers: int | None) -> Program:
+    """Returns the program that takes the most memory, with all that a device holds meanwhile."""
     values = gather_values(CONFIGS / RECIPE_FILES[method], [], {}, scalar_types(RECIPES[method]))
     if layers:  # The drafter keeps one sub-layer of each kind.
         few = {"fusion_layers": [0, 1], "kv_layers": [1], "pattern": "mamba attention mlp", "depth": 1}
         values |= {key: value for key, value in few.items() if key in values}
-    recipe, mesh = RECIPES[method](**values), jax.sharding.Mesh(devices.mesh.devices, (AXIS,))
+    recipe = RECIPES[method](**values)
     config = model_config(recipe.model.partition("/")[2].removesuffix("-Instruct"), layers)
     task = TASKS[method].of(recipe, config)
-    trainer = Trainer(task, recipe, recipe.steps or 10**5, mesh)
-    model = abstract_on_mesh(TensorParallel(config), task.backend(devices.backend), devices.mesh)
-    learning, graph, rest = jax.eval_shape(trainer.start, {})
-
-    def laid_out(tree: Any, spec: jax.P) -> Any:
-        sharding = jax.NamedSharding(mesh, spec)
-        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
-
-    batch = laid_out(trainer.layout.fill([], np.random.default_rng(0)), BY_SEQUENCE)
-    return devices.compile(
-        train_step.trace(trainer, *laid_out((learning, Fixed(graph, rest, model)), EVERYWHERE), batch)
+    mesh = jax.sharding.Mesh(devices.mesh.devices.reshape(-1, recipe.tensor_parallel), AXES)
+    trainer = Trainer(task, recipe, recipe.steps or 10**5, mesh, task.backend(devices.backend))
+    *programs, held = trace_step(
+        trainer, abstract_model(TensorParallel(config, mesh), jnp.dtype(recipe.dtype), trainer.backend)
     )
+    largest = max(map(devices.compile, programs), key=lambda each: each.temporary)
+    return largest._replace(device=held + largest.temporary)
 
 
 def check_training(name: str, layers: int | None) -> bool:

@@ -45,7 +45,7 @@ def with_baselines(pair: Params, folders: Sequence[Path]) -> dict[str, tuple[Dec
         each.name: open_drafter(each).read(checkpoint, small.dtype, small.backend, 1) for each in folders
     }
     first = adaptors[folders[0].name]
-    copied = MemoryTask(first.config, recompute=False).copied(checkpoint.open_weights(), [])
+    copied = MemoryTask(first.config, recompute=False).copied(checkpoint.open_weights(), None)
     adaptors["untrained"] = jax.device_put(for_decoding(first, copied.__getitem__, small.backend, small.dtype))
     drafters = {
         "full KV": ModelDrafter(),

@@ -69,7 +69,8 @@ def usable(limit: int) -> int:
 
 def free_bytes(devices: int = 1) -> int:
     """Returns the free bytes that each of this many devices can count on."""
-    local = jax.local_devices()[:devices]
+    chosen = jax.config.jax_default_device if devices == 1 else None
+    local = [chosen] if isinstance(chosen, jax.Device) else jax.local_devices()[:devices]
     stats = [device.memory_stats() or {} for device in local]
     if "bytes_limit" in stats[0]:
         return agree(min(usable(each["bytes_limit"]) - each["bytes_in_use"] for each in stats))

@@ -1,10 +1,11 @@
 """Several hosts run one program in lockstep, so whatever a host decides for itself must first be agreed."""
 
 import contextlib
+import contextvars
 import ipaddress
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax
@@ -17,9 +18,27 @@ JOIN_SECONDS = 300
 VISIBLE_GPUS = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
 
 
+_is_alone = contextvars.ContextVar("is_alone", default=False)
+
+
+def host_count() -> int:
+    """Returns how many hosts run in lockstep with this thread."""
+    return 1 if _is_alone.get() else jax.process_count()
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Lets this thread use its own host's devices as if there were no other hosts."""
+    before = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(before)
+
+
 def agree(value: int) -> int:
     """Returns the least of all hosts' values, each from 0 to 2**63. Every host must call it."""
-    if jax.process_count() == 1:
+    if host_count() == 1:
         return value
     halves = multihost_utils.process_allgather(np.array([value], np.uint64).view(np.uint32))
     return int(np.ascontiguousarray(halves).view(np.uint64).min())
@@ -27,7 +46,7 @@ def agree(value: int) -> int:
 
 def first_hosts(text: str) -> str:
     """Returns the first host's text. Every host must call it."""
-    if jax.process_count() == 1:
+    if host_count() == 1:
         return text
     own = np.frombuffer(text.encode(), np.uint8)
     size = int(multihost_utils.broadcast_one_to_all(np.int32(len(own))))

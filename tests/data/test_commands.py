@@ -12,7 +12,7 @@ from specjax import Engine, SpecjaxError
 from specjax.engine.request import encode
 from specjax.engine.setup import Setup
 from specjax.evaluation.datasets import Dataset
-from specjax_train import run
+from specjax_train import prepare
 from tests.data.saving import CONTAINERS, lines, parquet, save, write
 from tests.models.test_hub import REPO, cache, hub  # noqa: F401 (fixtures)
 
@@ -123,7 +123,7 @@ def ask(cli, model, tmp_path, monkeypatch):
         prompts.append(tokenize(setup, request))
         return prompts[-1]
 
-    monkeypatch.setattr(run, "answer", in_train)
+    monkeypatch.setattr(prepare, "answer", in_train)
     monkeypatch.setattr(Dataset, "open", in_eval)
     monkeypatch.setattr(Engine, "warm_up", stop)
     commands = {

@@ -18,9 +18,9 @@ from specjax.networks.layers import with_values
 from specjax.networks.mamba import Mamba
 from specjax.utils.structs import part
 from specjax_kernels import Backend
-from specjax_train.blocks import block_logits, teach
+from specjax_train.batches import Batch
+from specjax_train.blocks import BlockTask
 from specjax_train.memory import hidden_states
-from specjax_train.task import Batch
 from tests.expected import DRAFTERS
 from tests.helpers import WITH_RELEASED, pad, prefill, step
 from tests.networks import oracle
@@ -37,8 +37,12 @@ def load(folder, model, backend="auto"):
 
 @jax.jit
 def in_training(network, target, tokens):
-    batch = Batch(tokens[None], jnp.array([len(tokens)]), ANCHORS[None])
-    return block_logits(network, teach(network, target, batch), batch)[0]
+    """The tokens are the second sequence of a packed run."""
+    task = BlockTask(network.config, len(tokens), len(ANCHORS), 0.0, 1.0, False, "float32")
+    batch = Batch(jnp.append(tokens[:5], tokens), jnp.array([5, len(tokens)]), 5 + ANCHORS[None, None])
+    states = task.states(target, batch)
+    given = task.context(network, batch, states), task.inputs(target, batch, states)
+    return task.logits(network, *given, batch, batch.anchors[0])[0]
 
 
 @part

@@ -6,6 +6,7 @@ import pytest
 
 import specjax
 from specjax import SpecjaxError
+from specjax_train import prepare as preparing
 from specjax_train import run
 
 
@@ -28,7 +29,7 @@ def prepare(cli, model, tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
         settings = (f"--set={key}={value}" for key, value in ({"length": 64, "depth": 1} | recipe).items())
         with monkeypatch.context() as patch:
-            patch.setattr(run, stop_at, stop)
+            patch.setattr(preparing if stop_at == "answer" else run, stop_at, stop)
             out = out or tmp_path / f"out{next(numbers)}"
             outcome = cli(
                 "train", "dflash", "--model", model, "--data", tmp_path / name, "--out", out, *settings

@@ -1,16 +1,28 @@
+import json
+import os
 import re
 import shutil
+import tracemalloc
+from types import SimpleNamespace
 
+import hypothesis
+import hypothesis.strategies as st
 import numpy as np
 import pytest
 
 from scripts.common.random_models import MODELS
 from specjax import SpecjaxError
-from specjax_train.batches import Layout, training_batch
-from specjax_train.examples import Example
+from specjax.data import Tally, open_data
+from specjax.engine.source import Source
+from specjax_train import prepare as preparing
+from specjax_train import run
+from specjax_train.batches import Drawn, Layout, training_draws
+from specjax_train.corpus import Example, open_corpus, write_corpus
+from specjax_train.examples import hold_out, read_examples
 from specjax_train.methods import TASKS
 from specjax_train.recipes import RECIPES
-from specjax_train.responses import read_responses
+from specjax_train.responses import Responses, appending
+from tests.data.saving import write
 
 
 def chat(*turns):
@@ -139,10 +151,11 @@ def test_a_great_many_reasons_take_few_lines(read):
     assert "kept 64 of 200" in printed and "skipped 116: other reasons" in printed
 
 
-def test_memory_leaves_out_pieces_that_need_no_slot():
+def test_memory_leaves_out_pieces_that_need_no_slot(tmp_path):
     task = TASKS["memory"].of(RECIPES["memory"](model="", length=1024), MODELS["SmolLM2-135M"])
     examples = [Example(np.arange(length), 1, 0) for length in (200, 200, 1024, 4)]
-    assert [len(each.tokens) for each in task.sequences(examples, 1024)] == [400, 1024]
+    joined = task.sequences(write_corpus(tmp_path / "some.tokens", examples), 1024)
+    assert [len(each.tokens) for each in joined] == joined.lengths.tolist() == [400, 1024]
 
 
 def test_a_file_with_nothing_to_learn_from_is_an_error(read):
@@ -197,20 +210,92 @@ def test_no_held_out_text_is_trained_on(split):
     assert (len(training), len(held)) == (32, 8) and set(training).isdisjoint(held)
 
 
-def test_an_epoch_sees_each_sequence_once_and_anchors_only_answers():
-    examples = [Example(np.full(9, index), 5, index) for index in range(6)]
-    batches = [training_batch(examples, Layout(2, 1, 12, 4), 2, 0, step) for step in range(6)]
-    first, second = np.reshape([batch.tokens[..., 0] for batch in batches], (2, 6)).tolist()
+def test_an_epoch_sees_each_sequence_once_and_anchors_only_answers(tmp_path):
+    examples = write_corpus(tmp_path / "some.tokens", [Example(np.full(9, at), 5, at) for at in range(6)])
+    steps = [training_draws(examples, 4, 2, 0, step) for step in range(6)]
+    first, second = np.reshape([each.number for drawn in steps for each in drawn], (2, 6)).tolist()
     assert sorted(first) == sorted(second) == list(range(6)) and first != second
-    assert sorted(batches[0].anchors[0, 0]) == [0, 5, 6, 7]
+    assert sorted(steps[0][0].anchors) == [5, 6, 7]
+
+
+@hypothesis.given(
+    lengths=st.lists(st.integers(3, 40), min_size=1, max_size=30),
+    sizes=st.tuples(
+        st.integers(1, 6), st.integers(1, 40), st.integers(1, 5), st.integers(1, 3), st.integers(1, 40)
+    ),
+    devices=st.integers(1, 3),
+)
+def test_packing_loses_no_token_and_no_anchor(lengths, sizes, devices):
+    layout, random = Layout(40, *sizes), np.random.default_rng(0)
+    examples = [Example(100 * at + np.arange(length), 1, at) for at, length in enumerate(lengths)]
+    drawn = [
+        Drawn(at, length, random.permutation(np.arange(1, length - 1))[: layout.anchors])
+        for at, length in enumerate(lengths)
+    ]
+    turns, tokens, anchored = layout.turns(drawn, devices), [], []
+    assert all(len(turn) == devices and any(turn) for turn in turns)
+    for batch in (layout.fill(examples, each) for turn in turns for each in turn):
+        tokens += batch.tokens[: batch.lengths.sum()].tolist()
+        for group in batch.anchors.reshape(-1, layout.group):
+            anchored += (own := batch.tokens[group[group > 0]].tolist())
+            assert own == sorted(own) and (not own or own[-1] - own[0] < layout.spread)
+    assert sorted(tokens) == np.concatenate([each.tokens for each in examples]).tolist()
+    assert sorted(anchored) == sorted(100 * each.number + at for each in drawn for at in each.anchors)
+
+
+def test_chats_of_a_tenth_of_the_length_take_a_tenth_of_the_turns():
+    layout = Layout(1000, 16, 0, 1, 1, 1000)
+    turns = [layout.turns([Drawn(at, length, np.arange(0)) for at in range(40)], 2) for length in (1000, 100)]
+    assert list(map(len, turns)) == [20, 2]
+
+
+def test_the_data_is_read_again_only_if_a_file_or_the_recipe_has_changed(cli, model, tmp_path, monkeypatch):
+    reads, tokenise = [], preparing.tokenise
+    monkeypatch.setattr(preparing, "tokenise", lambda *each: reads.append(None) or tokenise(*each))
+    monkeypatch.setattr(run, "Loop", lambda *_, **__: SimpleNamespace(run=lambda *_: None))
+    data = write(tmp_path / "book.txt", "a" * 99)
+
+    def reads_after(length):
+        settings = f"--set=length={length}", "--set=depth=1"
+        outcome = cli("train", "dflash", "--model", model, "--data", data, "--out", tmp_path / "out", *settings)
+        assert "kept 1 of 1 rows" in outcome.err
+        return len(reads)
+
+    assert [reads_after(20), reads_after(20), reads_after(30)] == [1, 1, 2]
+    write(data, "b" * 100)
+    assert reads_after(30) == 3
+    (tokens,) = (tmp_path / "out/training/sequences").glob("*.tokens")
+    os.truncate(tokens, 8)
+    assert open_corpus(tokens) is None and reads_after(30) == 4
+
+
+def test_ten_times_the_text_is_prepared_in_no_more_memory(model, tmp_path):
+    def peak(rows):
+        with (path := tmp_path / f"{rows}.jsonl").open("w") as file:
+            file.writelines(json.dumps({"text": f"{at} " + "ab" * 2000}) + "\n" for at in range(rows))
+        data, recipe, tally = [open_data(str(path))], RECIPES["dflash"](model="", length=4096), Tally()
+        tracemalloc.start()
+        corpus = write_corpus(path.with_suffix(".tokens"), read_examples(data, source, recipe, tally, tmp_path))
+        assert sum(len(each.tokens) for each in hold_out(corpus, recipe)[0]) > 3000 * rows
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    source = Source(model)
+    peak(5)
+    # The larger text's tokens alone take 3.2 MB.
+    assert peak(200) < peak(20) + 100_000
 
 
 def test_a_response_cut_by_a_kill_is_dropped_and_another_file_is_left_alone(tmp_path):
-    path = tmp_path / "responses.jsonl"
-    assert read_responses(path) == {}
-    path.write_text(path.read_text() + '{"key": "a", "token_ids": [1]}\n{"key": "b", "token_ids": [2')
-    assert list(read_responses(path)) == ["a"] and path.read_text().endswith("\n")
+    with appending(path := tmp_path / "responses.jsonl") as file:
+        file.write(b'{"key": "a", "token_ids": [1]}\n{"key": "b", "token_ids": [2')
+    for name, key in (("responses.jsonl", b"c"), ("responses.jsonl.1", b"d")):
+        with appending(tmp_path / name) as file:
+            file.write(b'{"key": "%s", "token_ids": [3, 4]}\n' % key)
+    known = Responses([path])
+    assert {key: known[key].tolist() for key in "abcd" if key in known} == {"a": [1], "c": [3, 4], "d": [3, 4]}
     path.write_text('{"prompt": "mine"}')
     with pytest.raises(SpecjaxError, match="not a file of responses"):
-        read_responses(path)
+        Responses([path])
     assert path.read_text() == '{"prompt": "mine"}'

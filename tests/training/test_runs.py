@@ -1,5 +1,6 @@
 """`specjax train` on tiny models, and then what it wrote."""
 
+import itertools
 import json
 import os
 import resource
@@ -10,11 +11,13 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import yaml
 from safetensors.numpy import load_file
+from tensorboardX.proto.event_pb2 import Event
 
 import specjax
 from scripts.common.random_models import MODELS
@@ -23,7 +26,7 @@ from specjax.cli import main
 from specjax.cli.options import gather_values
 from specjax.networks.layers import variables
 from specjax.utils.fields import scalar_types
-from specjax_train import blocks, loop, responses, store
+from specjax_train import blocks, feed, loop, responses, run, store, writers
 from specjax_train.methods import TASKS
 from specjax_train.recipes import RECIPES
 from specjax_train.store import Store
@@ -181,14 +184,14 @@ def test_seven_steps_a_kill_and_thirteen_more_equal_twenty(command, straight, tm
 def test_the_folder_holds_the_best_network_exactly(command, tiny_folder, tmp_path, monkeypatch):
     networks, evaluate = [], loop.evaluate
 
-    def worse_at_the_end(trainer, weights, fixed, batch):
+    def worse_at_the_end(trainer, weights, fixed, *turn):
         networks.append(
             {
                 name: np.array(each.get_value())
                 for name, each in variables(loop.nnx.merge(fixed.graph, weights, fixed.rest))
             }
         )
-        sums = evaluate(trainer, weights, fixed, batch)
+        sums = evaluate(trainer, weights, fixed, *turn)
         return sums._replace(loss=sums.loss * 0 + [4, 3, 2, 9][len(networks) - 1])
 
     monkeypatch.setattr(loop, "evaluate", worse_at_the_end)
@@ -202,32 +205,120 @@ def test_the_folder_holds_the_best_network_exactly(command, tiny_folder, tmp_pat
 
 
 @pytest.mark.thorough
-def test_devices_accumulation_and_groups_of_anchors_change_only_rounding(
+def test_devices_a_split_model_and_small_groups_of_anchors_change_only_rounding(
     command, straight, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(blocks, "ANCHORS_AT_ONCE", 6)
-    spread = finish(command("hspec", tmp_path, **SHORT | {"micro_batch": 1, "devices": 2}))
+    for name, size in (("ANCHORS_AT_ONCE", 6), ("GROUP", 3), ("LEAST_SPREAD", 4)):
+        monkeypatch.setattr(blocks, name, size)
+    spread = finish(
+        command("hspec", tmp_path, **SHORT | {"micro_batch": 1, "devices": 4, "tensor_parallel": 2})
+    )
+    assert_same_but_for_rounding(spread, straight)
+
+
+def assert_same_but_for_rounding(one, other, rtol=2e-3):
     for key in ("loss", "gradient_norm", "held_out_loss"):
-        np.testing.assert_allclose(column(spread, key), column(straight, key), rtol=2e-3)
+        np.testing.assert_allclose(column(one, key), column(other, key), rtol=rtol)
 
 
-def test_a_nan_stops_the_run_and_leaves_the_last_checkpoint(command, straight, tmp_path, cli, monkeypatch):
-    arguments, steps, train_step = command("hspec", tmp_path, **SHORT), [], loop.train_step
+@pytest.mark.thorough
+def test_cached_states_spare_the_model_and_change_only_rounding(command, straight, tmp_path, cli, monkeypatch):
+    calls, teach = [], feed.teach
+    monkeypatch.setattr(
+        feed,
+        "teach",
+        Mock(side_effect=lambda *each: calls.append(None) or teach(*each), eval_shape=teach.eval_shape),
+    )
+    assert "states for 8 of" in cli(*command("hspec", tmp_path / "all", **SHORT, cache_bytes="1MB")).err
+    assert len(calls) == 4  # the held-out sequence, and then the others in threes
+    assert "states for 3 of" in cli(*command("hspec", tmp_path / "some", **SHORT, cache_bytes=36_000)).err
+    assert_same_but_for_rounding(tmp_path / "some", tmp_path / "all")
+    assert_same_but_for_rounding(tmp_path / "all", straight, rtol=3e-2)
 
-    def spoilt_at_step_9(trainer, learning, *others):
-        steps.append(None)
-        if len(steps) == 9:
-            learning = learning._replace(
-                weights=loop.jax.tree.map(lambda each: each * np.nan, learning.weights)
-            )
-        return train_step(trainer, learning, *others)
 
-    monkeypatch.setattr(loop, "train_step", spoilt_at_step_9)
-    outcome = cli(*arguments)
+def spoil(monkeypatch, steps):
+    """Makes the gradient NaN in these steps of the process."""
+    count, update = itertools.count(1), loop.update
+
+    def spoilt(trainer, learning, totals):
+        factor = np.float32(np.nan if next(count) in steps else 1)
+        return update(trainer, learning, loop.jax.tree.map(lambda each: each * factor, totals))
+
+    monkeypatch.setattr(loop, "update", spoilt)
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_counted(command, straight, tmp_path, cli, monkeypatch):
+    spoil(monkeypatch, (2, 3, 4, 5, 9))
+    outcome = cli(*command("hspec", tmp_path, **SHORT))
+    assert outcome.status == 0 and "not finite: 5" in outcome.err
+    assert [row["step"] for row in log(tmp_path) if "skipped" in row] == [2, 3, 4, 5, 9]
+    assert column(tmp_path, "held_out_loss")[-1] < column(tmp_path, "held_out_loss")[0]
+
+
+def test_five_in_a_row_stop_the_run_and_leave_the_last_checkpoint(
+    command, straight, tmp_path, cli, monkeypatch
+):
+    spoil(monkeypatch, range(9, 14))
+    outcome = cli(*(arguments := command("hspec", tmp_path, **SHORT)))
     assert outcome.status == 2
-    assert "the loss is nan at step 9, and the checkpoint of step 7 is intact" in outcome.err
+    assert "the loss is nan in 5 steps up to step 13, and the checkpoint of step 7 is intact" in outcome.err
     assert all(np.isfinite(each).all() for each in load_file(tmp_path / "model.safetensors").values())
     assert same_run(finish(arguments), straight)
+
+
+def test_sigterm_and_the_clock_each_save_a_checkpoint(command, straight, tmp_path, cli, monkeypatch):
+    saved, save, write_row = [], Store.save, Store.log
+
+    def terminated_in_step_9(self, row):
+        write_row(self, row)
+        if row["step"] == 9:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(Store, "save", lambda self, step, state: saved.append(step) or save(self, step, state))
+    monkeypatch.setattr(Store, "log", terminated_in_step_9)
+    outcome = cli(*(arguments := command("hspec", tmp_path, **SHORT)))
+    assert (outcome.status, saved) == (143, [7, 9]) and "step 9 is intact" in outcome.err
+    monkeypatch.setattr(loop.time, "monotonic", itertools.count(0, 500).__next__)
+    assert same_run(finish(arguments), straight)
+    assert {14, 20} < set(saved[2:]) < set(range(10, 21))
+
+
+@pytest.mark.thorough
+def test_a_run_goes_on_to_more_steps_and_another_starts_from_its_drafter(command, straight, tmp_path, cli):
+    out = shutil.copytree(straight, tmp_path / "out")
+    assert "cannot end at 15" in cli(*command("hspec", out, **SHORT | {"steps": 15})).err
+    finish(command("hspec", out, **SHORT | {"steps": 24}))
+    assert log(out)[: len(log(straight))] == log(straight) and len(column(out, "loss")) == 24
+
+    settings = SHORT | {"init": straight, "optimizer": "muon", "learning_rate": 1e-3, "mlp_size": 8}
+    tuned = finish(command("hspec", tmp_path / "tuned", **settings))
+    assert column(tuned, "held_out_loss")[0] == pytest.approx(config(straight)["specjax"]["held_out_loss"])
+    assert np.mean(column(tuned, "loss")[-3:]) < np.mean(column(straight, "loss")[-3:])
+    assert "for hspec, not dflash" in cli(*command("dflash", tmp_path / "other", init=straight)).err
+
+
+def test_a_run_keeps_its_recipe_when_the_file_has_changed(command, straight, tmp_path, cli):
+    out = shutil.copytree(straight, tmp_path / "out")
+    recipe = write(tmp_path / "recipe.yaml", "version: 1\noptimizer: muon\nwarmup: 0.5\n")
+    outcome = cli(*command("hspec", out, **SHORT), "--config", recipe)
+    assert "differs in optimizer, warmup" in outcome.err and same_run(out, straight)
+
+
+def test_tensorboard_has_the_logs_figures(straight):
+    (path,), events = (straight / "training/tensorboard").iterdir(), []
+    with path.open("rb") as file:
+        while header := file.read(12):
+            events.append(Event.FromString(file.read(int.from_bytes(header[:8], "little") + 4)[:-4]))
+    losses = [value.simple_value for each in events for value in each.summary.value if value.tag == "loss"]
+    assert losses == pytest.approx(column(straight, "loss"))
+
+
+def test_a_dry_run_gives_the_steps_memory_and_writes_nothing(command, tmp_path, cli, monkeypatch):
+    arguments = [*command("hspec", tmp_path / "out", **SHORT), "--dry-run"]
+    outcome = cli(*arguments)
+    assert outcome.status == 0 and "a step needs" in outcome.err and not (tmp_path / "out").exists()
+    monkeypatch.setattr(run, "free_bytes", lambda _: 200_000)
+    assert "does not fit" in cli(*arguments).err
 
 
 @pytest.mark.parametrize(
@@ -313,14 +404,14 @@ def test_the_recipe_decides_the_precision_and_not_the_checkpoint(
 ):
     seen = []
 
-    def write_answers(source, dtype, **_):
-        seen.append(dtype)
+    def engine(source, dtype, **_):
+        seen.append(str(source.load().dtype))
         return SimpleNamespace(stream=lambda requests: (answered(index) for index, _ in enumerate(requests)))
 
     def answered(index):
         return SimpleNamespace(index=index, completion=SimpleNamespace(token_ids=[1, 2, 3]))
 
-    monkeypatch.setattr(responses, "Engine", write_answers)
+    monkeypatch.setattr(writers, "Engine", engine)
     monkeypatch.setattr(loop.Loop, "run", lambda self, model, copied: seen.append(str(model.dtype)))
     cli(*command("hspec", tmp_path, {"dtype": stored}, dtype=asked, responses_file="null"))
     assert seen == [used, used]
@@ -334,7 +425,7 @@ def test_starting_again_without_checkpoints_keeps_the_trained_drafter(
     def stop(*_):
         raise SpecjaxError("stopped")
 
-    monkeypatch.setattr(loop, "train_step", stop)
+    monkeypatch.setattr(loop, "update", stop)
     assert "stopped" in cli(*command("hspec", out, **SHORT)).err
     assert len({(each / "model.safetensors").read_bytes() for each in (out, straight)}) == 1
 
@@ -344,6 +435,7 @@ def test_a_deleted_drafter_is_written_again_but_other_answers_are_refused(comman
     assert "kept step 20" in cli(*command("hspec", out, **SHORT)).err
     assert load_file(out / "model.safetensors")
     shared = Path(next(each for each in command("hspec", out) if "responses_file" in each).rpartition("=")[2])
+    shutil.rmtree(out / "training/sequences")
     (tmp_path / "other.jsonl").write_text(shared.read_text().replace('"token_ids": [', '"token_ids": [1, '))
     assert (
         "has the answers" in cli(*command("hspec", out, **SHORT, responses_file=tmp_path / "other.jsonl")).err
@@ -352,18 +444,24 @@ def test_a_deleted_drafter_is_written_again_but_other_answers_are_refused(comman
 
 @pytest.mark.thorough
 def test_responses_are_the_targets_own_and_are_written_once(command, straight, tmp_path, cli, monkeypatch):
-    asked, write = [], responses.write
+    asked, devices, write_answers, engine = [], set(), responses.write_answers, writers.Engine
 
-    def stopping_early(requests, *others):
-        asked.append(len(requests))
-        yield from list(write(requests, *others))[:5]
+    def stopping_early(requests, count, *others):
+        asked.append(count)
+        write_answers(itertools.islice(requests, 5), min(count, 5), *others)
         if len(asked) == 1:
             raise SpecjaxError("stopped")
 
-    monkeypatch.setattr(responses, "write", stopping_early)
-    arguments = command("hspec", tmp_path, **SHORT, responses_file="null")
+    def on_a_device(*arguments, **settings):
+        made = engine(*arguments, **settings)
+        devices.update(made.core.runner.state.tokens.devices() | made.core.params.target.norm.devices())
+        return made
+
+    monkeypatch.setattr(responses, "write_answers", stopping_early)
+    monkeypatch.setattr(writers, "Engine", on_a_device)
+    arguments = command("hspec", tmp_path, **SHORT, responses_file="null", writing_batch=3)
     assert [cli(*arguments).status for _ in range(2)] == [2, 0]
-    assert asked == [9, 4] and same_run(tmp_path, straight)
+    assert asked == [9, 4] and len(devices) == 2 and same_run(tmp_path, straight)
 
 
 @pytest.mark.parametrize(

@@ -1,37 +1,97 @@
-"""Draws each step's sequences and anchors from the step's number, so that a resumed run needs no cursor."""
+"""Draws each step's sequences and anchors from the step's number, so that a resumed run needs no cursor.
+
+Every host makes the same plan from the lengths alone, and reads only the tokens of its own devices.
+"""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Int
 
-from specjax_train.examples import Example
-from specjax_train.task import Batch
+from specjax_train.corpus import Examples
 
 ORDER, ANCHORS, HELD_OUT = range(3)  # streams of one seed
 
 
-class Layout(NamedTuple):
-    """The shape of a batch, `[turns, width, ...]`.
+class Batch(NamedTuple):
+    """One device's sequences, packed into a flat run of tokens, and the anchors drawn from them.
 
-    A turn is a micro-batch that the devices share, and gradients add up over the turns.
+    An anchor is a place in the run. A group of them ascends within one sequence, and a part is as many groups
+    as are computed at once. Lengths and anchors of 0 are padding, which comes last.
     """
 
-    turns: int
-    width: int
-    length: int
-    anchors: int
+    tokens: Int[Array, " tokens"]
+    lengths: Int[Array, " sequences"]
+    anchors: Int[Array, "parts groups anchors"]
 
-    def fill(self, examples: Sequence[Example], random: np.random.Generator) -> Batch:
-        size = self.turns * self.width
-        arrays: Any = [np.zeros((size, *rest), np.int32) for rest in ([self.length], [], [self.anchors])]
-        tokens, lengths, anchors = arrays
-        for row, each in enumerate(examples):
-            tokens[row, : len(each.tokens)], lengths[row] = each.tokens, len(each.tokens)
-            chosen = random.permutation(np.arange(each.start, len(each.tokens) - 1))[: self.anchors]
-            anchors[row, : len(chosen)] = chosen
-        return Batch(*(each.reshape(self.turns, self.width, *each.shape[1:]) for each in arrays))
+    @property
+    def offsets(self) -> Int[Array, " sequences"]:
+        return jnp.cumsum(self.lengths, dtype=jnp.int32) - self.lengths
+
+
+class Drawn(NamedTuple):
+    number: int  # of the example
+    length: int
+    anchors: Int[np.ndarray, " anchors"]  # places in the example
+
+
+Run: TypeAlias = list[Drawn]  # what goes into one `Batch`
+Turn: TypeAlias = list[Run]  # what the devices take at once; gradients add up over a step's turns
+
+
+class Layout(NamedTuple):
+    """The sizes of a `Batch`."""
+
+    tokens: int
+    sequences: int
+    anchors: int  # drawn from each sequence
+    group: int  # anchors in a group
+    groups: int  # in a part
+    spread: int  # A group's anchors lie fewer than this many tokens apart.
+
+    @property
+    def parts(self) -> int:
+        """Enough for any run. A group ends with its sequence, when it is full, or at its spread."""
+        full = min(self.tokens, self.sequences * self.anchors) // self.group
+        return -(-(self.sequences + full + self.tokens // self.spread) // self.groups)
+
+    def turns(self, drawn: Sequence[Drawn], devices: int) -> list[Turn]:
+        """Packs sequences into few turns. The longest go first, each to the emptiest run with room for it."""
+        least = max(-(-sum(each.length for each in drawn) // self.tokens), -(-len(drawn) // self.sequences))
+        runs: list[Run] = [[] for _ in range(least + -least % devices)]
+        sizes = [0] * len(runs)
+        for each in sorted(drawn, key=lambda each: -each.length):
+            roomy = (at for at, run in enumerate(runs) if len(run) < self.sequences)
+            at = min(roomy, key=sizes.__getitem__, default=None)
+            if at is None or sizes[at] + each.length > self.tokens:
+                at = len(runs)
+                runs += [[] for _ in range(devices)]
+                sizes += [0] * devices
+            runs[at].append(each)
+            sizes[at] += each.length
+        return [runs[first : first + devices] for first in range(0, len(runs), devices)]
+
+    def fill(self, examples: Examples, run: Run) -> Batch:
+        tokens, lengths = np.zeros(self.tokens, np.int32), np.zeros(self.sequences, np.int32)
+        anchors = np.zeros((self.parts * self.groups, self.group), np.int32)
+        offset, rows = 0, iter(anchors)
+        for at, (number, length, own) in enumerate(run):
+            tokens[offset : offset + length], lengths[at] = examples[number].tokens, length
+            left = offset + np.sort(own)
+            while len(left):
+                size = min(self.group, int(np.searchsorted(left, left[0] + self.spread)))
+                next(rows)[:size], left = left[:size], left[size:]
+            offset += length
+        return Batch(tokens, lengths, anchors.reshape(self.parts, self.groups, -1))  # type: ignore[arg-type]
+
+
+def draw(examples: Examples, numbers: Iterable[int], anchors: int, random: np.random.Generator) -> list[Drawn]:
+    sizes = ((int(at), int(examples.starts[at]), int(examples.lengths[at])) for at in numbers)
+    return [Drawn(at, end, random.permutation(np.arange(start, end - 1))[:anchors]) for at, start, end in sizes]
 
 
 @functools.lru_cache(maxsize=2)
@@ -39,14 +99,14 @@ def epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, ORDER, epoch]).permutation(count)
 
 
-def training_batch(examples: Sequence[Example], layout: Layout, size: int, seed: int, step: int) -> Batch:
+def training_draws(examples: Examples, anchors: int, size: int, seed: int, step: int) -> list[Drawn]:
     places = (divmod(number, len(examples)) for number in range(step * size, (step + 1) * size))
-    chosen = [examples[epoch_order(seed, epoch, len(examples))[index]] for epoch, index in places]
-    return layout.fill(chosen, np.random.default_rng([seed, ANCHORS, step]))
+    numbers = (epoch_order(seed, epoch, len(examples))[index] for epoch, index in places)
+    return draw(examples, numbers, anchors, np.random.default_rng([seed, ANCHORS, step]))
 
 
-def held_out_batches(examples: Sequence[Example], layout: Layout, seed: int) -> Iterator[Batch]:
-    """Yields the held-out sequences in batches of one turn. They are the same at every evaluation."""
-    random = np.random.default_rng([seed, HELD_OUT])
-    for first in range(0, len(examples), layout.width):
-        yield layout._replace(turns=1).fill(examples[first : first + layout.width], random)
+def in_order(examples: Examples, count: int, anchors: int, seed: int) -> Iterator[list[Drawn]]:
+    """Yields the first `count` examples, some at a time. Their anchors are the same in every call."""
+    random, numbers = np.random.default_rng([seed, HELD_OUT]), iter(range(count))
+    while some := list(itertools.islice(numbers, 512)):
+        yield draw(examples, some, anchors, random)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from specjax.kv.paged import PagedKV, Taps
 from specjax.kv.tables import PageTable
 from specjax.models.config import ModelConfig
+from specjax.models.parallel import AXIS
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Heads, Hidden, Model, Pass, embed
 from specjax.models.weights import EMBEDDING, HEAD, Weights
@@ -22,81 +23,112 @@ from specjax.networks.configs import BlockConfig, MambaConfig, Sight
 from specjax.sampling.acceptance import leading_run
 from specjax.sampling.filters import top_token
 from specjax.utils.errors import SpecjaxError
-from specjax_kernels import PAGE_SIZE, Partial, RmsNorm, from_stored
-from specjax_train.examples import Example
+from specjax_kernels import PAGE_SIZE, Backend, Partial, RmsNorm, from_stored
+from specjax_train.batches import Batch, Layout
+from specjax_train.corpus import Examples
 from specjax_train.precision import Differentiable, attend_masked
 from specjax_train.recipes import BlockRecipe, DFlashRecipe, HSpecRecipe
-from specjax_train.task import Batch, Sums, Task
+from specjax_train.task import Sums, Task
 
-ANCHORS_AT_ONCE = 256  # Past this many, groups run in turn and are recomputed for the backward pass.
+ANCHORS_AT_ONCE = 256
+GROUP = 32  # anchors that share one span of keys
+LEAST_SPREAD = 256  # tokens
+DT_BIAS = -3.0
 UNTRAINED_NORM = 1e-4  # of an embedding that the target never learnt
 
+Context: TypeAlias = list[Float[Array, "tokens kv_heads key_and_value"]]  # for each attention sub-layer
 
-class Lesson(NamedTuple):
-    """What the target gives for some sequences. It is computed at each step, and never stored."""
 
+class States(NamedTuple):
+    """What the target computes for each token of a batch."""
+
+    features: Float[Array, "tokens features"]
+    last: Float[Array, "tokens hidden"]  # what its output head reads
+    kv: Context  # of the layers that H-Spec reads
+
+
+class Inputs(NamedTuple):
+    states: States
     embeddings: Hidden
-    features: Float[Array, "batch length features"]
-    context: list[Float[Array, "batch kv_heads length key_and_value"]]  # for each attention sub-layer
-    logits: Float[Array, "batch length vocabulary"]  # over the drafter's vocabulary
 
 
-def teach(network: BlockNetwork, target: Model, batch: Batch) -> Lesson:
+def packed(batch: Batch, width: int) -> TokenBatch:
+    lengths = batch.lengths
+    return TokenBatch(batch.tokens, jnp.zeros_like(lengths), lengths, lengths, width, batch.offsets)
+
+
+def target_states(config: BlockConfig, target: Model, batch: Batch, length: int) -> States:
     """Runs the target on a batch. It writes its KV to pages, as it does when it decodes."""
-    config, (rows, length) = network.config, batch.tokens.shape
-    inputs = TokenBatch.of(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
-    table = jnp.arange(rows * -(-length // PAGE_SIZE)).reshape(rows, -1)
-    kv, outputs = PagedKV.allocate(target, table.size, PAGE_SIZE).extend(
-        target, PageTable.of(table), inputs, taps=Taps(hidden_states=config.fusion_layers)
+    inputs, pages = packed(batch, length), -(-batch.lengths // PAGE_SIZE)
+    table = (jnp.cumsum(pages, dtype=jnp.int32) - pages)[:, None] + jnp.arange(-(-length // PAGE_SIZE))[None]
+    size = len(batch.tokens) // PAGE_SIZE + len(pages)
+    kv, outputs = PagedKV.allocate(target, size, PAGE_SIZE).extend(
+        target,
+        PageTable.of(table.clip(max=size - 1)),
+        inputs,
+        taps=Taps(hidden_states=config.fusion_layers, packed=True),
     )
-    features = jnp.concatenate([outputs.hidden_states[layer] for layer in config.fusion_layers], axis=-1)
-    hidden, live = inputs.unpack(outputs.hidden), inputs.unpack(inputs.live)
-    on = Pass(Differentiable(), live)
-    if config.kv_layers is None:
-        angles = network.angles(inputs.starts, length, inputs.prompt_lengths)
-        own = network.context(on, network.fuse(on, features), angles)
-        context = [jnp.concatenate(pair, axis=-1).swapaxes(1, 2).astype(target.dtype) for pair in own]
-    else:
-        pages = (from_stored(kv.pools[layer].pages)[table].swapaxes(1, 2) for layer in config.kv_layers)
-        context = [each.reshape(rows, each.shape[1], -1, each.shape[-1])[:, :, :length] for each in pages]
-    # Past a row's length, its pages may hold anything.
-    context = [jnp.where(live[:, None, :, None], each, 0) for each in context]
-    logits = network.lm_head(on, on.backend.rms_norm(hidden, RmsNorm(target.norm, target.config.norm_eps)))
-    return Lesson(embed(target, batch.tokens), features, context, logits)
+    page, within = inputs.pack(table[:, :1]) + inputs.positions // PAGE_SIZE, inputs.positions % PAGE_SIZE
+    states = States(
+        jnp.concatenate([outputs.hidden_states[layer][0] for layer in config.fusion_layers], axis=-1),
+        Differentiable().rms_norm(outputs.hidden, RmsNorm(target.norm, target.config.norm_eps)),
+        [
+            all_kv_heads(target, from_stored(kv.pools[layer].pages[page, :, within]))
+            for layer in config.kv_layers or ()
+        ],
+    )
+    # The padding may hold anything.
+    return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(inputs.live, range(1, x.ndim)), x, 0), states)
 
 
-def at(values: Array, positions: Int[Array, "batch *places"]) -> Array:
-    return jax.vmap(lambda row, places: jnp.take(row, places, axis=0, mode="clip"))(values, positions)
+def all_kv_heads(target: Model, own: Float[Array, "tokens own size"]) -> Float[Array, "tokens kv_heads size"]:
+    """Gathers each KV head from a device that holds it."""
+    if (parallel := target.parallel).devices == 1:
+        return own
+    shares, gathered = [parallel.heads(at)[1] for at in range(parallel.devices)], lax.all_gather(own, AXIS)
+    holders = {head: (at, head - each.start) for at, each in enumerate(shares) for head in range(*each[:2])}
+    return jnp.stack([gathered[at, :, place] for _, (at, place) in sorted(holders.items())], axis=1)
+
+
+def at(values: Array, places: Int[Array, "*places"]) -> Array:
+    return jnp.take(values, places, axis=0, mode="clip")
+
+
+def sequence_of(batch: Batch, anchors: Int[Array, "groups anchors"]) -> tuple[Int[Array, "groups 1"], ...]:
+    """Returns where each group's sequence begins in the run, and its length."""
+    sequences = (anchors[:, :1] >= (batch.offsets + batch.lengths)[None]).sum(1, keepdims=True)
+    return at(batch.offsets, sequences), at(batch.lengths, sequences)
 
 
 def block_logits(
-    network: BlockNetwork, lesson: Lesson, batch: Batch
-) -> Float[Array, "batch anchors drafts own"]:
+    network: BlockNetwork,
+    context: Context,
+    inputs: Inputs,
+    batch: Batch,
+    anchors: Int[Array, "groups anchors"],
+    spread: int,
+    length: int,
+) -> Float[Array, "groups anchors drafts own"]:
     """Returns the drafter's logits for the block at each anchor.
 
     A block sees only what lies before its anchor, and the Markov head is given the true tokens.
     """
-    config, anchors = network.config, batch.anchors
-    on, positions = (
-        Pass(Differentiable(), jnp.ones((), jnp.bool_)),
-        jnp.arange(batch.tokens.shape[1])[None, None],
-    )
+    config, on = network.config, Pass(Differentiable(), jnp.ones((), jnp.bool_))
+    offsets, lengths = sequence_of(batch, anchors)
 
     def attend(index: int, q: Heads) -> Partial:
-        ends = anchors.repeat(config.block_size, axis=1)[..., None]
-        window = config.sights[index].window or positions.size
-        visible = (positions < ends) & (positions >= ends - window)
-        attended = attend_masked(
-            q.reshape(len(anchors), -1, *q.shape[2:]), lesson.context[index], visible[:, None]
-        )
+        """Reads only the keys that some anchor of a group has within its window."""
+        window = config.sights[index].window or length
+        places = jnp.maximum(offsets, anchors[:, :1] - window) + jnp.arange(min(length, window + spread))[None]
+        back = anchors.repeat(config.block_size, axis=1)[..., None] - places[:, None]
+        keys, visible = at(context[index], places).swapaxes(1, 2), (back > 0) & (back <= window)
+        attended = attend_masked(q.reshape(len(anchors), -1, *q.shape[2:]), keys, visible[:, None])
         return Partial(attended.out.reshape(q.shape), attended.logsumexp.reshape(q.shape[:-1]))
 
-    def flat(values: Array) -> Array:
-        return values.reshape(anchors.size, *values.shape[2:])
-
-    seeds = network.fuse(on, flat(at(lesson.features, (anchors - 1).clip(0)))) if config.mamba else None
-    angles = network.angles(flat(anchors), config.block_size, batch.lengths.repeat(anchors.shape[1]))
-    logits = network(on, flat(at(lesson.embeddings, anchors)), seeds, angles, attend)
+    flat, features = anchors.ravel(), inputs.states.features
+    seeds = network.fuse(on, at(features, (flat - 1).clip(0)).astype(jnp.float32)) if config.mamba else None
+    angles = network.angles((anchors - offsets).ravel(), config.block_size, lengths.repeat(anchors.shape[1]))
+    logits = network(on, at(inputs.embeddings, flat), seeds, angles, attend)
     previous = at(batch.tokens, anchors[..., None] + jnp.arange(config.drafts)[None, None])
     return network.biased(on, logits.reshape(*previous.shape, -1), previous)
 
@@ -104,27 +136,44 @@ def block_logits(
 @dataclasses.dataclass(frozen=True)
 class BlockTask(Task):
     config: BlockConfig
-    anchors: int
+    length: int
+    anchors: int  # drawn from each sequence
     cross_entropy: float
     decay: float
     copies_norms: bool  # the target has norms on its queries and keys, and the drafter reads its keys
+    dtype: str
 
     @classmethod
-    def of(cls, recipe: BlockRecipe, model: ModelConfig) -> "BlockTask":
-        config = block_config(recipe, model)
+    def of(cls, recipe: BlockRecipe, model: ModelConfig, config: BlockConfig | None = None) -> "BlockTask":
+        config = config or block_config(recipe, model)
         if reason := config.misfit(model):
             raise SpecjaxError(f"the recipe does not fit {recipe.model}: {reason}; correct it")
-        copies_norms = model.qk_norm and config.kv_layers is not None
-        return cls(config, min(recipe.anchors, recipe.length), recipe.cross_entropy, recipe.decay, copies_norms)
+        copies_norms = model.qk_norm and config.layers.qk_norm and config.kv_layers is not None
+        anchors = min(recipe.anchors, recipe.length)
+        return cls(
+            config, recipe.length, anchors, recipe.cross_entropy, recipe.decay, copies_norms, recipe.dtype
+        )
+
+    @property
+    def spread(self) -> int:
+        """Twice the tokens over which a full group of a long sequence lies, on average."""
+        return min(self.length, max(LEAST_SPREAD, 2 * GROUP * self.length // self.anchors))
+
+    def layout(self, recipe: BlockRecipe, width: int, backend: Backend) -> Layout:
+        each = -(-self.anchors // GROUP)  # groups for a sequence, of sizes as equal as can be
+        group, sequences = -(-self.anchors // each), min(recipe.batch_size, 2 * backend.packed_prompts * width)
+        groups = max(1, min(ANCHORS_AT_ONCE // group, each * sequences))
+        return Layout(width * self.length, sequences, self.anchors, group, groups, self.spread)
 
     def is_trained(self, path: tuple[Any, ...], variable: nnx.Variable) -> bool:
         is_copied_norm = self.copies_norms and not {"q_norm", "k_norm"}.isdisjoint(path)
         return path[0] not in ("lm_head", "mask_embedding", "d2t") and not is_copied_norm
 
-    def copied(self, model: Weights, examples: Sequence[Example]) -> dict[str, np.ndarray]:
+    def copied(self, model: Weights, examples: Examples) -> dict[str, np.ndarray]:
         config, random = self.config, np.random.default_rng(0)
-        answers = np.concatenate([each.tokens[each.start :] for each in examples])
-        counts = np.bincount(answers, minlength=config.layers.vocab_size)
+        counts = np.zeros(config.layers.vocab_size, np.int64)
+        for example in examples:
+            np.add.at(counts, example.tokens[example.start :], 1)
         ids = np.sort(np.argsort(-counts, kind="stable")[: config.vocabulary])
         embedding = model.read(EMBEDDING).astype(np.float32)
         mask = embedding[config.mask_token]
@@ -135,6 +184,9 @@ class BlockTask(Task):
             "mask_embedding": mask,
             "d2t": ids - np.arange(len(ids)),
         }
+        if mamba := config.mamba:  # Slow heads, so that the seed lasts until the drafts.
+            for index in (index for index, kind in enumerate(config.pattern) if kind == "mamba"):
+                values[f"layers.{index}.ssm.dt_bias"] = np.full(mamba.heads, DT_BIAS)
         if config.markov_rank:
             # Similar tokens start with similar vectors, and the bias starts at zero.
             codes = (embedding - embedding.mean(0)) @ random.standard_normal(
@@ -151,21 +203,38 @@ class BlockTask(Task):
                 values[f"layers.{own}.self_attn.{name}"] = model.read(f"model.layers.{theirs}.self_attn.{name}")
         return values
 
-    def measure(self, network: BlockNetwork, model: Model, batch: Batch) -> Sums:
-        lesson = teach(network, model, batch)
-        if (groups := -(-self.anchors // ANCHORS_AT_ONCE)) == 1:
-            return self._score(network, lesson, batch)
-        anchors = jnp.pad(batch.anchors, ((0, 0), (0, -self.anchors % groups)))
-        score = jax.checkpoint(lambda some: self._score(network, lesson, batch._replace(anchors=some)))
-        return jax.tree.map(jnp.sum, lax.map(score, anchors.reshape(len(anchors), groups, -1).swapaxes(0, 1)))
+    def states(self, model: Model, batch: Batch) -> States:
+        return target_states(self.config, model, batch, self.length)
 
-    def _score(self, network: BlockNetwork, lesson: Lesson, batch: Batch) -> Sums:
-        offsets = jnp.arange(self.config.drafts)[None, None]
-        before = batch.anchors[..., None] + offsets  # The target's logits here are for a row's own position.
-        real = batch.anchors > 0
-        counted = real[..., None] & (before + 1 < batch.lengths[:, None, None])
-        logits, labels = block_logits(network, lesson, batch), at(top_token(lesson.logits), before)
-        log_q, p = jax.nn.log_softmax(logits), at(jax.nn.softmax(lesson.logits), before)
+    def context(self, network: BlockNetwork, batch: Batch, states: States) -> Context | None:
+        """Returns DFlash's own keys and values."""
+        if self.config.kv_layers is not None:
+            return None
+        run = packed(batch, self.length)
+        on = Pass(Differentiable(), run.live[:, None])
+        angles = network.angles(run.positions, 1, run.pack(batch.lengths[:, None]))
+        own = network.context(on, network.fuse(on, states.features[:, None].astype(jnp.float32)), angles)
+        return [jnp.concatenate(pair, axis=-1)[:, 0] for pair in own]
+
+    def inputs(self, model: Model, batch: Batch, states: States) -> Inputs:
+        return Inputs(states, embed(model, batch.tokens))
+
+    def logits(
+        self, network: BlockNetwork, context: Context | None, inputs: Inputs, batch: Batch, anchors: Array
+    ) -> Float[Array, "groups anchors drafts own"]:
+        context = [each.astype(self.dtype) for each in context or inputs.states.kv]
+        return block_logits(network, context, inputs, batch, anchors, self.spread, self.length)
+
+    def measure(
+        self, network: BlockNetwork, context: Context | None, inputs: Inputs, batch: Batch, anchors: Array
+    ) -> Sums:
+        offsets, real = jnp.arange(self.config.drafts)[None, None], anchors > 0
+        before = anchors[..., None] + offsets  # The target's logits here are for a row's own position.
+        counted = real[..., None] & (before + 1 < jnp.add(*sequence_of(batch, anchors))[..., None])
+        last = at(inputs.states.last, before).astype(jnp.float32)
+        targets = lax.stop_gradient(network.lm_head(Pass(Differentiable(), counted), last))
+        logits, labels = self.logits(network, context, inputs, batch, anchors), top_token(targets)
+        log_q, p = jax.nn.log_softmax(logits), jax.nn.softmax(targets)
         cross_entropy = -jnp.take_along_axis(log_q, labels[..., None], axis=-1)[..., 0]
         distance = 1 - jnp.minimum(p, jnp.exp(log_q)).sum(-1)
         losses = self.cross_entropy * cross_entropy + (1 - self.cross_entropy) * distance
@@ -209,7 +278,7 @@ def block_config(recipe: BlockRecipe, model: ModelConfig) -> BlockConfig:
         model,
         num_layers=attending,
         intermediate_size=recipe.mlp_size or model.intermediate_size,
-        qk_norm=True,
+        qk_norm=getattr(recipe, "qk_norm", True),
         no_rope_layers=(),
     )
     return BlockConfig(

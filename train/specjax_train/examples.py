@@ -1,8 +1,10 @@
 """Turns rows of data into token sequences, and holds some of them out."""
 
-import hashlib
-from collections.abc import Sequence
-from typing import NamedTuple
+import collections
+import heapq
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from jaxtyping import Int
@@ -13,51 +15,69 @@ from specjax.data.tally import LATER_TURNS
 from specjax.engine.source import Source
 from specjax.text.tokenizer import Tokenizer
 from specjax.utils.errors import SpecjaxError
+from specjax_train.corpus import Corpus, Example, write_corpus
 from specjax_train.recipes import Recipe
 from specjax_train.turns import LEAST_ANSWER, Turn, encode_turn, turns_of
 
-
-class Example(NamedTuple):
-    tokens: Int[np.ndarray, " length"]
-    start: int  # where the answer begins
-    group: int  # Turns of one conversation repeat each other, so they are held out together.
-
-    @property
-    def is_unanswered(self) -> bool:
-        return self.start == len(self.tokens)
-
-    @property
-    def prompt(self) -> bytes:
-        """The tokens by which two examples count as having the same prompt. For plain text, these are all."""
-        return (self.tokens[: self.start] if self.start > 1 else self.tokens).tobytes()
+PAST_MAX_ROWS = "past max_rows"
 
 
-def read_examples(data: Sequence[Data], source: Source, recipe: Recipe) -> tuple[list[Example], Tally]:
-    """Reads the examples in a seeded order. Those that the target is to answer hold only their prompts."""
-    tally, examples, rows = Tally(), list[Example](), list[Row]()
+def read_examples(
+    data: Sequence[Data], source: Source, recipe: Recipe, tally: Tally, scratch: Path
+) -> Iterator[Example]:
+    """Yields the examples in the data's order, from one pass over it. Those to be answered hold only prompts.
+
+    Each row draws a seeded lot, and the `max_rows` highest are kept. A row is tokenised only if it would be
+    kept so far, and waits on disk in `scratch`.
+    """
+    random, count = np.random.default_rng(recipe.seed), 0
+    best: list[tuple[float, int, int, collections.Counter[str]]] = []  # lot, examples' range, notes
+
+    def candidates() -> Iterator[Example]:
+        nonlocal count
+        for row in rows_of(data, tally):
+            lot, own = random.random(), Tally()
+            if (is_full := len(best) == recipe.max_rows) and lot < best[0][0]:
+                tally.skip(PAST_MAX_ROWS)
+                continue
+            try:
+                new = examples_of(row, count, source, recipe, own)
+            except SpecjaxError as error:
+                tally.skip(reason_of(error), row.place)
+                continue
+            if is_full:
+                heapq.heappop(best)
+                tally.skip(PAST_MAX_ROWS)
+            else:
+                tally.kept += 1
+            if recipe.max_rows:
+                heapq.heappush(best, (lot, count, count + len(new), own.noted))
+            else:
+                tally.noted += own.noted
+            count += len(new)
+            yield from new
+
+    if recipe.max_rows:
+        with tempfile.TemporaryDirectory(dir=scratch, prefix="rows-") as folder:
+            waiting = write_corpus(Path(folder, "rows.tokens"), candidates())
+            for _, first, end, notes in sorted(best, key=lambda each: each[1]):
+                tally.noted += notes
+                yield from map(waiting.__getitem__, range(first, end))
+    else:
+        yield from candidates()
+    if not count:
+        names = ", ".join(each.name for each in data)
+        raise SpecjaxError(f"there is nothing to train on in {names}: {'; '.join(tally.lines())}")
+
+
+def rows_of(data: Sequence[Data], tally: Tally) -> Iterator[Row]:
     for each in data:
         each.count_left_out(tally)
         for row in each.rows():
             if isinstance(row, BadRow):
                 tally.skip(row.error.reason, row.place)
             else:
-                rows.append(row)
-    refused = {}
-    for index in np.random.default_rng(recipe.seed).permutation(len(rows)):
-        if tally.kept == recipe.max_rows:
-            tally.skip("past max_rows")
-            continue
-        try:
-            examples += examples_of(rows[index], len(examples), source, recipe, tally)
-            tally.kept += 1
-        except SpecjaxError as error:
-            refused[index] = reason_of(error), rows[index].place
-    for index in sorted(refused):
-        tally.skip(*refused[index])
-    if not examples:
-        names = ", ".join(each.name for each in data)
-        raise SpecjaxError(f"there is nothing to train on in {names}: {'; '.join(tally.lines())}")
-    return examples, tally
+                yield row
 
 
 def examples_of(row: Row, group: int, source: Source, recipe: Recipe, tally: Tally) -> list[Example]:
@@ -96,31 +116,20 @@ def pieces_of(tokens: list[int], group: int, tokenizer: Tokenizer, length: int) 
     ]
 
 
-def held_groups(examples: Sequence[Example], recipe: Recipe) -> set[int]:
-    """Picks `held_out` of the groups of examples, but never more than a fifth of them."""
-    groups = np.random.default_rng(recipe.seed).permutation(sorted({each.group for each in examples}))
-    return set(groups[: min(recipe.held_out, len(groups) // 5)].tolist())
+def in_held_groups(groups: Int[np.ndarray, " examples"], recipe: Recipe) -> np.ndarray:
+    """Picks `held_out` of the groups, but never more than a fifth of them. Returns a mask of their examples."""
+    shuffled = np.random.default_rng(recipe.seed).permutation(np.unique(groups))
+    return np.isin(groups, shuffled[: min(recipe.held_out, len(shuffled) // 5)])
 
 
-def hold_out(examples: Sequence[Example], recipe: Recipe) -> tuple[list[Example], list[Example]]:
+def hold_out(examples: Corpus, recipe: Recipe) -> tuple[Corpus, Corpus]:
     """Splits the examples into those to train on and those held out. No prompt is in both.
 
     Rows that end in the same prompt are one group. An opening that other rows share, such as a greeting, is
     trained on.
     """
-    lasts = {each.group: each for each in examples}
-    firsts: dict[bytes, int] = {}
-    merged = {group: firsts.setdefault(last.prompt, group) for group, last in lasts.items()}
-    examples = [each._replace(group=merged[each.group]) for each in examples]
-    groups = held_groups(examples, recipe)
-    prompts = {each.prompt for each in examples if each.group in groups}
-    prompts.difference_update(each.prompt for each in examples if each.group not in groups)
-    training = [each for each in examples if each.prompt not in prompts]
-    return training, [each for each in examples if each.prompt in prompts]
-
-
-def digest(examples: Sequence[Example]) -> str:
-    hashed = hashlib.sha256()
-    for tokens, start, _ in examples:
-        hashed.update(np.array([len(tokens), start], "<i4").tobytes() + tokens.astype("<i4").tobytes())
-    return hashed.hexdigest()[:16]
+    groups, prompts = examples.index["group"], examples.index["prompt"]
+    lasts = np.searchsorted(groups, groups, "right") - 1  # Groups ascend.
+    chosen = in_held_groups(prompts[lasts], recipe)
+    held = chosen & ~np.isin(prompts, prompts[~chosen])
+    return examples.select(~held), examples.select(held)

@@ -1,7 +1,6 @@
 """Trains a memory adaptor by next-token cross-entropy, through its frozen draft model."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +18,11 @@ from specjax.networks.slots import Adaptor
 from specjax.sampling.filters import top_token
 from specjax.utils.errors import SpecjaxError
 from specjax_kernels import Backend
-from specjax_train.examples import Example
+from specjax_train.batches import Batch, Layout
+from specjax_train.corpus import Corpus, Example, Examples
 from specjax_train.precision import Differentiable, attend_masked
 from specjax_train.recipes import MemoryRecipe
-from specjax_train.task import Batch, Sums, Task
+from specjax_train.task import Sums, Task
 
 STRETCH = 64  # tokens whose queries share one set of keys
 TOKENS_SCORED_AT_ONCE = 512
@@ -77,42 +77,65 @@ def hidden_states(
     return adaptor(model, inputs, attend, (None,) * config.num_layers, recompute, skipped)[1]
 
 
+class Joined(Examples):
+    """Neighbouring examples, joined into sequences of up to `most` tokens. Those under `least` are left out."""
+
+    def __init__(self, examples: Examples, least: int, most: int) -> None:
+        firsts, size = [], most
+        for at, length in enumerate(examples.lengths.tolist()):
+            if (size := size + length) > most:
+                firsts.append(at)
+                size = length
+        bounds = np.array([*firsts, len(examples)])
+        lengths = np.diff(np.append(0, np.cumsum(examples.lengths, dtype=np.int64))[bounds])
+        kept = lengths >= least
+        self._examples, self._firsts, self._ends = examples, bounds[:-1][kept], bounds[1:][kept]
+        self.lengths, self.starts = lengths[kept], examples.starts[self._firsts]
+
+    def __getitem__(self, at: int) -> Example:
+        first, *others = map(self._examples.__getitem__, range(self._firsts[at], self._ends[at]))
+        return first._replace(tokens=np.concatenate([each.tokens for each in (first, *others)]))
+
+
 @dataclasses.dataclass(frozen=True)
 class MemoryTask(Task):
     config: MemoryConfig
     recompute: bool
+    length: int = 0
     anchors: int = 0  # places where the positions jump ahead
     jump: int = 0
 
     @classmethod
-    def of(cls, recipe: MemoryRecipe, model: ModelConfig) -> "MemoryTask":
-        if recipe.length <= recipe.sinks + recipe.window + recipe.ratio:
+    def of(cls, recipe: MemoryRecipe, model: ModelConfig, config: MemoryConfig | None = None) -> "MemoryTask":
+        if recipe.tensor_parallel > 1:
+            raise SpecjaxError(
+                "memory trains through its draft model, which cannot be split; leave tensor_parallel out"
+            )
+        config = config or MemoryConfig.of(model, recipe.sinks, recipe.window, recipe.ratio)
+        if recipe.length <= config.sinks + config.window + config.ratio:
             raise SpecjaxError(
                 "length leaves no token outside the sinks and the window; raise it well past them"
             )
-        config = MemoryConfig.of(model, recipe.sinks, recipe.window, recipe.ratio)
         if recipe.reach is None:
-            return cls(config, recipe.recompute)
-        if not JUMPS * recipe.window < recipe.length <= recipe.reach <= model.context_length:
+            return cls(config, recipe.recompute, recipe.length)
+        if not JUMPS * config.window < recipe.length <= recipe.reach <= model.context_length:
             raise SpecjaxError(
                 f"reach must be from length to {model.context_length}, and length over {JUMPS} windows"
             )
-        return cls(config, recipe.recompute, JUMPS, (recipe.reach - recipe.length) // JUMPS)
+        return cls(config, recipe.recompute, recipe.length, JUMPS, (recipe.reach - recipe.length) // JUMPS)
 
     def backend(self, decoding: Backend) -> Backend:
         return Differentiable()
 
-    def sequences(self, examples: Sequence[Example], length: int) -> list[Example]:
-        """Joins short examples, and leaves out those that are still too short to fill a memory slot."""
-        packed: list[Example] = []
-        for each in examples:
-            if packed and len(packed[-1].tokens) + len(each.tokens) <= length:
-                packed[-1] = packed[-1]._replace(tokens=np.append(packed[-1].tokens, each.tokens))
-            else:
-                packed.append(each)
-        return [each for each in packed if len(each.tokens) > self.config.sinks + self.config.window]
+    def layout(self, recipe: MemoryRecipe, width: int, backend: Backend) -> Layout:
+        """Each sequence's jumps are one group, and all groups one part."""
+        return Layout(width * self.length, width, self.anchors, JUMPS, width, self.length)
 
-    def copied(self, model: Weights, examples: Sequence[Example]) -> dict[str, np.ndarray]:
+    def sequences(self, examples: Corpus, length: int) -> Examples:
+        """Joins short examples, and leaves out those that are still too short to fill a memory slot."""
+        return Joined(examples, self.config.sinks + self.config.window + 1, length)
+
+    def copied(self, model: Weights, examples: Examples | None) -> dict[str, np.ndarray]:
         config = self.config
         names = [f"{each}_proj.{kind}" for each in "kv" for kind in ["weight", *["bias"] * config.has_bias]]
         return {"slot_embedding": model.read(EMBEDDING).mean(0, dtype=np.float32)} | {
@@ -121,12 +144,17 @@ class MemoryTask(Task):
             for name in names
         }
 
-    def measure(self, network: Adaptor, model: Model, batch: Batch) -> Sums:
-        inputs = TokenBatch.of(batch.tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
-        since = Places.of_batch(self.config, inputs).positions[..., None] - batch.anchors[:, None]
-        since = jnp.where(batch.anchors[:, None] > 0, since, -1)
+    def inputs(self, model: Model, batch: Batch, states: None) -> Model:
+        return model
+
+    def measure(self, network: Adaptor, context: None, model: Model, batch: Batch, anchors: Array) -> Sums:
+        places = batch.offsets[:, None] + jnp.arange(self.length)[None]
+        tokens = jnp.take(batch.tokens, places, mode="clip")
+        inputs = TokenBatch.of(tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
+        since = Places.of_batch(self.config, inputs).positions[..., None] - (anchors - places[:, :1])[:, None]
+        since = jnp.where(anchors[:, None] > 0, since, -1)
         hidden = hidden_states(network, model, inputs, self.recompute, self.jump * (since >= 0).sum(-1))
-        losses, hits = next_token_losses(model, hidden, jnp.roll(batch.tokens, -1, axis=1))
+        losses, hits = next_token_losses(model, hidden, jnp.roll(tokens, -1, axis=1))
         counted = jnp.arange(inputs.width)[None] < batch.lengths[:, None] - 1
         # No real window has a jump in it.
         counted &= ~((since >= 0) & (since < self.config.window)).any(-1)[:, : counted.shape[1]]

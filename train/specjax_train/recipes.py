@@ -2,18 +2,23 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from specjax.core.state import MAX_DRAFTS
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_fields, choice, option
 
 # They may change when a run resumes: they decide where and how fast it runs, not what it learns.
-FREE_KEYS = ("model", "responses_file", "writing_batch", "micro_batch", "devices", "backend")
+FREE_KEYS = (
+    *("model", "init", "responses_file", "writing_batch", "micro_batch", "cache_bytes"),
+    *("devices", "tensor_parallel", "backend", "checkpoint_minutes"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
     model: str
+    init: str | None = None
     seed: int = option(0, 0, 2**32 - 1)
 
     max_rows: int | None = option(None, 1)
@@ -29,14 +34,20 @@ class Recipe:
     steps: int | None = option(None, 1, 10**9)
     batch_size: int = option(8, 1, 2**16)
     micro_batch: int = option(1, 1, 2**16)
+    cache_bytes: int = option(0, 0)
+    optimizer: str = choice("adamw", "adamw", "muon")
+    muon_rate: float | None = option(None, 1e-12, 1e30)
+    muon_decay: float = option(0.1, 0, 1)
     learning_rate: float = option(6e-4, 1e-12, 1e30)
     warmup: float = option(0.04, 0, 1)
     weight_decay: float = option(0.01, 0, 1)
     clip: float = option(1.0, 1e-6, 1e30)
     evaluate_every: int = option(500, 1)
+    checkpoint_minutes: float = option(30.0, 0, 1e6)
 
     dtype: str = choice("bfloat16", "bfloat16", "float32")
     devices: int | None = option(None, 1)
+    tensor_parallel: int = option(1, 1)
     backend: str = "auto"
 
     def __post_init__(self) -> None:
@@ -44,6 +55,11 @@ class Recipe:
         for field in dataclasses.fields(self):
             if field.name.endswith("_layers") and (given := getattr(self, field.name)) is not None:
                 object.__setattr__(self, field.name, layer_ids(field.name, given))
+
+
+def settled_keys(recipe: Recipe) -> dict[str, Any]:
+    """Returns the keys that a run keeps, with their values."""
+    return {key: value for key, value in dataclasses.asdict(recipe).items() if key not in FREE_KEYS}
 
 
 def layer_ids(key: str, given: object) -> tuple[int, ...]:
@@ -77,6 +93,7 @@ class HSpecRecipe(BlockRecipe):
     mamba_state: int = option(4, 1, 4096)
     mamba_groups: int = option(4, 1, 4096)
     markov_rank: int = option(256, 0, 2**14)
+    qk_norm: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

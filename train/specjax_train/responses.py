@@ -1,112 +1,157 @@
 """The target writes its own answers. Each goes to disk as it ends, so a killed run loses only those in hand."""
 
+import contextlib
+import glob
 import hashlib
+import itertools
 import json
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from specjax.engine import Engine, Request
+from specjax.engine import Request
 from specjax.engine.source import Source
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import parse, write_text
-from specjax.utils.progress import Bar, say
-from specjax_train.examples import Example
+from specjax.utils.progress import Bar
+from specjax_train.corpus import Corpus, Example
 from specjax_train.recipes import Recipe
 from specjax_train.turns import LEAST_ANSWER
+from specjax_train.writers import write_answers
 
 HEADER = {"format": "specjax responses", "version": 1}
 
 
-class Question(NamedTuple):
-    key: str  # of everything that decides the answer, so that runs can share a file
-    request: Request
+class Responses:
+    """Finds stored answers by their keys. The answers themselves stay on disk.
+
+    The first host writes to the file that is named, and host N to one with `.N` after that name.
+    """
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        others = (each for path in paths for each in sorted(path.parent.glob(f"{glob.escape(path.name)}.*")))
+        self._files = [*filter(Path.exists, paths), *(each for each in others if each.suffix[1:].isdecimal())]
+        self._places = {
+            key: (number, offset) for number, file in enumerate(self._files) for key, offset in keys_in(file)
+        }
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._places
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        number, offset = self._places[key]
+        with self._files[number].open("rb") as file:
+            file.seek(offset)
+            return np.array(json.loads(file.readline())["token_ids"], np.int32)
 
 
-def answer(examples: Sequence[Example], source: Source, recipe: Recipe, path: Path) -> list[Example]:
-    """Has the target answer each example that needs it, and drops answers too short to learn from."""
-    if not any(each.is_unanswered for each in examples):
-        return list(examples)
-    model, known = source.checkpoint.fingerprint(), read_responses(path)
-    questions = {index: ask(each, model, recipe) for index, each in enumerate(examples) if each.is_unanswered}
-    missing = {key: request for key, request in questions.values() if key not in known}
-    with path.open("a", encoding="utf-8") as file:
-        for key, tokens in write(missing, source, recipe):
-            print(json.dumps({"key": key, "token_ids": tokens}), file=file, flush=True)
-            known[key] = np.array(tokens, np.int32)
-
-    whole = [
-        each._replace(tokens=np.append(each.tokens, known[questions[index].key]))
-        if index in questions
-        else each
-        for index, each in enumerate(examples)
-    ]
-    usable = [each for each in whole if len(each.tokens) - each.start >= LEAST_ANSWER]
-    if not usable:
-        raise SpecjaxError(
-            "there is nothing to train on: the model ended every answer at once; use other prompts"
-        )
-    if len(usable) < len(whole):
-        say(f"turns left out, since the model ended its answer at once: {len(whole) - len(usable)}")
-    return usable
-
-
-def ask(example: Example, model: str, recipe: Recipe) -> Question:
-    most = min(recipe.response_tokens, recipe.length - example.start)
-    settings = [model, most, float(recipe.temperature), recipe.seed if recipe.temperature else None]
-    key = hashlib.sha256(json.dumps(settings).encode() + example.tokens.astype("<i4").tobytes()).hexdigest()[
-        :24
-    ]
-    request = Request(
-        prompt_token_ids=example.tokens.tolist(),
-        max_tokens=most,
-        temperature=recipe.temperature,
-        seed=int(key[:8], 16),
-    )
-    return Question(key, request)
-
-
-def write(requests: dict[str, Request], source: Source, recipe: Recipe) -> Iterator[tuple[str, list[int]]]:
-    if not requests:
-        return
-    keys, batch = list(requests), min(recipe.writing_batch, len(requests))
-    engine = Engine(
-        source,
-        method="plain",
-        batch_size=batch,
-        max_context=recipe.length,
-        dtype=recipe.dtype,
-        backend=recipe.backend,
-    )
-    with Bar("Writing responses", len(keys)) as bar:
-        for update in engine.stream(requests.values()):
-            if update.completion:
-                yield keys[update.index], update.completion.token_ids
-                bar.advance()
-
-
-def read_responses(path: Path) -> dict[str, np.ndarray]:
-    """Reads the stored answers. It creates a missing file, and ends a line that a kill cut short."""
-    if not path.exists() or path.stat().st_size == 0:
-        write_text(path, json.dumps(HEADER) + "\n")
-    known, line = {}, "\n"
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        if parse(file.readline(1000)) != HEADER:
+def keys_in(path: Path) -> Iterator[tuple[str, int]]:
+    """Yields each whole answer's key, and where its line begins."""
+    with path.open("rb") as file:
+        if (first := file.readline(1000)) and parse(first.decode("utf-8-sig", "replace")) != HEADER:
             raise SpecjaxError(
                 f"{path} is not a file of responses in version {HEADER['version']}; change responses_file"
             )
+        offset = len(first)
         for line in file:
-            if isinstance(row := parse(line), dict) and is_response(row):
-                known[row["key"]] = np.array(row["token_ids"], np.int32)
-    if not line.endswith("\n"):
-        with path.open("a", encoding="utf-8") as file:
-            file.write("\n")
-    return known
+            if isinstance(row := parse(line.decode("utf-8", "replace")), dict) and is_response(row):
+                yield row["key"], offset
+            offset += len(line)
 
 
 def is_response(row: dict) -> bool:
     tokens = row.get("token_ids")
     are_ids = isinstance(tokens, list) and all(type(token) is int and 0 <= token < 2**31 for token in tokens)
     return are_ids and isinstance(row.get("key"), str)
+
+
+@contextlib.contextmanager
+def appending(path: Path) -> Iterator[Any]:
+    """Opens a file of responses. It creates a missing one, and ends a line that a kill cut short."""
+    if not path.exists() or path.stat().st_size == 0:
+        write_text(path, json.dumps(HEADER) + "\n")
+    with path.open("ab+") as file:
+        file.seek(-1, 2)
+        file.write(b"" if file.read() == b"\n" else b"\n")
+        yield file
+
+
+def key_of(example: Example, model: str, recipe: Recipe) -> str:
+    """Hashes everything that decides the answer, so that runs can share a file."""
+    settings = [
+        model,
+        most_tokens(example, recipe),
+        float(recipe.temperature),
+        recipe.seed if recipe.temperature else None,
+    ]
+    return hashlib.sha256(json.dumps(settings).encode() + example.tokens.astype("<i4").tobytes()).hexdigest()[
+        :24
+    ]
+
+
+def most_tokens(example: Example, recipe: Recipe) -> int:
+    return min(recipe.response_tokens, recipe.length - example.start)
+
+
+def missing(prompts: Corpus, source: Source, recipe: Recipe, known: Responses) -> dict[str, int]:
+    """Returns the number of an example for each answer that has yet to be written."""
+    model, unanswered = source.checkpoint.fingerprint(), np.flatnonzero(prompts.starts == prompts.lengths)
+    keys = ((key_of(prompts[at], model, recipe), int(at)) for at in unanswered)
+    return {key: at for key, at in keys if key not in known}
+
+
+def write(
+    wanted: dict[str, int], prompts: Corpus, source: Source, recipe: Recipe, path: Path, host: tuple[int, int]
+) -> None:
+    """Writes the share of the `wanted` answers that falls to one `host`, given as its index and their count."""
+    index, count = host
+    # A model that is split runs on all hosts at once, and then only the first has to keep what it writes.
+    share = (
+        list(wanted.items())
+        if recipe.tensor_parallel > 1
+        else list(itertools.islice(wanted.items(), index, None, count))
+    )
+
+    def request(key: str, at: int) -> tuple[str, Request]:
+        ids, most = (example := prompts[at]).tokens.tolist(), most_tokens(example, recipe)
+        return key, Request(
+            prompt_token_ids=ids, max_tokens=most, temperature=recipe.temperature, seed=int(key[:8], 16)
+        )
+
+    if not share:
+        return
+    own, lock = path.with_name(f"{path.name}.{index}") if index else path, threading.Lock()
+    with appending(own) as file, Bar("Writing responses", len(share)) as bar:
+
+        def keep(key: str, tokens: list[int]) -> None:
+            with lock:
+                if recipe.tensor_parallel == 1 or index == 0:
+                    file.write(json.dumps({"key": key, "token_ids": tokens}).encode() + b"\n")
+                    file.flush()
+                bar.advance()
+
+        write_answers(itertools.starmap(request, share), len(share), source, recipe, keep)
+
+
+def answered(
+    prompts: Corpus, source: Source, recipe: Recipe, known: Responses, notes: list[str]
+) -> Iterator[Example]:
+    """Yields the examples with their answers, but for those too short to learn from."""
+    model, usable = source.checkpoint.fingerprint(), 0
+    for each in prompts:
+        if each.is_unanswered:
+            if (key := key_of(each, model, recipe)) not in known:
+                raise SpecjaxError("an answer that was written is missing; every host must see the same files")
+            each = each._replace(tokens=np.append(each.tokens, known[key]))
+        if len(each.tokens) - each.start >= LEAST_ANSWER:
+            usable += 1
+            yield each
+    if not usable:
+        raise SpecjaxError(
+            "there is nothing to train on: the model ended every answer at once; use other prompts"
+        )
+    if usable < len(prompts):
+        notes.append(f"turns left out, since the model ended its answer at once: {len(prompts) - usable}")

@@ -25,7 +25,9 @@ from specjax_train.steps import Learning
 
 VERSION = 2  # of run.json, the log, the checkpoints, and the way in which rows become examples
 CONFIG, WEIGHTS, LOG = "config.json", "model.safetensors", "log.jsonl"
+LONGEST_WAIT = 2**31 - 1  # milliseconds: 24 days
 CHECKPOINT = re.compile(r"[0-9]+(\.orbax-checkpoint-tmp(-[0-9]+)?)?")  # whole, or being written
+SEQUENCES = re.compile(r"(prompts|answered)-[0-9a-f]{16}\.(tokens|index)")
 
 
 class Best(NamedTuple):
@@ -51,6 +53,19 @@ class Store(RunFolder):
         return self.folder / "training" / "responses.jsonl"
 
     @property
+    def sequences(self) -> Path:
+        return self.folder / "training" / "sequences"
+
+    @property
+    def events(self) -> Path:
+        return self.folder / "training" / "tensorboard"
+
+    @property
+    def is_written_here(self) -> bool:
+        """Whether this is the first host. All hosts see the folder, but the others only read it."""
+        return jax.process_index() == 0
+
+    @property
     def plot(self) -> Path:
         return self.folder / "progress.png"
 
@@ -70,6 +85,10 @@ class Store(RunFolder):
         self.require_ours(CONFIG)
         return stored
 
+    def recipe(self) -> dict[str, Any]:
+        """Returns the settings of a run that has learnt something, or else none."""
+        return dict(section(self.description() or {}, "run")) if self._has_learnt() else {}
+
     def version(self) -> int:
         """Returns the format of a run that has learnt something, or else the newest format."""
         stored = self.description()
@@ -79,19 +98,33 @@ class Store(RunFolder):
     def opened(self, settings: Json) -> Iterator[None]:
         """Starts a run with these settings or resumes the one that has them, and keeps other processes out."""
         self.description()
+        wait_for_all("opening the run")
+        if not self.is_written_here:
+            yield
+            return
         with self.locked(if_busy=f"another process is training in {self.folder}; wait, or use another --out"):
             self.add_settings(settings)
-            for left_by_a_kill in (*self.folder.iterdir(), *self._checkpoints.parent.iterdir()):
-                if PARTIAL.fullmatch(left_by_a_kill.name):
-                    left_by_a_kill.unlink()
+            for folder in (self.folder, self._checkpoints.parent, self.sequences):
+                for left_by_a_kill in folder.glob(".*"):
+                    if PARTIAL.fullmatch(left_by_a_kill.name):
+                        left_by_a_kill.unlink()
             yield
 
     def add_settings(self, settings: Json) -> None:
         """Records settings that a resumed run must repeat. Until something has been learnt, any may change."""
         stored = dict(section(self.description() or {}, "run"))
         if self._has_learnt():
-            self.require_same(stored, stored | {key: settings[key] for key in stored.keys() & settings.keys()})
+            repeated = (stored.keys() & settings.keys()) - {"steps", "epochs"}
+            self.require_same(stored, stored | {key: settings[key] for key in repeated})
         self.write_description({"version": self.version(), "run": {**stored, **settings}})
+
+    def drop_sequences(self, but: str) -> None:
+        """Deletes those that were made from other data, and any rows that a kill left waiting."""
+        for path in self.sequences.glob("*-*"):
+            if path.name.startswith("rows-"):
+                shutil.rmtree(path, ignore_errors=True)
+            elif SEQUENCES.fullmatch(path.name) and but not in path.name:
+                path.unlink()
 
     def _has_learnt(self) -> bool:
         return bool(self.last_step() or self.kept_step())
@@ -119,7 +152,7 @@ class Store(RunFolder):
         with self.writing(path, ValueError), quiet(), ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(path, by_name(learning), force=True)
         for other in set(self._checkpoints.iterdir()) - {path}:
-            if CHECKPOINT.fullmatch(other.name):
+            if self.is_written_here and CHECKPOINT.fullmatch(other.name):
                 shutil.rmtree(other, ignore_errors=True)
 
     def restore(self, like: Learning) -> Learning:
@@ -146,7 +179,9 @@ class Store(RunFolder):
         rows = [
             row for row in map(parse, lines) if isinstance(row, dict) and row.get("step") in range(step + 1)
         ]
-        self.write(LOG, "".join(json.dumps(row) + "\n" for row in rows))
+        wait_for_all("reading the log")
+        if self.is_written_here:
+            self.write(LOG, "".join(json.dumps(row) + "\n" for row in rows))
         return rows
 
     def log(self, row: Json) -> None:
@@ -156,6 +191,12 @@ class Store(RunFolder):
     def what_is_left(self) -> str:
         step = self.last_step()
         return f"the checkpoint of step {step} is intact" if step else "no checkpoint had been made"
+
+
+def wait_for_all(what: str) -> None:
+    """Waits for every host, for as long as it takes. A collective on the devices would time out."""
+    if jax.process_count() > 1:
+        ocp.multihost.get_barrier_sync_fn()(key=f"specjax: {what}", timeout_ms=LONGEST_WAIT)
 
 
 def by_name(learning: Learning) -> dict[str, Any]:

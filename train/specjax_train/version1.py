@@ -15,7 +15,8 @@ from specjax.data import Data
 from specjax.text.chat import Message, Messages, clean_message
 from specjax.text.tokenizer import Tokenizer
 from specjax.utils.errors import SpecjaxError
-from specjax_train.examples import Example, held_groups, pieces_of
+from specjax_train.corpus import Corpus, Example
+from specjax_train.examples import in_held_groups, pieces_of
 from specjax_train.recipes import Recipe
 from specjax_train.turns import LEAST_ANSWER
 
@@ -39,10 +40,9 @@ def read_examples(data: Sequence[Data], tokenizer: Tokenizer, recipe: Recipe) ->
     return examples
 
 
-def hold_out(examples: Sequence[Example], recipe: Recipe) -> tuple[list[Example], list[Example]]:
-    held = held_groups(examples, recipe)
-    training = [each for each in examples if each.group not in held]
-    return training, [each for each in examples if each.group in held]
+def hold_out(examples: Corpus, recipe: Recipe) -> tuple[Corpus, Corpus]:
+    held = in_held_groups(examples.index["group"], recipe)
+    return examples.select(~held), examples.select(held)
 
 
 def usable_rows(data: Sequence[Data]) -> Iterator[Turns | str]:
