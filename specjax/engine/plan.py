@@ -22,6 +22,7 @@ from specjax.models.config import ModelConfig
 from specjax.utils.cards import first_card
 from specjax.utils.errors import SpecjaxError, TooLong
 from specjax.utils.free_memory import PINNED_LIMIT, pinned_room
+from specjax.utils.hosts import host_count
 from specjax.utils.verdicts import ZERO_COPY
 
 
@@ -146,11 +147,11 @@ def reads_in_place(settings: Settings) -> bool:
         if not has_kernels and platform != "cpu":
             raise SpecjaxError("zero_copy=always needs the gpu backend: no other can address host memory")
         return True
-    if settings.zero_copy == "never" or settings.full_restore or not has_kernels or jax.process_count() > 1:
+    if settings.zero_copy == "never" or settings.full_restore or not has_kernels or host_count() > 1:
         return False
     return (card := first_card(os.environ)) is not None and ZERO_COPY.has_passed(card)
 
 
 def can_overlap() -> bool:
     """Whether drafting during transfers can pay. A CPU has no transfers, and hosts would disagree on times."""
-    return jax.default_backend() != "cpu" and jax.process_count() == 1
+    return jax.default_backend() != "cpu" and host_count() == 1

@@ -29,6 +29,7 @@ from specjax.kv.tables import PageTables
 from specjax.models.checks import check_leaves
 from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.hosts import host_count
 
 # Rounds go to the device in bursts of just over this long, so that calls are few and text still flows.
 BURST_SECONDS = 0.1
@@ -159,5 +160,5 @@ class Runner:
         self.state, stacked = self.burst_program(self.params, self.state, np.int32(most), page_tables, plans)
         rounds = unstacked(stacked)
         seconds = time.perf_counter() - start
-        self.burst_rounds = burst_size(len(rounds), seconds) if jax.process_count() == 1 else LOCKSTEP_BURST
+        self.burst_rounds = burst_size(len(rounds), seconds) if host_count() == 1 else LOCKSTEP_BURST
         return rounds, seconds

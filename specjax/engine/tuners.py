@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from specjax.core.decoder import Decoder
 from specjax.core.state import Info, Params
 from specjax.core.tuner import Explainer, Load
+from specjax.utils.hosts import host_count
 
 
 class Tuners:
@@ -19,7 +18,7 @@ class Tuners:
         return [tuner and tuner.plan(load) for tuner in self.each]
 
     def record(self, rounds: Sequence[Info], seconds: float) -> None:
-        if rounds and jax.process_count() == 1:  # Several hosts' clocks would disagree.
+        if rounds and host_count() == 1:  # Several hosts' clocks would disagree.
             for tuner in filter(None, self.each):
                 tuner.record(rounds, seconds)
 

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from specjax.models.config import ModelConfig
 from specjax.utils.arrays import describe
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.hosts import host_count
 from specjax.utils.structs import part
 
 AXIS = "model"
@@ -61,7 +62,7 @@ def make_mesh(devices: int | Mesh) -> Mesh | None:
         raise SpecjaxError(
             f"tensor_parallel is {devices}, but JAX sees {jax.device_count()} device(s); lower it"
         )
-    if jax.process_count() > 1 and devices != jax.device_count():
+    if host_count() > 1 and devices != jax.device_count():
         raise SpecjaxError(f"across hosts every device takes part; set tensor_parallel to {jax.device_count()}")
     if devices == 1:
         return None

@@ -69,7 +69,7 @@ def usable(limit: int) -> int:
 
 def free_bytes(devices: int = 1) -> int:
     """Returns the free bytes that each of this many devices can count on."""
-    chosen = jax.config.jax_default_device if devices == 1 else None
+    chosen = jax.default_device.value if devices == 1 else None
     local = [chosen] if isinstance(chosen, jax.Device) else jax.local_devices()[:devices]
     stats = [device.memory_stats() or {} for device in local]
     if "bytes_limit" in stats[0]:

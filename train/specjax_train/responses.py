@@ -99,7 +99,7 @@ def most_tokens(example: Example, recipe: Recipe) -> int:
 def missing(prompts: Corpus, source: Source, recipe: Recipe, known: Responses) -> dict[str, int]:
     """Returns the number of an example for each answer that has yet to be written."""
     model, unanswered = source.checkpoint.fingerprint(), np.flatnonzero(prompts.starts == prompts.lengths)
-    keys = ((key_of(prompts[at], model, recipe), int(at)) for at in unanswered)
+    keys = ((key_of(prompts[at], model, recipe), at) for at in map(int, unanswered))
     return {key: at for key, at in keys if key not in known}
 
 

@@ -193,6 +193,6 @@ def specs(fixed: Fixed) -> Any:
     return Fixed(EVERYWHERE, EVERYWHERE, fixed.model.parallel.spec)  # type: ignore[arg-type]
 
 
-teach, evaluate, no_totals = map(jax.jit, (Trainer.teach, Trainer.evaluate, Trainer.no_totals))
+teach, evaluate, no_totals = jax.jit(Trainer.teach), jax.jit(Trainer.evaluate), jax.jit(Trainer.no_totals)
 accumulate = jax.jit(Trainer.accumulate, donate_argnames="totals")
 update = jax.jit(Trainer.update, donate_argnames=("learning", "totals"))

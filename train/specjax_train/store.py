@@ -100,6 +100,7 @@ class Store(RunFolder):
         self.description()
         wait_for_all("opening the run")
         if not self.is_written_here:
+            wait_for_all("describing the run")
             yield
             return
         with self.locked(if_busy=f"another process is training in {self.folder}; wait, or use another --out"):
@@ -108,6 +109,7 @@ class Store(RunFolder):
                 for left_by_a_kill in folder.glob(".*"):
                     if PARTIAL.fullmatch(left_by_a_kill.name):
                         left_by_a_kill.unlink()
+            wait_for_all("describing the run")
             yield
 
     def add_settings(self, settings: Json) -> None:
