@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from specjax.core.state import MAX_DRAFTS
 from specjax.engine.core_request import CoreRequest
 from specjax.sampling.logprobs import MOST_LOGPROBS
-from specjax.sampling.settings import MOST_BIASES, Sampling
+from specjax.sampling.settings import MOST_BIASES, MOST_STOP_IDS, Sampling
 from specjax.text.chat import is_blank
 from specjax.text.template import Ending
 from specjax.text.tokenizer import Tokenizer
@@ -47,6 +48,7 @@ class Request:
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()  # They end it as end-of-sequence does, even with `ignore_eos`.
     ignore_eos: bool = False
     logprobs: int | None = option(None, 0, MOST_LOGPROBS)
     speculation: bool = True
@@ -68,6 +70,7 @@ class Request:
             raise SpecjaxError(f"stop may hold {MAX_STOPS} texts of up to {MAX_STOP_LENGTH} characters")
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", checked_bias(self.logit_bias))
+        object.__setattr__(self, "stop_token_ids", checked_stop_ids(self.stop_token_ids))
 
     @property
     def effective_temperature(self) -> float:
@@ -87,6 +90,15 @@ def checked_bias(given: Any) -> dict[int, float]:
     except (AttributeError, TypeError, ValueError):
         pass
     raise SpecjaxError(f"logit_bias must map up to {MOST_BIASES} token ids to numbers from -100 to 100")
+
+
+def checked_stop_ids(given: Any) -> tuple[int, ...]:
+    """Ids may be text, since config files write them so."""
+    ids = np.asarray(given).tolist() if hasattr(given, "__array__") else () if given is None else given
+    is_list = isinstance(ids, list | tuple) and len(ids) <= MOST_STOP_IDS
+    if not (is_list and all(re.fullmatch("[0-9]{1,9}", str(each)) for each in ids)):
+        raise SpecjaxError(f"stop_token_ids must be a list of up to {MOST_STOP_IDS} token ids")
+    return tuple(map(int, ids))
 
 
 def request_from(row: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
@@ -113,6 +125,7 @@ def core_request(request: Request, prompt: list[int], max_length: int) -> CoreRe
         logit_bias=request.logit_bias,
         seed=int(request.seed or 0),
         ignore_eos=request.ignore_eos,
+        stop_token_ids=request.stop_token_ids or None,
     )
     return CoreRequest(
         prompt,
@@ -132,10 +145,11 @@ def encode(request: Request, tokenizer: Tokenizer, vocabulary: int, context: int
         raise SpecjaxError("the prompt is empty; give some text")
     if isinstance(request.messages, str):
         raise SpecjaxError("messages must be a list; pass text as prompt")
-    if (last := max(request.logit_bias or [0])) >= vocabulary:
-        raise SpecjaxError(
-            f"logit_bias holds {quoted(last)}, but token ids are integers from 0 to {vocabulary - 1}"
-        )
+    for name in ("logit_bias", "stop_token_ids"):
+        if (last := max(getattr(request, name) or [0])) >= vocabulary:
+            raise SpecjaxError(
+                f"{name} holds {quoted(last)}, but token ids are integers from 0 to {vocabulary - 1}"
+            )
     ids: Any = request.prompt_token_ids
     if ids is None:
         chat = [{"role": "user", "content": request.prompt}] if request.messages is None else request.messages

@@ -71,3 +71,17 @@ def test_a_filter_with_no_temperature_samples_at_1(twins, options):
 
     assert tokens(**options) == tokens(**options, temperature=1) != tokens()
     assert tokens(**options, temperature=0) == tokens() == tokens(top_p=1, top_k=-1, min_p=0)
+
+
+def test_a_stop_id_ends_one_request_inside_a_round_and_adds_no_text(twins):
+    whole = twins.generate(ids(PROMPT, max_tokens=LENGTH)).token_ids
+    stop = next(token for token in whole[2:] if token not in whole[:2])
+    end = whole.index(stop)
+    stopped, other = twins.generate(
+        [ids(PROMPT, stop_token_ids=[stop], ignore_eos=True, logprobs=0), ids(PROMPT)], max_tokens=LENGTH
+    )
+    assert (stopped.token_ids, stopped.finish_reason, other.token_ids) == (whole[: end + 1], "stop", whole)
+    assert (len(stopped.logprobs), stopped.text) == (end + 1, twins.generate(ids(PROMPT, max_tokens=end)).text)
+    for wrong in ([64], [-1], [1.5], [True], "12", 3, [1] * 33):
+        with pytest.raises(specjax.SpecjaxError, match="stop_token_ids"):
+            twins.generate(ids(PROMPT, stop_token_ids=wrong))
