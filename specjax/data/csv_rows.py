@@ -112,6 +112,6 @@ def value_of(column: str, cell: str) -> Any:
     if kind is not None:  # Spreadsheets write TRUE and 0,7, and pandas True and nan.
         text = cell.lower().replace("nan", "NaN").replace(",", "." if kind is float else ",")
         return cell if isinstance(value := parse(text), SpecjaxError) else value
-    if column in (*LISTS, "logit_bias") and isinstance(value := parse(cell), list | dict):
+    if column in (*LISTS, "logit_bias", "stop_token_ids") and isinstance(value := parse(cell), list | dict):
         return value
     return cell

@@ -89,7 +89,7 @@ class Engine:
         with self.frontend.paused() as core:
             core.free_kv()
             core.set_params(replace(core.params, target=with_arrays(core.params.target, arrays)))
-            self.setup.target._models.clear()  # Or the source would keep the first weights on the device.
+            self.setup.target.unload()  # Or the source would keep the first weights on the device.
 
     def sleep(self) -> None:
         """Frees the KV and the output cache until `wake_up` or the next step. The weights stay."""

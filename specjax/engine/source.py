@@ -33,6 +33,10 @@ class Source:
         """Downloads the weights if need be, and reads their headers."""
         self.checkpoint.open_weights()
 
+    def unload(self) -> None:
+        """Lets go of the loaded weights. An engine that uses them keeps them."""
+        self._models.clear()
+
     def holds(
         self, settings: Settings, quantization: Quantization | None, copy: Quantization | None = None
     ) -> bool:

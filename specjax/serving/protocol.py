@@ -39,7 +39,6 @@ TURNED_OFF: dict[str, list[Any]] = {
     "service_tier": ["auto", "default"],
     "functions": [[]],
     "min_tokens": [0],
-    "stop_token_ids": [[]],
     "use_beam_search": [False],
     "skip_special_tokens": [True],
     "chat_template_kwargs": [{}],
