@@ -15,6 +15,7 @@ from specjax.core.step import draft, step, verify
 from specjax.core.verifier import Verifier
 from specjax.drafters import (
     BlockDrafter,
+    EagleDrafter,
     HybridDrafter,
     MemoryDrafter,
     ModelDrafter,
@@ -49,6 +50,7 @@ __all__ = [
     "Costs",
     "Decoder",
     "Drafter",
+    "EagleDrafter",
     "Engine",
     "EntropyLength",
     "FixedLength",

@@ -34,6 +34,7 @@ class Needs:
     draft_weights: bool = False  # It cannot work without that copy.
     mixed_passes: bool = False  # Some of its drafts come from the pass that verifies other rows.
     may_lag: bool = False  # It may go without drafts until it has read a backlog, in turn with other rows.
+    lookahead: int = 0  # An entry of its own pages also depends on this many of the tokens after it.
 
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(
@@ -49,6 +50,7 @@ class Needs:
             self.draft_weights or other.draft_weights,
             self.mixed_passes or other.mixed_passes,
             self.may_lag or other.may_lag,
+            max(self.lookahead, other.lookahead),
         )
 
 

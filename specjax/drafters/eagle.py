@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.costs import Work
 from specjax.core.drafter import PagedCache
-from specjax.core.part import WHOLE_PROMPT, Needs
+from specjax.core.part import Needs
 from specjax.core.state import Params, Proposal, Span, State
 from specjax.drafters.drafts import Drafts, draft_keys, draw_draft
 from specjax.drafters.features import FeatureDrafter, over_target_ids
@@ -51,11 +51,11 @@ class EagleDrafter(FeatureDrafter):
 
     @property
     def needs(self) -> Needs:
-        # A page's last entry depends on the token after the page, so equal prefixes may not share it.
-        return Needs(trained=self.method, own_pages=True, prompt_tokens=WHOLE_PROMPT)
+        return Needs(trained=self.method, own_pages=True, lookahead=1)
 
     def paged_cache(self, params: Params) -> PagedCache:
-        return PagedCache(bytes_per_token(self.parallel(params), params.target.dtype))
+        entry_bytes = bytes_per_token(self.parallel(params), params.target.dtype)
+        return PagedCache(entry_bytes, weights=(params.target, self.network(params)))
 
     def init(self, params: Params, capacity: Capacity) -> EagleCache:
         fused = jnp.zeros((capacity.batch, self.network(params).config.layers.hidden_size), jnp.float32)

@@ -19,6 +19,7 @@ class Prefixes:
     """Makes the keys of the prefix cache.
 
     A page's key is a hash of the weights' version, `request_identity` and all the tokens up to the page's end.
+    Where a drafter's pages depend on later tokens, as EAGLE-3's do, it covers those too.
     """
 
     decoder: Decoder
@@ -32,7 +33,7 @@ class Prefixes:
         The last tokens are left out, since the parts must see them.
         """
         needs = self.decoder.needs
-        reusable = request.tokens[: max(0, request.prefill_length - needs.prompt_tokens)]
+        reusable = request.tokens[: max(0, request.prefill_length - needs.prompt_tokens + needs.lookahead)]
         return Prefix(self._keys(request, reusable), needs_drafters=needs.own_pages)
 
     def offered(self, request: CoreRequest) -> list[bytes]:
@@ -44,7 +45,7 @@ class Prefixes:
 
     def _keys(self, request: CoreRequest, tokens: Sequence[int]) -> list[bytes]:
         identity = b"%d" % self.weights_version + request_identity(request, self.ropes)
-        return chained_hashes(identity, tokens, self.capacity.page_size)
+        return chained_hashes(identity, tokens, self.capacity.page_size, self.decoder.needs.lookahead)
 
 
 def request_identity(request: CoreRequest, ropes: Sequence[Rope]) -> bytes:
@@ -56,9 +57,13 @@ def request_identity(request: CoreRequest, ropes: Sequence[Rope]) -> bytes:
     return json.dumps(fields).encode()
 
 
-def chained_hashes(identity: bytes, tokens: Sequence[int], size: int) -> list[bytes]:
-    """Returns, for each whole run of `size` tokens, a hash of the identity and all the tokens up to its end."""
-    digest, hashes = hashlib.sha256(identity), []
+def chained_hashes(identity: bytes, tokens: Sequence[int], size: int, lookahead: int = 0) -> list[bytes]:
+    """Returns, for each whole run of `size` tokens, a hash of the identity and all the tokens up to its end.
+
+    Each hash also covers the `lookahead` tokens after its run, so a run that lacks them has none.
+    """
+    digest, hashes = hashlib.sha256(identity + np.array(tokens[:lookahead], np.int32).tobytes()), []
+    tokens = tokens[lookahead:]
     for run in np.array(tokens[: len(tokens) // size * size], np.int32).reshape(-1, size):
         digest.update(run.tobytes())
         hashes.append(digest.digest())

@@ -34,7 +34,8 @@ SPARE_BLOCKS = 3  # that a step may store beyond one chunk's, while other rows w
 class BlockKeys:
     """Makes the keys of the KV that some weights compute. It hashes all of them at construction."""
 
-    def __init__(self, weights: Any) -> None:
+    def __init__(self, weights: Any, lookahead: int = 0) -> None:
+        self._lookahead = lookahead
         # The copy and the small head never touch this KV, so engines with and without them share entries.
         weights = map_models(
             lambda model: replace(model, draft_weights=None, likely_head=None, canary=None), weights
@@ -46,7 +47,8 @@ class BlockKeys:
     def of(self, request: CoreRequest) -> list[Key]:
         """Returns a key for each whole block of the prompt. Output, which may be lossy, is never stored."""
         identity = self._identity + request_identity(request, self._ropes)
-        return [Key(*each) for each in enumerate(chained_hashes(identity, request.prompt, BLOCK_TOKENS))]
+        hashes = chained_hashes(identity, request.prompt, BLOCK_TOKENS, self._lookahead)
+        return [Key(*each) for each in enumerate(hashes)]
 
 
 @dataclasses.dataclass
@@ -89,7 +91,7 @@ class PromptCache:
         params = self._runner.params
         self._keys: dict[Whose, BlockKeys] = {"target": BlockKeys(params.target)}
         if (own := self._runner.decoder.paged_cache(params)) and own.weights is not None:
-            self._keys["drafter"] = BlockKeys(own.weights)
+            self._keys["drafter"] = BlockKeys(own.weights, self._runner.decoder.needs.lookahead)
 
     def admit(self, request: CoreRequest, row: int) -> None:
         """Takes on a request that has just been given its pages. `restore` then puts it into its row."""

@@ -112,7 +112,7 @@ def test_a_page_is_shared_only_after_the_same_tokens(pair):
         ("hspec", "all"),
         ("dflash", "all"),
         ("dustin", "the prompt"),
-        ("eagle3", "nothing"),
+        ("eagle3", "all"),
         ("memory", "nothing"),
     ],
 )
@@ -126,6 +126,19 @@ def test_a_second_turn_is_what_it_would_be_cold(engine_for, method, reused):
     cold = engine.generate(turn)
     assert (outcome(warm), cold.stats.cached_tokens) == (outcome(cold), 0)
     assert warm.stats.cached_tokens in {"all": range(84, 100), "the prompt": [68], "nothing": [0]}[reused]
+
+
+@pytest.mark.thorough
+def test_eagle3_shares_a_page_only_if_the_token_after_it_is_the_same(engine_for):
+    engine = engine_for("eagle3")
+    requests = [
+        ids([*BOOK[:8], after, 1, 2, 3, 4], max_tokens=30, temperature=3.0, seed=0) for after in (5, 6, 6)
+    ]
+    engine.core.sleep()
+    warm = [engine.generate(each) for each in requests]
+    engine.core.sleep()
+    assert [each.stats.cached_tokens for each in warm] == [0, 4, 12]
+    assert outcome(warm[1]) == outcome(warm[2]) == outcome(engine.generate(requests[1]))
 
 
 @pytest.mark.thorough

@@ -222,12 +222,13 @@ def test_several_hosts_are_refused(make, monkeypatch):
         ("hspec", STREAMED | {"draft_window": 96}, 512),
         ("memory", {}, 512),
         ("dflash", {}, 0),
+        ("eagle3", {}, 0),
     ],
 )
 def test_every_method_shares_entries_with_plain(
     make, plain, root, tiny_drafter, tmp_path, method, more, from_plain
 ):
-    if method in ("hspec", "dflash", "memory"):
+    if method in ("hspec", "dflash", "eagle3", "memory"):
         trained_on = CONFIG | ({"num_hidden_layers": 1} if method == "memory" else {})
         more = more | {"drafter": tiny_drafter(method, trained_on)}
     engine = make(method=method, **sparse_settings(tmp_path) | more)
