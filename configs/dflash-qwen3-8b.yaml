@@ -7,10 +7,12 @@ model: Qwen/Qwen3-8B
 max_rows: 100000
 length: 8192
 response_tokens: 4096
+responses_file: runs/qwen3-8b-responses.jsonl
 writing_batch: 64
 
 epochs: 5
 batch_size: 8
+optimizer: muon
 learning_rate: 6e-4
 warmup: 0.01
 evaluate_every: 2000

@@ -1,15 +1,17 @@
 # H-Spec's released recipe (arXiv:2609.24197). Its data is 100,000 conversations, 60:40 from Magpie and UltraChat.
-# It is sized for devices of 80 GB. The length, the batch, the mask token and AdamW are our choices.
+# It is sized for devices of 80 GB. The length, the batch and the mask token are our choices.
 version: 1
 model: Qwen/Qwen3-8B
 
 max_rows: 100000
 length: 8192
 response_tokens: 4096
+responses_file: runs/qwen3-8b-responses.jsonl
 writing_batch: 64
 
 epochs: 5
 batch_size: 8
+optimizer: muon
 learning_rate: 6e-4
 warmup: 0.01
 evaluate_every: 2000
@@ -29,3 +31,4 @@ mamba_head_dim: 64
 mamba_state: 4
 mamba_groups: 4
 markov_rank: 256
+confidence: 1

@@ -8,6 +8,7 @@ responses: keep
 
 steps: 7600
 batch_size: 32
+optimizer: adamw
 learning_rate: 5e-5
 evaluate_every: 200
 

@@ -7,6 +7,7 @@ held_out: 3
 
 steps: 40
 batch_size: 1
+optimizer: adamw
 learning_rate: 1e-3
 dtype: float32  # faster on a CPU that has no bfloat16 instructions
 evaluate_every: 20

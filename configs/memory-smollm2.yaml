@@ -8,6 +8,7 @@ held_out: 2
 
 steps: 64
 batch_size: 1
+optimizer: adamw
 learning_rate: 7e-4
 evaluate_every: 16
 recompute: false

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.models.config import ModelConfig
@@ -96,6 +97,13 @@ class MarkovHead(nnx.Module):
         return self.markov_w2(on, self.markov_w1.rows(on, previous))
 
 
+class ConfidenceHead(nnx.Module):
+    """The logit of each draft's chance to be accepted (DSpark, arXiv:2607.05147)."""
+
+    def __init__(self, config: BlockConfig, rngs: nnx.Rngs) -> None:
+        self.proj = Dense(config.layers.hidden_size + config.markov_rank, 1, rngs, bias=True)
+
+
 class BlockNetwork(nnx.Module):
     def __init__(self, config: BlockConfig, rngs: nnx.Rngs) -> None:
         self.config, hidden, eps = config, config.layers.hidden_size, config.layers.norm_eps
@@ -113,6 +121,8 @@ class BlockNetwork(nnx.Module):
             self.lm_head = Dense(hidden, config.vocabulary, rngs)
         self.mask_embedding = zeros(hidden)
         self.d2t = nnx.Variable(jnp.zeros(config.vocabulary, jnp.int32))
+        if config.trains_confidence:
+            self.confidence_head = ConfidenceHead(config, rngs)
 
     @property
     def target_ids(self) -> Int[Array, " vocabulary"]:
@@ -134,17 +144,6 @@ class BlockNetwork(nnx.Module):
         return rotation(
             layers.rope, layers.head_dim, starts[:, None] + jnp.arange(width)[None], prompt_lengths[:, None]
         )
-
-    def __call__(
-        self,
-        on: Pass,
-        anchors: Float[Array, "blocks hidden"],
-        seeds: Float[Array, "blocks hidden"] | None,
-        angles: Angles,
-        attend: AttendContext,
-    ) -> Float[Array, "blocks drafts vocabulary"]:
-        """Returns the logits of `states` before any Markov bias. The network must have a head of its own."""
-        return self.lm_head(on, self.states(on, anchors, seeds, angles, attend))
 
     def states(
         self,
@@ -177,6 +176,13 @@ class BlockNetwork(nnx.Module):
         self, on: Pass, logits: Float[Array, "*rows vocabulary"], previous: Int[Array, "*rows"]
     ) -> Float[Array, "*rows vocabulary"]:
         return logits if self.markov_head is None else logits + self.markov_head(on, previous)
+
+    def confidence(
+        self, on: Pass, states: Float[Array, "*rows hidden"], previous: Int[Array, "*rows"]
+    ) -> Float[Array, "*rows"]:
+        """No gradient goes from the head to the rest of the network."""
+        codes = [] if self.markov_head is None else [self.markov_head.markov_w1.rows(on, previous)]
+        return self.confidence_head.proj(on, lax.stop_gradient(jnp.concatenate([states, *codes], -1)))[..., 0]
 
     def _mamba_starts(self, on: Pass, seeds: Float[Array, "blocks hidden"] | None) -> list[MambaState]:
         if (mamba := self.config.mamba) is None or seeds is None:

@@ -68,6 +68,7 @@ class BlockConfig(TrainedConfig):
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    trains_confidence: bool = False  # Decoding never reads that head.
 
     def __post_init__(self) -> None:
         if set(self.pattern) - set(SUBLAYERS) or "attention" not in self.pattern or self.pattern[-1] != "mlp":

@@ -136,6 +136,8 @@ def describe_drafter(config: BlockConfig | MemoryConfig, name: str, fingerprint:
         "use_qk_norm": config.layers.qk_norm,
         "fc_norm": config.norms_each_feature,
     }
+    if config.trains_confidence:
+        hybrid |= {"enable_confidence_head": True, "confidence_head_with_markov": config.markov_rank > 0}
     return ours | described | hybrid
 
 

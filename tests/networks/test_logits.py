@@ -42,7 +42,7 @@ def in_training(network, target, tokens):
     batch = Batch(jnp.append(tokens[:5], tokens), jnp.array([5, len(tokens)]), 5 + ANCHORS[None, None])
     states = task.states(target, batch)
     given = task.context(network, batch, states), task.inputs(target, batch, states)
-    return task.logits(network, *given, batch, batch.anchors[0])[0]
+    return task.logits(network, *given, batch, batch.anchors[0])[0][0]
 
 
 @part

@@ -27,7 +27,7 @@ from specjax.cli import main
 from specjax.cli.options import gather_values
 from specjax.networks.layers import variables
 from specjax.utils.fields import scalar_types
-from specjax_train import blocks, feed, loop, responses, run, store, writers
+from specjax_train import blocks, feed, loop, memory, optimizers, responses, run, store, writers
 from specjax_train.methods import TASKS
 from specjax_train.recipes import RECIPES
 from specjax_train.store import Store
@@ -521,7 +521,7 @@ def test_the_papers_comparison_has_one_recipe_and_one_length():
 @pytest.mark.parametrize("method", RECIPES)
 def test_shipped_recipes_fit_their_models(method):
     paths = list(CONFIGS.glob(f"{method}-*.yaml"))
-    assert len(paths) == 3
+    assert len(paths) == 3 + (method == "memory")
     for path in paths:
         recipe = RECIPES[method](**gather_values(path, [], {}, scalar_types(RECIPES[method])))
         model = MODELS[recipe.model.partition("/")[2].removesuffix("-Instruct")]
@@ -531,3 +531,38 @@ def test_shipped_recipes_fit_their_models(method):
 def test_the_default_layers_are_the_papers():
     config = blocks.block_config(RECIPES["hspec"](model=""), MODELS["Qwen3-8B"])
     assert (config.fusion_layers, config.kv_layers) == ((1, 9, 17, 25, 34), (17, 25, 34))
+
+
+def test_muon_gives_a_matrix_nearly_equal_singular_values_and_adams_size():
+    random = np.random.default_rng(0)
+    for shape in ((48, 16), (16, 48)):
+        update = (
+            random.standard_normal(shape, np.float32) * np.geomspace(1, 20, shape[1], dtype=np.float32)[None]
+        )
+        left, _, right = np.linalg.svd(update, full_matrices=False)
+        result = np.asarray(optimizers.orthogonalised(update, "bfloat16")) / (0.2 * 48**0.5)
+        np.testing.assert_allclose(left.T @ result @ right.T, np.eye(16), atol=0.35)
+
+
+@pytest.mark.thorough
+def test_the_confidence_head_learns_and_leaves_the_drafter_as_it_would_be(command, tmp_path):
+    plain, out = (
+        finish(command("hspec", tmp_path / name, **SHORT | {"clip": 1e6, "held_out": 0, "confidence": weight}))
+        for name, weight in (("plain", 0), ("confident", 1))
+    )
+    ours, theirs = (load_file(each / "model.safetensors") for each in (out, plain))
+    assert ours.pop("confidence_head.proj.weight").shape == (1, theirs["norm.weight"].size + 8)
+    assert ours.pop("confidence_head.proj.bias") != 0 and config(out)["enable_confidence_head"]
+    for name, tensor in theirs.items():
+        np.testing.assert_allclose(ours[name], tensor, atol=2e-3, err_msg=name)
+    own_loss = np.subtract(column(out, "loss"), column(plain, "loss"))
+    assert own_loss[-3:].mean() < own_loss[:3].mean()
+
+
+@pytest.mark.thorough
+def test_a_distilled_adaptor_comes_closer_to_the_model_with_its_full_kv(command, tiny, tmp_path):
+    out = finish(command("memory", tmp_path, loss="distill", cache_bytes="1MB", steps=40))
+    assert 0 < column(out, "loss")[-1] < 0.5 * column(out, "loss")[0]
+    states = np.random.default_rng(0).standard_normal((1, 3, tiny().config.hidden_size), np.float32)
+    losses, hits = memory.token_losses(tiny("reference"), states, states)
+    assert np.abs(losses).max() < 1e-6 and hits.all()

@@ -7,15 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.kv.paged import PagedKV, Taps
-from specjax.kv.tables import PageTable
 from specjax.models.config import ModelConfig
-from specjax.models.parallel import AXIS
-from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Heads, Hidden, Model, Pass, embed
 from specjax.models.weights import EMBEDDING, HEAD, Weights
 from specjax.networks.block import BlockNetwork
@@ -23,9 +20,10 @@ from specjax.networks.configs import BlockConfig, MambaConfig, Sight
 from specjax.sampling.acceptance import leading_run
 from specjax.sampling.filters import top_token
 from specjax.utils.errors import SpecjaxError
-from specjax_kernels import PAGE_SIZE, Backend, Partial, RmsNorm, from_stored
+from specjax_kernels import Backend, Partial, RmsNorm
 from specjax_train.batches import Batch, Layout
 from specjax_train.corpus import Examples
+from specjax_train.frozen import KV, full_pass, packed
 from specjax_train.precision import Differentiable, attend_masked
 from specjax_train.recipes import BlockRecipe, DFlashRecipe, HSpecRecipe
 from specjax_train.task import Sums, Task
@@ -36,7 +34,7 @@ LEAST_SPREAD = 256  # tokens
 DT_BIAS = -3.0
 UNTRAINED_NORM = 1e-4  # of an embedding that the target never learnt
 
-Context: TypeAlias = list[Float[Array, "tokens kv_heads key_and_value"]]  # for each attention sub-layer
+Context: TypeAlias = list[KV]  # for each attention sub-layer
 
 
 class States(NamedTuple):
@@ -52,42 +50,8 @@ class Inputs(NamedTuple):
     embeddings: Hidden
 
 
-def packed(batch: Batch, width: int) -> TokenBatch:
-    lengths = batch.lengths
-    return TokenBatch(batch.tokens, jnp.zeros_like(lengths), lengths, lengths, width, batch.offsets)
-
-
-def target_states(config: BlockConfig, target: Model, batch: Batch, length: int) -> States:
-    """Runs the target on a batch. It writes its KV to pages, as it does when it decodes."""
-    inputs, pages = packed(batch, length), -(-batch.lengths // PAGE_SIZE)
-    table = (jnp.cumsum(pages, dtype=jnp.int32) - pages)[:, None] + jnp.arange(-(-length // PAGE_SIZE))[None]
-    size = len(batch.tokens) // PAGE_SIZE + len(pages)
-    kv, outputs = PagedKV.allocate(target, size, PAGE_SIZE).extend(
-        target,
-        PageTable.of(table.clip(max=size - 1)),
-        inputs,
-        taps=Taps(hidden_states=config.fusion_layers, packed=True),
-    )
-    page, within = inputs.pack(table[:, :1]) + inputs.positions // PAGE_SIZE, inputs.positions % PAGE_SIZE
-    states = States(
-        jnp.concatenate([outputs.hidden_states[layer][0] for layer in config.fusion_layers], axis=-1),
-        Differentiable().rms_norm(outputs.hidden, RmsNorm(target.norm, target.config.norm_eps)),
-        [
-            all_kv_heads(target, from_stored(kv.pools[layer].pages[page, :, within]))
-            for layer in config.kv_layers or ()
-        ],
-    )
-    # The padding may hold anything.
-    return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(inputs.live, range(1, x.ndim)), x, 0), states)
-
-
-def all_kv_heads(target: Model, own: Float[Array, "tokens own size"]) -> Float[Array, "tokens kv_heads size"]:
-    """Gathers each KV head from a device that holds it."""
-    if (parallel := target.parallel).devices == 1:
-        return own
-    shares, gathered = [parallel.heads(at)[1] for at in range(parallel.devices)], lax.all_gather(own, AXIS)
-    holders = {head: (at, head - each.start) for at, each in enumerate(shares) for head in range(*each[:2])}
-    return jnp.stack([gathered[at, :, place] for _, (at, place) in sorted(holders.items())], axis=1)
+def every_row() -> Pass:
+    return Pass(Differentiable(), jnp.ones((), jnp.bool_))
 
 
 def at(values: Array, places: Int[Array, "*places"]) -> Array:
@@ -100,7 +64,7 @@ def sequence_of(batch: Batch, anchors: Int[Array, "groups anchors"]) -> tuple[In
     return at(batch.offsets, sequences), at(batch.lengths, sequences)
 
 
-def block_logits(
+def block_states(
     network: BlockNetwork,
     context: Context,
     inputs: Inputs,
@@ -108,12 +72,9 @@ def block_logits(
     anchors: Int[Array, "groups anchors"],
     spread: int,
     length: int,
-) -> Float[Array, "groups anchors drafts own"]:
-    """Returns the drafter's logits for the block at each anchor.
-
-    A block sees only what lies before its anchor, and the Markov head is given the true tokens.
-    """
-    config, on = network.config, Pass(Differentiable(), jnp.ones((), jnp.bool_))
+) -> Float[Array, "groups anchors drafts hidden"]:
+    """Returns what the drafter's head reads for the block at each anchor, which sees only what lies before."""
+    config, on = network.config, every_row()
     offsets, lengths = sequence_of(batch, anchors)
 
     def attend(index: int, q: Heads) -> Partial:
@@ -128,9 +89,8 @@ def block_logits(
     flat, features = anchors.ravel(), inputs.states.features
     seeds = network.fuse(on, at(features, (flat - 1).clip(0)).astype(jnp.float32)) if config.mamba else None
     angles = network.angles((anchors - offsets).ravel(), config.block_size, lengths.repeat(anchors.shape[1]))
-    logits = network(on, at(inputs.embeddings, flat), seeds, angles, attend)
-    previous = at(batch.tokens, anchors[..., None] + jnp.arange(config.drafts)[None, None])
-    return network.biased(on, logits.reshape(*previous.shape, -1), previous)
+    states = network.states(on, at(inputs.embeddings, flat), seeds, angles, attend)
+    return states.reshape(*anchors.shape, *states.shape[1:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,16 +102,29 @@ class BlockTask(Task):
     decay: float
     copies_norms: bool  # the target has norms on its queries and keys, and the drafter reads its keys
     dtype: str
+    confidence: float = 0.0  # the weight of that head's loss
 
     @classmethod
     def of(cls, recipe: BlockRecipe, model: ModelConfig, config: BlockConfig | None = None) -> "BlockTask":
-        config = config or block_config(recipe, model)
+        confidence = recipe.confidence if isinstance(recipe, HSpecRecipe) else 0.0
+        config = dataclasses.replace(config or block_config(recipe, model), trains_confidence=confidence > 0)
+        if config.shares_head or len(set(config.sights)) > 1 or config.sights[0].slides:
+            raise SpecjaxError(
+                "init cannot be a drafter in z-lab's layout, or one whose layers have different windows"
+            )
         if reason := config.misfit(model):
             raise SpecjaxError(f"the recipe does not fit {recipe.model}: {reason}; correct it")
         copies_norms = model.qk_norm and config.layers.qk_norm and config.kv_layers is not None
         anchors = min(recipe.anchors, recipe.length)
         return cls(
-            config, recipe.length, anchors, recipe.cross_entropy, recipe.decay, copies_norms, recipe.dtype
+            config,
+            recipe.length,
+            anchors,
+            recipe.cross_entropy,
+            recipe.decay,
+            copies_norms,
+            recipe.dtype,
+            confidence,
         )
 
     @property
@@ -204,7 +177,9 @@ class BlockTask(Task):
         return values
 
     def states(self, model: Model, batch: Batch) -> States:
-        return target_states(self.config, model, batch, self.length)
+        config, norm = self.config, RmsNorm(model.norm, model.config.norm_eps)
+        last, features, kv = full_pass(model, batch, self.length, config.fusion_layers, config.kv_layers or ())
+        return States(jnp.concatenate(features, axis=-1), Differentiable().rms_norm(last, norm), kv)
 
     def context(self, network: BlockNetwork, batch: Batch, states: States) -> Context | None:
         """Returns DFlash's own keys and values."""
@@ -221,9 +196,13 @@ class BlockTask(Task):
 
     def logits(
         self, network: BlockNetwork, context: Context | None, inputs: Inputs, batch: Batch, anchors: Array
-    ) -> Float[Array, "groups anchors drafts own"]:
-        context = [each.astype(self.dtype) for each in context or inputs.states.kv]
-        return block_logits(network, context, inputs, batch, anchors, self.spread, self.length)
+    ) -> tuple[Float[Array, "groups anchors drafts own"], Float[Array, "groups anchors drafts"] | None]:
+        """Also returns the confidence head's, if there is one. The heads are given the true tokens."""
+        context, on = [each.astype(self.dtype) for each in context or inputs.states.kv], every_row()
+        states = block_states(network, context, inputs, batch, anchors, self.spread, self.length)
+        previous = at(batch.tokens, anchors[..., None] + jnp.arange(self.config.drafts)[None, None])
+        confidence = network.confidence(on, states, previous) if self.confidence else None
+        return network.biased(on, network.lm_head(on, states), previous), confidence
 
     def measure(
         self, network: BlockNetwork, context: Context | None, inputs: Inputs, batch: Batch, anchors: Array
@@ -232,12 +211,15 @@ class BlockTask(Task):
         before = anchors[..., None] + offsets  # The target's logits here are for a row's own position.
         counted = real[..., None] & (before + 1 < jnp.add(*sequence_of(batch, anchors))[..., None])
         last = at(inputs.states.last, before).astype(jnp.float32)
-        targets = lax.stop_gradient(network.lm_head(Pass(Differentiable(), counted), last))
-        logits, labels = self.logits(network, context, inputs, batch, anchors), top_token(targets)
+        targets = lax.stop_gradient(network.lm_head(every_row(), last))
+        (logits, confidence), labels = self.logits(network, context, inputs, batch, anchors), top_token(targets)
         log_q, p = jax.nn.log_softmax(logits), jax.nn.softmax(targets)
         cross_entropy = -jnp.take_along_axis(log_q, labels[..., None], axis=-1)[..., 0]
         distance = 1 - jnp.minimum(p, jnp.exp(log_q)).sum(-1)
         losses = self.cross_entropy * cross_entropy + (1 - self.cross_entropy) * distance
+        if confidence is not None:
+            chances = lax.stop_gradient(1 - distance)
+            losses += self.confidence * optax.sigmoid_binary_cross_entropy(confidence, chances)
         losses *= jnp.exp(-offsets.astype(jnp.float32) / self.decay)
 
         hits = counted & (network.target_ids[top_token(logits)] == at(batch.tokens, before + 1))
@@ -278,7 +260,7 @@ def block_config(recipe: BlockRecipe, model: ModelConfig) -> BlockConfig:
         model,
         num_layers=attending,
         intermediate_size=recipe.mlp_size or model.intermediate_size,
-        qk_norm=getattr(recipe, "qk_norm", True),
+        qk_norm=True,
         no_rope_layers=(),
     )
     return BlockConfig(

@@ -1,4 +1,4 @@
-"""Trains a memory adaptor by next-token cross-entropy, through its frozen draft model."""
+"""Trains a memory adaptor through its frozen draft model, on the text or on that model with its full KV."""
 
 import dataclasses
 
@@ -20,6 +20,7 @@ from specjax.utils.errors import SpecjaxError
 from specjax_kernels import Backend
 from specjax_train.batches import Batch, Layout
 from specjax_train.corpus import Corpus, Example, Examples
+from specjax_train.frozen import full_pass
 from specjax_train.precision import Differentiable, attend_masked
 from specjax_train.recipes import MemoryRecipe
 from specjax_train.task import Sums, Task
@@ -102,6 +103,7 @@ class MemoryTask(Task):
     config: MemoryConfig
     recompute: bool
     length: int = 0
+    distills: bool = False
     anchors: int = 0  # places where the positions jump ahead
     jump: int = 0
 
@@ -117,12 +119,16 @@ class MemoryTask(Task):
                 "length leaves no token outside the sinks and the window; raise it well past them"
             )
         if recipe.reach is None:
-            return cls(config, recipe.recompute, recipe.length)
+            return cls(config, recipe.recompute, recipe.length, recipe.loss == "distill")
+        if recipe.loss == "distill":
+            raise SpecjaxError("reach moves positions from those of the full KV; leave it out to distill")
         if not JUMPS * config.window < recipe.length <= recipe.reach <= model.context_length:
             raise SpecjaxError(
                 f"reach must be from length to {model.context_length}, and length over {JUMPS} windows"
             )
-        return cls(config, recipe.recompute, recipe.length, JUMPS, (recipe.reach - recipe.length) // JUMPS)
+        return cls(
+            config, recipe.recompute, recipe.length, False, JUMPS, (recipe.reach - recipe.length) // JUMPS
+        )
 
     def backend(self, decoding: Backend) -> Backend:
         return Differentiable()
@@ -144,17 +150,26 @@ class MemoryTask(Task):
             for name in names
         }
 
-    def inputs(self, model: Model, batch: Batch, states: None) -> Model:
-        return model
+    def states(self, model: Model, batch: Batch) -> Hidden | None:
+        """Returns the model's last hidden states with its full KV."""
+        if not self.distills:
+            return None
+        return full_pass(model, batch, self.length)[0]
 
-    def measure(self, network: Adaptor, context: None, model: Model, batch: Batch, anchors: Array) -> Sums:
-        places = batch.offsets[:, None] + jnp.arange(self.length)[None]
+    def inputs(self, model: Model, batch: Batch, states: Hidden | None) -> tuple[Model, Hidden | None]:
+        return model, states
+
+    def measure(
+        self, network: Adaptor, context: None, given: tuple[Model, Hidden | None], batch: Batch, anchors: Array
+    ) -> Sums:
+        (model, full), places = given, batch.offsets[:, None] + jnp.arange(self.length)[None]
         tokens = jnp.take(batch.tokens, places, mode="clip")
         inputs = TokenBatch.of(tokens, jnp.zeros_like(batch.lengths), batch.lengths, batch.lengths)
         since = Places.of_batch(self.config, inputs).positions[..., None] - (anchors - places[:, :1])[:, None]
         since = jnp.where(anchors[:, None] > 0, since, -1)
         hidden = hidden_states(network, model, inputs, self.recompute, self.jump * (since >= 0).sum(-1))
-        losses, hits = next_token_losses(model, hidden, jnp.roll(tokens, -1, axis=1))
+        labels = jnp.roll(tokens, -1, axis=1) if full is None else jnp.take(full, places, axis=0, mode="clip")
+        losses, hits = token_losses(model, hidden, labels)
         counted = jnp.arange(inputs.width)[None] < batch.lengths[:, None] - 1
         # No real window has a jump in it.
         counted &= ~((since >= 0) & (since < self.config.window)).any(-1)[:, : counted.shape[1]]
@@ -166,16 +181,25 @@ class MemoryTask(Task):
         return Sums(*(each.astype(jnp.float32).sum() for each in totals))
 
 
-def next_token_losses(
-    model: Model, hidden: Hidden, labels: Int[Array, "batch width"]
+def token_losses(
+    model: Model, hidden: Hidden, labels: Int[Array, "batch width"] | Hidden
 ) -> tuple[Float[Array, "batch width"], Bool[Array, "batch width"]]:
-    """Returns each label's loss and whether it is the top token. The logits are too large to keep."""
+    """Returns each place's loss, and whether its top token is the label's. The logits are too large to keep.
+
+    The loss is cross-entropy for a token, and KL divergence for a teacher's hidden state.
+    """
+
+    def log_probs(x: Array) -> Array:
+        return jax.nn.log_softmax(unembed(model, x[None].astype(jnp.float32), jnp.ones(1, jnp.bool_))[0])
 
     @jax.checkpoint
     def score(one: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits = unembed(model, one[0][None], jnp.ones(1, jnp.bool_))[0]
-        return jax.nn.logsumexp(logits) - logits[one[1]], top_token(logits) == one[1]
+        own, label = log_probs(one[0]), one[1]
+        if not label.ndim:
+            return -own[label], top_token(own) == label
+        taught = log_probs(label)
+        return (jnp.exp(taught) * (taught - own)).sum(), top_token(own) == top_token(taught)
 
-    flat = hidden.reshape(labels.size, -1), labels.ravel()
+    flat = lax.collapse(hidden, 0, 2), lax.collapse(labels, 0, 2)
     losses, hits = lax.map(score, flat, batch_size=TOKENS_SCORED_AT_ONCE)
-    return losses.reshape(labels.shape), hits.reshape(labels.shape)
+    return losses.reshape(hidden.shape[:2]), hits.reshape(hidden.shape[:2])

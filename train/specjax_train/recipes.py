@@ -93,7 +93,7 @@ class HSpecRecipe(BlockRecipe):
     mamba_state: int = option(4, 1, 4096)
     mamba_groups: int = option(4, 1, 4096)
     markov_rank: int = option(256, 0, 2**14)
-    qk_norm: bool = True
+    confidence: float = option(0.0, 0, 1e6)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,6 +108,7 @@ class MemoryRecipe(Recipe):
     ratio: int = option(4, 2, 2**16)
     reach: int | None = option(None, 4, 2**24)
     recompute: bool = True
+    loss: str = choice("text", "text", "distill")
 
 
 RECIPES: dict[str, type[Recipe]] = {"hspec": HSpecRecipe, "dflash": DFlashRecipe, "memory": MemoryRecipe}

@@ -111,9 +111,8 @@ def run(method: str, recipe: Recipe, names: Sequence[str], out: Path, typed: Col
 
     checkpoint, weights = source.checkpoint, source.checkpoint.open_weights()
     description = describe_drafter(trainer.task.config, recipe.model, checkpoint.fingerprint(), setup.original)
-    # The config is read back from its JSON form, so that training relies on nothing that config.json cannot
-    # say.
-    task = dataclasses.replace(trainer.task, config=parse_drafter(description))  # type: ignore[type-var]
+    parse_drafter(description)  # What cannot be loaded is refused before it is trained.
+    task = trainer.task
     first = setup.first and first_values(setup.first, source)
     identity = {"method": method, "the model": checkpoint.fingerprint(), **settled_keys(recipe)}
     with store.opened(identity | {"the first drafter": setup.first and setup.first.digest()}):
