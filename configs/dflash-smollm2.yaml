@@ -22,6 +22,6 @@ block_size: 4
 anchors: 32
 vocabulary: 6144
 cross_entropy: 0.5
-fusion_layers: [14, 25, 30]
+fusion_layers: [47%, 83%, 100%]
 mlp_size: 1408
 depth: 2

@@ -22,10 +22,10 @@ block_size: 4
 anchors: 32
 vocabulary: 6144
 cross_entropy: 0.5
-fusion_layers: [14, 25, 30]
+fusion_layers: [47%, 83%, 100%]
 mlp_size: 1024
 pattern: mamba attention mlp mamba attention mlp
-kv_layers: [14, 18]
+kv_layers: [47%, 60%]  # 14 and 18, which hold this model's retrieval heads
 mamba_heads: 4
 mamba_groups: 2
 markov_rank: 128

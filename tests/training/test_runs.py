@@ -528,6 +528,15 @@ def test_shipped_recipes_fit_their_models(method):
         assert TASKS[method].of(recipe, model).config.method == method
 
 
+def test_a_share_of_the_depth_names_a_layer_of_any_model():
+    recipe = RECIPES["hspec"](
+        **gather_values(CONFIGS / "hspec-quick.yaml", [], {}, scalar_types(RECIPES["hspec"]))
+    )
+    small, large = (blocks.block_config(recipe, MODELS[name]) for name in ("SmolLM2-135M", "Qwen3-8B"))
+    assert (small.fusion_layers, small.kv_layers) == ((14, 25, 30), (14, 18))
+    assert (large.fusion_layers, large.kv_layers) == ((17, 30, 36), (17, 22))
+
+
 def test_the_default_layers_are_the_papers():
     config = blocks.block_config(RECIPES["hspec"](model=""), MODELS["Qwen3-8B"])
     assert (config.fusion_layers, config.kv_layers) == ((1, 9, 17, 25, 34), (17, 25, 34))

@@ -227,11 +227,21 @@ class BlockTask(Task):
         return Sums(*(each.astype(jnp.float32).sum() for each in totals))
 
 
+def at_depth(layer: int | str, model: ModelConfig) -> int:
+    return layer if isinstance(layer, int) else round(model.num_layers * int(layer.removesuffix("%")) / 100)
+
+
 def kv_layers(recipe: HSpecRecipe, model: ModelConfig, default: Sequence[int]) -> tuple[int, ...]:
     """Returns the layers whose KV H-Spec reads. It rotates its queries, so they must rotate their keys."""
     rotating = [layer for layer in range(model.num_layers) if layer not in model.no_rope_layers]
-    nearest = (min(rotating, key=lambda each: abs(each - layer), default=layer) for layer in default)
-    layers = tuple(recipe.kv_layers or nearest)
+
+    def nearest(layer: int) -> int:
+        return min(rotating, key=lambda each: abs(each - layer), default=layer)
+
+    named = (
+        each if isinstance(each, int) else nearest(at_depth(each, model)) for each in recipe.kv_layers or ()
+    )
+    layers = tuple(named) or tuple(map(nearest, default))
     if unrotated := set(layers) & set(model.no_rope_layers):
         raise SpecjaxError(
             f"layer {min(unrotated)} of {recipe.model} has no RoPE, which H-Spec needs; change kv_layers"
@@ -263,6 +273,7 @@ def block_config(recipe: BlockRecipe, model: ModelConfig) -> BlockConfig:
         qk_norm=True,
         no_rope_layers=(),
     )
+    fused = tuple(at_depth(each, model) for each in recipe.fusion_layers or ())
     return BlockConfig(
         layers=layers,
         pattern=pattern,
@@ -270,6 +281,6 @@ def block_config(recipe: BlockRecipe, model: ModelConfig) -> BlockConfig:
         block_size=recipe.block_size,
         vocabulary=min(recipe.vocabulary, model.vocab_size),
         mask_token=model.vocab_size - 1 if recipe.mask_token is None else recipe.mask_token,
-        fusion_layers=tuple(recipe.fusion_layers or dict.fromkeys(spread)),
+        fusion_layers=fused or tuple(dict.fromkeys(spread)),
         **extras,
     )

@@ -85,10 +85,9 @@ def answer(prompts: Corpus, source: Source, recipe: Recipe, store: Store) -> Cor
         wait_for_all("writing the responses")
         if store.is_written_here:
             notes = list[str]()
+            examples = responses.answered(prompts, source, recipe, Responses(files), notes)
             with store.writing(path):
-                write_corpus(
-                    path, responses.answered(prompts, source, recipe, Responses(files), notes), iter(notes)
-                )
+                write_corpus(path, examples, notes)
     for line in (corpus := from_first_host(path)).notes:
         say(line)
     return corpus

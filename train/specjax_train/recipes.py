@@ -1,6 +1,7 @@
 """The settings of a training run. docs/training.md explains each key."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from specjax.core.state import MAX_DRAFTS
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_fields, choice, option
 
+LAYER = re.compile(r"\d+|(\d?\d|100)%")
 # They may change when a run resumes: they decide where and how fast it runs, not what it learns.
 FREE_KEYS = (
     *("model", "init", "responses_file", "writing_batch", "micro_batch", "cache_bytes"),
@@ -62,12 +64,16 @@ def settled_keys(recipe: Recipe) -> dict[str, Any]:
     return {key: value for key, value in dataclasses.asdict(recipe).items() if key not in FREE_KEYS}
 
 
-def layer_ids(key: str, given: object) -> tuple[int, ...]:
-    """Reads layer numbers from a list, or from text such as `1, 9, 17`."""
+def layer_ids(key: str, given: object) -> tuple[int | str, ...]:
+    """Reads layer numbers and shares of the depth from a list, or from text such as `1, 9, 50%`."""
     items = given.replace(",", " ").split() if isinstance(given, str) else given
-    if not isinstance(items, list | tuple) or not items or not all(str(item).isdecimal() for item in items):
-        raise SpecjaxError(f"{key} must be a list of layer numbers, such as [1, 9, 17], not {given!r}")
-    return tuple(map(int, items))
+    if (
+        not isinstance(items, list | tuple)
+        or not items
+        or not all(LAYER.fullmatch(str(each)) for each in items)
+    ):
+        raise SpecjaxError(f"{key} must be a list of layer numbers, such as [1, 9, 50%], not {given!r}")
+    return tuple(each if str(each).endswith("%") else int(each) for each in items)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,7 +81,7 @@ class BlockRecipe(Recipe):
     block_size: int = option(8, 2, MAX_DRAFTS + 1)
     anchors: int = option(512, 1, 2**20)
     vocabulary: int = option(32000, 2)
-    fusion_layers: Sequence[int] | None = None
+    fusion_layers: Sequence[int | str] | None = None
     mlp_size: int | None = option(None, 1, 2**20)
     window: int | None = option(None, 1, 2**24)
     mask_token: int | None = option(None, 0)
@@ -87,7 +93,7 @@ class BlockRecipe(Recipe):
 class HSpecRecipe(BlockRecipe):
     window: int | None = option(2048, 1, 2**24)
     pattern: str = "mamba mlp" + " mamba attention mlp" * 3
-    kv_layers: Sequence[int] | None = None
+    kv_layers: Sequence[int | str] | None = None
     mamba_heads: int = option(48, 1, 4096)
     mamba_head_dim: int = option(64, 1, 4096)
     mamba_state: int = option(4, 1, 4096)

@@ -72,10 +72,8 @@ def dry_run(method: str, recipe: Recipe) -> None:
     # Only the CPU's kernels pack their matrices, and XLA's need the same memory.
     backend = Backend() if trainer.backend.name == "cpu" else trainer.backend
     *programs, held = trace_step(trainer, abstract_model(parallel, parse_dtype(recipe.dtype), backend))
-    running, free = (
-        max(temporary_bytes(each.lower().compile()) for each in programs),
-        free_bytes(trainer.mesh.size),
-    )
+    running = max(temporary_bytes(each.lower().compile()) for each in programs)
+    free = free_bytes(trainer.mesh.size)
     say(f"the drafter has {count_weights(trainer.task.config):,} weights; devices: {dict(trainer.mesh.shape)}")
     say(
         f"each device holds {held / 1e9:.2f} GB, and a step needs {running / 1e9:.2f} GB more: "
@@ -102,17 +100,13 @@ def run(method: str, recipe: Recipe, names: Sequence[str], out: Path, typed: Col
     if (stored := store.recipe()).get("method") == method:
         recipe = as_stored(recipe, stored, typed)
     version, setup = store.version(), set_up(method, recipe)
-    source, trainer, data = (
-        setup.source,
-        setup.trainer,
-        list(map(open_data, names if store.is_written_here else ())),
-    )
+    source, trainer, task = setup.source, setup.trainer, setup.trainer.task
+    data = list(map(open_data, names if store.is_written_here else ()))
     require_room(trainer, source)
 
     checkpoint, weights = source.checkpoint, source.checkpoint.open_weights()
-    description = describe_drafter(trainer.task.config, recipe.model, checkpoint.fingerprint(), setup.original)
+    description = describe_drafter(task.config, recipe.model, checkpoint.fingerprint(), setup.original)
     parse_drafter(description)  # What cannot be loaded is refused before it is trained.
-    task = trainer.task
     first = setup.first and first_values(setup.first, source)
     identity = {"method": method, "the model": checkpoint.fingerprint(), **settled_keys(recipe)}
     with store.opened(identity | {"the first drafter": setup.first and setup.first.digest()}):
@@ -135,7 +129,7 @@ def run(method: str, recipe: Recipe, names: Sequence[str], out: Path, typed: Col
             say("with none held out there are no held-out figures, and the last step is kept")
 
         loop = Loop(
-            dataclasses.replace(trainer, task=task, steps=steps),
+            dataclasses.replace(trainer, steps=steps),
             store,
             training,
             held_out,
@@ -152,9 +146,8 @@ def run(method: str, recipe: Recipe, names: Sequence[str], out: Path, typed: Col
 
 def require_room(trainer: Trainer, source: Source) -> None:
     recipe, parallel = trainer.recipe, TensorParallel(source.config, trainer.mesh)
-    needed = weight_bytes(parallel, parse_dtype(recipe.dtype)) + BYTES_A_WEIGHT * count_weights(
-        trainer.task.config
-    )
+    needed = weight_bytes(parallel, parse_dtype(recipe.dtype))
+    needed += BYTES_A_WEIGHT * count_weights(trainer.task.config)
     remedy = "use a smaller model or drafter, or raise tensor_parallel"
     require_memory(needed, trainer.mesh.size, "the model and the optimiser", remedy)
 

@@ -41,9 +41,8 @@ def write_answers(
 ) -> None:
     """Calls `keep`, from any thread, with each of the `count` requests' keys and its answer."""
     is_split = recipe.tensor_parallel > 1
-    devices = jax.local_devices()[
-        : 1 if is_split else min(recipe.devices or count, -(-count // recipe.writing_batch))
-    ]
+    busy = min(recipe.devices or count, -(-count // recipe.writing_batch))
+    devices = jax.local_devices()[: 1 if is_split else busy]
     batch, lock, stopping = min(recipe.writing_batch, count), threading.Lock(), threading.Event()
     lot = min(BATCHES_AT_ONCE * batch, -(-count // len(devices)))
 
