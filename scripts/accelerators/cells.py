@@ -16,6 +16,7 @@ from specjax.engine.presets import PRESETS
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
 from specjax.kv.tables import PageTables
+from specjax.networks.configs import DrafterConfig
 from specjax.networks.folder import DrafterFolder
 from specjax_kernels import Backend
 
@@ -33,6 +34,14 @@ class Cell(NamedTuple):
         return [model_shapes(name, backend) for name in self.models]
 
 
+class RandomFolder(DrafterFolder):
+    """A drafter that has only a config."""
+
+    @functools.cached_property
+    def stored_config(self) -> DrafterConfig:
+        return self.config
+
+
 def plan_cell(cell: Cell, room: int, chunk: int, backend: Backend) -> tuple[Plan, PageTables]:
     """Returns the plan, and pages for every row at once with `room` for more tokens, or raises `DoesNotFit`."""
     method, batch, context = METHODS[cell.method], cell.size.batch, cell.size.context + room
@@ -41,7 +50,7 @@ def plan_cell(cell: Cell, room: int, chunk: int, backend: Backend) -> tuple[Plan
     preset, sources = PRESETS[method.preset].with_long_copies(given), list(map(RandomSource, cell.models))
     no_files: Any = None
     config = trained_config(method.preset, cell.shapes(backend))
-    trained = None if config is None else DrafterFolder(no_files, config, cell.models[-1], None)
+    trained = None if config is None else RandomFolder(no_files, config, cell.models[-1], None)
     footprint = Footprint(sources, trained, None, preset.rounding(given), backend, context)
 
     @functools.cache

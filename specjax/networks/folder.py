@@ -56,10 +56,10 @@ class DrafterFolder:
     def _abstract_network(self) -> Any:
         from specjax.networks.tensors import abstract_network
 
-        return abstract_network(self._stored_config)
+        return abstract_network(self.stored_config)
 
     @functools.cached_property
-    def _stored_config(self) -> DrafterConfig:
+    def stored_config(self) -> DrafterConfig:
         """Adds what only the weights tell, which downloads those of an EAGLE-3."""
         from specjax.networks.tensors import OWN_EMBEDDING
 
@@ -75,7 +75,7 @@ class DrafterFolder:
         from specjax.networks.tensors import StoredDrafter
 
         self.check_shape(model)
-        stored = StoredDrafter(self._stored_config, weight_files(self.files), model.open_weights())
+        stored = StoredDrafter(self.stored_config, weight_files(self.files), model.open_weights())
         is_same = (
             stored.shares_vocabulary() if self.fingerprint is None else self.fingerprint == model.fingerprint()
         )

@@ -118,7 +118,7 @@ def test_a_script_takes_its_arguments(line, monkeypatch):
         monkeypatch.setitem(sys.modules, optional, mock.MagicMock())
     parse = argparse.ArgumentParser.parse_args
 
-    def parse_and_stop(parser):
+    def parse_and_stop(parser, _=None):
         parse(parser, arguments)
         raise Parsed
 
