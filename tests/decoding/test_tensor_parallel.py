@@ -132,7 +132,9 @@ def test_weights_are_read_and_held_a_share_at_a_time(tiny_folder, monkeypatch):
         return block
 
     monkeypatch.setattr(Weights, "read", recording)
-    model = specjax.load_model(tiny_folder(num_key_value_heads=4), dtype="float32", tensor_parallel=4)
+    # The CPU's kernels would pad such narrow shares, by an amount that depends on the processor.
+    folder = tiny_folder(num_key_value_heads=4)
+    model = specjax.load_model(folder, dtype="float32", tensor_parallel=4, backend="reference")
     assert max(shares) == 1 / 4
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
     assert (

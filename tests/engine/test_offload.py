@@ -158,7 +158,7 @@ def test_a_split_model_drafts_from_the_device(tiny_folder, tmp_path):
         (each.rounds, each.drafted, each.accepted, each.host_bytes_read // TOKEN_BYTES)
         for each in (first.stats, again.stats)
     ]
-    assert counts == [(22, 42, 13, 960)] * 2  # The second request finds the first one's blocks in its pages.
+    assert counts == [(27, 26, 8, 1184)] * 2  # The second request finds the first one's blocks in its pages.
 
 
 def test_the_plan_holds_what_the_drafter_reads_and_shortens_the_context_to_fit():

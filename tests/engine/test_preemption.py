@@ -76,15 +76,21 @@ def test_a_full_pool_changes_no_token_of_a_drafter_with_state(make, tiny_drafter
     if method == "memory":
         settings = {"drafter": tiny_drafter(method, CONFIG | {"num_hidden_layers": 1})}
     else:
-        settings = sparse_settings(tmp_path)
+        settings = sparse_settings(tmp_path) | {"batch_size": 6}
     assert_crowding_changes_nothing(make(method=method, **settings))
 
 
 @pytest.mark.thorough
 def test_streamed_requests_take_their_rings_and_chunks_on_demand(make, tmp_path):
-    streaming = {"offload": "always", "offload_chunk": 16, "prefill_chunk": 8, "kv_tokens": 160}
+    streaming = {
+        "offload": "always",
+        "offload_chunk": 16,
+        "prefill_chunk": 8,
+        "kv_tokens": 160,
+        "batch_size": 6,
+    }
     crowded = assert_crowding_changes_nothing(
-        make(method="sparsespec-l", **streaming | sparse_settings(tmp_path))
+        make(method="sparsespec-l", **sparse_settings(tmp_path) | streaming)
     )
     assert all(each.stats.host_bytes_read for each in crowded)
 
