@@ -57,7 +57,7 @@ class RandomSource(Source):
 
     def __init__(self, name: str) -> None:
         self.name, self.config, self._models = name, CONFIGS[name], {}
-        stand_ins: Any = SimpleNamespace(name=name, known_config=lambda: self.config), None
+        stand_ins: Any = SimpleNamespace(name=name, config=self.config, known_config=lambda: self.config), None
         self.checkpoint, self.tokenizer = stand_ins
 
     def check_weights(self) -> None:

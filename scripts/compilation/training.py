@@ -37,8 +37,9 @@ def compile_step(method: str, devices: VirtualDevices, layers: int | None) -> Pr
     *programs, held = trace_step(
         trainer, abstract_model(TensorParallel(config, mesh), jnp.dtype(recipe.dtype), trainer.backend)
     )
-    largest = max(map(devices.compile, programs), key=lambda each: each.temporary)
-    return largest._replace(device=held + largest.temporary)
+    compiled = (devices.compile(each) for each in programs if jax.tree.leaves(each.out_info))
+    largest = max(compiled, key=lambda each: each.temporary)
+    return largest if devices.only_lowers else largest._replace(device=held + largest.temporary)
 
 
 def check_training(name: str, layers: int | None) -> bool:
