@@ -15,6 +15,7 @@ from specjax import Engine
 from specjax.data import open_data
 from specjax.engine.results import accepted_length
 from specjax.engine.setup import Setup
+from specjax.networks.folder import open_drafter
 
 MT_BENCH = range(81, 161)  # the question ids that it has within Spec-Bench
 KV_BUDGET = 2**32  # bytes
@@ -54,10 +55,17 @@ def show_memory(folder: Path, drafts: int) -> None:
     print_row(folder.name, *(f"{size:,}" for size in sizes), admitted)
 
 
+def fitting(folder: Path, drafts: int) -> int:
+    config: Any = open_drafter(folder).config
+    return min(drafts, config.drafts)
+
+
 def measure(arguments: argparse.Namespace) -> None:
     choices: dict[str, Any] = {name: {"method": name} for name in ("plain", "ngram")}
     for folder in arguments.drafters:
-        choices |= {f"{folder.name}, {k}": {"drafter": folder, "draft_length": k} for k in arguments.drafts}
+        own = open_drafter(folder).config
+        for k in dict.fromkeys(fitting(folder, each) for each in arguments.drafts):
+            choices[f"{folder.name}, {k}"] = {"drafter": folder, "method": own.method, "draft_length": k}
     engines = {name: Engine(source(SMALL), max_context=1024, **choice) for name, choice in choices.items()}
     questions = [row["question"] for _, row in open_data(str(arguments.gsm8k)).records()]
     spec_bench = open_data(str(arguments.spec_bench)).records()
@@ -69,4 +77,4 @@ def measure(arguments: argparse.Namespace) -> None:
     print()
     print_header("Drafter", "State at 1K", "State at 8K", f"Requests of 8K in {KV_BUDGET >> 30} GiB")
     for folder in arguments.drafters:
-        show_memory(folder, arguments.drafts[0])
+        show_memory(folder, fitting(folder, arguments.drafts[0]))

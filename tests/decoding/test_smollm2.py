@@ -43,6 +43,7 @@ def test_logits_match_transformers(sources, name):
 )
 def test_greedy_output_equals_transformers_alone_and_in_a_ragged_batch(sources, method, accepted):
     decoder = engine(sources, method, dtype="float32", batch_size=3, prefill_chunk=64, draft_length=4)
+    decoder.core.prefill_first = True  # A token from a pass of prefill has no drafts.
     for completions in (decoder.generate(REQUESTS), [decoder.generate(request) for request in REQUESTS]):
         assert [each.token_ids for each in completions] == [chat.greedy_ids for chat in CHATS]
         assert [each.text for each in completions] == [chat.text for chat in CHATS]
