@@ -14,7 +14,6 @@ from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV
 from specjax.kv.scores import Reach
 from specjax.kv.sizes import bytes_per_token, bytes_read
-from specjax.kv.sliding import attend_sliding
 from specjax.models.parallel import TensorParallel
 from specjax.models.transformer import Heads
 from specjax.networks.configs import BlockConfig, EagleConfig
@@ -75,8 +74,8 @@ class FeatureDrafter(Drafter):
     def attend(self, params: Params, kv: PagedKV, reach: Reach, layer: int, q: Heads) -> Partial:
         """Attends to the context with all heads. Call it inside `per_device`."""
         parallel, window = self.parallel(params), self.windows(params)[layer]
-        attend = attend_sliding if self.network(params).config.sights[layer].slides else PagedKV.attend
-        own = attend(kv, params.target.backend, layer, parallel.own_heads(q), reach, window)
+        slides = self.network(params).config.sights[layer].slides
+        own = kv.attend(params.target.backend, layer, parallel.own_heads(q), reach, window, slides)
         return jax.tree.map(parallel.all_heads, own)
 
     def draft_ids(self, params: Params) -> Int[Array, " vocabulary"]:

@@ -145,13 +145,15 @@ class PagedKV:
         q: Float[Array, "batch width heads dim"],
         reach: Reach,
         window: int | None,
+        slides: bool = False,
     ) -> Partial:
         """Attends to the last `window` cached tokens within `reach`, with queries that come after all of them.
 
-        Nothing is stored.
+        A window that `slides` ends at each query's own position instead. Nothing is stored.
         """
         rows = Rows(reach.table.pages, reach.lengths, reach.lengths, reach.counts, q.shape[1])
-        attended = attend_before(backend, q.reshape(-1, *q.shape[2:]), self.pools[layer], rows, window)
+        attend = backend.attend if slides else functools.partial(attend_before, backend)
+        attended = attend(q.reshape(-1, *q.shape[2:]), self.pools[layer], rows, window=window)
         return jax.tree.map(rows.unpack, attended)
 
     def write(self, table: PageTable, inputs: TokenBatch, layers: Sequence[tuple[Heads, Heads]]) -> Self:

@@ -147,7 +147,7 @@ class Loop:
         draws = in_order(feed.examples, len(feed.examples), trainer.layout.anchors, trainer.recipe.seed)
         turns = (turn for drawn in draws for turn in feed.turns(drawn))
         each = (jax.device_get(evaluate(trainer, learning.weights, fixed, *turn)) for turn in turns)
-        sums = functools.reduce(lambda a, b: Sums._make(map(np.add, a, b)), each)
+        sums = functools.reduce(Sums.plus, each)
         loss, length = float(sums.loss / sums.rows), float(1 + sums.accepted / sums.rounds)
         self._require_finite(f"at step {step}", {"held_out_loss": loss})
         self._record(step, held_out_loss=loss, held_out_accepted_length=length)

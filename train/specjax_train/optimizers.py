@@ -33,7 +33,7 @@ def by_variable(choose: Callable[[str, nnx.Variable], Any]) -> Callable[[nnx.Sta
 
 
 def orthogonalised(update: Float[Array, "rows columns"], dtype: str) -> Float[Array, "rows columns"]:
-    """Brings the singular values near one size. Optax's own is in float32, and twice as slow on a CPU."""
+    """Brings the singular values near one size. Optax's own is in float32, and slower on a CPU."""
     is_tall, (a, b, c) = update.shape[0] > update.shape[1], NEWTON_SCHULZ
     x = (update / (jnp.linalg.norm(update) + 1e-8)).astype(dtype)
     x = turned(x) if is_tall else x
