@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from scripts.trained import blocks, memory
+from scripts.trained import blocks, memory, questions
 
 
 def main() -> None:
@@ -19,8 +19,12 @@ def main() -> None:
         section.add_argument("--prompts", type=int, default=prompts)
         section.add_argument("--max-tokens", type=int, default=128)
         section.set_defaults(run=run)
+    third = sections.add_parser("questions", description=questions.__doc__)
+    third.add_argument("books", type=Path, nargs="+")
+    third.add_argument("--length", type=int, default=2048, help="the recipe's")
+    third.set_defaults(run=questions.write)
     arguments = parser.parse_args()
-    if arguments.max_tokens < memory.TURN:
+    if "max_tokens" in arguments and arguments.max_tokens < memory.TURN:
         parser.error(f"--max-tokens must be {memory.TURN} or more")
     arguments.run(arguments)
 

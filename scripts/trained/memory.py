@@ -47,8 +47,10 @@ def with_baselines(pair: Params, folders: Sequence[Path]) -> dict[str, tuple[Dec
     first = adaptors[folders[0].name]
     copied = MemoryTask(first.config, recompute=False).copied(checkpoint.open_weights(), None)
     adaptors["untrained"] = jax.device_put(for_decoding(first, copied.__getitem__, small.backend, small.dtype))
+    entries = int(first.config.compression.entries(LONGEST)) + first.config.window
     drafters = {
         "full KV": ModelDrafter(),
+        "a window of equal memory": ModelDrafter(window=entries - ModelDrafter.sinks),
         "its sinks and window alone": ModelDrafter(window=first.config.window, sinks=first.config.sinks),
         f"draft_window={WINDOW_ON_A_CPU}": ModelDrafter(window=WINDOW_ON_A_CPU),
     }

@@ -118,17 +118,14 @@ class MemoryTask(Task):
             raise SpecjaxError(
                 "length leaves no token outside the sinks and the window; raise it well past them"
             )
+        task = cls(config, recipe.recompute, recipe.length, recipe.loss == "distill")
         if recipe.reach is None:
-            return cls(config, recipe.recompute, recipe.length, recipe.loss == "distill")
-        if recipe.loss == "distill":
-            raise SpecjaxError("reach moves positions from those of the full KV; leave it out to distill")
+            return task
         if not JUMPS * config.window < recipe.length <= recipe.reach <= model.context_length:
             raise SpecjaxError(
                 f"reach must be from length to {model.context_length}, and length over {JUMPS} windows"
             )
-        return cls(
-            config, recipe.recompute, recipe.length, False, JUMPS, (recipe.reach - recipe.length) // JUMPS
-        )
+        return dataclasses.replace(task, anchors=JUMPS, jump=(recipe.reach - recipe.length) // JUMPS)
 
     def backend(self, decoding: Backend) -> Backend:
         return Differentiable()
@@ -151,7 +148,7 @@ class MemoryTask(Task):
         }
 
     def states(self, model: Model, batch: Batch) -> Hidden | None:
-        """Returns the model's last hidden states with its full KV."""
+        """Returns the model's last hidden states with its full KV, at positions that do not jump."""
         if not self.distills:
             return None
         return full_pass(model, batch, self.length)[0]
