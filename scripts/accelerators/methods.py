@@ -37,7 +37,7 @@ ACCEPTANCE = {
     "suffix": Measured(1.70, 32, "docs/performance.md: 1.7B on Spec-Bench's summaries"),
     "hspec": Measured(2.30, 3, "docs/performance.md: a briefly trained drafter on GSM8K"),
     "dflash": Measured(2.06, 3, "docs/performance.md: a briefly trained drafter on GSM8K"),
-    "memory": Measured(2.33, 4, "docs/performance.md: 135M drafting for 360M at 7,680"),
+    "memory": Measured(2.04, 4, "docs/performance.md: 135M drafting for 360M at 7,680"),
 }
 # Each of `auto`'s drafters has the rate of the method that it comes from.
 IN_AUTO = {

@@ -1,4 +1,4 @@
-"""Makes chats over passages of books, whose answers depend on text far behind them, to train a memory adaptor on."""
+"""Makes chats over books for a memory adaptor to train on. Their answers depend on text far behind them."""
 
 import argparse
 import json
