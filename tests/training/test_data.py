@@ -15,7 +15,7 @@ from specjax import SpecjaxError
 from specjax.data import Tally, open_data
 from specjax.engine.source import Source
 from specjax_train import prepare as preparing
-from specjax_train import run
+from specjax_train import responses, run
 from specjax_train.batches import Drawn, Layout, training_draws
 from specjax_train.corpus import Example, open_corpus, write_corpus
 from specjax_train.examples import hold_out, read_examples
@@ -285,6 +285,42 @@ def test_ten_times_the_text_is_prepared_in_no_more_memory(model, tmp_path):
     peak(5)
     # The larger text's tokens alone take 3.2 MB.
     assert peak(200) < peak(20) + 100_000
+
+
+def test_a_runs_own_answer_wins_over_any_hosts_shared_one_and_damage_is_counted(tmp_path):
+    for name, token in (("shared", 1), ("shared.1", 2), ("own", 3)):
+        with appending(tmp_path / name) as file:
+            file.write(b'{"key": "a", "token_ids": [%d]}\n' % token)
+    with appending(tmp_path / "own") as file:
+        file.write(b'\n{"key": "b", "token_ids": [1.0]}\n{"key": "c", "token_ids": [1],}\n')
+    known = Responses([tmp_path / "shared", tmp_path / "own"])
+    assert known["a"].tolist() == [3]
+    assert known.notes == [f"lines that hold no answer: 2 (first: {tmp_path / 'own'}, line 4)"]
+    with pytest.raises(SpecjaxError, match="is a folder"):
+        Responses([tmp_path])
+
+
+def test_a_stored_answer_must_fit_the_model_and_the_length(prepare, tmp_path, monkeypatch):
+    monkeypatch.setattr(responses, "key_of", lambda *_: "a")
+
+    def prepared(tokens):
+        with appending(path := tmp_path / "responses.jsonl") as file:
+            file.write(json.dumps({"key": "a", "token_ids": tokens}).encode())
+        return prepare([{"prompt": "hi"}], stop_at="Loop", responses_file=path)
+
+    assert "holds the token 64, which the model lacks" in prepared([5, 64, 5])[1]
+    assert prepared([5] * 90)[0][2].lengths.tolist() == [64]
+
+
+def test_typed_epochs_count_only_without_steps_and_the_run_says_so(prepare):
+    rows, settings = [{"prompt": "hi", "response": "yes"}], {"responses": "keep", "epochs": 16}
+    for steps, line in ((5, "epochs is ignored, since steps is 5"), ("null", "2 steps on 1 sequences")):
+        assert line in prepare(rows, stop_at="Loop", steps=steps, **settings)[1]
+
+
+@pytest.mark.parametrize("typed", ["[1, 50%]", "1,50%"])
+def test_layers_can_be_typed_as_a_recipe_lists_them(prepare, typed):
+    assert prepare([{"prompt": "hi"}], fusion_layers=typed)[0][2].fusion_layers == (1, "50%")
 
 
 def test_a_response_cut_by_a_kill_is_dropped_and_another_file_is_left_alone(tmp_path):

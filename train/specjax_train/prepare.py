@@ -78,7 +78,10 @@ def answer(prompts: Corpus, source: Source, recipe: Recipe, store: Store) -> Cor
     if not agree(open_corpus(path) is not None):
         file = Path(recipe.responses_file).expanduser() if recipe.responses_file else store.responses
         files = list(dict.fromkeys([file, store.responses]))  # The run's own answers come last, and so win.
-        wanted = responses.missing(prompts, source, recipe, Responses(files))
+        wanted = responses.missing(prompts, source, recipe, known := Responses(files))
+        for line in known.notes if wanted and store.is_written_here else ():
+            say(line)
+        del known  # Its keys are read again below, with the new ones.
         wait_for_all("reading the responses")
         with store.writing(file):
             responses.write(wanted, prompts, source, recipe, file, (jax.process_index(), jax.process_count()))

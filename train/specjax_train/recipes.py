@@ -65,8 +65,8 @@ def settled_keys(recipe: Recipe) -> dict[str, Any]:
 
 
 def layer_ids(key: str, given: object) -> tuple[int | str, ...]:
-    """Reads layer numbers and shares of the depth from a list, or from text such as `1, 9, 50%`."""
-    items = given.replace(",", " ").split() if isinstance(given, str) else given
+    """Reads layer numbers and shares of the depth from a list, or from text such as `[1, 9, 50%]`."""
+    items = given.strip(" []").replace(",", " ").split() if isinstance(given, str) else given
     if (
         not isinstance(items, list | tuple)
         or not items

@@ -28,15 +28,25 @@ HEADER = {"format": "specjax responses", "version": 1}
 class Responses:
     """Finds stored answers by their keys. The answers themselves stay on disk.
 
-    The first host writes to the file that is named, and host N to one with `.N` after that name.
+    The first host writes to the file that is named, and host N to one with `.N` after that name. Where
+    two `paths` have an answer, the later one's counts.
     """
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        others = (each for path in paths for each in sorted(path.parent.glob(f"{glob.escape(path.name)}.*")))
-        self._files = [*filter(Path.exists, paths), *(each for each in others if each.suffix[1:].isdecimal())]
-        self._places = {
-            key: (number, offset) for number, file in enumerate(self._files) for key, offset in keys_in(file)
-        }
+        self._files = [each for path in paths for each in of_all_hosts(path)]
+        self._places: dict[str, tuple[int, int]] = {}
+        self.notes: list[str] = []  # one for each file with lines that hold no answer
+        for number, file in enumerate(self._files):
+            damaged = []
+            for line, key, offset in keys_in(file):
+                if key is None:
+                    damaged.append(line)
+                else:
+                    self._places[key] = number, offset
+            if damaged:
+                self.notes.append(
+                    f"lines that hold no answer: {len(damaged)} (first: {file}, line {damaged[0]})"
+                )
 
     def __contains__(self, key: str) -> bool:
         return key in self._places
@@ -48,17 +58,27 @@ class Responses:
             return np.array(json.loads(file.readline())["token_ids"], np.int32)
 
 
-def keys_in(path: Path) -> Iterator[tuple[str, int]]:
-    """Yields each whole answer's key, and where its line begins."""
+def of_all_hosts(path: Path) -> list[Path]:
+    if path.is_dir():
+        raise SpecjaxError(f"{path} is a folder; set responses_file to a file")
+    others = sorted(path.parent.glob(f"{glob.escape(path.name)}.*"))
+    return [path] * path.exists() + [each for each in others if each.suffix[1:].isdecimal()]
+
+
+def keys_in(path: Path) -> Iterator[tuple[int, str | None, int]]:
+    """Yields each line's number, its key if it holds a whole answer, and where it begins."""
     with path.open("rb") as file:
         if (first := file.readline(1000)) and parse(first.decode("utf-8-sig", "replace")) != HEADER:
             raise SpecjaxError(
-                f"{path} is not a file of responses in version {HEADER['version']}; change responses_file"
+                f"{path} is not a file of responses, whose first line is {json.dumps(HEADER)}; "
+                "change responses_file"
             )
         offset = len(first)
-        for line in file:
+        for number, line in enumerate(file, 2):
             if isinstance(row := parse(line.decode("utf-8", "replace")), dict) and is_response(row):
-                yield row["key"], offset
+                yield number, row["key"], offset
+            elif line.strip():
+                yield number, None, offset
             offset += len(line)
 
 
@@ -145,7 +165,12 @@ def answered(
         if each.is_unanswered:
             if (key := key_of(each, model, recipe)) not in known:
                 raise SpecjaxError("an answer that was written is missing; every host must see the same files")
-            each = each._replace(tokens=np.append(each.tokens, known[key]))
+            if (highest := (answer := known[key]).max(initial=0)) >= source.config.vocab_size:
+                raise SpecjaxError(
+                    f"the stored answer {key} holds the token {highest}, which the model lacks; "
+                    "delete its line from the file of responses"
+                )
+            each = each._replace(tokens=np.append(each.tokens, answer)[: recipe.length])
         if len(each.tokens) - each.start >= LEAST_ANSWER:
             usable += 1
             yield each

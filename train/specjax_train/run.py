@@ -99,6 +99,8 @@ def run(method: str, recipe: Recipe, names: Sequence[str], out: Path, typed: Col
     store = Store(out)
     if (stored := store.recipe()).get("method") == method:
         recipe = as_stored(recipe, stored, typed)
+    if "epochs" in typed and recipe.steps:
+        say(f"epochs is ignored, since steps is {recipe.steps}; add --set steps=null to train by epochs")
     version, setup = store.version(), set_up(method, recipe)
     source, trainer, task = setup.source, setup.trainer, setup.trainer.task
     data = list(map(open_data, names if store.is_written_here else ()))
