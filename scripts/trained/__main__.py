@@ -21,7 +21,7 @@ def main() -> None:
         section.set_defaults(run=run)
     third = sections.add_parser("questions", description=questions.__doc__)
     third.add_argument("books", type=Path, nargs="+")
-    third.add_argument("--length", type=int, default=2048, help="the recipe's")
+    third.add_argument("--length", type=int, default=2048, help="tokens in a chat; at most the recipe's length")
     third.set_defaults(run=questions.write)
     arguments = parser.parse_args()
     if "max_tokens" in arguments and arguments.max_tokens < memory.TURN:
