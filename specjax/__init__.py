@@ -28,7 +28,7 @@ from specjax.drafters import (
     WindowDrafter,
 )
 from specjax.drafters.vocabulary import with_draft_vocabulary
-from specjax.engine import Completion, Engine, Logprob, Request, Stats, Update
+from specjax.engine import Completion, Engine, Logprob, PromptLogprob, Request, Stats, Update
 from specjax.kv.capacity import Capacity
 from specjax.kv.streamed import StreamedKV
 from specjax.models.load import load_model
@@ -66,6 +66,7 @@ __all__ = [
     "NgramDrafter",
     "OneOf",
     "Params",
+    "PromptLogprob",
     "Proposal",
     "QuantizedDrafter",
     "Request",

@@ -13,6 +13,7 @@ import pytest
 import specjax
 from specjax.cli import main
 from specjax.engine.compilation import enable_compilation_cache
+from tests import tiny_chat
 from tests.tiny import write_checkpoint
 from tests.tiny_drafters import write_drafter
 
@@ -52,6 +53,19 @@ def tiny_folder(tmp_path_factory):
         if key not in folders:
             folders[key] = write_checkpoint(root / str(next(names)), **config)
         return folders[key]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tiny_folder, tmp_path_factory):
+    """Like `tiny_folder`, with a tokenizer that grammars can use."""
+
+    @functools.cache
+    def folder(**config):
+        return tiny_chat.with_chat_tokenizer(
+            tiny_folder(**tiny_chat.CONFIG | config), tmp_path_factory.mktemp("chat")
+        )
 
     return folder
 

@@ -16,7 +16,7 @@ from specjax.cli.rows import Row, checked, context_for, read_requests, with_room
 from specjax.engine import Engine, Request
 from specjax.engine.request import with_ids
 from specjax.engine.source import Source
-from specjax.utils.errors import NonFiniteLogits, SpecjaxError
+from specjax.utils.errors import RequestFailed, SpecjaxError
 from specjax.utils.files import read_text
 from specjax.utils.progress import Bar, stderr_console
 
@@ -46,6 +46,10 @@ def generate(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this text.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past end-of-sequence.")] = False,
+    json_schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Answer in JSON that fits it.")
+    ] = None,
+    generation_config: shared.GenerationConfigFlag = None,
     dtype: shared.DtypeFlag = None,
     kv_dtype: shared.KvDtypeFlag = None,
     kv_budget: shared.KvBudgetFlag = None,
@@ -54,6 +58,8 @@ def generate(
 ) -> None:
     """Generate text for a prompt, or for each row of a data file."""
     flags = {key: value for key, value in locals().items() if key in shared.KEYS and value is not False}
+    if json_schema:
+        flags["structured_outputs"] = {"json": read_text(json_schema)}
     options = shared.gather(config, assignments, flags)
     shared.check_method(options, kv_budget)
     rows = collect_rows(prompt, input_file, options.defaults)
@@ -94,12 +100,12 @@ def run(engine: Engine, rows: Sequence[Row], as_json: bool, is_batch: bool) -> i
     indices, console, completions = list(good), stderr_console(), []
     if good:
         with console.status("Loading and compiling"):
-            engine.warm_up()
+            engine.warm_up(*good.values())
     output = OrderedOutput(rows, as_json)
     # A progress bar would garble text that streams to the same terminal.
     hidden = not console.is_terminal or sys.stdout.isatty()
     start = time.perf_counter()
-    reported = contextlib.suppress(*[NonFiniteLogits] * is_batch)  # A batch reports this error by row.
+    reported = contextlib.suppress(*[RequestFailed] * is_batch)  # A batch reports this error by row.
     with Bar("Generating", len(good), hidden=hidden) as bar, reported:
         for update in engine.stream(good.values()):
             if is_batch or not update.error:

@@ -34,7 +34,8 @@ REQUEST_KEYS = {name: kind for name, kind in scalar_types(Request).items() if na
 SETTING_KEYS = scalar_types(Settings)
 HOST_KEYS = {"coordinator": str, "num_processes": int, "process_id": int}
 Keys = Mapping[str, type | None]
-KEYS = {"model": str, "draft_model": str, "drafter": str, **HOST_KEYS, **SETTING_KEYS, **REQUEST_KEYS}
+MODEL_KEYS = dict.fromkeys(["model", "draft_model", "drafter", "generation_config"], str)
+KEYS: Keys = {**MODEL_KEYS, **HOST_KEYS, **SETTING_KEYS, **REQUEST_KEYS}
 NULLS = ("", "null", "~")
 SIZE = re.compile(r"(\d+\.?\d*(?:e\d\d?)?) ?(?:([kMGT])(i?)B)?")  # such as 8e9, 8GB or 7.5 GiB
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -72,6 +73,9 @@ KvDtypeFlag = Annotated[
 TensorParallelFlag = Annotated[int | None, typer.Option(metavar="N", help="Devices to split the models over.")]
 PromptCacheFlag = Annotated[
     str | None, typer.Option(metavar="DIR", help="Keeps the KV of prompts there, for later runs.")
+]
+GenerationConfigFlag = Annotated[
+    str | None, typer.Option(help="auto takes the model's own sampling defaults. Default: none.")
 ]
 InputFlag = Annotated[
     str | None,
@@ -144,6 +148,12 @@ def gather(config: Path | None, assignments: Sequence[str] | None, flags: Mappin
 
 def sort_values(values: Mapping[str, Any]) -> Options:
     defaults = {key: value for key, value in values.items() if key in REQUEST_KEYS}
+    check_keys([source := values.get("generation_config", "none")], ("auto", "none"), "generation_config")
+    if source == "auto":
+        defaults = open_checkpoint(values["model"]).sampling_defaults() | defaults
+    if isinstance(variables := defaults.get("chat_template_kwargs"), dict):  # A file's values are all text.
+        flags = {key: value == "true" for key, value in variables.items() if value in ("true", "false")}
+        defaults["chat_template_kwargs"] = variables | flags
     Request("check the defaults once, not on each row", **defaults)
     settings = {key: value for key, value in values.items() if key in SETTING_KEYS}
     return Options(

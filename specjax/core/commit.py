@@ -1,6 +1,5 @@
 """Chooses and stores tokens after a forward pass of the target, both in prefill and in a round."""
 
-import functools
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -13,6 +12,7 @@ from specjax.core.state import Info, Params, Proposal, Span, State
 from specjax.sampling.acceptance import accept, leading_run
 from specjax.sampling.filters import Scores
 from specjax.sampling.logprobs import score
+from specjax.sampling.penalties import without_early_stops
 from specjax.utils.tokens import write_tokens
 
 Allowed: TypeAlias = Bool[Array, "batch width vocabulary"] | None  # None allows every token.
@@ -30,13 +30,17 @@ def commit(
 
     No other function chooses output tokens or ends rows. `state.tokens` already holds the drafts.
     """
-    offsets = jnp.arange(logits.shape[1])[None]
+    offsets, eos_ids = jnp.arange(logits.shape[1])[None], params.target.config.eos_ids
+
+    def penalized(logits: Scores) -> Scores:
+        written = state.lengths - state.prompt_lengths
+        return without_early_stops(state.penalized(logits, state.lengths), state.sampling, eos_ids, written)
+
     masked = logits if allowed is None else jnp.where(allowed, logits, -jnp.inf)
-    penalized = functools.partial(state.penalized, starts=state.lengths)
     kept, following, failed = accept(masked, proposal, state.sampling, state.lengths, penalized)
     new = jnp.where(offsets < kept[:, None], jnp.pad(proposal.tokens, ((0, 0), (0, 1))), following[:, None])
 
-    is_eos = jnp.isin(new, jnp.array(params.target.config.eos_ids, jnp.int32))
+    is_eos = jnp.isin(new, jnp.array(eos_ids, jnp.int32))
     is_stop = (new[..., None] == state.sampling.stop_token_ids[:, None]).any(-1)
     before_stop = leading_run(~is_stop & (~is_eos | state.sampling.ignore_eos[:, None]))
     failed &= live & (before_stop >= kept)

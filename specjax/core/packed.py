@@ -6,9 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from specjax.core.commit import observe
+from specjax.core.constrained import unpacked
 from specjax.core.decoder import Decoder
 from specjax.core.prefill import observe_prompt, run_inputs
 from specjax.core.state import Info, Params, Span, State
@@ -22,6 +23,7 @@ class Packing(NamedTuple):
     rows: Int[Array, " prompts"]
     counts: Int[Array, " prompts"]  # 0 where there is no prompt
     decoding: Bool[Array, " batch"]
+    bitmasks: UInt8[Array, "batch bytes"]  # the tokens that each row may gain
 
 
 def can_decode_in_prefill(decoder: Decoder) -> bool:
@@ -31,9 +33,12 @@ def can_decode_in_prefill(decoder: Decoder) -> bool:
 
 def packed_pass(
     decoder: Decoder, params: Params, state: State, packing: Packing, width: int
-) -> tuple[State, Info]:
-    """Runs at most `width` tokens. A row gains one if it decodes, or if it is new and its prompt ends."""
-    (rows, counts, decoding), batch = packing, len(state.tokens)
+) -> tuple[State, Info, Float[Array, "width hidden"]]:
+    """Runs at most `width` tokens. A row gains one if it decodes, or if it is new and its prompt ends.
+
+    Also returns the last hidden states, which begin with the prompts', one after another.
+    """
+    (rows, counts, decoding, bitmasks), batch = packing, len(state.tokens)
     prompts, decodes = len(rows), batch > 1 and can_decode_in_prefill(decoder)
     if decodes:
         decoding &= state.active
@@ -44,7 +49,9 @@ def packed_pass(
     inputs = state.inputs(state.cached[rows], counts, width, rows, max_tokens=width)
     inputs = replace(inputs, decoding=len(rows) - prompts)
     taps = decoder.taps(params, with_scores=False)._replace(packed=True)
-    state, info, outputs, logits = run_inputs(params, state, rows, inputs, taps)
+    state, info, outputs, logits = run_inputs(
+        params, state, rows, inputs, taps, unpacked(bitmasks, params)[:, None]
+    )
 
     # Parts take a row at a time, in chunks so narrow that a short prompt costs a drafter little padding.
     chunk = min(width, params.target.backend.prefill_chunk)
@@ -67,7 +74,7 @@ def packed_pass(
         span = replace(span, starts=starts, counts=kept, logits=logits, kv_bytes_read=read)
         state = observe(decoder, params, state, span)
         info = replace(info, kv_bytes_read=read, host_bytes_read=from_host)
-    return state, replace(info, schedule=decoder.schedule_in_use.report(state))
+    return state, replace(info, schedule=decoder.schedule_in_use.report(state)), outputs.hidden
 
 
 def span_of(

@@ -2,6 +2,6 @@
 
 from specjax.engine.engine import Engine
 from specjax.engine.request import Request
-from specjax.engine.results import Completion, Logprob, Stats, Update
+from specjax.engine.results import Completion, Logprob, PromptLogprob, Stats, Update
 
-__all__ = ["Completion", "Engine", "Logprob", "Request", "Stats", "Update"]
+__all__ = ["Completion", "Engine", "Logprob", "PromptLogprob", "Request", "Stats", "Update"]

@@ -1,9 +1,10 @@
 """Continuous batching over token ids, as in vLLM's `EngineCore`."""
 
+import functools
 import random
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import jax
@@ -12,8 +13,10 @@ import numpy as np
 from specjax.core.packed import can_decode_in_prefill
 from specjax.core.state import Info, Params
 from specjax.core.tuner import Load
+from specjax.engine import constraints
 from specjax.engine.core_request import CoreOutput, CoreRequest, CoreStats, FinishReason
 from specjax.engine.prompt_cache import PromptCache
+from specjax.engine.prompt_logprobs import add_scores
 from specjax.engine.repeatability import depends_on_drafts, drafts_vary, must_replay
 from specjax.engine.rounding import with_copy_of, with_fresh_copy
 from specjax.engine.runner import Runner
@@ -39,6 +42,7 @@ class EngineCore:
         # For measurements: no row decodes while a prompt can be read, and clocks start with the first round.
         self.prefill_first = False
         self._stalled = 0  # the tokens that have been prefilled since every decoding row last went on
+        self._vocabulary = runner.params.target.config.vocab_size
         self._drafts_vary = drafts_vary(runner.decoder, runner.params)
         self._rounds = self._rows_decoded = self._preemptions = 0
         self._seeds = random.Random(agree(secrets.randbits(63)))
@@ -186,7 +190,11 @@ class EngineCore:
         )
         for request in joining:
             request.decode_start = request.decode_start or start
-        info = self.runner.prefill(by_row, decoding, width, self._allocator.page_tables)
+        bitmasks = None
+        if constrained := self._constrained([*served, *joining]):
+            bitmasks = constraints.for_next_tokens(constrained, self.capacity.batch, self._vocabulary)
+        info, hidden = self.runner.prefill(by_row, decoding, width, self._allocator.page_tables, bitmasks)
+        add_scores(self.runner, served, hidden)
         for request, count in served.items():
             request.unread -= count
         self._store()
@@ -217,12 +225,20 @@ class EngineCore:
         start = time.perf_counter()
         for request in requests:
             request.decode_start = request.decode_start or start
-        rounds, seconds = self.runner.decode(self._allocator.page_tables, plans, most)
+        if constrained := self._constrained(requests):
+            constrain = functools.partial(constraints.for_round, constrained, self._vocabulary)
+            rounds, seconds = self.runner.decode_constrained(self._allocator.page_tables, plans, constrain)
+        else:
+            rounds, seconds = self.runner.decode(self._allocator.page_tables, plans, most)
         self.tuners.record(rounds, seconds)
         self._store()  # A lazy draft model reads its prompt in these rounds.
         self._rounds += len(rounds)
         self._rows_decoded += sum(int(((info.emitted > 0) | info.drafting).sum()) for info in rounds)
         return [output for info in rounds for output in self._collect(info)]
+
+    def _constrained(self, requests: Iterable[CoreRequest]) -> dict[int, CoreRequest]:
+        """Returns those that have a grammar, by row."""
+        return {self._scheduler.running[request]: request for request in requests if request.matcher}
 
     def _store(self) -> None:
         if self.prompt_cache:
@@ -233,7 +249,10 @@ class EngineCore:
         outputs, emitted, failed = [], info.emitted.tolist(), np.asarray(info.failed).tolist()
         for request, row in list(self._scheduler.running.items()):
             tokens = info.tokens[row, : emitted[row]].tolist()
-            if failed[row]:
+            if request.matcher and request.matcher.error:
+                outputs.append(CoreOutput(request, [], "error", info, row))
+                self._release(request)
+            elif failed[row]:
                 request.output += (new := [] if request.behind else tokens)
                 outputs.append(CoreOutput(request, new, "error", info, row))
                 self._release(request, has_failed=True)

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from specjax.core.state import MAX_DRAFTS, Info
+from specjax.engine.results import PromptLogprob
 from specjax.sampling.settings import Sampling
+from specjax.text.matcher import Matcher
 
 FinishReason: TypeAlias = Literal["stop", "length", "error"]
 
@@ -25,7 +27,11 @@ class CoreRequest:
     max_drafts: int = MAX_DRAFTS  # in one round
     cache_scope: str | None = None  # Only requests with the same scope share cached prefixes and outputs.
     share_output: bool = True  # If not, it neither reads the output cache nor enters it.
+    matcher: Matcher | None = None  # of its grammar
+    prompt_logprobs: int | None = None  # how many alternatives to report with each token of the prompt
 
+    scores: list[PromptLogprob] = dataclasses.field(default_factory=list, init=False)  # from the second token
+    first_admitted: float = dataclasses.field(default=0.0, init=False)  # by `time.perf_counter`
     output: list[int] = dataclasses.field(default_factory=list, init=False)
     cached_tokens: int = dataclasses.field(default=0, init=False)  # of the prompt, at the first admission
     preemptions: int = dataclasses.field(default=0, init=False)
@@ -49,6 +55,11 @@ class CoreRequest:
     def prefill_length(self) -> int:
         """The tokens that need KV before its row can decode. A round runs the newest token of output itself."""
         return max(len(self.prompt), self.length - 1)
+
+    @property
+    def needs_scores(self) -> bool:
+        """Whether some of its `prompt_logprobs` are missing, so that it cannot skip a cached prefix."""
+        return self.prompt_logprobs is not None and len(self.scores) < len(self.prompt) - 1
 
     def stops_at(self, token: int, eos_ids: Collection[int]) -> bool:
         """Whether its row ends at this token, as `commit` decides on the device."""
@@ -79,7 +90,8 @@ class CoreOutput(NamedTuple):
 
     request: CoreRequest
     tokens: list[int]
-    # "stop" means that the last token is one that it `stops_at`, and "error" that the logits were not finite.
+    # "stop" means that the last token is one that it `stops_at`, and "error" that the logits or its
+    # grammar failed.
     finish_reason: FinishReason | None
     info: Info  # the counters and logprobs of the whole batch
     row: int  # the request's place in `info`

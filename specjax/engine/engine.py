@@ -9,6 +9,7 @@ from typing import Any, overload
 
 from specjax.engine.core import EngineCore
 from specjax.engine.frontend import Frontend
+from specjax.engine.programs import FOR_GRAMMARS, FOR_PROMPT_LOGPROBS
 from specjax.engine.prompts import (
     Prompt,
     as_request,
@@ -71,9 +72,21 @@ class Engine:
         """The batch, in token ids. While other threads use the engine, change it in `frontend.paused`."""
         return self.frontend.core
 
-    def warm_up(self) -> None:
-        """Loads the weights and compiles. Nothing compiles afterwards, whatever the requests."""
-        self._start()
+    def warm_up(self, *examples: Request) -> None:
+        """Loads the weights and compiles, for any request without `structured_outputs` or `prompt_logprobs`.
+
+        The programs for those two are compiled for the first request that needs them, here or when it is run.
+        """
+        runner = self.core.runner
+        for each in examples:
+            runner.compile(
+                FOR_GRAMMARS * bool(each.grammar) + FOR_PROMPT_LOGPROBS * (each.prompt_logprobs is not None)
+            )
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The request options that the model's generation_config.json recommends."""
+        return self.setup.target.checkpoint.sampling_defaults()
 
     def update_weights(self, weights: Any) -> None:
         """Gives the target new weights, as `load_model` takes them. They are copied, in the engine's dtype.
@@ -153,9 +166,15 @@ class Engine:
             rounded=setup.rounding.describe(setup.settings.kv_dtype),
             note=setup.note(max_length),
         )
-        in_tokens, text = (
-            core_request(request, prompt, max_length),
-            TextStream(setup.tokenizer, request.stop, prompt),
+        self.warm_up(request)
+        matcher = setup.matchers.new(request.grammar) if request.grammar else None
+        in_tokens = core_request(request, prompt, max_length, matcher)
+        text = TextStream(
+            setup.tokenizer,
+            request.stop,
+            prompt,
+            include_stop=request.include_stop_str_in_output,
+            skip_special_tokens=request.skip_special_tokens,
         )
         return RequestState(index, request, in_tokens, text, stats, deliver, core.tuners.explainers())
 

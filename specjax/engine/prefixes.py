@@ -33,7 +33,8 @@ class Prefixes:
         The last tokens are left out, since the parts must see them.
         """
         needs = self.decoder.needs
-        reusable = request.tokens[: max(0, request.prefill_length - needs.prompt_tokens + needs.lookahead)]
+        end = 0 if request.needs_scores else request.prefill_length - needs.prompt_tokens + needs.lookahead
+        reusable = request.tokens[: max(0, end)]
         return Prefix(self._keys(request, reusable), needs_drafters=needs.own_pages)
 
     def offered(self, request: CoreRequest) -> list[bytes]:

@@ -11,14 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
+from specjax.core.constrained import verify_constrained
 from specjax.core.decoder import Decoder
 from specjax.core.packed import Packing, packed_pass
 from specjax.core.part_checks import checked_state
 from specjax.core.prefill import Admission, admit, catch_up
-from specjax.core.state import SCOPE_WORDS, Info, Params, State
-from specjax.core.step import step
+from specjax.core.scoring import score_prompt
+from specjax.core.state import SCOPE_WORDS, Info, Params, Proposal, State
+from specjax.core.step import draft, step
+from specjax.engine.constraints import all_allowed, unconstrained
 from specjax.engine.core_request import CoreRequest
 from specjax.engine.token_budget import TokenBudget
 from specjax.engine.tuners import Tuners
@@ -31,6 +34,8 @@ from specjax.sampling.settings import Sampling, for_rows
 MAX_BURST = 16  # rounds
 IDLE_SAMPLING = for_rows(Sampling(), 1, np)
 PROGRAMS = ("burst", "prefill", "admit", "cached", "remember")  # The largest compiles while others are traced.
+# Most engines never need these, so each is compiled for the first request that does.
+FOR_GRAMMARS, FOR_PROMPT_LOGPROBS = ("draft", "verify"), ("score",)
 
 
 def burst(
@@ -58,10 +63,17 @@ def burst(
     return lax.while_loop(unfinished, one_round, (jnp.int32(0), state, infos))[1:]
 
 
+def draft_round(
+    decoder: Decoder, params: Params, state: State, page_tables: PageTables, plans: Sequence[Any]
+) -> tuple[State, Proposal]:
+    return draft(decoder, params, decoder.tune(replace(state, page_tables=page_tables), plans))
+
+
 def prefill(
     decoder: Decoder, params: Params, state: State, packing: Packing, page_tables: PageTables, width: int
-) -> tuple[State, Info]:
-    return packed_pass(decoder, params, replace(state, page_tables=page_tables), packing, width)
+) -> tuple[State, tuple[Info, Float[Array, "width hidden"]]]:
+    state, info, hidden = packed_pass(decoder, params, replace(state, page_tables=page_tables), packing, width)
+    return state, (info, hidden)
 
 
 def admit_rows(
@@ -116,22 +128,37 @@ def trace_program(name: str, decoder: Decoder, params: Params, state: State, chu
         return program.trace(params, state, row, row)
     if name == "cached":
         return jax.jit(functools.partial(cached, decoder), out_shardings=everywhere).trace(params, state)
+    if name == "score":
+        hidden = jax.ShapeDtypeStruct(
+            (chunk, params.target.config.hidden_size), np.float32, sharding=everywhere
+        )
+        labels = np.zeros(chunk, np.int32)
+        return jax.jit(score_prompt, out_shardings=everywhere).trace(params.target, hidden, labels, row[0])
     jit = functools.partial(jax.jit, donate_argnums=1, out_shardings=(same, everywhere))
+    batch, vocabulary = len(state.tokens), params.target.config.vocab_size
     if name == "prefill":
-        batch = len(state.tokens)
-        nothing = packing(TokenBudget.of(params.target.backend, batch, chunk).prompts, batch, {}, [])
+        prompts = TokenBudget.of(params.target.backend, batch, chunk).prompts
+        nothing = packing(prompts, {}, [], all_allowed(vocabulary, batch))
         return jit(functools.partial(prefill, decoder, width=chunk)).trace(params, state, nothing, tables)
-    return jit(functools.partial(burst, decoder)).trace(
-        params, state, np.int32(1), tables, Tuners(decoder, params).plan()
+    plans = Tuners(decoder, params).plan()
+    if name == "burst":
+        return jit(functools.partial(burst, decoder)).trace(params, state, np.int32(1), tables, plans)
+    drafting = jit(functools.partial(draft_round, decoder)).trace(params, state, tables, plans)
+    if name == "draft":
+        return drafting
+    proposal = drafting.out_info[1]
+    constraints = unconstrained(
+        np.zeros(proposal.tokens.shape, np.int32), np.zeros(batch, np.int32), vocabulary
     )
+    return jit(functools.partial(verify_constrained, decoder)).trace(params, state, proposal, constraints)
 
 
-def packing(prompts: int, batch: int, counts: Mapping[int, int], decoding: Sequence[int]) -> Packing:
+def packing(prompts: int, counts: Mapping[int, int], decoding: Sequence[int], bitmasks: Any) -> Packing:
     """Builds on the host the arrays that say how many of which rows' tokens a pass runs."""
     pairs: Any = np.zeros((2, prompts), np.int32)
     pairs[:, : len(counts)] = list(counts), list(counts.values())
-    decodes: Any = np.isin(np.arange(batch), decoding)
-    return Packing(pairs[0], pairs[1], decodes)
+    decodes: Any = np.isin(np.arange(len(bitmasks)), decoding)
+    return Packing(pairs[0], pairs[1], decodes, bitmasks)
 
 
 def admission(like: State, request: CoreRequest | None) -> Admission:

@@ -134,13 +134,14 @@ class PromptCache:
         """The drafter must see the tokens from `start` on, and the target must run those from `end` on."""
         runner, decoder, tables = self._runner, self._runner.decoder, self._allocator.row_tables(row)
         shared, drafters = int(tables.target.reused[0]), int(tables.drafter.reused[0])
-        start = request.prefill_length - decoder.needs.prompt_tokens
+        length = 0 if request.needs_scores else request.prefill_length
+        start = length - decoder.needs.prompt_tokens
         drafters = yield from self._load(request, "drafter", drafters, start)
         start = min(start, drafters) if decoder.needs.own_pages else start
         end = start
         if self._catch_up_program is not None:
             others = max(each.needs.prompt_tokens for each in decoder.parts if each is not decoder.drafter)
-            end = request.prefill_length - others
+            end = length - others
         end = yield from self._load(request, "target", shared, end)
         start = max(shared, min(start, end))
 

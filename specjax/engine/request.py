@@ -1,6 +1,7 @@
 """What a user asks for."""
 
 import dataclasses
+import functools
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,9 @@ from specjax.engine.core_request import CoreRequest
 from specjax.sampling.logprobs import MOST_LOGPROBS
 from specjax.sampling.settings import MOST_BIASES, MOST_STOP_IDS, Sampling
 from specjax.text.chat import is_blank
-from specjax.text.template import Ending
+from specjax.text.grammar import grammar_of
+from specjax.text.matcher import Matcher
+from specjax.text.template import Ending, check_variables
 from specjax.text.tokenizer import Tokenizer
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.fields import check_fields, option, scalar_types
@@ -21,6 +24,7 @@ from specjax.utils.fields import check_fields, option, scalar_types
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 MAX_STOPS, MAX_STOP_LENGTH = 256, 4096
 MAX_SALT_LENGTH = 4096
+LONGEST_TRUNCATED = 2**23  # tokens before the cut
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +41,10 @@ class Request:
     raw: bool = False
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # None means yes, unless the final message is continued.
+    chat_template_kwargs: Mapping[str, Any] | None = None  # the template's variables, such as `tools`
+    truncate_prompt_tokens: int | None = option(None, -1)  # Keeps the last so many, or with -1 all that fit.
     max_tokens: int = option(256, 1)
+    min_tokens: int = option(0, 0, 2**31 - 1)
     temperature: float | None = option(None, 0, 1e6)
     top_k: int = option(0, -1)
     top_p: float = option(1.0, 0, 1)
@@ -50,7 +57,11 @@ class Request:
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()  # They end it as end-of-sequence does, even with `ignore_eos`.
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    structured_outputs: Mapping[str, Any] | None = None  # as in vLLM, such as {"json": schema}
     logprobs: int | None = option(None, 0, MOST_LOGPROBS)
+    prompt_logprobs: int | None = option(None, 0, MOST_LOGPROBS)
     speculation: bool = True
     cache_salt: str | None = None  # Only requests with the same salt share cached prefixes and outputs.
     share_output: bool = True  # If not, it drafts from no earlier output, and none drafts from its own.
@@ -71,6 +82,19 @@ class Request:
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", checked_bias(self.logit_bias))
         object.__setattr__(self, "stop_token_ids", checked_stop_ids(self.stop_token_ids))
+        if self.truncate_prompt_tokens == 0:
+            raise SpecjaxError("truncate_prompt_tokens must be at least 1, or -1 for all that fit")
+        if self.min_tokens > self.max_tokens:
+            raise SpecjaxError(f"min_tokens is past max_tokens, {self.max_tokens}; change one of them")
+        if self.chat_template_kwargs is not None:
+            check_variables(self.chat_template_kwargs)
+        if self.grammar and (self.ignore_eos or self.min_tokens):
+            name = "ignore_eos" if self.ignore_eos else "min_tokens"
+            raise SpecjaxError(f"{name} cannot hold for a structured output, which ends with its grammar")
+
+    @functools.cached_property
+    def grammar(self) -> str | None:
+        return None if self.structured_outputs is None else grammar_of(self.structured_outputs)
 
     @property
     def effective_temperature(self) -> float:
@@ -112,7 +136,7 @@ def with_ids(request: Request, ids: Sequence[int]) -> Request:
     return dataclasses.replace(request, prompt=None, messages=None, prompt_token_ids=ids)
 
 
-def core_request(request: Request, prompt: list[int], max_length: int) -> CoreRequest:
+def core_request(request: Request, prompt: list[int], max_length: int, matcher: Matcher | None) -> CoreRequest:
     """Returns the part of a request that the engine's core takes: all but its text and stop strings."""
     sampling = Sampling(
         temperature=request.effective_temperature,
@@ -125,6 +149,7 @@ def core_request(request: Request, prompt: list[int], max_length: int) -> CoreRe
         logit_bias=request.logit_bias,
         seed=int(request.seed or 0),
         ignore_eos=request.ignore_eos,
+        min_tokens=request.min_tokens,
         stop_token_ids=request.stop_token_ids or None,
     )
     return CoreRequest(
@@ -136,11 +161,22 @@ def core_request(request: Request, prompt: list[int], max_length: int) -> CoreRe
         max_drafts=MAX_DRAFTS if request.speculation else 0,
         cache_scope=request.cache_salt,
         share_output=request.share_output,
+        matcher=matcher,
+        prompt_logprobs=request.prompt_logprobs,
     )
 
 
 def encode(request: Request, tokenizer: Tokenizer, vocabulary: int, context: int) -> list[int] | None:
     """Returns the prompt's ids, or None if it is so far past the context that counting would be slow."""
+    if (kept := request.truncate_prompt_tokens) is None:
+        return encode_whole(request, tokenizer, vocabulary, context)
+    if kept == -1:  # An answer that may take the whole context gets half of it.
+        kept = context - (request.max_tokens if request.max_tokens < context else context // 2)
+    ids = encode_whole(request, tokenizer, vocabulary, LONGEST_TRUNCATED)
+    return ids and ids[-kept:]
+
+
+def encode_whole(request: Request, tokenizer: Tokenizer, vocabulary: int, context: int) -> list[int] | None:
     if request.prompt is not None and (not request.prompt if request.raw else is_blank(request.prompt)):
         raise SpecjaxError("the prompt is empty; give some text")
     if isinstance(request.messages, str):
@@ -154,7 +190,8 @@ def encode(request: Request, tokenizer: Tokenizer, vocabulary: int, context: int
     if ids is None:
         chat = [{"role": "user", "content": request.prompt}] if request.messages is None else request.messages
         prompt = request.prompt if request.raw and request.prompt else chat
-        if (ids := tokenizer.encode_within(prompt, context, chat_ending(request))) is None:
+        ids = tokenizer.encode_within(prompt, context, chat_ending(request), request.chat_template_kwargs)
+        if ids is None:
             return None
     elif isinstance(ids, list | tuple | range | np.ndarray) and operator.length_hint(ids) > 2 * context:
         return None

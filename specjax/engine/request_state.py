@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from specjax.core.generate import NOT_FINITE
 from specjax.core.tuner import Explainer
 from specjax.engine.core_request import CoreOutput, CoreRequest
 from specjax.engine.request import Request
-from specjax.engine.results import Completion, Logprob, Stats, Update
+from specjax.engine.results import Completion, Logprob, PromptLogprob, Stats, Update
 from specjax.text.stream import TextStream
 from specjax.utils.errors import NonFiniteLogits
 
@@ -36,10 +36,16 @@ class RequestState:
         self.index, self.request, self.core_request, self.stats = index, request, core_request, stats
         self.output: list[int] = []
         self.finished = False
+        self.finish_reason: str | None = None  # unless it is aborted or fails
         self._text, self._deliver, self._explainers = text, deliver, explainers
         self._logprobs: list[Logprob] | None = None if request.logprobs is None else []
         self._text_offsets: list[int] = []  # one for each of the logprobs
         self._delivered = 0  # tokens
+
+    @property
+    def prompt_logprobs(self) -> list[PromptLogprob | None] | None:
+        """They are whole by the first update."""
+        return None if self.request.prompt_logprobs is None else [None, *self.core_request.scores]
 
     def abort(self) -> None:
         if not self.finished:
@@ -68,7 +74,9 @@ class RequestState:
             elif text:
                 self._send(text)
         if output.finish_reason == "error" and not self.finished:
-            self._deliver(Update(index=self.index, text="", error=NonFiniteLogits(NOT_FINITE)))
+            matcher = self.core_request.matcher
+            error = (matcher and matcher.error) or NonFiniteLogits(NOT_FINITE)
+            self._deliver(Update(index=self.index, text="", error=error))
             self.finished = True
 
     def _keep(self, output: CoreOutput) -> str:
@@ -81,8 +89,8 @@ class RequestState:
                 top = dict(zip(ids[: self.request.logprobs].tolist(), values.tolist(), strict=False))
                 self._logprobs.append(Logprob(token_id=token, logprob=float(own), top=top))
                 self._text_offsets.append(self._text.offset(token))
-            if place != eos_place:
-                text += self._text.push(token)
+            if place != eos_place or self.request.include_stop_str_in_output:
+                text += self._text.push(token, may_stop=len(self.output) > self.request.min_tokens)
             if self._text.stopped:
                 break
         return text
@@ -115,19 +123,29 @@ class RequestState:
             choice=" ".join(filter(None, (each.explain() for each in self._explainers))) or None,
             note="; ".join(filter(None, notes)) or None,
         )
+        reason: Literal["stop", "length"] = "stop" if is_stopped else "length"
+        self.finish_reason = reason
         return Completion(
             text=self._text.text,
             token_ids=self.output,
-            finish_reason="stop" if is_stopped else "length",
+            finish_reason=reason,
             stats=self.stats,
             logprobs=self._logprobs,
+            prompt_logprobs=self.prompt_logprobs,
         )
 
     def _send(self, text: str, completion: Completion | None = None) -> None:
         logprobs, offsets = None, None
         if self._logprobs is not None:
             logprobs, offsets = self._logprobs[self._delivered :], self._text_offsets[self._delivered :]
-        self._delivered = len(self.output)
+        ids, self._delivered = self.output[self._delivered :], len(self.output)
         self._deliver(
-            Update(index=self.index, text=text, completion=completion, logprobs=logprobs, text_offsets=offsets)
+            Update(
+                index=self.index,
+                text=text,
+                completion=completion,
+                token_ids=ids,
+                logprobs=logprobs,
+                text_offsets=offsets,
+            )
         )

@@ -49,10 +49,15 @@ class Logprob:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class PromptLogprob(Logprob):
+    rank: int  # 1 for the likeliest token
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Completion:
     """A finished request's output. `token_ids` ends with the token that stopped it, if one did.
 
-    `text` omits that token, and any stop string.
+    `text` omits that token and any stop string, unless the request has `include_stop_str_in_output`.
     """
 
     text: str
@@ -60,6 +65,7 @@ class Completion:
     finish_reason: Literal["stop", "length"]
     stats: Stats
     logprobs: list[Logprob] | None = None  # if asked for, one for each of `token_ids`
+    prompt_logprobs: list[PromptLogprob | None] | None = None  # if asked for; the first token has None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +75,7 @@ class Update:
     index: int
     text: str
     completion: Completion | None = None
+    token_ids: list[int] = dataclasses.field(default_factory=list)  # since its last update
     logprobs: list[Logprob] | None = None  # if asked for, of the tokens since its last update
     text_offsets: list[int] | None = None  # the character of the whole text at which each of those starts
     error: SpecjaxError | None = None  # why this request alone failed

@@ -1,8 +1,9 @@
 """The decoder's state on the device, and the compiled programs that run on it."""
 
 import functools
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -10,11 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax.core.constrained import Constraints
 from specjax.core.decoder import Decoder
 from specjax.core.prefill import empty_state
-from specjax.core.state import Info, Params, State, networks_in
+from specjax.core.state import Info, Params, Proposal, State, networks_in
+from specjax.engine.constraints import all_allowed
 from specjax.engine.core_request import CoreRequest
 from specjax.engine.programs import (
+    FOR_GRAMMARS,
     MAX_BURST,
     PROGRAMS,
     admission,
@@ -27,7 +31,9 @@ from specjax.engine.token_budget import TokenBudget
 from specjax.kv.capacity import Capacity
 from specjax.kv.tables import PageTables
 from specjax.models.checks import check_leaves
+from specjax.models.parallel import REPLICATED
 from specjax.models.transformer import Model
+from specjax.sampling.logprobs import Logprobs
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.hosts import host_count
 
@@ -49,7 +55,7 @@ def unstacked(stacked: Info) -> list[Info]:
 
 
 class Runner:
-    """Holds the state, and compiles every program at construction. Those refuse any other shapes.
+    """Holds the state, and compiles the usual programs at construction. Those refuse any other shapes.
 
     It keeps no page tables: each call takes those of the whole batch.
     """
@@ -64,6 +70,9 @@ class Runner:
         wanted = [(name, chunk) for name in PROGRAMS if name != "remember" or keeps_outputs]
         start = time.perf_counter()
         self._empty_program = jax.jit(empty_state).lower(decoder, params, capacity).compile()
+        # Any thread can trace from deleted arrays. A `ShapeDtypeStruct` would lose which lie in host memory.
+        self._shapes = self._empty_program(decoder, params, capacity)
+        jax.tree.map(lambda leaf: leaf.delete(), self._shapes)
         # XLA compiles one program while Python traces the next.
         with ThreadPoolExecutor() as pool:
             compiling = {
@@ -86,6 +95,27 @@ class Runner:
         self.prefill_program = programs["prefill", chunk]
         self._narrow_program = programs["prefill", self.budget.narrow]
         self.compile_seconds = time.perf_counter() - start
+        self._later_programs: dict[tuple[str, int], jax.stages.Compiled] = {}
+        self._compiling = threading.Lock()
+        mesh, everything = (
+            params.target.parallel.mesh,
+            all_allowed(params.target.config.vocab_size, capacity.batch),
+        )
+        self._all_allowed = jax.device_put(everything, mesh and jax.NamedSharding(mesh, REPLICATED))
+
+    def compile(self, names: Sequence[str]) -> None:
+        """Compiles those of the rarer programs that it lacks. Any thread may call it, while another steps."""
+        for name in names:
+            for width in {self.chunk, self.budget.narrow} if name == "score" else {self.chunk}:
+                self._later_program(name, width)
+
+    def _later_program(self, name: str, width: int) -> jax.stages.Compiled:
+        if (name, width) not in self._later_programs:  # A step must not wait for another program.
+            with self._compiling:
+                if (name, width) not in self._later_programs:
+                    traced = trace_program(name, self.decoder, self.params, self._shapes, width)
+                    self._later_programs[name, width] = traced.lower().compile()
+        return self._later_programs[name, width]
 
     @functools.cached_property
     def state(self) -> State:
@@ -146,13 +176,33 @@ class Runner:
         return jax.device_get(self.cached_program(self.params, self.state))[row].tolist()
 
     def prefill(
-        self, counts: Mapping[int, int], decoding: Sequence[int], width: int, page_tables: PageTables
-    ) -> Info:
-        """Runs so many more of some rows' unread tokens, and a token of each `decoding` row, in one pass."""
+        self, counts: Mapping[int, int], decoding: Sequence[int], width: int, tables: PageTables, bitmasks: Any
+    ) -> tuple[Info, jax.Array]:
+        """Runs so many more of some rows' unread tokens, and a token of each `decoding` row, in one pass.
+
+        With None for `bitmasks`, every token is allowed. The hidden states that it returns are for `score`.
+        """
         program = self.prefill_program if width == self.chunk else self._narrow_program
-        arrays = packing(self.budget.prompts, self.capacity.batch, counts, decoding)
-        self.state, info = program(self.params, self.state, arrays, page_tables)
-        return jax.device_get(info)
+        arrays = packing(
+            self.budget.prompts, counts, decoding, self._all_allowed if bitmasks is None else bitmasks
+        )
+        self.state, (info, hidden) = program(self.params, self.state, arrays, tables)
+        return jax.device_get(info), hidden
+
+    def score(self, hidden: jax.Array, labels: np.ndarray, alternatives: int) -> tuple[Logprobs, np.ndarray]:
+        program = self._later_program("score", len(labels))
+        return jax.device_get(program(self.params.target, hidden, labels, np.int32(alternatives)))
+
+    def decode_constrained(
+        self, page_tables: PageTables, plans: Sequence[Any], constrain: Callable[[Proposal], Constraints]
+    ) -> tuple[list[Info], float]:
+        """Like `decode`, but runs one round, whose drafts the host sees before the target does."""
+        draft, verify = (self._later_program(name, self.chunk) for name in FOR_GRAMMARS)
+        start = time.perf_counter()
+        self.state, proposal = draft(self.params, self.state, page_tables, plans)
+        self.state, info = verify(self.params, self.state, proposal, constrain(proposal))
+        info = jax.device_get(info)
+        return [info] * bool(info.emitted.any() or info.failed.any()), time.perf_counter() - start
 
     def decode(self, page_tables: PageTables, plans: Sequence[Any], most: int) -> tuple[list[Info], float]:
         """Runs a burst of at `most` so many rounds, and returns them and the seconds that they took."""

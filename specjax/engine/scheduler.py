@@ -1,6 +1,7 @@
 """Decides which request holds which row of the batch and which pages. Nothing here touches a device."""
 
 import itertools
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -58,6 +59,7 @@ class Scheduler:
         if tables is None:
             return None
         request.found(int(tables.target.reused[0]))
+        request.first_admitted = request.first_admitted or time.perf_counter()
         del self.waiting[request]
         self.running[request] = row
         return request

@@ -38,6 +38,7 @@ from specjax.models.load import check_kv_dtype
 from specjax.models.parallel import make_mesh
 from specjax.models.transformer import Model
 from specjax.networks.folder import open_drafter
+from specjax.text.matcher import Matchers
 from specjax.text.tokenizer import check_same_tokens
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_keys, scalar_types
@@ -109,6 +110,7 @@ class Setup:
 
         self.target = target()
         self.config, self.tokenizer = self.target.config, self.target.tokenizer
+        self.matchers = Matchers(self.tokenizer, self.config.vocab_size, self.config.eos_ids)
         check_kv_dtype(self.settings.kv_dtype, self.config)
         self.sources = [self.target]
         if draft_model is not None and self._preset.needs.draft_model:
@@ -132,6 +134,8 @@ class Setup:
         if ids is None or len(ids) >= context:
             count = f"at least {context}" if ids is None else len(ids)
             raise too_long(count, context, "raise max_context" * (context < self.config.context_length))
+        if request.grammar:
+            self.matchers.new(request.grammar)
         return ids
 
     @functools.cached_property

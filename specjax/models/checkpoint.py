@@ -5,6 +5,7 @@ import hashlib
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 
@@ -21,6 +22,7 @@ __all__ = ["Checkpoint", "Weights", "open_checkpoint", "tensor_shapes", "weight_
 _CONFIGS = ("config.json", "generation_config.json")
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 _FILE_NAME = re.compile(r"[^/\0]{1,255}")
 
 
@@ -49,6 +51,14 @@ class Checkpoint:
     def known_config(self) -> ModelConfig:
         """Returns `Weights.config` if weights are on disk, and otherwise the config as its files state it."""
         return self.open_weights().config if any(self.folder.glob("*.safetensors")) else self.config
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Returns what generation_config.json says of sampling, by the names of the request options."""
+        given = read_optional_json(self.folder / "generation_config.json")
+        options = {key.replace("_new", ""): given[key] for key in _SAMPLING_KEYS if given.get(key) is not None}
+        if given.get("do_sample") is False:
+            return options | {"temperature": 0.0}
+        return {"temperature": 1.0} | options if given.get("do_sample") else options
 
     def digest(self) -> str:
         """Returns a hash of all the weights, the config, the tokenizer and the chat template."""

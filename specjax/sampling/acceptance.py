@@ -81,7 +81,8 @@ def accept(
 
     # Even a branch that leaves the logits as they are would copy them.
     is_sampled = (sampling.temperature > 0).any()
-    return lax.cond(is_sampled | sampling.has_penalties, in_full, greedy, logits)
+    is_penalized = sampling.has_penalties | (sampling.min_tokens > 0).any()
+    return lax.cond(is_sampled | is_penalized, in_full, greedy, logits)
 
 
 def verify_block(

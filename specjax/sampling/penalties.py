@@ -1,5 +1,7 @@
 """Logit biases and penalties. Drafters and the verifier apply the same ones."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -42,3 +44,15 @@ def penalize(
         return lowered - frequency * in_output - presence * in_output.clip(max=1)
 
     return lax.cond(sampling.has_penalties, penalized, lambda: logits)
+
+
+def without_early_stops(
+    logits: Scores, sampling: RowSampling, eos_ids: Sequence[int], written: Int[Array, " batch"]
+) -> Scores:
+    """Bans the tokens that end a row, before `min_tokens`. The first logits follow `written` tokens."""
+    batch, width, vocabulary = logits.shape
+    early = written[:, None] + jnp.arange(width)[None] < sampling.min_tokens[:, None]
+    stops = jnp.concatenate([sampling.stop_token_ids, jnp.tile(jnp.array(eos_ids, jnp.int32), (batch, 1))], 1)
+    banned = jnp.where(early[..., None] & (stops >= 0)[:, None], stops[:, None], vocabulary)
+    rows, places = jnp.indices((batch, width, 1))[:2]
+    return logits.at[rows, places, banned].set(-jnp.inf, mode="drop")

@@ -32,6 +32,7 @@ DOMAINS = {
     "presence_penalty": FINITE,
     "frequency_penalty": FINITE,
     "ignore_eos": FLAGS,
+    "min_tokens": Domain.integers(0, 2**31 - 1),
     "coupled": FLAGS,
 }
 
@@ -54,6 +55,7 @@ class Sampling:
     logit_bias: Mapping[int, ArrayLike] | None = None  # by token id; other ids recompile
     seed: ArrayLike = 0  # An integer or a key. A single one is the first row's, and seeds the others.
     ignore_eos: ArrayLike = False
+    min_tokens: ArrayLike = 0  # Until the output has so many, end-of-sequence and the stop ids have no chance.
     coupled: ArrayLike = False  # A seed then gives plain decoding's tokens, whatever is drafted.
     # They end a row as end-of-sequence does, even with `ignore_eos`. One list, or one a row padded with -1.
     stop_token_ids: ArrayLike | Sequence[Any] | None = None
@@ -95,6 +97,7 @@ class RowSampling:
     biases: Float[Array, "batch most_biases"]
     seed: Int[Array, " batch"]
     ignore_eos: Bool[Array, " batch"]
+    min_tokens: Int[Array, " batch"]
     coupled: Bool[Array, " batch"]
     stop_token_ids: Int[Array, "batch most_stop_ids"]  # padded with -1
     logprobs: Int[Array, " batch"]  # alternatives to report with each token's own; -1 for no report
@@ -131,6 +134,7 @@ def for_rows(sampling: Sampling, batch: int, xp: Any = jnp) -> RowSampling:
         biases=padded([checked_rows("logit_bias", each, BIASES, batch) for each in bias.values()], xp.float32),
         seed=row_seeds(sampling.seed, batch, xp),
         ignore_eos=setting("ignore_eos", xp.bool_),
+        min_tokens=setting("min_tokens", xp.int32),
         coupled=setting("coupled", xp.bool_),
         stop_token_ids=stop_ids_for_rows(sampling.stop_token_ids, batch, xp),
         logprobs=spread(-1 if sampling.logprobs is None else 0, xp.int32),

@@ -9,13 +9,14 @@ import itertools
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
 
 from specjax.text.chat import Message
 from specjax.text.encoding import encode_text
+from specjax.text.template import Variables
 from specjax.utils.errors import SpecjaxError
 
 _TAG = re.compile(r"</?\w+>")
@@ -43,14 +44,23 @@ class ControlTokens:
         pairs = {tag for name in shown if (end := f"{name[0]}/{name[1:]}") in shown for tag in (name, end)}
         self._kept_in_answers = _any_of(text_tags | pairs | _ANSWER_TAGS)
 
-    def encode(self, chat: list[Message], text: str, render: Callable[[list[Message]], str]) -> list[int]:
-        """Encodes `text`, which is `render(chat)`, so that only the template's control tokens get their ids."""
+    def encode(
+        self,
+        chat: list[Message],
+        variables: Variables,
+        text: str,
+        render: Callable[[list[Message], Variables], str],
+    ) -> list[int]:
+        """Encodes `text`, which `render` gave, so that only the template's control tokens get their ids."""
         taken = set(text)
         unused = (char for char in map(chr, itertools.count(_FIRST_MASK)) if char not in taken)
         masks = dict(zip(self._openers, unused, strict=False))
         try:
-            masked_chat = [self._masked_message(message, masks) for message in chat]
-            masked = text if masked_chat == chat else render(masked_chat)
+            given = (
+                [self._masked_message(each, masks) for each in chat],
+                self._masked(variables, masks, self._kept),
+            )
+            masked = text if given == (chat, variables) else render(*given)
         except RecursionError as error:
             raise SpecjaxError("messages are nested too deeply; flatten them.") from error
         own = self._pattern.findall(masked)
@@ -62,20 +72,21 @@ class ControlTokens:
         return self._encode_masked(masked, masks)
 
     def _masked_message(self, message: Message, masks: Mapping[str, str]) -> Message:
-        def hide(value: Any, kept: re.Pattern[str] = self._kept) -> Any:
-            if isinstance(value, Mapping):
-                return {key if self._is_field(key) else hide(key): hide(each) for key, each in value.items()}
-            if isinstance(value, list | tuple):
-                return [hide(each) for each in value]
-            if not isinstance(value, str) or not any(opener in value for opener in masks):
-                return value
-            parts = kept.split(value)
-            parts[::2] = [_replaced(part, masks.items()) for part in parts[::2]]
-            return "".join(parts)
-
         kept = self._kept_in_answers if message["role"] == "assistant" else self._kept
-        rest = hide({**message, "content": None})
-        return rest | {"role": message["role"], "content": hide(message["content"], kept)}
+        rest = self._masked({**message, "content": None}, masks, self._kept)
+        return rest | {"role": message["role"], "content": self._masked(message["content"], masks, kept)}
+
+    def _masked(self, value: Any, masks: Mapping[str, str], kept: re.Pattern[str]) -> Any:
+        hide = partial(self._masked, masks=masks, kept=kept)
+        if isinstance(value, Mapping):
+            return {key if self._is_field(key) else hide(key): hide(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [hide(each) for each in value]
+        if not isinstance(value, str) or not any(opener in value for opener in masks):
+            return value
+        parts = kept.split(value)
+        parts[::2] = [_replaced(part, masks.items()) for part in parts[::2]]
+        return "".join(parts)
 
     def _is_field(self, key: object) -> bool:
         """Whether a template may look a value up by this key."""

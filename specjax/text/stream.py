@@ -13,10 +13,19 @@ class TextStream:
 
     `prompt_ids` tells whether the output continues some text: if so, its first word keeps the leading
     space that a SentencePiece tokenizer drops at the start. Stop strings match in the output only.
-    A special token gives no text, but matches in a stop string that spells its whole name.
+    A special token that is skipped gives no text, but matches in a stop string that spells its whole name.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt_ids: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        prompt_ids: Iterable[int] = (),
+        *,
+        include_stop: bool = False,
+        skip_special_tokens: bool = True,
+    ) -> None:
+        self._include_stop, self._skip_special_tokens = include_stop, skip_special_tokens
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in self._stops):
             raise SpecjaxError("A stop string is empty or not text; give each at least one character.")
@@ -31,20 +40,24 @@ class TextStream:
 
     @property
     def text(self) -> str:
-        """All of the text so far, including what is held back, but without the stop string."""
+        """All of the text so far, including what is held back, and any stop string if it is included."""
         return "".join([*self._shown, *itertools.compress(self._held, self._is_text)])
 
-    def push(self, token_id: int) -> str:
+    def push(self, token_id: int, may_stop: bool = True) -> str:
         """Adds a token, and returns the text now safe to show: whole characters, no part of a stop string."""
         if self.stopped:
             return ""
-        if not self._spelling.has_text(int(token_id)):
-            name = self._spelling.special_name(int(token_id))
-            return self._release(name, is_text=False) if name and any(name in s for s in self._stops) else ""
-        data = self._spelling.spell(int(token_id), first=self._at_start)
-        self._at_start = False
+        if self._spelling.has_text(int(token_id)):
+            data = self._spelling.spell(int(token_id), first=self._at_start)
+            self._at_start = False
+        elif (name := self._spelling.special_name(int(token_id))) and not self._skip_special_tokens:
+            data = name.encode()
+        elif name and any(name in stop for stop in self._stops):
+            return self._release(name, is_text=False, may_stop=may_stop)
+        else:
+            return ""
         self._decoded += len(new := self._utf8.decode(data))
-        return self._release(new)
+        return self._release(new, may_stop=may_stop)
 
     def offset(self, token_id: int) -> int:
         """Returns the index of the character in which this token would start, if it came next."""
@@ -59,11 +72,15 @@ class TextStream:
         """Ends the stream, and returns what was still held back."""
         return "" if self.stopped else self._release(self._utf8.decode(b"", final=True), final=True)
 
-    def _release(self, new: str, *, is_text: bool = True, final: bool = False) -> str:
+    def _release(self, new: str, *, is_text: bool = True, final: bool = False, may_stop: bool = True) -> str:
         pending, kinds = self._held + new, self._is_text + [is_text] * len(new)
-        if matches := [start for stop in self._stops if (start := pending.find(stop)) >= 0]:
-            self.stopped = True
-            safe, end = min(matches), 0
+        # A match must end in the new text, since one in the held text came when it could not stop.
+        found = (
+            (pending.find(stop, max(0, len(self._held) + 1 - len(stop))), len(stop)) for stop in self._stops
+        )
+        if may_stop and (matches := [(start, length) for start, length in found if start >= 0]):
+            self.stopped, (start, length) = True, min(matches)
+            safe, end = start + length * self._include_stop, 0
         else:
             safe, end = len(pending) if final else self._start_of_partial_stop(pending), len(pending)
         self._held, self._is_text = pending[safe:end], kinds[safe:end]

@@ -28,6 +28,8 @@ from specjax.utils.errors import SpecjaxError, without_middle
 # Where a rendered chat ends: at the start of a new answer, after its last message, or inside that message.
 Ending: TypeAlias = Literal["generation_prompt", "closed", "continued"]
 
+Variables: TypeAlias = Mapping[str, Any] | None  # for a template, besides the messages
+
 CHAT_FILES = ("chat_template.jinja", "special_tokens_map.json")
 _CUT = "SPECJAXCUTSHERE"
 _LONGEST_CAUSE = 160  # characters; a template's own error may quote a whole message
@@ -46,16 +48,18 @@ class ChatTemplate:
             return cleaned
         return decode_arguments(cleaned)
 
-    def render(self, messages: Sequence[Message], ending: Ending = "generation_prompt") -> str:
+    def render(
+        self, messages: Sequence[Message], ending: Ending = "generation_prompt", variables: Variables = None
+    ) -> str:
         """Renders messages that `prepare` returned as one prompt."""
         if ending != "continued":
-            return self._run(messages, add_generation_prompt=ending == "generation_prompt")
+            return self._run(messages, variables, add_generation_prompt=ending == "generation_prompt")
         *earlier, last = messages
         if "tool_calls" in last:
             raise SpecjaxError(
                 "continue_final_message cannot continue a message with tool_calls; leave it out."
             )
-        text = self._run([*earlier, last | {"content": f"{last['content']}{_CUT} "}])
+        text = self._run([*earlier, last | {"content": f"{last['content']}{_CUT} "}], variables)
         before, cut, after = text.rpartition(_CUT)
         if not cut:
             raise SpecjaxError(
@@ -65,12 +69,14 @@ class ChatTemplate:
         # A template that trims the space after the mark would have trimmed the message too.
         return before if after.startswith(" ") or is_blank(last["content"]) else before.rstrip()
 
-    def _run(self, messages: Sequence[Message], *, add_generation_prompt: bool = False) -> str:
+    def _run(
+        self, messages: Sequence[Message], variables: Variables, *, add_generation_prompt: bool = False
+    ) -> str:
         template = self.compiled
         try:
             if any("tool_calls" in message for message in messages) and self._tool_calls == "ignored":
                 messages = [with_calls_in_content(message) for message in messages]
-            return template.render(self._variables(messages, add_generation_prompt))
+            return template.render(self._variables(messages, add_generation_prompt) | dict(variables or {}))
         except Exception as error:  # A template is a program, and can fail as any expression can.
             cause = without_middle(str(error), _LONGEST_CAUSE)
             raise SpecjaxError(
@@ -115,6 +121,13 @@ class ChatTemplate:
                 f"The chat template of {self.model_name} is broken at line {error.lineno} "
                 f"({error.message}); fix it, or pass a formatted prompt with --raw."
             ) from error
+
+
+def check_variables(variables: object) -> None:
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise SpecjaxError('chat_template_kwargs must be an object, such as {"enable_thinking": false}')
+    for name in variables.keys() & {"messages", "add_generation_prompt"}:
+        raise SpecjaxError(f"chat_template_kwargs cannot hold {name}; give it as an option of its own")
 
 
 def load_chat_template(files: ModelFiles, config: Json) -> ChatTemplate:

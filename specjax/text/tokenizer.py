@@ -13,7 +13,7 @@ from specjax.text.chat import Message, Messages
 from specjax.text.control import ControlTokens
 from specjax.text.encoding import encode_parts, encode_text, overflow
 from specjax.text.spelling import Spelling
-from specjax.text.template import CHAT_FILES, ChatTemplate, Ending, load_chat_template
+from specjax.text.template import CHAT_FILES, ChatTemplate, Ending, Variables, load_chat_template
 from specjax.utils.errors import SpecjaxError
 
 _JSON_FILE, _PIECES_FILE = "tokenizer.json", "tokenizer.model"
@@ -51,7 +51,11 @@ class Tokenizer:
         return self._chat_ids(chat, "generation_prompt", self.chat_template.render(chat))
 
     def encode_within(
-        self, prompt: str | Messages, limit: int, ending: Ending = "generation_prompt"
+        self,
+        prompt: str | Messages,
+        limit: int,
+        ending: Ending = "generation_prompt",
+        variables: Variables = None,
     ) -> list[int] | None:
         """Encodes a raw prompt or a chat, but returns None at once for one that is far past `limit` tokens."""
         if isinstance(prompt, str):
@@ -59,8 +63,8 @@ class Tokenizer:
         if isinstance(prompt, list | tuple) and len(prompt) > max(limit, _FEW_MESSAGES):
             return None
         chat = self.chat_template.prepare(prompt)
-        text = self.chat_template.render(chat, ending)
-        return None if overflow(self._backend, text, limit) else self._chat_ids(chat, ending, text)
+        text = self.chat_template.render(chat, ending, variables)
+        return None if overflow(self._backend, text, limit) else self._chat_ids(chat, ending, text, variables)
 
     def encode_answered(self, messages: Messages, limit: int) -> tuple[list[int], int] | None:
         """Returns the ids of a conversation that ends with an answer, and the index at which that starts.
@@ -88,6 +92,17 @@ class Tokenizer:
             return self._spelling.spell(token_id, first=False)
         return (self._backend.id_to_token(token_id) or "").encode()
 
+    def added_id(self, text: str) -> int | None:
+        """Returns the id of the added token that has this text, such as `<think>`, if there is one."""
+        return self._added_ids.get(text)
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
+    @cached_property
+    def _added_ids(self) -> dict[str, int]:
+        return {token.content: id_ for id_, token in self._backend.get_added_tokens_decoder().items()}
+
     @cached_property
     def _control(self) -> ControlTokens:
         template = self.chat_template
@@ -95,10 +110,17 @@ class Tokenizer:
             self._backend, " ".join([template.source or "", *template.special_tokens.values()])
         )
 
-    def _chat_ids(self, chat: list[Message], ending: Ending, text: str, end: int | None = None) -> list[int]:
+    def _chat_ids(
+        self,
+        chat: list[Message],
+        ending: Ending,
+        text: str,
+        variables: Variables = None,
+        end: int | None = None,
+    ) -> list[int]:
         """Encodes `text`, the rendered chat, up to `end`. It has the template's BOS, so none is added."""
         return self._control.encode(
-            chat, text[:end], lambda each: self.chat_template.render(each, ending)[:end]
+            chat, variables, text[:end], lambda each, own: self.chat_template.render(each, ending, own)[:end]
         )
 
 

@@ -22,8 +22,16 @@ class TooLong(SpecjaxError):
     """A prompt that does not fit the context."""
 
 
-class NonFiniteLogits(SpecjaxError):
+class RequestFailed(SpecjaxError):
+    """One request could not go on, though the others in its batch do."""
+
+
+class NonFiniteLogits(RequestFailed):
     """The target gave no distribution from which to choose a request's next token."""
+
+
+class GrammarFailed(RequestFailed):
+    """A request's grammar passed one of llguidance's limits while it was being followed."""
 
 
 def printable(text: str) -> str:
@@ -48,4 +56,4 @@ def without_middle(text: str, most: int) -> str:
 
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise SpecjaxError(f"this command needs {missing[0]}; install specjax with its extra, as '.[{extra}]'")
+        raise SpecjaxError(f"this needs {missing[0]}; install specjax with its extra, as '.[{extra}]'")

@@ -34,9 +34,9 @@ def passes_of(engine, monkeypatch):
     engine.core.sleep()
     passes, prefill = [], engine.core.runner.prefill
 
-    def recorded(counts, decoding, width, tables):
+    def recorded(counts, decoding, width, *rest):
         passes.append((list(counts.values()), len(decoding), width))
-        return prefill(counts, decoding, width, tables)
+        return prefill(counts, decoding, width, *rest)
 
     monkeypatch.setattr(engine.core.runner, "prefill", recorded)
     return passes

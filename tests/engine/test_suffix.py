@@ -103,7 +103,7 @@ def test_a_cancelled_request_leaves_its_output_and_a_preempted_one_does_not(engi
     core, cold = engine.core, counters(engine, share_output=False)
 
     def interrupted(stop):
-        request = core_request(ids(PROMPT, **FRESH), PROMPT, 200)
+        request = core_request(ids(PROMPT, **FRESH), PROMPT, 200, None)
         core.add(request)
         while len(request.output) < 60:
             core.step()
