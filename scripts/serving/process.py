@@ -17,7 +17,16 @@ class Server:
     process: subprocess.Popen[str]
     client: openai.OpenAI
     model: str
-    log: list[str]  # what it has printed since it began to serve
+    printed: list[str]  # the lines since it began to serve
+
+    @property
+    def requests(self) -> list[str]:
+        return [line for line in self.printed if " POST " in line]
+
+    @property
+    def log(self) -> list[str]:
+        """All but the lines for requests."""
+        return [line for line in self.printed if " POST " not in line]
 
     def metrics(self) -> dict[str, float]:
         """Returns the sum of each metric's samples."""

@@ -8,6 +8,7 @@ import typer
 from specjax.cli import options as shared
 from specjax.engine import Engine
 from specjax.serving.endpoint import Endpoint
+from specjax.serving.formats import REASONING_FORMATS, TOOL_FORMATS
 from specjax.utils.errors import SpecjaxError, require_extra
 from specjax.utils.fields import scalar_types
 
@@ -16,6 +17,7 @@ KEYS = {**shared.KEYS, **scalar_types(Endpoint)}
 
 
 def serve(
+    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
     model: shared.ModelFlag = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on (default 127.0.0.1).")] = None,
     port: Annotated[int | None, typer.Option(help="Default 8000; 0 takes a free one.")] = None,
@@ -26,6 +28,16 @@ def serve(
     served_model_name: Annotated[
         str | None, typer.Option(metavar="NAME", help="What clients call it (default: as in --model).")
     ] = None,
+    tool_call_parser: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"{', '.join(TOOL_FORMATS)}. Default: the template's.")
+    ] = None,
+    reasoning_parser: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help=f"Keeps reasoning apart from content: {', '.join(REASONING_FORMATS)}."
+        ),
+    ] = None,
+    generation_config: shared.GenerationConfigFlag = None,
     config: shared.ConfigFlag = None,
     assignments: shared.SetFlag = None,
     batch_size: Annotated[int | None, typer.Option(help="Requests decoded together (default 8).")] = None,
@@ -41,8 +53,11 @@ def serve(
     prompt_cache: shared.PromptCacheFlag = None,
 ) -> None:
     """Serve a model over the OpenAI protocol."""
+    if name and model:
+        raise SpecjaxError("the model is given twice; leave out --model")
+    model = name or model
     flags = {key: value for key, value in locals().items() if key in KEYS}
-    require_extra("serve", "fastapi", "prometheus_client", "pydantic_core", "uvicorn")
+    require_extra("serve", "fastapi", "llguidance", "prometheus_client", "pydantic_core", "uvicorn")
     from specjax.serving.server import run
     from specjax.serving.service import Service
 
@@ -52,8 +67,8 @@ def serve(
     shared.check_method(options, kv_budget)
     if any(value is not None for value in options.hosts.values()):
         raise SpecjaxError("a server runs on one host; leave out coordinator, num_processes and process_id")
-    if "logprobs" in options.defaults:
-        raise SpecjaxError("logprobs is for each call to ask for; leave it out of the server's settings")
+    for key in options.defaults.keys() & {"logprobs", "prompt_logprobs"}:
+        raise SpecjaxError(f"{key} is for each call to ask for; leave it out of the server's settings")
     keys = api_keys(api_key)
     options = shared.with_user_code(options, kv_budget)
     settings = {"batch_size": shared.DEFAULT_BATCH} | options.settings

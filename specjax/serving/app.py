@@ -1,11 +1,12 @@
 """The HTTP routes of the OpenAI protocol."""
 
 import asyncio
+import importlib.metadata
 import json
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any, TypeVar
 
 import fastapi
 import prometheus_client
@@ -15,18 +16,23 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from specjax.engine import Request
+from specjax.engine import Engine
+from specjax.serving import tokenizing
 from specjax.serving.access import Access
 from specjax.serving.body import parse_body, read_body
+from specjax.serving.chat import ChatFormat
+from specjax.serving.formats import REASONING_FORMATS, TOOL_FORMATS, tool_format_of
 from specjax.serving.logprobs import Json
-from specjax.serving.protocol import Call, bad_request, read_call
+from specjax.serving.preparation import Prepared, prepare
+from specjax.serving.protocol import bad_request, read_call
 from specjax.serving.refusal import Refusal
 from specjax.serving.replies import Reply
+from specjax.serving.request_log import RequestLog
 from specjax.serving.service import Service, Submission
 from specjax.utils.errors import SpecjaxError, quoted
 
+T = TypeVar("T")
 LARGE_BODY = 2**20  # bytes
-Prepared: TypeAlias = tuple[Call, list[tuple[Request, list[int]]]]
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -37,6 +43,9 @@ def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> A
     one_at_a_time = ThreadPoolExecutor(1, "specjax-large-bodies")
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "specjax"}
     card["max_model_len"] = service.context
+    endpoint, tokenizer = access.endpoint, service.tokenizer
+    tools = TOOL_FORMATS.get(endpoint.tool_call_parser or "") or tool_format_of(tokenizer.chat_template.source)
+    chat = ChatFormat(tokenizer, tools, REASONING_FORMATS.get(endpoint.reasoning_parser or ""))
 
     async def authorize(http: fastapi.Request) -> None:
         http.state.caller = access.caller(http.headers)
@@ -45,33 +54,50 @@ def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> A
         if name not in (None, "", service.name):
             raise Refusal(404, f"this server has only the model {service.name!r}", "model", "model_not_found")
 
-    def prepare(data: bytearray, is_chat: bool, caller: str | None) -> Prepared:
-        call = read_call(parse_body(data, is_chat, service.context), is_chat, defaults, service.context, caller)
-        check_model(call.envelope.model)
-        service.require_room(len(call.prompts) * call.envelope.n)  # Before the work of tokenizing.
-        requests = []
-        for index, prompt in enumerate(call.prompts):
-            try:
-                ids = service.engine.tokenize(prompt)
-            except SpecjaxError as error:
-                param = "messages" if is_chat else "prompt"
-                raise bad_request(error, param, index if len(call.prompts) > 1 else None) from error
-            requests += [(choice, ids) for choice in call.choices(prompt)]
-        return call, requests
+    async def with_body(http: fastapi.Request, is_chat: bool, use: Callable[[Json], T]) -> tuple[T, float]:
+        """Parses and uses the body off the event loop. Also returns when it had arrived."""
+        data, arrival = await read_body(http, endpoint.max_body_bytes), time.perf_counter()
+        threads, loop = one_at_a_time if len(data) > LARGE_BODY else None, asyncio.get_running_loop()
+        return await loop.run_in_executor(
+            threads, lambda: use(parse_body(data, is_chat, service.context))
+        ), arrival
 
     async def answer(http: fastapi.Request, is_chat: bool) -> Response:
-        data, arrival = await read_body(http, access.endpoint.max_body_bytes), time.perf_counter()
-        call, requests = await asyncio.get_running_loop().run_in_executor(
-            one_at_a_time if len(data) > LARGE_BODY else None, prepare, data, is_chat, http.state.caller
-        )
+        def prepared(body: Json) -> Prepared:
+            call = read_call(body, is_chat, defaults, service.context, http.state.caller)
+            check_model(call.envelope.model)
+            service.require_room(len(call.prompts) * call.envelope.n)  # Before the work of tokenizing.
+            return prepare(call, service.engine, chat)
+
+        (call, requests, layout), arrival = await with_body(http, is_chat, prepared)
         submission = service.submit(requests, arrival)
         watchers.add(watcher := asyncio.create_task(cancel_on_disconnect(http, submission)))
         watcher.add_done_callback(watchers.discard)
-        reply = Reply(call, submission.states, service.name, service.tokenizer, service.max_drafts)
+        reply = Reply(call, submission.states, service, layout)
+        http.state.answer = reply.id, submission.states
         if call.envelope.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(events(submission, reply), headers=headers, media_type="text/event-stream")
-        return as_json(reply.whole([update async for updates, _ in submission.batches() for update in updates]))
+        updates = [update async for updates, _ in submission.batches() for update in updates]
+        # A long prompt's scores take seconds to write out.
+        is_long = any(request.prompt_logprobs is not None for request, _ in requests)
+        return (
+            await asyncio.to_thread(lambda: as_json(reply.whole(updates)))
+            if is_long
+            else as_json(reply.whole(updates))
+        )
+
+    async def with_tokenizer(
+        http: fastapi.Request, use: Callable[[Json, Engine, Mapping[str, Any]], Json]
+    ) -> Response:
+        def answered(body: Json) -> Response:
+            check_model(body.get("model"))
+            try:
+                return as_json(use(body, service.engine, defaults))
+            except SpecjaxError as error:
+                raise bad_request(error) from error
+
+        return (await with_body(http, True, answered))[0]
 
     app = fastapi.FastAPI(openapi_url=None, exception_handlers={Refusal: refuse, HTTPException: refuse})
     v1 = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(authorize)])
@@ -94,6 +120,22 @@ def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> A
         check_model(name)
         return as_json(card)
 
+    @app.post("/tokenize", dependencies=v1.dependencies)
+    async def tokenize(http: fastapi.Request) -> Response:
+        return await with_tokenizer(http, tokenizing.tokenize)
+
+    @app.post("/detokenize", dependencies=v1.dependencies)
+    async def detokenize(http: fastapi.Request) -> Response:
+        return await with_tokenizer(http, tokenizing.detokenize)
+
+    @app.get("/tokenizer_info", dependencies=v1.dependencies)
+    async def tokenizer_info() -> Response:
+        return as_json(tokenizing.tokenizer_info(service.engine))
+
+    @app.get("/version")
+    async def version() -> Response:
+        return as_json({"version": importlib.metadata.version("specjax")})
+
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if not service.is_healthy:
@@ -106,8 +148,8 @@ def make_app(service: Service, defaults: Mapping[str, Any], access: Access) -> A
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     app.include_router(v1)
-    origins = access.endpoint.allowed_origins
-    return guarded(CORSMiddleware(app, origins, allow_methods=["GET", "POST"], allow_headers=["*"]), access)
+    shared = CORSMiddleware(app, endpoint.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    return RequestLog(guarded(shared, access)) if endpoint.log_requests else guarded(shared, access)
 
 
 def guarded(app: ASGIApp, access: Access) -> ASGIApp:

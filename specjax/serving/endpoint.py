@@ -4,8 +4,9 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+from specjax.serving.formats import REASONING_FORMATS, TOOL_FORMATS
 from specjax.utils.errors import SpecjaxError, quoted
-from specjax.utils.fields import check_fields, option
+from specjax.utils.fields import check_fields, choice, option
 
 ANY = "*"
 HOST = re.compile(r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(?::\d+)?", re.ASCII)
@@ -22,6 +23,9 @@ class Endpoint:
     max_queue: int = option(256, 0, 2**16)
     max_body_bytes: int = option(2**25, 1)
     drain_seconds: float = option(600.0, 0)
+    tool_call_parser: str | None = choice(None, *TOOL_FORMATS)
+    reasoning_parser: str | None = choice(None, *REASONING_FORMATS)
+    log_requests: bool = True
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from specjax.engine import Logprob, Update
+from specjax.engine import Logprob, PromptLogprob, Update
 from specjax.text.tokenizer import Tokenizer
 
 Json: TypeAlias = dict[str, Any]
@@ -21,6 +21,21 @@ def chat_logprobs(tokenizer: Tokenizer, logprobs: Sequence[Logprob]) -> Json:
     return {"content": entries}
 
 
+def prompt_logprobs(
+    tokenizer: Tokenizer, scores: Sequence[PromptLogprob | None], most: int
+) -> list[Json | None]:
+    """Returns vLLM's form: for each position, its own token and the likeliest `most`, by id."""
+
+    def position(score: PromptLogprob) -> Json:
+        top = {id_: (value, rank) for rank, (id_, value) in enumerate(list(score.top.items())[:most], 1)}
+        return {
+            str(id_): {"logprob": value, "rank": rank, "decoded_token": shown(tokenizer.token_bytes(id_))}
+            for id_, (value, rank) in ({score.token_id: (score.logprob, score.rank)} | top).items()
+        }
+
+    return [position(each) if each else None for each in scores]
+
+
 class CompletionLogprobs:
     """Formats log-probabilities for the completions route.
 
@@ -29,18 +44,23 @@ class CompletionLogprobs:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._waiting: list[tuple[int, Logprob]] = []
-        self._sent = 0  # characters
+        self._waiting: list[tuple[int, Logprob | int]] = []  # A prompt's first token has only its id.
+        self._sent = self._echoed = 0  # characters
+
+    def begin_with(self, prompt: str, offsets: Sequence[int], logprobs: Sequence[Logprob | int]) -> None:
+        self._waiting += zip(offsets, logprobs, strict=True)
+        self._sent = self._echoed = len(prompt)
 
     def add(self, update: Update) -> Json:
-        self._waiting += zip(update.text_offsets or (), update.logprobs or (), strict=True)
+        offsets = (self._echoed + each for each in update.text_offsets or ())
+        self._waiting += zip(offsets, update.logprobs or (), strict=True)
         self._sent += len(update.text)
         count = sum(update.completion is not None or offset <= self._sent for offset, _ in self._waiting)
         ready, self._waiting = self._waiting[:count], self._waiting[count:]
         return {
-            "tokens": [self._shown(each.token_id) for _, each in ready],
-            "token_logprobs": [each.logprob for _, each in ready],
-            "top_logprobs": [self._alternatives(each) for _, each in ready],
+            "tokens": [self._shown(each if isinstance(each, int) else each.token_id) for _, each in ready],
+            "token_logprobs": [None if isinstance(each, int) else each.logprob for _, each in ready],
+            "top_logprobs": [None if isinstance(each, int) else self._alternatives(each) for _, each in ready],
             # The tokens of a stop string would start past the end of the text.
             "text_offset": [min(offset, self._sent) for offset, _ in ready],
         }

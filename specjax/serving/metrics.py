@@ -6,9 +6,11 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from specjax.engine import Stats
+from specjax.engine.request_state import RequestState
 
 # From a millisecond to twenty minutes.
 BUCKETS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1200]
+TOKEN_BUCKETS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 
 
 class Metrics:
@@ -21,6 +23,9 @@ class Metrics:
 
         def histogram(name: str, meaning: str) -> Histogram:
             return make(Histogram, f"vllm:{name}_seconds", meaning, buckets=BUCKETS)
+
+        def sizes(name: str, meaning: str) -> Histogram:
+            return make(Histogram, f"vllm:request_{name}_tokens", meaning, buckets=TOKEN_BUCKETS)
 
         self.rounds = make(Counter, "vllm:spec_decode_num_drafts", "Rounds of draft and verify.")
         self.drafted = make(Counter, "vllm:spec_decode_num_draft_tokens", "Drafts made.")
@@ -42,6 +47,12 @@ class Metrics:
         self.gap = histogram("inter_token_latency", "Between rounds that gave text.")
         self.per_token = histogram("request_time_per_output_token", "A request's mean, after its first token.")
         self.latency = histogram("e2e_request_latency", "From arrival to the last token.")
+        self.queue_time = histogram("request_queue_time", "From arrival to joining the batch.")
+        self.prefill_time = histogram("request_prefill_time", "From joining the batch to the first token.")
+        self.decode_time = histogram("request_decode_time", "From the first token to the last.")
+        self.prompt_size = sizes("prompt", "A request's prompt.")
+        self.output_size = sizes("generation", "A request's output.")
+        self.longest_output = sizes("max_num_generation", "The longest output among a call's choices.")
 
 
 class Meter:
@@ -75,9 +86,15 @@ class Meter:
             counter.inc(sum(stats.acceptance_histogram[kept:]) - sum(earlier[kept:]))
         self._last = now, stats
 
-    def finish(self, stats: Stats, reason: str) -> None:
-        self._metrics.ended[reason].inc()
+    def finish(self, state: RequestState, reason: str) -> None:
+        metrics, stats, request, now = self._metrics, state.stats, state.core_request, time.perf_counter()
+        metrics.ended[reason].inc()
         if reason != "abort":
-            self._metrics.latency.observe(time.perf_counter() - self._arrival)
+            metrics.latency.observe(now - self._arrival)
+            metrics.queue_time.observe(request.first_admitted - self._arrival)
+            metrics.prefill_time.observe(max(0.0, now - request.first_admitted - stats.decode_seconds))
+            metrics.decode_time.observe(stats.decode_seconds)
+            metrics.prompt_size.observe(stats.prompt_tokens)
+            metrics.output_size.observe(len(state.output))
         if stats.rounds:
-            self._metrics.per_token.observe(stats.decode_seconds / (stats.rounds + stats.accepted))
+            metrics.per_token.observe(stats.decode_seconds / (stats.rounds + stats.accepted))

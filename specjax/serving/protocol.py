@@ -11,38 +11,44 @@ from specjax.engine.request import MAX_SALT_LENGTH, PROMPT_FIELDS, Request, requ
 from specjax.sampling.logprobs import MOST_LOGPROBS
 from specjax.sampling.seeds import STRIDE
 from specjax.serving.refusal import TOO_LONG, Refusal
+from specjax.serving.tools import ToolChoice, read_response_format, read_tool_choice
+from specjax.text.template import check_variables
 from specjax.utils.errors import SpecjaxError, TooLong, quoted
-from specjax.utils.fields import check_fields, option, scalar_types
+from specjax.utils.fields import check_fields, choice, option, scalar_types
 
 MOST_CHOICES = 128
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is the rest of the context
 OPTIONS = scalar_types(Request).keys() - {*PROMPT_FIELDS, "raw", "logprobs"}
-CHAT_OPTIONS = {"continue_final_message", "add_generation_prompt"}
+CHAT_OPTIONS = {"continue_final_message", "add_generation_prompt", "chat_template_kwargs"}
 # Calls share cached prefixes and outputs only if they agree on all of these.
 SCOPE = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 COMMON = {*(OPTIONS - CHAT_OPTIONS), *SCOPE, "model", "n", "stream", "stream_options", "logprobs"}
+COMMON |= {"response_format", "return_token_ids"}
 CHAT = {*COMMON, *CHAT_OPTIONS, "messages", "top_logprobs", "max_completion_tokens"}
-COMPLETION = {*COMMON, "prompt"}
+CHAT |= {"tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "include_reasoning"}
+COMPLETION = {*COMMON, "prompt", "echo", "add_special_tokens"}
 STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
-IGNORED = {"metadata"}  # for the caller's own records
-# Clients send these whether or not they use the feature, so a value that turns it off is accepted.
+IGNORED = {"metadata", "request_id", "session_id"}  # for the caller's own records, and for routers
+# Clients and routers send these whether or not they use the feature, so a value that turns it off is accepted.
 TURNED_OFF: dict[str, list[Any]] = {
-    "best_of": [1],
-    "echo": [False],
+    **{name: [False] for name in ("echo", "store", "use_beam_search", "add_special_tokens", "watermarking")},
+    **{name: [False] for name in ("return_tokens_as_token_ids", "return_token_offsets", "return_prompt_text")},
+    **{name: [False] for name in ("no_stop_trim", "return_hidden_states", "continue_final_message")},
+    **{name: [True] for name in ("spaces_between_special_tokens", "return_mm_kwargs", "include_reasoning")},
+    **{name: [True] for name in ("separate_reasoning", "stream_reasoning")},
+    **{name: [[]] for name in ("tools", "functions", "bad_words", "documents")},
+    **{name: [{}] for name in ("chat_template_kwargs", "vllm_xargs", "mm_processor_kwargs", "media_io_kwargs")},
+    **{name: [0] for name in ("priority", "routed_experts_prompt_start")},
+    **{name: [1] for name in ("best_of", "length_penalty")},
+    **{name: ["none", "auto"] for name in ("tool_choice", "function_call")},
     "suffix": [""],
-    "store": [False],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
     "parallel_tool_calls": [False, True],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "service_tier": ["auto", "default"],
-    "functions": [[]],
-    "min_tokens": [0],
-    "use_beam_search": [False],
-    "skip_special_tokens": [True],
-    "chat_template_kwargs": [{}],
+    "truncation_side": ["left"],
+    "verbosity": ["medium"],
 }
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +62,12 @@ class Envelope:
     continuous_usage_stats: bool = False
     max_completion_tokens: int | None = option(None, 1)
     top_logprobs: int | None = option(None, 0, MOST_LOGPROBS)
+    prompt_logprobs: int | None = option(None, 0, MOST_LOGPROBS)
+    echo: bool = False
+    add_special_tokens: bool = True  # to a completion's text
+    return_token_ids: bool = False
+    reasoning_effort: str | None = choice(None, *EFFORTS)
+    include_reasoning: bool = True
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -66,6 +78,8 @@ class Call:
     is_chat: bool
     envelope: Envelope
     prompts: list[Request]
+    tool_choice: ToolChoice
+    only_scores: bool  # It asks for no token, so the one that the engine gives is dropped.
 
     def choices(self, prompt: Request) -> list[Request]:
         """Returns the `n` requests for one prompt. The first keeps the seed, and the others derive theirs."""
@@ -84,6 +98,15 @@ def read_call(
             body["logprobs"] = chat_logprobs(body, envelope)
         options["logprobs"] = body.get("logprobs")
         options["max_tokens"] = envelope.max_completion_tokens or options.get("max_tokens")
+        if only_scores := envelope.echo and options["max_tokens"] == 0:
+            options["max_tokens"] = 1
+        if envelope.echo and (alternatives := options["logprobs"]) is not None:
+            # The request refuses a wrong `logprobs` by that name, since it checks that field first.
+            is_more = isinstance(alternatives, int) and alternatives > (envelope.prompt_logprobs or 0)
+            options["prompt_logprobs"] = alternatives if is_more else envelope.prompt_logprobs or 0
+        options["structured_outputs"] = read_response_format(body)
+        tool_choice = read_tool_choice(body)
+        options["chat_template_kwargs"] = template_variables(body, defaults)
         options["cache_salt"] = cache_scope(body, caller)
         # Neither an API key nor `prompt_cache_key` names a scope, since one often serves a whole application.
         if all(body.get(name) in (None, "") for name in SCOPE if name != "prompt_cache_key"):
@@ -98,9 +121,19 @@ def read_call(
         if is_chat and not isinstance(body["messages"], list):
             raise SpecjaxError('messages must be a list, such as [{"role": "user", "content": "Hi"}]')
         prompts = [{"messages": body["messages"]}] if is_chat else raw_prompts(body["prompt"])
-        return Call(is_chat, envelope, [request_from(options | prompt, defaults) for prompt in prompts])
+        requests = [request_from(options | prompt, defaults) for prompt in prompts]
+        return Call(is_chat, envelope, requests, tool_choice, only_scores)
     except SpecjaxError as error:
         raise bad_request(error) from error
+
+
+def template_variables(body: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A call's own variables override what its `reasoning_effort` implies, and both override the server's."""
+    check_variables(given := body.get("chat_template_kwargs", {}))
+    variables = dict(defaults.get("chat_template_kwargs") or {})
+    if effort := body.get("reasoning_effort"):
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return variables | given | ({"tools": body["tools"]} if body.get("tools") else {}) or None
 
 
 def cache_scope(body: Mapping[str, Any], caller: str | None) -> str:
@@ -115,7 +148,7 @@ def cache_scope(body: Mapping[str, Any], caller: str | None) -> str:
 def bad_request(error: SpecjaxError, param: str | None = None, index: int | None = None) -> Refusal:
     """Makes a 400 that blames `param[index]`, unless the message begins with another parameter's name."""
     first = str(error).split()[0].partition("[")[0]
-    if first in {*CHAT, *COMPLETION, *STREAM_OPTIONS}:
+    if first in {*CHAT, *COMPLETION, *STREAM_OPTIONS, "tokens"}:
         param, index = first, None
     message = str(error) if index is None else f"{param}[{index}]: {error}"
     return Refusal(400, message, param, TOO_LONG if isinstance(error, TooLong) else None)

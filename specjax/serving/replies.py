@@ -9,36 +9,37 @@ from itertools import zip_longest
 from specjax.engine import Update
 from specjax.engine.request_state import RequestState
 from specjax.engine.results import accepted_length
-from specjax.serving.logprobs import CompletionLogprobs, Json, chat_logprobs
+from specjax.serving.choices import ChatChoice, CompletionChoice, about_prompt
+from specjax.serving.logprobs import Json
+from specjax.serving.parsing import Layout
 from specjax.serving.protocol import Call
-from specjax.text.tokenizer import Tokenizer
+from specjax.serving.service import Service
 
 
 class Reply:
     """The answer to one call. `states` has one request for each of its choices, in order."""
 
-    def __init__(
-        self, call: Call, states: Sequence[RequestState], model: str, tokenizer: Tokenizer, drafts: int
-    ) -> None:
-        self._call, self._states, self._tokenizer, self._drafts = call, states, tokenizer, drafts
-        self._completion_logprobs = [CompletionLogprobs(tokenizer) for _ in states]
-        self._begun = set[int]()
-        prefix = "chatcmpl" if call.is_chat else "cmpl"
-        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    def __init__(self, call: Call, states: Sequence[RequestState], service: Service, layout: Layout) -> None:
+        self._call, self._states, self._drafts = call, states, service.max_drafts
+        self._tokenizer = tokenizer = service.tokenizer
+        self._choices = [
+            ChatChoice(call, each, tokenizer, layout)
+            if call.is_chat
+            else CompletionChoice(call, each, tokenizer)
+            for each in states
+        ]
+        self._has_reasoning, self._has_begun = layout.reasoning is not None, False
+        self.id = f"{'chatcmpl' if call.is_chat else 'cmpl'}-{uuid.uuid4().hex}"
+        self._head = {"id": self.id, "created": int(time.time()), "model": service.name}
 
     def whole(self, updates: Sequence[Update]) -> Json:
-        choices = [self._choice(update, "message", role="assistant") for update in joined(updates)]
+        choices = [self._choices[update.index].whole(update) for update in joined(updates)]
         return self._body("chat.completion", choices) | {"usage": self._usage(), "metrics": self._metrics()}
 
     def chunks(self, updates: Sequence[Update], is_last: bool) -> list[Json]:
         """Returns a chunk for each choice that has updates. The stream's last chunk carries the metrics."""
         envelope, kind = self._call.envelope, "chat.completion.chunk"
-        choices = []
-        for update in joined(updates):
-            if self._call.is_chat and update.index not in self._begun:  # The role has a chunk of its own.
-                self._begun.add(update.index)
-                choices.append(self._choice(Update(index=update.index, text=""), "delta", role="assistant"))
-            choices.append(self._choice(update, "delta"))
+        choices = [each for update in joined(updates) for each in self._choices[update.index].chunks(update)]
         bodies = [self._body(kind, [choice]) for choice in choices]
         if envelope.include_usage:
             usage = self._usage() if envelope.continuous_usage_stats else None
@@ -49,34 +50,28 @@ class Reply:
         return bodies
 
     def _body(self, chat_object: str, choices: list[Json]) -> Json:
-        kind = chat_object if self._call.is_chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices}
-
-    def _choice(self, update: Update, chat_key: str, **role: str) -> Json:
-        content: Json = {"text": update.text}
-        if self._call.is_chat:
-            content = {chat_key: role | {"content": update.text}}
-        logprobs = None if update.logprobs is None else self._logprobs(update)
-        reason = update.completion.finish_reason if update.completion else None
-        return {"index": update.index, **content, "logprobs": logprobs, "finish_reason": reason}
-
-    def _logprobs(self, update: Update) -> Json:
-        if self._call.is_chat:
-            return chat_logprobs(self._tokenizer, update.logprobs or ())
-        return self._completion_logprobs[update.index].add(update)
+        body = self._head | {
+            "object": chat_object if self._call.is_chat else "text_completion",
+            "choices": choices,
+        }
+        if self._call.is_chat and not self._has_begun:
+            self._has_begun = True
+            body |= about_prompt(self._call, self._states[choices[0]["index"]], self._tokenizer)
+        return body
 
     def _usage(self) -> Json:
         prompts = [state.stats for state in self._states[:: self._call.envelope.n]]
-        read, made = (
-            sum(each.prompt_tokens for each in prompts),
-            sum(len(state.output) for state in self._states),
-        )
-        return {
+        read, made = sum(each.prompt_tokens for each in prompts), sum(each.tokens for each in self._choices)
+        usage = {
             "prompt_tokens": read,
             "completion_tokens": made,
             "total_tokens": read + made,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
         }
+        if self._has_reasoning:
+            thought = sum(each.reasoning_tokens for each in self._choices)
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return usage
 
     def _metrics(self) -> Json:
         """Returns vLLM's counters, summed over the choices, and the fields that only specjax has."""
@@ -105,7 +100,8 @@ def joined(updates: Sequence[Update]) -> Iterator[Update]:
     for update in updates:
         by_choice.setdefault(update.index, []).append(update)
     for _, own in sorted(by_choice.items()):
-        update = replace(own[-1], text="".join(each.text for each in own))
+        ids = [one for each in own for one in each.token_ids]
+        update = replace(own[-1], text="".join(each.text for each in own), token_ids=ids)
         if update.logprobs is not None:
             logprobs = [one for each in own for one in each.logprobs or ()]
             offsets = [one for each in own for one in each.text_offsets or ()]

@@ -133,7 +133,9 @@ class Service:
                 reason = update.completion.finish_reason if update.completion else None
             if reason:
                 self._unfinished.discard(state)
-                meter.finish(state.stats, reason)
+                meter.finish(state, reason)
+                if reason != "abort" and self._unfinished.isdisjoint(submission.states):
+                    self.metrics.longest_output.observe(max(len(each.output) for each in submission.states))
             if not loop.is_closed():
                 loop.call_soon_threadsafe(submission.updates.put_nowait, update)
 

@@ -198,7 +198,7 @@ def test_metrics_count_what_the_responses_say(server):
     ("name", "value"),
     [
         ("tools", [{"type": "function", "function": {"name": "f"}}]),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "yaml"}),
         ("best_of", 2),
         ("echo", True),
         ("prompt", "that is the other route's"),
