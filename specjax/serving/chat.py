@@ -2,16 +2,18 @@
 
 import dataclasses
 from dataclasses import replace
+from typing import Any
 
 from specjax.engine import Request
 from specjax.serving.formats import THINK, TOOL_FORMATS, Tags, ToolFormat
 from specjax.serving.parsing import Layout
 from specjax.serving.tools import Tool, ToolChoice
-from specjax.text.grammar import WHITESPACE, expression_of, json_expression, literal
+from specjax.text.grammar import WHITESPACE, expression_of, fault_of, json_expression, literal
 from specjax.text.tokenizer import Tokenizer
 from specjax.utils.errors import SpecjaxError
 
 ANY_TEXT = "/(?s:.*)/"
+FRAGILE = {"pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 PROMPT_END = 16  # tokens, in which a template opens or closes the reasoning
 
 
@@ -89,6 +91,23 @@ class ChatFormat:
 
 
 def arguments_of(tool: Tool) -> str:
-    """A tool that is not strict may have keywords that llguidance cannot enforce."""
+    """A tool that is not strict is held to as much of its schema as llguidance can enforce."""
     lenient = not tool.is_strict
-    return json_expression(tool.schema, whitespace_pattern=WHITESPACE, lenient=lenient, coerce_one_of=lenient)
+    for schema in (tool.schema, loosened(tool.schema), {"type": "object"}) if lenient else (tool.schema,):
+        rule = json_expression(schema, whitespace_pattern=WHITESPACE, lenient=lenient, coerce_one_of=lenient)
+        if not (fault := fault_of(rule)):
+            return rule
+    raise SpecjaxError(f"tools has the strict function {tool.name}, whose schema cannot be used: {fault}")
+
+
+def loosened(schema: Any) -> Any:
+    """Drops nulls, and the keywords that fail even under `lenient`, as a pattern that looks ahead does."""
+    if isinstance(schema, list):
+        return [loosened(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: loosened(value)
+        for key, value in schema.items()
+        if value is not None and (key not in FRAGILE or isinstance(value, dict))  # A property has any name.
+    }

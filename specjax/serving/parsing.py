@@ -37,6 +37,7 @@ class AnswerParser:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._text, self._has_ended = layout, "", False
         self._pieces: list[Piece] = []
+        self._skipped = ""  # since the text before the last tag
         self._reading = self._answer()
 
     def feed(self, text: str, is_last: bool) -> list[Piece]:
@@ -55,7 +56,7 @@ class AnswerParser:
                     yield from self._skip(tools.tags.closing)
                     yield from self._skip("")
                 else:
-                    self._pieces.append(Piece("content", f"\n{tools.tags.opening}\n"))
+                    self._pieces.append(Piece("content", self._skipped))
         elif tools:
             yield from self._skip("")
             while (yield from self._call(tools)):
@@ -86,7 +87,7 @@ class AnswerParser:
     def _unusual_call(self, tools: ToolFormat, end: int) -> bool:
         if not isinstance(call := parse(self._text[:end]), dict) or not self._is_tool(call.get("name")):
             return False
-        given = call.get(tools.arguments, call.get("arguments")) or {}
+        given = call.get("arguments") or call.get("parameters") or {}  # Models mix the two up.
         arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
         self._pieces += Piece("name", call["name"]), Piece("arguments", arguments)
         self._text = self._text[end:]
@@ -111,7 +112,8 @@ class AnswerParser:
         ):
             yield
         if is_next := rest.startswith(tag):
-            self._text = rest.removeprefix(tag)
+            end = len(self._text) - len(rest) + len(tag)
+            self._skipped, self._text = self._skipped + self._text[:end], self._text[end:]
         return is_next
 
     def _up_to(self, tag: str, kind: Kind) -> Reading[bool]:
@@ -124,6 +126,7 @@ class AnswerParser:
             self._emit(kind, len(self._text.removesuffix(tag[:begun]).rstrip()))
             yield
         self._emit(kind, len(self._text[:end].rstrip()))
+        self._skipped = ""
         yield from self._skip(tag)
         return (yield from self._skip(""))
 

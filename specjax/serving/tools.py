@@ -58,7 +58,7 @@ def read_tool(given: object, where: str) -> Tool:
                 raise SpecjaxError(f"{where} is named {quoted(name)}; use up to 128 letters, digits and _-.:/")
             if not isinstance(schema := rest.get("parameters") or NO_PARAMETERS, dict):
                 raise SpecjaxError(f"{where} needs a JSON schema as its parameters, not {quoted(schema)}")
-            return Tool(name, {"type": "object", **schema}, rest.get("strict") is True)
+            return Tool(name, schema | {"type": "object"}, rest.get("strict") is True)
     raise SpecjaxError(
         f'{where} must be {{"type": "function", "function": {{"name": ..., "parameters": ...}}}}'
     )

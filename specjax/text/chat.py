@@ -36,12 +36,14 @@ def clean_message(message: object, where: str) -> Message:
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
             raise SpecjaxError(f"{where} has tool_calls that are not a list of objects; correct them.")
         cleaned["tool_calls"] = calls
-    content = cleaned.get("content", "" if calls else None)
+    # An answer that was cut while it reasoned has null content, and clients send it back as it came.
+    reasoning = cleaned.get("reasoning_content") or cleaned.get("reasoning")
+    content = cleaned.get("content", "" if calls or reasoning else None)
     if isinstance(content, list):
         content = "\n".join(_text_of_part(part, where) for part in content)
     if not isinstance(content, str):
         raise SpecjaxError(f"{where} has no text content; give it a string or a list of text parts.")
-    if reasoning := cleaned.get("reasoning_content") or cleaned.get("reasoning"):  # Templates read either.
+    if reasoning:  # Templates read either.
         cleaned |= {"reasoning_content": reasoning, "reasoning": reasoning}
     return cleaned | {"role": role, "content": content}
 

@@ -1,15 +1,16 @@
 """Turns vLLM's `structured_outputs` into a grammar in llguidance's form of Lark."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.utils.errors import SpecjaxError, quoted, require_extra
+from specjax.utils.errors import SpecjaxError, quoted, require_extra, without_middle
 from specjax.utils.fields import check_keys
 
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
 JSON_OPTIONS = ("disable_any_whitespace", "whitespace_pattern")
-LONGEST = 2**20  # characters
+LONGEST, LONGEST_CAUSE = 2**20, 400  # characters
 # A space, or a new line and its indent. With no bound, a small model may write nothing but whitespace.
 WHITESPACE = r"( |\n[ \t]{0,32})"
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -66,8 +67,23 @@ def json_expression(schema: object, **options: Any) -> str:
         raise SpecjaxError(f"the schema must be a JSON object ({error})") from error
 
 
+def fault_of(expression: str) -> str:
+    """Returns why llguidance cannot compile the right side of a rule, or nothing if it can."""
+    import llguidance
+
+    return cause_of(llguidance.LLMatcher.validate_grammar(within_limit(f"start: {expression}")))
+
+
+def cause_of(error: str) -> str:
+    """Leaves out the places and lines of a grammar of which the user may have written only a part."""
+    first, *later = re.sub(r"^at \d+\(\d+\): ", "", error).split("\n")
+    if first.endswith(":"):  # A bad regular expression follows, then marks under it, and then the cause.
+        first = " ".join([first, *(each.strip() for each in later[:3] if each.strip(" ^"))])
+    return without_middle(first, LONGEST_CAUSE)
+
+
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark takes no bare DEL.
 
 
 def within_limit(text: str) -> str:

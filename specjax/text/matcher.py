@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import UInt8
 
+from specjax.text.grammar import cause_of
 from specjax.text.tokenizer import Tokenizer
 from specjax.utils.errors import GrammarFailed, SpecjaxError
 
@@ -99,9 +100,12 @@ class Matchers:
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # Some faults show only now.
-        if matcher.is_error():
-            # The later lines quote the grammar, of which the user may have written only a part.
-            cause = matcher.get_error().partition("\n")[0]
-            raise SpecjaxError(f"the schema or grammar cannot be used: {cause}")
+        # Some faults show only in the first mask, and some only when a draft is taken back.
+        allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+        allowed[list(self._eos_ids)] = 0
+        trial = matcher.deep_copy()
+        if allowed.any() and trial.consume_token(int(allowed.argmax())):
+            trial.rollback(1)
+        if trial.is_error():
+            raise SpecjaxError(f"the schema or grammar cannot be used: {cause_of(trial.get_error())}")
         return matcher

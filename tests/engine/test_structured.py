@@ -210,7 +210,7 @@ def test_each_form_holds(pair, form, pattern):
         ({"json": {"type": "text"}}, "Invalid type: text"),
         ({"json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"json": {"enum": ["a" * 2**20]}}, "over 1,048,576 characters"),
-        ({"regex": "(a"}, "cannot be used"),
+        ({"regex": "(a"}, "cannot be used: .* unclosed group"),
         ({"choice": []}, "list of texts"),
         ({"grammar": "root ::= ("}, "bad grammar"),
         ({"grammar": "start: missing"}, "missing"),

@@ -104,6 +104,35 @@ def test_calls_may_be_parallel_or_not(server):
     assert (many.finish_reason, one.finish_reason, len(one.message.tool_calls)) == ("length", "tool_calls", 1)
 
 
+def tool_with(field, **function):
+    schema = {"properties": {"pattern": field}, "required": ["pattern"], "additionalProperties": False}
+    return [{"type": "function", "function": {"name": "f", "parameters": schema, **function}}]
+
+
+@pytest.mark.parametrize(
+    ("field", "keys"),
+    [
+        ({"type": "string", "maxLength": 2, "pattern": "^(?!a)"}, ["pattern"]),  # as for pydantic's Decimal
+        ({"type": "integer", "maximum": 2**63 - 1, "minimum": -(2**63), "enum": None}, ["pattern"]),
+        ({"$ref": "#/components/schemas/Missing"}, []),
+    ],
+)
+def test_a_tool_that_is_not_strict_may_have_a_schema_that_cannot_be_enforced(server, field, keys):
+    (brace,) = post(server, "/tokenize", prompt="}")["tokens"]
+    options = {"tools": tool_with(field), "tool_choice": "required", "logit_bias": FINISH | {brace: 50}}
+    options |= {"reasoning_effort": "none", "max_tokens": 100}
+    (choice,) = post(server, "/v1/chat/completions", messages=HELLO, **options)["choices"]
+    assert list(json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])) == keys
+
+
+def test_an_answer_cut_in_its_reasoning_can_be_sent_back(server):
+    (letter,) = post(server, "/tokenize", prompt="a")["tokens"]
+    options = {"reasoning_effort": "low", "max_tokens": 2, "logit_bias": {letter: 100}}
+    message = post(server, "/v1/chat/completions", messages=HELLO, **options)["choices"][0]["message"]
+    assert message == {"role": "assistant", "content": None, "reasoning": "aa"}
+    assert post(server, "/v1/chat/completions", messages=[*HELLO, message, *HELLO], **options)["choices"]
+
+
 def test_with_tool_choice_none_a_call_is_only_text(server):
     options = {"tools": TOOLS, "tool_choice": "none", "logit_bias": {CALL: 100}, "max_tokens": 1}
     (choice,) = server.client.chat.completions.create(model=server.model, messages=HELLO, **options).choices
@@ -166,6 +195,16 @@ def test_strict_tools_hold_where_tags_are_not_tokens(name, text, is_legal):
             {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}},
             "tool_choice",
             "not among",
+        ),
+        (
+            {"tools": tool_with({"type": "string", "pattern": "(?!a)"}, strict=True)},
+            "tools",
+            r"function f, .* \(\?!a\) error: look-around",
+        ),
+        (
+            {"structured_outputs": {"grammar": "start: a\na[max_tokens=3]: /.*/"}},
+            "response_format",
+            "max_tokens",
         ),
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "must be of type"),

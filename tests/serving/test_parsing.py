@@ -41,6 +41,8 @@ CASES = [
     ),
     (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "cu', [("name", "f"), ("arguments", '{"a": "cu')]),
     (HERMES, "a\n<tool_call>\nf(1)\n</tool_call>", [("content", "a\n<tool_call>\nf(1)\n</tool_call>")]),
+    (HERMES, '{"tag": "a <tool_call>, b"}', [("content", '{"tag": "a <tool_call>, b"}')]),
+    (HERMES, '<tool_call>{"name": "f", "parameters": {"a": 1}}', [("name", "f"), ("arguments", '{"a": 1}')]),
     (
         LLAMA,
         '{"name": "f", "parameters": {"a": ";"}}; {"type": "function", "name": "g", "parameters": {}}',
