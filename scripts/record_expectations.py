@@ -46,6 +46,8 @@ TINY_CHECKPOINTS: dict[str, dict[str, Any]] = {
     "qwen2": {"family": "qwen2"},
     "qwen3": {"family": "qwen3"},
     "qwen3-tied-biases": {"family": "qwen3", "tie_word_embeddings": True, "attention_bias": True},
+    "qwen3_moe": {"family": "qwen3_moe"},
+    "qwen3_moe-mixed": {"family": "qwen3_moe", "mlp_only_layers": [0], "norm_topk_prob": False},
     "smollm3": {"family": "smollm3", "num_hidden_layers": 5},
     "smollm3-listed-yarn-biases": {
         "family": "smollm3",

@@ -22,6 +22,7 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role[0] }}:{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>a:{% endif %}"
 )
+EXPERT_KEYS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "norm_topk_prob": True}
 INTERNLM2_KEYS = {
     "architectures": ["InternLM2ForCausalLM"],
     "attn_implementation": "eager",
@@ -78,6 +79,7 @@ def tiny_config(family: str = "llama", **overrides) -> dict:
         "eos_token_id": None,
         **({"head_dim": 32} if family == "qwen3" else {}),  # Qwen3's heads are wider than hidden / heads.
         **({"pad_token_id": None} if family == "smollm3" else {}),  # Its default is past this vocabulary.
+        **(EXPERT_KEYS if family == "qwen3_moe" else {}),
         **(INTERNLM2_KEYS if family == "internlm2" else {}),
         **overrides,
     }
@@ -103,15 +105,25 @@ def _shapes(config: dict) -> dict[str, tuple[int, ...]]:
         layer[f"{name}.weight"] = (outputs, inputs)
         if bias:
             layer[f"{name}.bias"] = (outputs,)
-    if family == "qwen3":
+    if family in ("qwen3", "qwen3_moe"):
         layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (head_dim,)
 
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
     for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        is_sparse = family == "qwen3_moe" and index not in config.get("mlp_only_layers", ())
+        own = _with_experts(layer, config) if is_sparse else layer
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in own.items()}
     return shapes
+
+
+def _with_experts(layer: dict, config: dict) -> dict:
+    count, size, hidden = config["num_experts"], config["moe_intermediate_size"], config["hidden_size"]
+    parts = {"gate_proj": (size, hidden), "up_proj": (size, hidden), "down_proj": (hidden, size)}
+    experts = {f"mlp.experts.{at}.{name}.weight": shape for at in range(count) for name, shape in parts.items()}
+    rest = {name: shape for name, shape in layer.items() if not name.startswith("mlp.")}
+    return rest | experts | {"mlp.gate.weight": (count, hidden)}
 
 
 def random_tensor(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:

@@ -5,6 +5,7 @@ This package is internal. Programs import `specjax`.
 
 from specjax_kernels.blockwise import Reduce
 from specjax_kernels.dense import attend_block, contract
+from specjax_kernels.experts import EXPERT_COLUMNS
 from specjax_kernels.pages import PAGE_SIZE, Pool, Selection, from_stored, select_heads, write
 from specjax_kernels.partial import Partial, Running, Scoring, merge
 from specjax_kernels.quantized import INT4, INT8, Quantization, Quantized
@@ -14,6 +15,7 @@ from specjax_kernels.selection import BACKENDS, select_backend
 
 __all__ = [
     "BACKENDS",
+    "EXPERT_COLUMNS",
     "INT4",
     "INT8",
     "NO_PAGE",

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels.blockwise import Reduce, attend_pages, attend_tokens, score_pages
 from specjax_kernels.dense import contract
+from specjax_kernels.experts import Tiles
 from specjax_kernels.pages import NOWHERE, Pool, Selection, write
 from specjax_kernels.partial import Partial, Running, Scoring, after, empty_partial, merge, pack_partial
 from specjax_kernels.quantized import Quantization, Quantized, dequantize, in_blocks, quantize
@@ -36,6 +37,11 @@ def row_scales(x: Float[Array, "rows depth"]) -> Float[Array, "rows 1"]:
     return lax.bitcast_convert_type((exponents - 15 + 127).clip(1, 254) << 23, jnp.float32)
 
 
+def swiglu(x: Float[Array, "*rows both"]) -> Float[Array, "*rows size"]:
+    gate, up = jnp.split(x, 2, axis=-1)
+    return jax.nn.silu(gate) * up
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """The kernels of one platform. Activations are float32. KV and weights are rounded, or in a dtype."""
@@ -45,6 +51,7 @@ class Backend:
     packed_prompts: ClassVar[int] = 8  # the most prompts in one pass
     largest_int8_pool: ClassVar[int] = 2**62  # values
     skips_dead_rows: ClassVar[bool] = False  # whether a matmul costs only its live rows
+    columns_axis: ClassVar[int] = 0  # in the arrays of a `Quantized`
 
     @property
     def name(self) -> str:
@@ -114,13 +121,51 @@ class Backend:
         If `gated`, the two halves of `x` go through SwiGLU first, and otherwise `x` goes through any `norm`.
         """
         if gated:
-            gate, up = jnp.split(x, 2, axis=-1)
-            x = jax.nn.silu(gate) * up
+            x = swiglu(x)
         elif norm is not None:
             x = self.rms_norm(x, norm)
         out = self.matmul(x, weight, live)
         out = out if bias is None else out + jnp.broadcast_to(bias, out.shape)
         return out if residual is None else out + residual
+
+    def grouped_linear(
+        self,
+        x: Float[Array, "rows inputs"],
+        weight: Weight,
+        experts: Int[Array, " rows"],
+        count: int,
+        columns: int,
+        gated: bool = False,
+    ) -> Float[Array, "rows columns"]:
+        """Multiplies each row by its own expert's matrix, and reads no expert that has no row.
+
+        `weight` holds `count` of them, as experts.py says. A row whose expert is -1 gives zeros.
+        """
+        x, tiles = swiglu(x) if gated else x, Tiles.of(experts, count)
+        scales = row_scales(x) if getattr(weight, "dtype", None) == jnp.float16 else 1.0
+        return (
+            tiles.gather(self._matmul_tiles(tiles.scatter(x / scales), weight, tiles, count))[:, :columns]
+            * scales
+        )
+
+    def _matmul_tiles(
+        self, x: Float[Array, "tiles size depth"], weight: Weight, tiles: Tiles, count: int
+    ) -> Float[Array, "tiles size columns"]:
+        is_rounded = isinstance(weight, Quantized)
+        axis, columns = (
+            (self.columns_axis, weight.columns // count) if is_rounded else (0, len(weight) // count)
+        )
+
+        def one_tile(at: Int[Array, ""], out: Array) -> Array:
+            def experts_part(leaf: Array) -> Array:
+                size = leaf.shape[axis] // count
+                return lax.dynamic_slice_in_dim(leaf, tiles.owners[at] * size, size, axis)
+
+            own = jax.tree.map(experts_part, weight)
+            own = dataclasses.replace(own, columns=columns) if is_rounded else own
+            return out.at[at].set(self.matmul(x[at], own, jnp.ones(tiles.size, jnp.bool_)))
+
+        return lax.fori_loop(0, tiles.used, one_tile, jnp.zeros((*x.shape[:2], columns), jnp.float32))
 
     def rms_norm(self, x: Float[Array, "*rows size"], norm: RmsNorm) -> Float[Array, "*rows size"]:
         root = jnp.sqrt(self.row_sums(x * x) / x.shape[-1] + norm.eps)

@@ -20,7 +20,7 @@ from specjax.engine.settings import Settings
 from specjax.engine.sizing import token_budget
 from specjax.engine.source import as_params
 from specjax.models.abstract import abstract_model
-from specjax.models.config import ModelConfig
+from specjax.models.config import Experts, ModelConfig
 from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
 from specjax.models.quantize import with_draft_weights
 from specjax.models.rope import Rope
@@ -42,6 +42,7 @@ def shape(
 
 MODELS = {
     "Qwen3-32B": shape(151936, 5120, 25600, 64, 64, 8, 128, qk_norm=True),
+    "Qwen3-30B-A3B": shape(151936, 2048, 6144, 48, 32, 4, 128, qk_norm=True, experts=Experts(128, 8, 768)),
     "Qwen3-8B": shape(151936, 4096, 12288, 36, 32, 8, 128, qk_norm=True),
     "Qwen3-0.6B": shape(151936, 1024, 3072, 28, 16, 8, 128, qk_norm=True, tied_head=True),
     "Qwen2.5-72B": shape(152064, 8192, 29568, 80, 64, 8, 128, qkv_bias=True),

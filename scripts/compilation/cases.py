@@ -14,6 +14,7 @@ class Case(NamedTuple):
     memory: float  # the bytes that one device offers to programs
     streaming_checks: bool = False  # whether to compile the other programs of streamed history too
     methods: tuple[str, ...] = ()  # Without --full only these are compiled, if any are named.
+    is_brief: bool = False  # It has only those rounds and one prefill, even with --full.
 
 
 CASES = {
@@ -38,6 +39,10 @@ CASES = {
         ),
     ),
     "8b-tpu-lowered": Case("Qwen3-8B", "Qwen3-0.6B", "lowered:1", 0),
+    "30b-a3b-h100": Case("Qwen3-30B-A3B", "Qwen3-0.6B", "h100:1", 80e9, methods=("ngram",), is_brief=True),
+    "30b-a3b-tpu-lowered": Case(
+        "Qwen3-30B-A3B", "Qwen3-0.6B", "lowered:1", 0, methods=("ngram",), is_brief=True
+    ),
     "8b-v5e": Case(
         "Qwen3-8B",
         "Qwen3-0.6B",

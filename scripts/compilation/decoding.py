@@ -187,10 +187,13 @@ def check_case(name: str, layers: int | None) -> bool:
         name, case, devices, [abstract_on_mesh(parallel, devices.backend, mesh) for parallel in layouts]
     )
     for preset in PRESETS.values():
-        if layers and preset.name not in (case.methods or PRESETS):
+        if (layers or case.is_brief) and preset.name not in (case.methods or PRESETS):
             continue
         settings: Any = {} if preset.offload == "never" else {"offload": "always", "overlap": "always"}
         checker.check(preset.name, "burst", preset.name, self_draft="always", **settings)
+    if case.is_brief:
+        checker.check("plain, prefill", "prefill", "plain")
+        return not checker.failed
     for method in PREFILLING[: None if devices.only_lowers or not layers else 3]:
         checker.check(f"{method}, prefill", "prefill", method, self_draft="always")
     if devices.gpu is not None:  # At the usual chunk, activations are too small a part of the reserve to tell.

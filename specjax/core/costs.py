@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.kv.sizes import bytes_per_token
-from specjax.models.load import weight_bytes
+from specjax.models.load import active_bytes, routed_share
 from specjax.models.parallel import TensorParallel
 from specjax.utils.fields import check_fields, option
 from specjax.utils.structs import part
@@ -61,20 +61,33 @@ class Roofline(NamedTuple):
     per_pair: Amount
     per_slot: Amount = 0.0
     overlap: int = 1
+    # The share of a token's reading that is of experts, and the share of the experts that it chooses.
+    routed: float = 0.0
+    chosen: float = 1.0
 
     @classmethod
     def predicted(
         cls, parallel: TensorParallel, weight_dtype: DTypeLike | Quantization, kv_dtype: jnp.dtype
     ) -> "Roofline":
-        """Estimates the rates from the model's shapes alone. The unit of time is one read of the weights."""
-        byte = 1 / weight_bytes(parallel, weight_dtype)
+        """Estimates the rates from the model's shapes alone. The unit of time is one token's reading."""
+        byte = 1 / active_bytes(parallel, weight_dtype)
         operation = byte / (ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR)
-        token, pair = 2 * weight_bytes(parallel, jnp.int8) * operation, pair_operations(parallel) * operation
+        token, pair = 2 * active_bytes(parallel, jnp.int8) * operation, pair_operations(parallel) * operation
         slot = SLOT_BYTES * parallel.config.vocab_size * byte
-        return cls(1.0, token, bytes_per_token(parallel, kv_dtype) * byte, pair, slot, overlap=5)
+        rates = cls(1.0, token, bytes_per_token(parallel, kv_dtype) * byte, pair, slot, overlap=5)
+        if experts := parallel.config.experts:
+            return rates._replace(routed=routed_share(parallel), chosen=experts.chosen / experts.count)
+        return rates
+
+    def reads(self, work: Work) -> Amount:
+        """Returns the weights that the passes read. More tokens choose more experts, taken to be at random."""
+        if not self.routed or self.chosen == 1:
+            return work.passes
+        touched = (1 - (1 - self.chosen) ** (work.tokens / (work.passes + 1e-12))) / self.chosen
+        return work.passes * (1 - self.routed + self.routed * touched)
 
     def time(self, work: Work) -> Amount:
-        reading, arithmetic = self.per_pass * work.passes, self.per_token * work.tokens
+        reading, arithmetic = self.per_pass * self.reads(work), self.per_token * work.tokens
         # The small term keeps the gradient finite where there is no work.
         total = reading + arithmetic + 1e-12
         share = reading / total

@@ -19,7 +19,7 @@ from specjax.engine.preset import UNMEASURED, Preset, rounded_copy, streams, top
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
-from specjax.models.load import weight_bytes
+from specjax.models.load import active_bytes
 from specjax.models.parallel import TensorParallel
 from specjax.utils.progress import say
 from specjax_kernels import INT4, INT8, Quantization
@@ -45,7 +45,7 @@ def copy_speedup(
 
     def pass_time(weights: jnp.dtype | Quantization, tokens: int) -> float:
         reads = Roofline.predicted(parallel, weights, kv_dtype).time(Work(passes=1.0, tokens=rows * tokens))
-        return fixed + float(reads) * weight_bytes(parallel, weights)
+        return fixed + float(reads) * active_bytes(parallel, weights)
 
     def speedup(drafts: int) -> float:
         tokens = sum(ACCEPTANCE[copy.bits] ** kept for kept in range(drafts + 1))

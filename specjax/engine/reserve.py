@@ -50,7 +50,10 @@ def activation_bytes(decoder: Decoder, params: Params) -> int:
 def layer_values(parallel: TensorParallel) -> int:
     """Returns the values that one layer makes for a token: residuals, heads and the MLP's two halves."""
     config, (queries, keys) = parallel.config, parallel.heads()
-    return 2 * (config.hidden_size + (queries.size + keys.size) * config.head_dim + parallel.mlp().size)
+    mlp = parallel.mlp().size
+    if config.experts:  # Each chosen expert has a copy of the token, in tiles that may be half empty.
+        mlp = max(mlp, 2 * config.experts.chosen * (config.hidden_size + parallel.expert().size))
+    return 2 * (config.hidden_size + (queries.size + keys.size) * config.head_dim + mlp)
 
 
 def score_values(decoder: Decoder, target: Model) -> int:

@@ -1,5 +1,6 @@
 """A model of shapes without values, with which to measure memory before any weights are read."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from jax.typing import DTypeLike
 
 from specjax.models.parallel import TensorParallel
 from specjax.models.transformer import Layer, Linear, Model
-from specjax_kernels import Backend
+from specjax_kernels import EXPERT_COLUMNS, Backend
 
 
 def abstract_model(parallel: TensorParallel, dtype: jnp.dtype, backend: Backend = Backend()) -> Model:
@@ -33,6 +34,13 @@ def abstract_model(parallel: TensorParallel, dtype: jnp.dtype, backend: Backend 
         gate_up=linear(2 * inner, hidden, config.mlp_bias),
         down=linear(hidden, inner, config.mlp_bias),
     )
+    layers = [layer] * config.num_layers
+    if experts := config.experts:
+        own = parallel.expert().size
+        wide, out = (experts.count * (size + -size % EXPERT_COLUMNS) for size in (2 * own, hidden))
+        router = array(experts.count, hidden, dtype=dtype)
+        sparse = replace(layer, gate_up=linear(wide, hidden), down=linear(out, own), router=router)
+        layers = [sparse if config.experts_in(index) else layer for index in range(config.num_layers)]
     embedding = linear(parallel.vocabulary().size, hidden)
     head = None if config.tied_head else embedding
-    return Model(embedding, (layer,) * config.num_layers, array(hidden), head, parallel, dtype, dtype, backend)
+    return Model(embedding, tuple(layers), array(hidden), head, parallel, dtype, dtype, backend)

@@ -1,14 +1,26 @@
 """The shape of a transformer, read from a Hugging Face config.json."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from specjax.models.families import FAMILIES, Family, Layout
 from specjax.models.json_files import Json, count, flag, number, section, wrong_value
+from specjax.models.quantization_config import Format, parse_format
 from specjax.models.rope import Rope
 from specjax.models.rope_config import context_length, parse_rope
 from specjax.utils.errors import SpecjaxError, quoted
 
-MOST_LAYERS = 4096
+MOST_LAYERS = MOST_EXPERTS = 4096
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts, which takes the place of the MLP in all but the `dense_layers`."""
+
+    count: int
+    chosen: int  # for each token
+    size: int  # of each one's MLP
+    is_normalized: bool = True  # whether the chosen experts' weights add up to 1
+    dense_layers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -32,33 +44,16 @@ class ModelConfig:
     qk_norm: bool = False
     eos_ids: tuple[int, ...] = ()
     no_rope_layers: tuple[int, ...] = ()  # the layers whose queries and keys are not rotated
-    layout: Literal["llama", "internlm2"] = "llama"  # how the checkpoint names and fuses its tensors
+    layout: Layout = "llama"
+    experts: Experts | None = None
+    format: Format | None = None  # of a quantized checkpoint
 
+    def experts_in(self, layer: int) -> Experts | None:
+        return None if self.experts is None or layer in self.experts.dense_layers else self.experts
 
-# What Transformers assumes for a key that config.json leaves out.
-_QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
-_FAMILY_DEFAULTS: dict[str, Json] = {
-    "llama": {"max_position_embeddings": 2048, "eos_token_id": 2},
-    "qwen2": _QWEN_DEFAULTS,
-    "qwen3": {**_QWEN_DEFAULTS, "head_dim": 128},
-    "smollm3": {
-        "max_position_embeddings": 32768,
-        "num_key_value_heads": 4,
-        "rope_theta": 2e6,
-        "tie_word_embeddings": True,
-        "eos_token_id": 128001,
-    },
-    "internlm2": {"max_position_embeddings": 2048, "eos_token_id": 2, "bias": True},
-}
-_CLASS_NAMES = {"smollm3": "SmolLM3", "internlm2": "InternLM2"}  # where that is not the family's, capitalized
-# Transformers has no InternLM2, so every such checkpoint names this class, whose computation specjax has.
-_INTERNLM2_CODE = "modeling_internlm2.InternLM2ForCausalLM"
 
 # Keys that change the computation whenever they are set, and the kind of model to use instead.
 _UNSUPPORTED_KEYS = {
-    "quantization_config": "the unquantized model",
-    "compression_config": "the unquantized model",
-    "quantization": "the unquantized model",
     "attention_chunk_size": "a model with full attention",
     "per_layer_config": "a model whose layers are all alike",
     "rope_interleaved": "a model whose RoPE pairs the two halves of a head",
@@ -68,7 +63,7 @@ _UNSUPPORTED_KEYS = {
 def parse_config(config: Json, generation_config: Json | None = None) -> ModelConfig:
     """Parses config.json and generation_config.json, and refuses by name any setting that is not supported."""
     family = _family(config)
-    defaults = _FAMILY_DEFAULTS[family]
+    defaults = family.defaults
     eos_ids = _eos_ids(config, generation_config or {}, defaults)
     config = {**defaults, **config}
     _refuse_unsupported(config, family)
@@ -78,7 +73,7 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
     hidden_size, num_heads = count(config, "hidden_size"), count(config, "num_attention_heads")
     max_positions = count(config, "max_position_embeddings")
     rope = parse_rope(config, max_positions)
-    attention_bias = family != "qwen2" and flag(config, "bias" if family == "internlm2" else "attention_bias")
+    attention_bias = family.bias_key is not None and flag(config, family.bias_key)
     model = ModelConfig(
         vocab_size=count(config, "vocab_size"),
         hidden_size=hidden_size,
@@ -91,13 +86,15 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
         norm_eps=number(config, "rms_norm_eps", 1e-6),
         rope=rope,
         tied_head=flag(config, "tie_word_embeddings"),
-        qkv_bias=attention_bias or family == "qwen2",
+        qkv_bias=attention_bias or family.has_qkv_bias,
         output_bias=attention_bias,
-        mlp_bias=family in ("llama", "smollm3") and flag(config, "mlp_bias"),
-        qk_norm=family == "qwen3",
+        mlp_bias=family.reads_mlp_bias and flag(config, "mlp_bias"),
+        qk_norm=family.has_qk_norm,
         eos_ids=eos_ids,
-        no_rope_layers=_no_rope_layers(config, num_layers) if family == "smollm3" else (),
-        layout="internlm2" if family == "internlm2" else "llama",
+        no_rope_layers=_no_rope_layers(config, num_layers) if family.skips_rope else (),
+        layout=family.layout,
+        experts=_experts(config, num_layers) if family.has_experts else None,
+        format=parse_format(config),
     )
     if model.num_heads % model.num_kv_heads:
         raise wrong_value("num_key_value_heads", model.num_kv_heads, f"a divisor of the {num_heads} heads")
@@ -105,6 +102,19 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
         raise wrong_value("head_dim", model.head_dim, "an even number, as RoPE needs")
     _refuse_sliding_window(config, family, model)
     return model
+
+
+def _experts(config: Json, num_layers: int) -> Experts:
+    total = count(config, "num_experts", count(config, "num_local_experts", 128))
+    if total > MOST_EXPERTS:
+        raise wrong_value("num_experts", total, f"{MOST_EXPERTS} or fewer")
+    if (chosen := count(config, "num_experts_per_tok")) > total:
+        raise wrong_value("num_experts_per_tok", chosen, f"at most the {total} experts")
+    step, listed = count(config, "decoder_sparse_step", 1), _as_list(config.get("mlp_only_layers"))
+    if not all(type(each) is int for each in listed):
+        raise wrong_value("mlp_only_layers", listed, "a list of layer numbers")
+    dense = tuple(layer for layer in range(num_layers) if layer in listed or (layer + 1) % step)
+    return Experts(total, chosen, count(config, "moe_intermediate_size"), flag(config, "norm_topk_prob"), dense)
 
 
 def _no_rope_layers(config: Json, num_layers: int) -> tuple[int, ...]:
@@ -136,15 +146,15 @@ def _within_first_chunk(config: Json, length: int) -> int:
     return min(length, size, 2 * (size - local), count(chunks, "original_max_position_embeddings", size))
 
 
-def _family(config: Json) -> str:
+def _family(config: Json) -> Family:
     family = config.get("model_type")
-    if not isinstance(family, str) or family not in _FAMILY_DEFAULTS:
+    if not isinstance(family, str) or family not in FAMILIES:
         cause = "model_type is missing" if family is None else f"model_type {quoted(family)} is not supported"
-        raise SpecjaxError(f"{cause}; use a model of type {', '.join(_FAMILY_DEFAULTS)}.")
-    return family
+        raise SpecjaxError(f"{cause}; use a model of type {', '.join(FAMILIES)}.")
+    return FAMILIES[family]
 
 
-def _refuse_unsupported(config: Json, family: str) -> None:
+def _refuse_unsupported(config: Json, family: Family) -> None:
     for key, alternative in _UNSUPPORTED_KEYS.items():
         if config.get(key):
             raise SpecjaxError(f"{key} is not supported; use {alternative}.")
@@ -152,7 +162,7 @@ def _refuse_unsupported(config: Json, family: str) -> None:
         raise SpecjaxError(f"hidden_act {quoted(activation)} is not supported; use a model with silu.")
     if not flag(config, "is_causal", True):
         raise SpecjaxError("is_causal false is not supported; use a causal language model.")
-    expected = f"{_CLASS_NAMES.get(family, family.capitalize())}ForCausalLM"
+    expected = f"{family.class_name}ForCausalLM"
     for architecture in _as_list(config.get("architectures")):
         if architecture != expected:
             raise SpecjaxError(
@@ -165,13 +175,13 @@ def _refuse_unsupported(config: Json, family: str) -> None:
         )
 
 
-def _has_custom_code(config: Json, family: str) -> bool:
+def _has_custom_code(config: Json, family: Family) -> bool:
     code = section(config, "auto_map").get("AutoModelForCausalLM")
     # A fine-tune names the code of the model that it came from, as owner/name--module.Class.
-    return code is not None and (family, str(code).rpartition("--")[2]) != ("internlm2", _INTERNLM2_CODE)
+    return code is not None and str(code).rpartition("--")[2] != family.own_code
 
 
-def _refuse_sliding_window(config: Json, family: str, model: ModelConfig) -> None:
+def _refuse_sliding_window(config: Json, family: Family, model: ModelConfig) -> None:
     layer_types = _as_list(config.get("layer_types"))
     for layer_type in layer_types:
         if layer_type != "full_attention":
@@ -182,8 +192,8 @@ def _refuse_sliding_window(config: Json, family: str, model: ModelConfig) -> Non
         return
     # A window that is switched on covers only Qwen's late layers, and only SmolLM3's that skip RoPE.
     is_late_enough = config.get("max_window_layers", 28) in range(model.num_layers)
-    covers_a_layer = bool(model.no_rope_layers) if family == "smollm3" else is_late_enough
-    is_on = family == "llama" or (flag(config, "use_sliding_window") and covers_a_layer)
+    covers_a_layer = bool(model.no_rope_layers) if family.skips_rope else is_late_enough or family.has_experts
+    is_on = family == FAMILIES["llama"] or (flag(config, "use_sliding_window") and covers_a_layer)
     if is_on and (window := count(config, "sliding_window")) < model.context_length:
         raise SpecjaxError(f"sliding_window {window} is not supported; use a model with full attention.")
 

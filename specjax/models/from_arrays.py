@@ -41,10 +41,11 @@ def model_from_arrays(
         if isinstance(which, str):
             name = stored_name(arrays.config, which)
             tensors = {name: arrays.tensors[name]}
-        else:  # Every layer goes under the first one's names, so that they share one program.
-            prefix = f"model.layers.{which}."
+        else:  # A layer goes under the names of the first of its kind, so that they share one program.
+            kinds = [arrays.config.experts_in(layer) for layer in range(which + 1)]
+            prefix, which = f"model.layers.{which}.", kinds.index(kinds[-1])
             own = {name: each for name, each in arrays.tensors.items() if name.startswith(prefix)}
-            tensors, which = {name.replace(prefix, "model.layers.0."): each for name, each in own.items()}, 0
+            tensors = {name.replace(prefix, f"model.layers.{which}."): each for name, each in own.items()}
         if not is_traced:  # Under `jit`, the compiler moves them.
             tensors = jax.tree.map(functools.partial(brought_to, parallel), tensors)
         return lay_out(make, which, parallel, dtype, backend, tensors)

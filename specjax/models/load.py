@@ -40,7 +40,7 @@ def load_model(
     """Loads a Hugging Face hub id or a folder.
 
     Args:
-        source: A Llama, Qwen2, Qwen3, SmolLM3 or InternLM2 checkpoint in safetensors.
+        source: A Llama, Qwen2, Qwen3, Qwen3-MoE, SmolLM3 or InternLM2 checkpoint in safetensors.
         weights: NumPy or JAX arrays under Transformers' names, flat or nested, to take in the place of the
             checkpoint's. They are copied, and may be sharded or traced. Only the source's config is then read.
         dtype: How weights and KV are stored: "bfloat16", "float16" or "float32". "auto" takes the
@@ -143,13 +143,31 @@ def parse_backend(name: str, configs: Iterable[ModelConfig] = (), page_size: int
 
 def weight_bytes(parallel: TensorParallel, dtype: DTypeLike | Quantization) -> int:
     """Returns the size of the weights that each device holds."""
-    queries, keys = parallel.heads()
+    experts = parallel.config.experts
+    return _with_experts(parallel, dtype, experts.count if experts else 0)
+
+
+def active_bytes(parallel: TensorParallel, dtype: DTypeLike | Quantization) -> int:
+    """Returns the part of `weight_bytes` that one token needs: all but the experts that it does not choose."""
+    experts = parallel.config.experts
+    return _with_experts(parallel, dtype, experts.chosen if experts else 0)
+
+
+def routed_share(parallel: TensorParallel) -> float:
+    """Returns the share of `active_bytes` that is in experts."""
+    return 1 - _with_experts(parallel, jnp.int8, 0) / active_bytes(parallel, jnp.int8)
+
+
+def _with_experts(parallel: TensorParallel, dtype: DTypeLike | Quantization, count: int) -> int:
+    (queries, keys), experts = parallel.heads(), parallel.config.experts
     own = dataclasses.replace(
         parallel.config,
         num_heads=queries.size,
         num_kv_heads=keys.size,
         intermediate_size=parallel.mlp().size,
         vocab_size=parallel.vocabulary().size,
+        # One expert as wide as all of them has their weights, in far fewer tensors.
+        experts=experts and dataclasses.replace(experts, count=1, size=count * parallel.expert().size),
     )
     itemsize = (dtype if isinstance(dtype, Quantization) else jnp.dtype(dtype)).itemsize
     return math.ceil(sum(map(math.prod, tensor_shapes(own).values())) * itemsize)

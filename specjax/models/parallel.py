@@ -121,6 +121,10 @@ class TensorParallel:
     def mlp(self, device: int = 0) -> Share:
         return even_share(self.config.intermediate_size, self.devices, device)
 
+    def expert(self, device: int = 0) -> Share:
+        """Returns a device's share of each expert's MLP."""
+        return even_share(self.config.experts.size if self.config.experts else 0, self.devices, device)
+
     def vocabulary(self, device: int = 0) -> Share:
         return even_share(self.config.vocab_size, self.devices, device)
 

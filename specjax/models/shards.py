@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from specjax.models.parallel import Share, TensorParallel
 from specjax.models.quantize import quantize_piece, with_canary
 from specjax.models.transformer import Layer, Linear, Model
-from specjax_kernels import Backend, Quantization
+from specjax_kernels import EXPERT_COLUMNS, Backend, Quantization
 
 # Reads a block of a tensor, given its name in a Llama checkpoint and a slice for each leading axis.
 Read: TypeAlias = Callable[..., Any]
@@ -44,8 +44,9 @@ class Shard:
     def layer(self, index: int) -> Layer:
         config, prefix = self.parallel.config, f"model.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        experts = config.experts_in(index)
+        gate_up, down = self._experts(mlp, experts.count) if experts else self._mlp(mlp)
         queries, keys = (share.times(config.head_dim) for share in self.parallel.heads(self.device))
-        inner = self.parallel.mlp(self.device)
         qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
         return Layer(
             attention_norm=self.vector(f"{prefix}.input_layernorm.weight"),
@@ -54,9 +55,34 @@ class Shard:
             k_norm=self.vector(f"{attention}.k_norm.weight") if config.qk_norm else None,
             output=self._by_inputs(f"{attention}.o_proj", queries, config.output_bias),
             mlp_norm=self.vector(f"{prefix}.post_attention_layernorm.weight"),
-            gate_up=self._by_outputs({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, config.mlp_bias),
-            down=self._by_inputs(f"{mlp}.down_proj", inner, config.mlp_bias),
+            gate_up=gate_up,
+            down=down,
+            router=experts and self.backend.pack(self.read(f"{mlp}.gate.weight").astype(self.dtype)),
         )
+
+    def _mlp(self, name: str) -> tuple[Linear, Linear]:
+        inner, has_bias = self.parallel.mlp(self.device), self.parallel.config.mlp_bias
+        gate_up = self._by_outputs({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, has_bias)
+        return gate_up, self._by_inputs(f"{name}.down_proj", inner, has_bias)
+
+    def _experts(self, name: str, count: int) -> tuple[Linear, Linear]:
+        """Makes two tall matrices, as `Backend.grouped_linear` takes them."""
+        inner = self.parallel.expert(self.device)
+
+        def tall(parts: tuple[str, ...], axis: int) -> Linear:
+            blocks = []
+            for expert in range(count):
+                own = [
+                    self._block(f"{name}.experts.{expert}.{each}.weight", inner, axis, self.dtype)
+                    for each in parts
+                ]
+                blocks += [
+                    *own,
+                    self.xp.zeros((-sum(map(len, own)) % EXPERT_COLUMNS, own[0].shape[1]), self.dtype),
+                ]
+            return self._linear(self.xp.concatenate(blocks))
+
+        return tall(("gate_proj", "up_proj"), 0), tall(("down_proj",), 1)
 
     def _by_outputs(self, shares: dict[str, Share], has_bias: bool) -> Linear:
         """Fuses several projections of one input. Each device takes a share of their outputs."""

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.models.canary import Canary
 from specjax.models.config import ModelConfig
+from specjax.models.experts import mixture
 from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
 from specjax.models.rope import Angles, rotate, rotation
 from specjax.models.token_batch import TokenBatch
@@ -71,6 +72,7 @@ class Layer:
     mlp_norm: Float[Array, " hidden"]
     gate_up: Linear
     down: Linear
+    router: Weight | None = None  # It is never rounded. With one, the two matrices above hold all the experts'.
 
 
 @pytree
@@ -162,7 +164,16 @@ def after_attention(
 
     attended = parallel.without_padding(attended, lambda device: parallel.heads(device)[0], axis=-2)
     x = added(x, layer.output, attended.reshape(*live.shape, -1))
-    gate_up = project(backend, layer.gate_up, x, live, norm=RmsNorm(layer.mlp_norm, parallel.config.norm_eps))
+    norm = RmsNorm(layer.mlp_norm, parallel.config.norm_eps)
+    if layer.router is not None:
+        inputs, weights = (
+            backend.rms_norm(x, norm).reshape(live.size, -1),
+            (layer.gate_up.weight, layer.down.weight),
+        )
+        return x + parallel.total(
+            mixture(parallel, backend, layer.router, *weights, inputs, live.ravel())
+        ).reshape(x.shape)
+    gate_up = project(backend, layer.gate_up, x, live, norm=norm)
     halves = parallel.without_padding(gate_up.reshape(*live.shape, 2, -1), parallel.mlp, axis=-1)
     return added(x, layer.down, halves.reshape(gate_up.shape), gated=True)
 

@@ -31,12 +31,22 @@ WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_
 
 def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
     """Returns each tensor's shape, by its name in a Llama checkpoint. Matrices are [outputs, inputs]."""
-    hidden, inner = config.hidden_size, config.intermediate_size
+    hidden = config.hidden_size
     queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
 
     def linear(name: str, outputs: int, inputs: int, bias: bool) -> dict[str, Shape]:
         return {f"{name}.weight": (outputs, inputs), **({f"{name}.bias": (outputs,)} if bias else {})}
 
+    def mlp(name: str, inner: int) -> dict[str, Shape]:
+        sizes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+        parts = (linear(f"{name}.{part}_proj", *size, config.mlp_bias) for part, size in sizes.items())
+        return {name: shape for part in parts for name, shape in part.items()}
+
+    dense, sparse = mlp("mlp", config.intermediate_size), dict[str, Shape]()
+    if config.experts:
+        sparse["mlp.gate.weight"] = (config.experts.count, hidden)
+        for expert in range(config.experts.count):
+            sparse |= mlp(f"mlp.experts.{expert}", config.experts.size)
     layer: dict[str, Shape] = {
         "input_layernorm.weight": (hidden,),
         **linear("self_attn.q_proj", queries, hidden, config.qkv_bias),
@@ -44,16 +54,14 @@ def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
         **linear("self_attn.v_proj", keys, hidden, config.qkv_bias),
         **linear("self_attn.o_proj", hidden, queries, config.output_bias),
         "post_attention_layernorm.weight": (hidden,),
-        **linear("mlp.gate_proj", inner, hidden, config.mlp_bias),
-        **linear("mlp.up_proj", inner, hidden, config.mlp_bias),
-        **linear("mlp.down_proj", hidden, inner, config.mlp_bias),
     }
     if config.qk_norm:
         layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (config.head_dim,)
 
     shapes: dict[str, Shape] = {EMBEDDING: (config.vocab_size, hidden), "model.norm.weight": (hidden,)}
     for index in range(config.num_layers):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        own = layer | (sparse if config.experts_in(index) else dense)
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in own.items()}
     if not config.tied_head:
         shapes[HEAD] = (config.vocab_size, hidden)
     return shapes

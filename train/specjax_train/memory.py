@@ -113,6 +113,10 @@ class MemoryTask(Task):
             raise SpecjaxError(
                 "memory trains through its draft model, which cannot be split; leave tensor_parallel out"
             )
+        if model.experts:
+            raise SpecjaxError(
+                "memory trains through its draft model, and experts have no backward pass; use a dense one"
+            )
         config = config or MemoryConfig.of(model, recipe.sinks, recipe.window, recipe.ratio)
         if recipe.length <= config.sinks + config.window + config.ratio:
             raise SpecjaxError(

@@ -74,16 +74,9 @@ class CpuBackend(Backend):
         rows, columns, depth = live.size, weight.columns, weight.depth
         if x.shape != (*live.shape, depth * (1 + gated)):
             raise TypeError(f"x {x.shape} and live {live.shape} do not fit a depth of {depth}")
-        words, scales, zeros = (
-            (weight.words, None, None)
-            if isinstance(weight, Strips)
-            else (weight.levels, weight.scales, weight.zeros)
-        )
         out = kernel("linear", jax.ShapeDtypeStruct((rows, columns), jnp.float32))(
             x.reshape(rows, x.shape[-1]),
-            words,
-            absent(3) if scales is None else scales,
-            absent(3, np.uint8) if zeros is None else zeros,
+            *buffers_of(weight),
             live.reshape(rows),
             absent(1) if norm is None else norm.scale.reshape(depth).astype(np.float32),
             absent(1) if bias is None else bias.reshape(columns).astype(np.float32),
@@ -93,6 +86,23 @@ class CpuBackend(Backend):
             integer_dots=self.integer_dots,
         )
         return out.reshape(*live.shape, columns)
+
+    def grouped_linear(
+        self,
+        x: Float[Array, "rows inputs"],
+        weight: Strips | Quantized,
+        experts: Int[Array, " rows"],
+        count: int,
+        columns: int,
+        gated: bool = False,
+    ) -> Float[Array, "rows columns"]:
+        strips.check_layout(weight, self.strip)
+        is_whole = weight.columns % (count * self.strip) == 0 and columns * count <= weight.columns
+        if x.shape != (len(experts), weight.depth * (1 + gated)) or not is_whole:
+            raise TypeError(f"x {x.shape} does not fit {count} experts in {weight.columns} by {weight.depth}")
+        call = kernel("experts", jax.ShapeDtypeStruct((len(x), columns), jnp.float32))
+        options = {"count": np.int64(count), "gated": gated, "integer_dots": self.integer_dots}
+        return call(x, *buffers_of(weight), experts.astype(jnp.int32), **options)
 
     def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
         """Sums with the matmul kernel, since XLA orders a sum differently for different numbers of rows."""
@@ -202,6 +212,13 @@ def attention(
         call, q, pool, rows, window, lists, keys, sums, largest=bool(largest), pooled=pooled
     )
     return Partial(out, logsumexp, scoring and (scores if pooled else scoring.pooled(scores))), sums
+
+
+def buffers_of(weight: Strips | Quantized) -> tuple[Any, Any, Any]:
+    """Returns a matrix's words, scales and zeros."""
+    if isinstance(weight, Strips):
+        return weight.words, absent(3), absent(3, np.uint8)
+    return weight.levels, weight.scales, absent(3, np.uint8) if weight.zeros is None else weight.zeros
 
 
 def kernel(name: str, results: Any, **options: Any) -> Callable[..., Any]:

@@ -20,7 +20,18 @@ from specjax_kernels.host import cache_folder, thread_count
 SOURCES = Path(__file__).parent
 HANDLERS = [
     f"specjax_{name}"
-    for name in ("allocate", "zeros", "linear", "take", "quantize", "write", "attention", "scores", "top")
+    for name in (
+        "allocate",
+        "zeros",
+        "linear",
+        "experts",
+        "take",
+        "quantize",
+        "write",
+        "attention",
+        "scores",
+        "top",
+    )
 ]
 MOST_BYTES = 64 << 20
 # A library's name holds a key for what it was built from and, except in specjax 0.1.0, its own checksum.

@@ -50,20 +50,66 @@ Weights rounded(ffi::AnyBuffer words, ffi::AnyBuffer scales, Zeros zeros) {
   return {w.words, scales.untyped_data(), data_or_null(zeros), w.strips, w.steps, scales.dimensions()[1]};
 }
 
+// A matrix as XLA passes it.
+struct Packed {
+  ffi::AnyBuffer words, scales;
+  Zeros zeros;
+
+  bool is_rounded() const { return scales.element_count(); }
+
+  Weights from_strip(int64_t first) const {
+    Weights w = is_rounded() ? rounded(words, scales, zeros) : unrounded(words);
+    const int64_t groups = first * w.groups * kStrip;
+    w.words = w.strip(first);
+    if (w.scales) w.scales = static_cast<const char*>(w.scales) + groups * ffi::ByteWidth(scales.element_type());
+    if (w.zeros) w.zeros += groups;
+    return w;
+  }
+
+  auto kernel(bool integer_dots) const {
+    return !is_rounded()                       ? words.element_type() == ffi::F32 ? linear<float> : linear<Bfloat16>
+           : scales.element_type() == ffi::F32 ? integer_dots ? linear<int8_t, RoundedGroup> : linear<int8_t>
+           : integer_dots                      ? linear<Int4, RoundedGroup>
+                                               : linear<Int4>;
+  }
+};
+
+// Lists each group's rows. A row that is in none costs nothing, and gives zeros.
+template <class GroupOf>
+std::vector<std::vector<int64_t>> rows_by_group(ffi::AnyBuffer out, int64_t groups, GroupOf group_of) {
+  ask_for_huge_pages(out);  // XLA maps a large program's temporaries afresh for each run.
+  std::vector<std::vector<int64_t>> rows(groups);
+  const int64_t columns = out.dimensions()[1];
+  for (int64_t row = 0; row < out.dimensions()[0]; ++row) {
+    if (const int64_t group = group_of(row); group >= 0 && group < groups) rows[group].push_back(row);
+    else std::fill_n(out.typed_data<float>() + row * columns, columns, 0.f);
+  }
+  return rows;
+}
+
 ffi::Error run_linear(Matrix x, ffi::AnyBuffer words, ffi::AnyBuffer scales, Zeros zeros, ffi::BufferR1<ffi::PRED> live,
                       Vector norm, Vector bias, Matrix residual, float eps, bool gated, bool integer_dots,
                       ffi::Result<ffi::AnyBuffer> out) {
-  ask_for_huge_pages(*out);  // XLA maps a large program's temporaries afresh for each run.
-  const bool is_rounded = scales.element_count();
-  const Linear problem{x.typed_data(), is_rounded ? rounded(words, scales, zeros) : unrounded(words),
-                       live.typed_data(), data_or_null(norm), data_or_null(bias), data_or_null(residual),
-                       out->typed_data<float>(), x.dimensions()[0], x.dimensions()[1] / (1 + gated), out->dimensions()[1],
-                       eps, gated};
-  const auto call = !is_rounded                         ? words.element_type() == ffi::F32 ? linear<float> : linear<Bfloat16>
-                    : scales.element_type() == ffi::F32 ? integer_dots ? linear<int8_t, RoundedGroup> : linear<int8_t>
-                    : integer_dots                      ? linear<Int4, RoundedGroup>
-                                                        : linear<Int4>;
-  call(problem, *team);
+  const Packed matrix{words, scales, zeros};
+  const auto rows = rows_by_group(*out, 1, [&](int64_t row) { return live.typed_data()[row] ? 0 : -1; });
+  matrix.kernel(integer_dots)({x.typed_data(), matrix.from_strip(0), rows[0], data_or_null(norm), data_or_null(bias),
+                               data_or_null(residual), out->typed_data<float>(), x.dimensions()[1] / (1 + gated),
+                               out->dimensions()[1], eps, gated},
+                              *team);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_experts(Matrix x, ffi::AnyBuffer words, ffi::AnyBuffer scales, Zeros zeros, ffi::BufferR1<ffi::S32> experts,
+                       int64_t count, bool gated, bool integer_dots, ffi::Result<ffi::AnyBuffer> out) {
+  const Packed matrix{words, scales, zeros};
+  const auto rows = rows_by_group(*out, count, [&](int64_t row) { return experts.typed_data()[row]; });
+  for (int64_t expert = 0; expert < count; ++expert) {
+    if (rows[expert].empty()) continue;
+    matrix.kernel(integer_dots)({x.typed_data(), matrix.from_strip(expert * (words.dimensions()[1] / count)), rows[expert],
+                                 nullptr, nullptr, nullptr, out->typed_data<float>(), x.dimensions()[1] / (1 + gated),
+                                 out->dimensions()[1], 0.f, gated},
+                                *team);
+  }
   return ffi::Error::Success();
 }
 
@@ -204,6 +250,18 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, run_linear,
                                   .Arg<Vector>()
                                   .Arg<Matrix>()
                                   .Attr<float>("eps")
+                                  .Attr<bool>("gated")
+                                  .Attr<bool>("integer_dots")
+                                  .Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_experts, run_experts,
+                              ffi::Ffi::Bind()
+                                  .Arg<Matrix>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<Zeros>()
+                                  .Arg<PerRow>()
+                                  .Attr<int64_t>("count")
                                   .Attr<bool>("gated")
                                   .Attr<bool>("integer_dots")
                                   .Ret<ffi::AnyBuffer>());

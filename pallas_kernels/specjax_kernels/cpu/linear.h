@@ -13,12 +13,12 @@ namespace specjax {
 struct Linear {
   const float* x;  // [rows][depth], or [rows][2][depth] if gated
   Weights weights;
-  const bool* live;       // [rows]; a dead row costs nothing and gives zeros
+  const std::vector<int64_t>& live;  // the rows to compute
   const float* norm;      // [depth]
   const float* bias;      // [columns]
   const float* residual;  // [rows][columns]
   float* out;             // [rows][columns]
-  int64_t rows, depth, columns;
+  int64_t depth, columns;
   float eps;
   bool gated;
 };
@@ -36,14 +36,11 @@ class LinearCall {
   explicit LinearCall(const Linear& problem)
       : m_(problem),
         w_(problem.weights),
+        rows_(problem.live),
         padded_(kStreams * w_.steps * kPerWord<Element>),
         row_size_(kInteger ? padded_ / kGroup : padded_) {}
 
   void run(Team& team) {
-    for (int64_t row = 0; row < m_.rows; ++row) {
-      if (m_.live[row]) rows_.push_back(row);
-      else std::fill_n(m_.out + row * m_.columns, m_.columns, 0.f);
-    }
     const int64_t rows = rows_.size(), strips = ceil_div(m_.columns, kStrip);
     static thread_local std::vector<Input> scratch;
     scratch.resize(std::max<size_t>(scratch.size(), rows * row_size_));
@@ -118,8 +115,8 @@ class LinearCall {
 
   const Linear& m_;
   const Weights& w_;
+  const std::vector<int64_t>& rows_;
   const int64_t padded_, row_size_;  // the depth of the weights, and of a row of `Input`
-  std::vector<int64_t> rows_;        // the live ones
   std::vector<const Input*> inputs_;
 };
 

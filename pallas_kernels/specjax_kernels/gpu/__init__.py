@@ -15,7 +15,8 @@ from jaxtyping import Array, Float, Int
 
 from specjax_kernels import log_weights
 from specjax_kernels.blockwise import Reduce
-from specjax_kernels.gpu import matmul, top
+from specjax_kernels.experts import Tiles
+from specjax_kernels.gpu import experts, matmul, top
 from specjax_kernels.gpu.kernels import Common, Plan, paged_kernel, scores_kernel, selected_kernel
 from specjax_kernels.gpu.scores import normalise
 from specjax_kernels.gpu.work import Work, list_work, most_items
@@ -71,6 +72,14 @@ class GpuBackend(Backend):
     def _matmul_rounded(self, x: Float[Array, "rows depth"], weight: Quantized) -> Float[Array, "rows columns"]:
         """The weights meet the activations in bfloat16, whatever the model's dtype. Sums are float32."""
         return matmul.matmul(matmul.Plan.of(len(x), weight, self.cores, self.roomy), x, weight, self.interpret)
+
+    @with_int32_indices
+    def _matmul_tiles(
+        self, x: Float[Array, "tiles size depth"], weight: Weight, tiles: Tiles, count: int
+    ) -> Float[Array, "tiles size columns"]:
+        if isinstance(weight, Quantized) or not experts.can_multiply(weight):
+            return super()._matmul_tiles(x, weight, tiles, count)
+        return experts.matmul(x, weight, tiles, count, self.interpret)
 
     @with_int32_indices
     def _attend(

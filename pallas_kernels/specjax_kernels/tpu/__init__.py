@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from specjax_kernels import log_weights, top
 from specjax_kernels.blockwise import Reduce
 from specjax_kernels.dense import RowQueries
+from specjax_kernels.experts import Tiles
 from specjax_kernels.indices import with_int32_indices
 from specjax_kernels.pages import Pool, Selection, clamped_table, locate_selected, selected_ends, take_slots
 from specjax_kernels.partial import Partial, Scoring, after, pack_partial
@@ -25,7 +26,7 @@ from specjax_kernels.reference import Backend, Logsumexp, Queries, Scores, Weigh
 from specjax_kernels.rows import Rows
 from specjax_kernels.softmax import Softmax, compute_dtype
 from specjax_kernels.tiles import from_rows, pad_to, to_rows
-from specjax_kernels.tpu import matmul
+from specjax_kernels.tpu import experts, matmul
 from specjax_kernels.tpu.kernels import (
     Buffers,
     Plan,
@@ -54,6 +55,7 @@ class TpuBackend(Backend):
 
     prefill_chunk: ClassVar[int] = 512
     token_budget: ClassVar[int] = 2048
+    columns_axis: ClassVar[int] = 2
     packed_prompts: ClassVar[int] = 2  # XLA pads each one's queries to the whole pass.
 
     @property
@@ -84,6 +86,14 @@ class TpuBackend(Backend):
     def _matmul_rounded(self, x: Float[Array, "rows depth"], weight: Quantized) -> Float[Array, "rows columns"]:
         """The weights meet the activations in bfloat16, whatever the model's dtype. Sums are float32."""
         return matmul.matmul(x, weight, self._interpreter)
+
+    @with_int32_indices
+    def _matmul_tiles(
+        self, x: Float[Array, "tiles size depth"], weight: Weight, tiles: Tiles, count: int
+    ) -> Float[Array, "tiles size columns"]:
+        if isinstance(weight, Quantized):
+            return super()._matmul_tiles(x, weight, tiles, count)
+        return experts.matmul(x, weight, tiles, count, self._interpreter)
 
     @with_int32_indices
     def _attend(
