@@ -51,5 +51,5 @@ def kernel(columns: int, step: int, owners: Ref, used: Ref, weight: Ref, x: Ref,
         inputs = pl.ds(index * step, step)
         return total + dot(x[:, inputs], weight[strip, inputs], 1)
 
-    steps = jnp.where(tile < used[0], x.shape[1] // step, 0)
+    steps = (tile < used[0]).astype(jnp.int32) * (x.shape[1] // step)
     out[...] = lax.fori_loop(0, steps, add_step, jnp.zeros(out.shape, jnp.float32))
