@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 
-LEAST_GROUP = 32
+LEAST_GROUP, MOST_GROUP = 32, 128  # The second holds only for `Prequantized`.
 BLOCK_WEIGHTS = 2**22  # that are rounded at a time
 # An int4 group tries these multiples of the scale that just covers it, and keeps the one with the least error.
 SCALE_FACTORS = (1.0, 0.97, 0.94, 0.91, 1.03, 1.07, 1.12)
@@ -44,6 +45,31 @@ class Quantization:
         return self.bits / 8 + ((2 + self.zero_points) / self.group if self.group else 0)
 
 
+@dataclasses.dataclass(frozen=True)
+class Prequantized(Quantization):
+    """A matrix that a checkpoint stores quantized, and that the kernels multiply by exactly.
+
+    Its scales are float32, which holds those of every format. Levels of 8 bits are FP8 (E4M3), and also come in
+    groups. Activations keep at least the precision of the model's `dtype`.
+    """
+
+    group: int = MOST_GROUP
+    dtype: np.dtype = np.dtype(np.float32)
+
+    def __post_init__(self) -> None:
+        has_levels = self.bits == 4 or (self.bits == 8 and not self.zero_points)
+        if not has_levels or self.group % LEAST_GROUP or MOST_GROUP % self.group:
+            raise ValueError(f"{self} is not int4 or FP8 in groups of 32, 64 or 128")
+
+    @property
+    def name(self) -> str:
+        return "fp8" if self.bits == 8 else "int4"
+
+    @property
+    def itemsize(self) -> float:
+        return self.bits / 8 + (4 + self.zero_points) / self.group
+
+
 INT8, INT4 = Quantization(8), Quantization(4, LEAST_GROUP)
 
 
@@ -53,7 +79,8 @@ class Quantized:
     """A rounded `[columns, depth]` matrix. The backend that made it chose the layout of its arrays.
 
     In the reference layout, `levels` is `[columns, depth]` for int8. For int4 it has two levels in each byte,
-    the earlier in the low half, and is padded to whole groups. The others are `[columns, groups]`.
+    the earlier in the low half, and is padded to whole groups. FP8 has its bits in uint8, padded likewise. The
+    others are `[columns, groups]`.
     """
 
     levels: Any
@@ -62,6 +89,22 @@ class Quantized:
     quantization: Quantization = dataclasses.field(metadata={"static": True})
     columns: int = dataclasses.field(metadata={"static": True})
     depth: int = dataclasses.field(metadata={"static": True})
+
+
+def padded(weight: Quantized, columns: int, depth: int) -> Quantized:
+    """Pads the arrays of a `Prequantized` matrix in the reference layout to multiples of these sizes.
+
+    NumPy's arrays stay on the host.
+    """
+    kind, xp = weight.quantization, jnp if isinstance(weight.levels, jax.Array) else np
+    assert isinstance(kind, Prequantized)
+    groups = weight.scales.shape[1]
+
+    def pad(leaf: Any) -> Any:
+        padding = (0, -len(leaf) % columns), (0, -groups % (depth // kind.group) * (leaf.shape[1] // groups))
+        return xp.pad(leaf, padding) if np.any(padding) else leaf
+
+    return jax.tree.map(pad, weight)
 
 
 def quantize(matrix: Float[Array, "columns depth"], quantization: Quantization) -> Quantized:
@@ -111,20 +154,20 @@ def in_blocks(
     The columns are padded to a `multiple`, and the blocks' arrays are joined along `axis`.
     """
     columns, depth = matrix.shape
-    padded = columns + -columns % multiple
-    block = min(padded, multiple * max(1, BLOCK_WEIGHTS // (multiple * depth)))
+    total = columns + -columns % multiple
+    block = min(total, multiple * max(1, BLOCK_WEIGHTS // (multiple * depth)))
 
     def add_block(index: Int[Array, ""], whole: Quantized) -> Quantized:
-        start = jnp.minimum(index * block, padded - block)  # The last block may overlap the one before.
+        start = jnp.minimum(index * block, total - block)  # The last block may overlap the one before.
         part = round_block(jnp.take(matrix, start + jnp.arange(block), axis=0, mode="clip"))
 
         def put(leaf: Array, own: Array) -> Array:
             return lax.dynamic_update_slice_in_dim(leaf, own, start // (block // own.shape[axis]), axis)
 
-        return jax.tree.map(put, whole, dataclasses.replace(part, columns=padded))
+        return jax.tree.map(put, whole, dataclasses.replace(part, columns=total))
 
-    like = jax.eval_shape(round_block, jax.ShapeDtypeStruct((padded, depth), matrix.dtype))
-    whole = lax.fori_loop(0, -(-padded // block), add_block, jax.tree.map(jnp.zeros_like, like))
+    like = jax.eval_shape(round_block, jax.ShapeDtypeStruct((total, depth), matrix.dtype))
+    whole = lax.fori_loop(0, -(-total // block), add_block, jax.tree.map(jnp.zeros_like, like))
     return dataclasses.replace(whole, columns=columns, depth=depth)
 
 
@@ -135,6 +178,8 @@ def scaled(
     like: Quantized,
 ) -> Float[Array, "*rows depth"]:
     """The weights that some rows of unpacked levels stand for."""
+    if like.quantization.name == "fp8":
+        levels = lax.bitcast_convert_type(levels, jnp.float8_e4m3fn)
     groups = levels.astype(jnp.float32).reshape(*scales.shape, -1)
     groups -= (
         (8 if like.quantization.bits == 4 else 0) if zeros is None else zeros[..., None].astype(jnp.float32)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels.blockwise import Reduce, attend_pages, attend_tokens, score_pages
 from specjax_kernels.dense import contract
-from specjax_kernels.experts import Tiles
+from specjax_kernels.experts import EXPERT_COLUMNS, Tiles
 from specjax_kernels.pages import NOWHERE, Pool, Selection, write
 from specjax_kernels.partial import Partial, Running, Scoring, after, empty_partial, merge, pack_partial
 from specjax_kernels.quantized import Quantization, Quantized, dequantize, in_blocks, quantize
@@ -51,7 +51,6 @@ class Backend:
     packed_prompts: ClassVar[int] = 8  # the most prompts in one pass
     largest_int8_pool: ClassVar[int] = 2**62  # values
     skips_dead_rows: ClassVar[bool] = False  # whether a matmul costs only its live rows
-    columns_axis: ClassVar[int] = 0  # in the arrays of a `Quantized`
 
     @property
     def name(self) -> str:
@@ -68,6 +67,16 @@ class Backend:
     def pack(self, matrix: Float[Array | np.ndarray, "columns depth"]) -> Weight:
         """Lays a matrix out for `matmul` and `take`: on the host if it is NumPy's, and otherwise in JAX."""
         return matrix
+
+    def pack_quantized(self, weight: Quantized) -> Quantized:
+        """As `pack`, for a `Prequantized` matrix in the reference layout."""
+        return weight
+
+    def widened(self, weight: Quantized) -> Weight:
+        """Returns a quantized matrix as a packed one in bfloat16, so that it can be rounded another way."""
+        ids = jnp.arange(weight.columns + -weight.columns % EXPERT_COLUMNS).reshape(-1, EXPERT_COLUMNS)
+        blocks = lax.map(lambda block: self.take(weight, block).astype(jnp.bfloat16), ids)
+        return self.pack(blocks.reshape(-1, weight.depth)[: weight.columns])
 
     def quantize(self, weight: Weight, quantization: Quantization) -> Quantized:
         """Rounds a packed matrix, on the device. `matmul` and `take` accept the result."""
@@ -152,14 +161,12 @@ class Backend:
         self, x: Float[Array, "tiles size depth"], weight: Weight, tiles: Tiles, count: int
     ) -> Float[Array, "tiles size columns"]:
         is_rounded = isinstance(weight, Quantized)
-        axis, columns = (
-            (self.columns_axis, weight.columns // count) if is_rounded else (0, len(weight) // count)
-        )
+        columns = (weight.columns if is_rounded else len(weight)) // count
 
         def one_tile(at: Int[Array, ""], out: Array) -> Array:
             def experts_part(leaf: Array) -> Array:
-                size = leaf.shape[axis] // count
-                return lax.dynamic_slice_in_dim(leaf, tiles.owners[at] * size, size, axis)
+                size = len(leaf) // count
+                return lax.dynamic_slice_in_dim(leaf, tiles.owners[at] * size, size)
 
             own = jax.tree.map(experts_part, weight)
             own = dataclasses.replace(own, columns=columns) if is_rounded else own

@@ -17,11 +17,13 @@ VERIFYING_COST = 0.07  # the share of a pass that verifying one more draft takes
 def draft_work(model: Model, target: Model, keys: Int[Array, " batch"]) -> Work:
     """Returns the work of running `model`, as `for_drafts` gives it, on one token that reads `keys` keys."""
     weights = active_bytes(model.parallel, jnp.int8) / active_bytes(target.parallel, jnp.int8)
-    narrower = model.weight_dtype.itemsize / target.weight_dtype.itemsize
+    read_bytes = active_bytes(model.parallel, model.weight_dtype) / active_bytes(
+        target.parallel, target.weight_dtype
+    )
     faster = INTEGER_PRODUCTS.get(model.weight_dtype.name, 1.0) if model.backend.name == "cpu" else 1.0
     key = bytes_per_token(model.parallel, model.kv_dtype) / bytes_per_token(target.parallel, target.kv_dtype)
     pair, read = pair_operations(model.parallel) / pair_operations(target.parallel), keys.astype(jnp.float32)
-    return Work(weights * narrower, weights * faster, key * read, pair * read)
+    return Work(read_bytes, weights * faster, key * read, pair * read)
 
 
 def paying_confidence(model: Model, target: Model) -> float:

@@ -21,6 +21,7 @@ from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
 from specjax.models.load import active_bytes
 from specjax.models.parallel import TensorParallel
+from specjax.models.quantize import refuses_copy
 from specjax.utils.progress import say
 from specjax_kernels import INT4, INT8, Quantization
 
@@ -127,6 +128,7 @@ class AutoPreset(Preset):
         copy = INT4 if asked is None else asked.copy
         if (
             copy is None
+            or (budget.target and refuses_copy(budget.target[0].config, copy))
             or settings.self_draft == "never"
             or (streams(settings) and settings.self_draft != "always")
         ):

@@ -17,8 +17,9 @@ from specjax.engine.user_decoder import UserDecoder
 from specjax.models.abstract import abstract_model
 from specjax.models.load import draft_weight_bytes, parse_dtype, weight_bytes, with_kv_dtype
 from specjax.models.parallel import TensorParallel, make_mesh
-from specjax.models.quantize import with_draft_weights
+from specjax.models.quantize import refuses_copy, with_draft_weights
 from specjax.networks.folder import DrafterFolder
+from specjax.utils.errors import SpecjaxError
 from specjax_kernels import Backend, Quantization
 
 
@@ -30,6 +31,10 @@ class Footprint:
     rounding: Rounding
     backend: Backend
     context: int
+
+    def __post_init__(self) -> None:
+        if self.rounding.copy and (reason := refuses_copy(self.sources[0].config, self.rounding.copy)):
+            raise SpecjaxError(f"{reason}; use a method that needs none, such as auto, draft or ngram")
 
     def budget(self, settings: Settings, decoder: Decoder) -> MemoryBudget:
         """Measures the memory that is left for KV."""

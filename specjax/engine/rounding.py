@@ -14,6 +14,7 @@ from specjax.models.in_memory import Arrays
 from specjax.models.load import draft_weight_bytes, weight_bytes
 from specjax.models.quantize import QUANTIZATIONS, with_draft_weights
 from specjax.models.transformer import Model
+from specjax.utils.errors import SpecjaxError
 from specjax.utils.free_memory import require_memory
 from specjax_kernels import Quantization
 
@@ -80,6 +81,11 @@ def with_fresh_copy(params: Params) -> Params:
 
 def with_arrays(model: Model, arrays: Arrays) -> Model:
     """Returns a model that is stored and split like this one, with the arrays for its weights and no copy."""
+    if form := model.config.format:
+        raise SpecjaxError(
+            f"the model came from a quantized checkpoint ({form.name}), which arrays cannot update; "
+            "start the engine from the unquantized model"
+        )
     rounding = model.weight_dtype if isinstance(model.weight_dtype, Quantization) else None
     parallel, drafts = model.parallel, model.for_drafts().weight_dtype
     needed = weight_bytes(parallel, model.weight_dtype)

@@ -15,12 +15,12 @@ from specjax.models.config import ModelConfig
 from specjax.models.from_arrays import model_from_arrays
 from specjax.models.in_memory import Arrays
 from specjax.models.parallel import TensorParallel, chosen_devices, make_mesh
-from specjax.models.shards import build_model
+from specjax.models.shards import build_model, input_alignment
 from specjax.models.transformer import Model
 from specjax.models.weights import tensor_shapes
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.free_memory import require_memory
-from specjax_kernels import INT4, INT8, PAGE_SIZE, Backend, Quantization, select_backend
+from specjax_kernels import INT4, INT8, PAGE_SIZE, Backend, Prequantized, Quantization, select_backend
 
 KV_DTYPES = ("auto", "int8")
 
@@ -41,6 +41,7 @@ def load_model(
 
     Args:
         source: A Llama, Qwen2, Qwen3, Qwen3-MoE, SmolLM3 or InternLM2 checkpoint in safetensors.
+            Matrices that it stores in FP8 or in 4 bits stay so.
         weights: NumPy or JAX arrays under Transformers' names, flat or nested, to take in the place of the
             checkpoint's. They are copied, and may be sharded or traced. Only the source's config is then read.
         dtype: How weights and KV are stored: "bfloat16", "float16" or "float32". "auto" takes the
@@ -142,7 +143,7 @@ def parse_backend(name: str, configs: Iterable[ModelConfig] = (), page_size: int
 
 
 def weight_bytes(parallel: TensorParallel, dtype: DTypeLike | Quantization) -> int:
-    """Returns the size of the weights that each device holds."""
+    """Returns the size of the weights that each device holds. Those of a quantized checkpoint count as kept."""
     experts = parallel.config.experts
     return _with_experts(parallel, dtype, experts.count if experts else 0)
 
@@ -169,8 +170,19 @@ def _with_experts(parallel: TensorParallel, dtype: DTypeLike | Quantization, cou
         # One expert as wide as all of them has their weights, in far fewer tensors.
         experts=experts and dataclasses.replace(experts, count=1, size=count * parallel.expert().size),
     )
-    itemsize = (dtype if isinstance(dtype, Quantization) else jnp.dtype(dtype)).itemsize
-    return math.ceil(sum(map(math.prod, tensor_shapes(own).values())) * itemsize)
+    dtype = dtype.dtype if isinstance(dtype, Prequantized) else dtype
+    plain, form = dtype if isinstance(dtype, Quantization) else jnp.dtype(dtype), own.format
+    sizes = {name: math.prod(shape) for name, shape in tensor_shapes(own).items()}
+    # int8 only counts the weights, and rounding takes FP8 along with the plain matrices.
+    if form is None or dtype is jnp.int8 or (isinstance(plain, Quantization) and form.bits == 8):
+        return math.ceil(sum(sizes.values()) * plain.itemsize)
+    whole, split = (form.in_memory(jnp.float32, share) for share in (0, input_alignment(parallel)))
+
+    def itemsize(name: str) -> float:
+        by_inputs = name.endswith(("o_proj.weight", "down_proj.weight"))
+        return (plain if not form.covers(name) else split if by_inputs else whole).itemsize
+
+    return math.ceil(sum(size * itemsize(name) for name, size in sizes.items()))
 
 
 def draft_weight_bytes(parallel: TensorParallel, quantization: Quantization) -> int:
@@ -189,7 +201,14 @@ def read_model(
     weights = checkpoint.open_weights()
     parallel = TensorParallel(weights.config, make_mesh(devices))
     _require_room(checkpoint.name, parallel, quantization or dtype)
-    return build_model(weights.read, parallel, resolve_dtype(dtype, checkpoint, backend), backend, quantization)
+    return build_model(
+        weights.read,
+        parallel,
+        resolve_dtype(dtype, checkpoint, backend),
+        backend,
+        quantization,
+        weights.read_quantized,
+    )
 
 
 def _require_room(name: str, parallel: TensorParallel, dtype: jnp.dtype | Quantization) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
@@ -11,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from specjax.models.parallel import Share, TensorParallel
+from specjax.models import formats
+from specjax.models.parallel import Share, TensorParallel, even_share
 from specjax.models.quantize import quantize_piece, with_canary
 from specjax.models.transformer import Layer, Linear, Model
-from specjax_kernels import EXPERT_COLUMNS, Backend, Quantization
+from specjax.utils.errors import SpecjaxError
+from specjax_kernels import EXPERT_COLUMNS, LEAST_GROUP, Backend, Quantization, Quantized, Weight
 
 # Reads a block of a tensor, given its name in a Llama checkpoint and a slice for each leading axis.
 Read: TypeAlias = Callable[..., Any]
@@ -34,12 +37,13 @@ class Shard:
     backend: Backend
     device: int
     xp: Any = np
+    read_quantized: Read | None = None  # as `Weights` has it, if the config has a `format`
 
     def vector(self, name: str) -> Any:
         return self.read(name).astype(np.float32)
 
     def vocabulary(self, name: str) -> Linear:
-        return self._linear(self._block(name, self.parallel.vocabulary(self.device), 0, self.dtype))
+        return Linear(self._packed(self._matrix(name, self.parallel.vocabulary(self.device), 0)))
 
     def layer(self, index: int) -> Layer:
         config, prefix = self.parallel.config, f"model.layers.{index}"
@@ -57,7 +61,8 @@ class Shard:
             mlp_norm=self.vector(f"{prefix}.post_attention_layernorm.weight"),
             gate_up=gate_up,
             down=down,
-            router=experts and self.backend.pack(self.read(f"{mlp}.gate.weight").astype(self.dtype)),
+            router=experts
+            and self._packed(self._matrix(f"{mlp}.gate.weight", even_share(experts.count, 1, 0), 0)),
         )
 
     def _mlp(self, name: str) -> tuple[Linear, Linear]:
@@ -70,43 +75,83 @@ class Shard:
         inner = self.parallel.expert(self.device)
 
         def tall(parts: tuple[str, ...], axis: int) -> Linear:
+            names = [[f"{name}.experts.{expert}.{each}.weight" for each in parts] for expert in range(count)]
+            self._check_alike([each for own in names for each in own])
             blocks = []
-            for expert in range(count):
-                own = [
-                    self._block(f"{name}.experts.{expert}.{each}.weight", inner, axis, self.dtype)
-                    for each in parts
-                ]
-                blocks += [
-                    *own,
-                    self.xp.zeros((-sum(map(len, own)) % EXPERT_COLUMNS, own[0].shape[1]), self.dtype),
-                ]
-            return self._linear(self.xp.concatenate(blocks))
+            for own in names:
+                block = self._stacked([self._matrix(each, inner, axis) for each in own])
+                rows, depth = (block.columns, block.depth) if isinstance(block, Quantized) else block.shape
+                blocks.append(self._resized(block, rows + -rows % EXPERT_COLUMNS, depth))
+            return Linear(self._packed(self._stacked(blocks)))
 
         return tall(("gate_proj", "up_proj"), 0), tall(("down_proj",), 1)
 
     def _by_outputs(self, shares: dict[str, Share], has_bias: bool) -> Linear:
         """Fuses several projections of one input. Each device takes a share of their outputs."""
-
-        def fused(kind: str, dtype: DTypeLike) -> Any:
-            return self.xp.concatenate(
-                [self._block(f"{name}.{kind}", share, 0, dtype) for name, share in shares.items()]
-            )
-
-        return self._linear(fused("weight", self.dtype), fused("bias", np.float32) if has_bias else None)
+        self._check_alike([f"{name}.weight" for name in shares])
+        matrix = self._stacked([self._matrix(f"{name}.weight", share, 0) for name, share in shares.items()])
+        biases = (self._block(f"{name}.bias", share, 0, np.float32) for name, share in shares.items())
+        return Linear(self._packed(matrix), self._stacked([*biases]) if has_bias else None)
 
     def _by_inputs(self, name: str, share: Share, has_bias: bool) -> Linear:
         """Reads a projection of which each device takes a share of the inputs, and the whole bias."""
         bias = self.vector(f"{name}.bias") if has_bias else None
-        return self._linear(self._block(f"{name}.weight", share, 1, self.dtype), bias)
+        return Linear(self._packed(self._matrix(f"{name}.weight", share, 1)), bias)
 
-    def _linear(self, matrix: Any, bias: Any = None) -> Linear:
-        return Linear(self.backend.pack(matrix), bias)
+    def _check_alike(self, names: list[str]) -> None:
+        if (form := self.parallel.config.format) and len(
+            kinds := {form.covers(each): each for each in names}
+        ) > 1:
+            raise SpecjaxError(
+                f"{kinds[True]} is quantized and {kinds[False]} is not, but they run as one matrix; "
+                "use a checkpoint that treats them alike."
+            )
+
+    def _matrix(self, name: str, share: Share, axis: int) -> Any:
+        """Reads a share of a matrix: as a `Quantized` if the checkpoint has it so, and otherwise as an array."""
+        if not ((form := self.parallel.config.format) and form.covers(name)):
+            return self._block(name, share, axis, self.dtype)
+        assert self.read_quantized is not None
+        kind = form.in_memory(self.dtype, input_alignment(self.parallel) if axis else 0)
+        block = self.read_quantized(name, kind, *[slice(None)] * axis, slice(share.start, share.stop))
+        return self._resized(block, *((block.columns, share.size) if axis else (share.size, block.depth)))
+
+    def _stacked(self, blocks: list[Any]) -> Any:
+        return formats.stacked(blocks) if isinstance(blocks[0], Quantized) else self.xp.concatenate(blocks)
+
+    def _resized(self, matrix: Any, rows: int, depth: int) -> Any:
+        if isinstance(matrix, Quantized):
+            return formats.resized(matrix, rows, depth)
+        padding = (0, rows - matrix.shape[0]), (0, depth - matrix.shape[1])
+        return self.xp.pad(matrix, padding) if np.any(padding) else matrix
+
+    def _packed(self, matrix: Any) -> Weight:
+        return (
+            self.backend.pack_quantized(matrix) if isinstance(matrix, Quantized) else self.backend.pack(matrix)
+        )
 
     def _block(self, name: str, share: Share, axis: int, dtype: DTypeLike) -> Any:
         block = self.read(name, *[slice(None)] * axis, slice(share.start, share.stop)).astype(dtype, copy=False)
         padding = [(0, 0)] * block.ndim
         padding[axis] = (0, share.size - block.shape[axis])
         return self.xp.pad(block, padding) if np.any(padding) else block
+
+
+def input_alignment(parallel: TensorParallel) -> int:
+    """Returns what divides the first input of each device's share of a quantized matrix, or 0 if none is split."""
+    config, starts = parallel.config, [0]
+    has_dense = not all(map(config.experts_in, range(config.num_layers)))
+    for device in range(1, parallel.devices):
+        shares = parallel.heads(device)[0].times(config.head_dim), parallel.expert(device)
+        starts += [
+            each.start for each in (*shares, *[parallel.mlp(device)] * has_dense) if each.start < each.stop
+        ]
+    if uneven := [start for start in starts if start % LEAST_GROUP]:
+        raise SpecjaxError(
+            f"{parallel.devices} devices would split a quantized matrix at input {min(uneven)}, inside a group of "
+            f"{LEAST_GROUP} that shares a scale; use another tensor_parallel"
+        )
+    return math.gcd(*starts)
 
 
 def place(parallel: TensorParallel, make: Callable[[int], Any]) -> Any:
@@ -137,11 +182,15 @@ def build_model(
     dtype: jnp.dtype,
     backend: Backend,
     quantization: Quantization | None = None,
+    read_quantized: Read | None = None,
 ) -> Model:
     """Builds a model from blocks that `read` brings to the host, and that the model may then keep."""
 
     def on_host(make: Make, which: str | int) -> Any:
-        return place(parallel, lambda device: make(Shard(read, parallel, dtype, backend, device), which))
+        return place(
+            parallel,
+            lambda device: make(Shard(read, parallel, dtype, backend, device, np, read_quantized), which),
+        )
 
     with ThreadPoolExecutor(LOADING_THREADS) as pool:
         return join_pieces(on_host, parallel, dtype, backend, quantization, pool.map)
@@ -168,4 +217,4 @@ def join_pieces(
     layers = tuple(map_layers(lambda index: piece(Shard.layer, index), range(parallel.config.num_layers)))
     norm = piece(Shard.vector, "model.norm.weight")
     model = Model(embedding, layers, norm, head, parallel, dtype=dtype, kv_dtype=dtype, backend=backend)
-    return with_canary(model) if quantization else model
+    return with_canary(model) if quantization or parallel.config.format else model

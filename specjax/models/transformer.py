@@ -119,9 +119,11 @@ class Model:
 
     @property
     def weight_dtype(self) -> jnp.dtype | Quantization:
-        """How the matrices that a pass reads are stored."""
-        weight = self.output_head.weight
-        return weight.quantization if isinstance(weight, Quantized) else self.dtype
+        """How the matrices that a pass reads are stored. A quantized checkpoint may leave some in `dtype`."""
+        weight, form = self.output_head.weight, self.config.format
+        if isinstance(weight, Quantized):
+            return weight.quantization
+        return form.in_memory(self.dtype) if form else self.dtype
 
     def for_drafts(self) -> "Model":
         """Returns the model at its fastest: with its `draft_weights`, if any, and kernels that round more."""

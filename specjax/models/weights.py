@@ -1,5 +1,6 @@
 """The tensors of a checkpoint: which ones a config implies, and reading them from safetensors files."""
 
+import json
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,10 +13,12 @@ import numpy as np
 from jaxtyping import Int
 from safetensors import SafetensorError, safe_open
 
+from specjax.models import formats
 from specjax.models.config import ModelConfig
 from specjax.models.json_files import refuse_lfs_pointer
 from specjax.models.layouts import fused_rows, stored_name
 from specjax.utils.errors import SpecjaxError, quoted
+from specjax_kernels import Prequantized, Quantized
 
 Shape = tuple[int, ...]
 
@@ -23,6 +26,8 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 DERIVED = "rotary_emb.inv_freq"  # a table that older checkpoints store, and that is no weight
 DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
+# Quantized checkpoints have these too.
+OTHER_DTYPES = {"F8_E4M3": np.uint8, "I8": np.int8, "U8": np.uint8, "I32": np.int32, "I64": np.int64}
 _ALL = slice(None)
 _VALUES_IN_A_BLOCK = 1 << 22
 # PyTorch puts these in the names of a module that it has compiled, distributed or checkpointed.
@@ -84,13 +89,15 @@ class Header(NamedTuple):
     name: str
     dtype: str
     shape: Shape
+    offset: int  # of its bytes in the file
 
 
 class Weights:
     """Safetensors files that hold exactly the tensors of a config. Safe to read from several threads.
 
     Callers use the names of `tensor_shapes`. Errors use the checkpoint's own. If a config ties the head,
-    but one that differs from the embedding is stored, that one was trained, and `config` is untied.
+    but one that differs from the embedding is stored, that one was trained, and `config` is untied. The files
+    also decide which matrices `config.format` covers.
     """
 
     def __init__(self, paths: Sequence[Path], config: ModelConfig) -> None:
@@ -103,26 +110,113 @@ class Weights:
                 del self._headers[head]
             else:
                 config = replace(config, tied_head=False)
-        self.config = config
-        check_headers(self._headers, stored_shapes(config), paths[0].parent, head)
+        self._quantized: dict[str, tuple[list[formats.Part], dict[str, Header]]] = {}
+        self.config = self._set_aside_quantized(config) if config.format else config
+        plain = {
+            name: shape for name, shape in stored_shapes(self.config).items() if name not in self._quantized
+        }
+        check_headers(self._headers, plain, paths[0].parent, head)
+
+    def _set_aside_quantized(self, config: ModelConfig) -> ModelConfig:
+        """Checks the tensors of each quantized matrix, and moves their headers from the plain ones."""
+        form, modules = config.format, dict[str, dict[str, Header]]()
+        assert form is not None
+        for name, header in self._headers.items():
+            module, _, last = name.rpartition(".")
+            modules.setdefault(module, {})[last] = header
+        self._shapes = shapes = stored_shapes(replace(config, tied_head=False))
+        for name, shape in shapes.items():
+            held = modules.get(module := name.removesuffix(".weight"), {})
+            if len(shape) != 2 or (scales := formats.scales_name(form, held)) not in held:
+                continue
+            own = formats.parts(form, scales, *shape)
+            _check_parts(module, held, own, np.arange(shape[1]) // (form.inputs or shape[1]))
+            self._quantized[name], spare = (own, held), [*formats.SPARE]
+            # AutoGPTQ gives every module a bias.
+            if "bias" in held and f"{module}.bias" not in shapes and not _mapped(held["bias"]).any():
+                spare.append("bias")
+            for last in (*(part.name for part in own), *spare):
+                self._headers.pop(f"{module}.{last}", None)
+        if stored_name(config, HEAD) in self._quantized:
+            config = replace(config, tied_head=False)
+        found = {name: stored_name(config, name) in self._quantized for name in tensor_shapes(config)}
+        exceptions = tuple(name for name in found if found[name] != name.endswith("_proj.weight"))
+        return replace(config, format=replace(form, exceptions=exceptions))
 
     @property
     def matrix_dtypes(self) -> set[np.dtype]:
         return {DTYPES[header.dtype] for header in self._headers.values() if len(header.shape) > 1}
 
     def dtype(self, name: str) -> np.dtype:
-        return DTYPES[self._headers[stored_name(self.config, name)].dtype]
+        stored = stored_name(self.config, name)
+        return DTYPES["F32" if stored in self._quantized else self._headers[stored].dtype]
 
     def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> np.ndarray:
-        """Returns a copy of a tensor, or of a block of it, in the stored dtype. Slices clamp as NumPy's do."""
+        """Returns a copy of a tensor, or of a block of it, in `dtype(name)`. Slices clamp as NumPy's do."""
+        if (form := self.config.format) and form.covers(name):
+            return formats.dequantized(self.read_quantized(name, form.in_memory(np.float32), rows))[:, columns]
         header, own_rows = self._headers[stored_name(self.config, name)], fused_rows(self.config, name)
         if own_rows is None:
             return read_block(header, rows, columns)
         return np.concatenate([read_block(header, run, columns) for run in _runs(own_rows[rows])])
 
+    def read_quantized(
+        self, name: str, kind: Prequantized, rows: slice = _ALL, columns: slice = _ALL
+    ) -> Quantized:
+        """Returns a block of a matrix that `config.format` covers, in the reference layout."""
+        stored, own_rows, form = (
+            stored_name(self.config, name),
+            fused_rows(self.config, name),
+            self.config.format,
+        )
+        assert form is not None
+        (own, held), (outputs, inputs) = self._quantized[stored], self._shapes[stored]
+        runs = [range(outputs)[run] for run in ([rows] if own_rows is None else _runs(own_rows[rows]))]
+        try:
+            blocks = [
+                formats.read_quantized(
+                    form, own, lambda last: _mapped(held[last]), run, range(inputs)[columns], kind
+                )
+                for run in runs
+            ]
+        except SpecjaxError as error:
+            raise SpecjaxError(
+                f"{stored} in {held[own[0].name].path} {error}; use another checkpoint."
+            ) from error
+        return blocks[0] if len(blocks) == 1 else formats.stacked(blocks)
+
     def read_rows(self, name: str, rows: Int[np.ndarray, " rows"]) -> np.ndarray:
         """Reads some rows of the embedding, or of the output head, whether or not the two are tied."""
         return self.read(EMBEDDING if self.config.tied_head else name, slice(rows.max() + 1))[rows]
+
+
+def _check_parts(
+    module: str, held: Mapping[str, Header], own: Sequence[formats.Part], groups: Int[np.ndarray, " inputs"]
+) -> None:
+    remedy = "check that config.json belongs to these weights"
+    for part in own:
+        if (header := held.get(part.name)) is None:
+            raise SpecjaxError(f"The weights lack {module}.{part.name}; {remedy}.")
+        # Writers differ in whether they keep an axis of one.
+        sizes = [[size for size in each.shape if size != 1] for each in (header, part)]
+        if header.dtype not in part.dtypes or sizes[0] != sizes[1]:
+            raise SpecjaxError(
+                f"{header.name} in {header.path} is {header.dtype} of shape {quoted(header.shape)}, "
+                f"not {' or '.join(part.dtypes)} of shape {part.shape}; {remedy}."
+            )
+    for header in filter(None, map(held.get, ("g_idx", "weight_g_idx"))):
+        if not np.array_equal(_mapped(header), groups):
+            raise SpecjaxError(
+                f"{header.name} in {header.path} has activation order, which is not supported; "
+                "use another checkpoint."
+            )
+
+
+def _mapped(header: Header) -> np.ndarray:
+    """Maps a tensor into memory, since safetensors gives NumPy neither FP8 nor a slice of a scalar."""
+    if (dtype := (DTYPES | OTHER_DTYPES).get(header.dtype)) is None:
+        raise SpecjaxError(f"{header.name} in {header.path} has dtype {header.dtype}, which is not supported.")
+    return np.asarray(np.memmap(header.path, dtype, "r", header.offset, header.shape or (1,)))
 
 
 def _same_values(first: Header, second: Header) -> bool:
@@ -145,7 +239,7 @@ def check_headers(
         if name in expected and header.dtype not in DTYPES:
             raise SpecjaxError(
                 f"{name} in {header.path} has dtype {header.dtype}; "
-                "use an unquantized model in bfloat16, float16 or float32."
+                "without scales and a quantization_config, use bfloat16, float16 or float32."
             )
         if name in expected and header.shape != expected[name]:
             raise SpecjaxError(
@@ -171,6 +265,9 @@ def _runs(rows: Int[np.ndarray, " rows"]) -> list[slice]:
 
 
 def read_block(header: Header, rows: slice = _ALL, columns: slice = _ALL) -> np.ndarray:
+    if header.dtype not in DTYPES or not header.shape:
+        tensor = _mapped(header)
+        return tensor[(rows, columns)[: tensor.ndim]].copy()
     block = [range(size)[part] for size, part in zip(header.shape, (rows, columns), strict=False)]
     if not all(block):
         return np.empty([len(axis) for axis in block], DTYPES[header.dtype])
@@ -190,6 +287,7 @@ def read_headers(paths: Sequence[Path]) -> dict[str, Header]:
     headers: dict[str, Header] = {}
     for path in paths:
         with _open(path) as file:
+            offsets = _offsets(path)
             for stored in file.offset_keys():
                 name = ".".join(part for part in stored.split(".") if part not in WRAPPERS)
                 if name in headers:
@@ -198,8 +296,20 @@ def read_headers(paths: Sequence[Path]) -> dict[str, Header]:
                     )
                 if not name.endswith(DERIVED):
                     tensor = file.get_slice(stored)
-                    headers[name] = Header(path, stored, tensor.get_dtype(), tuple(tensor.get_shape()))
+                    headers[name] = Header(
+                        path, stored, tensor.get_dtype(), tuple(tensor.get_shape()), offsets[stored]
+                    )
     return headers
+
+
+def _offsets(path: Path) -> dict[str, int]:
+    """Reads where each tensor begins, in a file that safetensors has already checked."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(size))
+    return {
+        name: 8 + size + each["data_offsets"][0] for name, each in entries.items() if name != "__metadata__"
+    }
 
 
 @contextmanager

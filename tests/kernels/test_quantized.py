@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax_kernels import INT4, INT8, Quantization, quantized, select_backend
+from specjax.models.formats import dequantized
+from specjax_kernels import INT4, INT8, Prequantized, Quantization, Quantized, quantized, select_backend
 from tests.kernels.conftest import NAMES
 
 KINDS = {"int8": INT8, "int4": INT4, "int4-zeros": Quantization(4, 64, zero_points=True)}
@@ -165,3 +166,54 @@ def test_integer_dot_products_are_exact_on_inputs_that_need_no_rounding(kind, ro
 def test_a_kind_that_has_no_kernel_is_refused(fields):
     with pytest.raises(ValueError, match="neither plain int8"):
         Quantization(*fields)
+
+
+def prequantized(kind, columns, depth):
+    """Returns a matrix with every level and scales that no 16-bit float holds, and its weights."""
+    random, groups = np.random.default_rng(0), -(-depth // kind.group)
+    codes = np.arange(256, dtype=np.uint8)
+    codes = codes[codes & 0x7F != 0x7F] if kind.bits == 8 else codes
+    levels = random.choice(codes, (columns, groups * kind.group * kind.bits // 8))
+    scales = random.uniform(0.5, 2, (columns, groups)).astype(np.float32)
+    zeros = random.integers(16, size=scales.shape, dtype=np.uint8) if kind.zero_points else None
+    weight = Quantized(levels, scales, zeros, kind, columns, depth)
+    return weight, dequantized(weight)
+
+
+def check_prequantized(backend, kind, columns, depth):
+    weight, exact = prequantized(kind, columns, depth)
+    # The first rows read single weights, so that the smallest are not lost in a sum.
+    x = (
+        np.concatenate([np.eye(8, depth, dtype=np.float32), noise(3, depth)])
+        .astype(kind.dtype)
+        .astype(np.float32)
+    )
+
+    @jax.jit
+    def run(weight):
+        return backend.matmul(x, weight, np.ones(len(x), bool)), backend.take(weight, jnp.arange(columns)[-3:])
+
+    out, taken = run(backend.pack_quantized(weight))
+    np.testing.assert_array_equal(taken, exact[-3:])
+    np.testing.assert_array_equal(out[:8], exact.T[:8])
+    assert (abs(out - x.astype(np.float64) @ exact.T) <= 3e-7 * (abs(x) @ abs(exact).T)).all()
+
+
+@pytest.mark.parametrize(
+    "kind", [Prequantized(8), Prequantized(4), Prequantized(4, 32, True)], ids=["fp8", "int4", "int4-zeros"]
+)
+def test_a_checkpoints_matrix_is_multiplied_exactly(backend, kind):
+    check_prequantized(backend, kind, 130, 328)
+
+
+@pytest.mark.parametrize(
+    ("kind", "depth"),
+    [
+        pytest.param(Prequantized(8, dtype=np.dtype(jnp.bfloat16)), 2100, id="fp8"),
+        pytest.param(Prequantized(4, 64, True), 328, id="int4-zeros"),
+        pytest.param(Prequantized(8, 32), 328, id="fp8-32", marks=pytest.mark.thorough),
+        pytest.param(Prequantized(4, dtype=np.dtype(np.float16)), 100, id="int4", marks=pytest.mark.thorough),
+    ],
+)
+def test_pallas_multiplies_a_checkpoints_matrix_exactly(pallas, kind, depth):
+    check_prequantized(pallas, kind, 130, depth)

@@ -40,6 +40,9 @@ class CpuBackend(Backend):
     def pack(self, matrix: Float[Array | np.ndarray, "columns depth"]) -> Strips:
         return strips.pack(matrix, self.strip, self.streams)
 
+    def pack_quantized(self, weight: Quantized) -> Quantized:
+        return strips.pack_quantized(weight, self.strip, self.streams)
+
     def quantize(self, weight: Strips, quantization: Quantization) -> Quantized:
         strips.check_layout(weight, self.strip)
         like = strips.quantized_shapes(weight, quantization)
@@ -84,6 +87,7 @@ class CpuBackend(Backend):
             eps=np.float32(0 if norm is None else norm.eps),
             gated=gated,
             integer_dots=self.integer_dots,
+            levels=levels_of(weight),
         )
         return out.reshape(*live.shape, columns)
 
@@ -102,7 +106,7 @@ class CpuBackend(Backend):
             raise TypeError(f"x {x.shape} does not fit {count} experts in {weight.columns} by {weight.depth}")
         call = kernel("experts", jax.ShapeDtypeStruct((len(x), columns), jnp.float32))
         options = {"count": np.int64(count), "gated": gated, "integer_dots": self.integer_dots}
-        return call(x, *buffers_of(weight), experts.astype(jnp.int32), **options)
+        return call(x, *buffers_of(weight), experts.astype(jnp.int32), levels=levels_of(weight), **options)
 
     def row_sums(self, x: Float[Array, "*rows depth"]) -> Float[Array, "*rows 1"]:
         """Sums with the matmul kernel, since XLA orders a sum differently for different numbers of rows."""
@@ -219,6 +223,10 @@ def buffers_of(weight: Strips | Quantized) -> tuple[Any, Any, Any]:
     if isinstance(weight, Strips):
         return weight.words, absent(3), absent(3, np.uint8)
     return weight.levels, weight.scales, absent(3, np.uint8) if weight.zeros is None else weight.zeros
+
+
+def levels_of(weight: Strips | Quantized) -> str:
+    return "none" if isinstance(weight, Strips) else weight.quantization.name
 
 
 def kernel(name: str, results: Any, **options: Any) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <string_view>
 
 #include "attention.h"
 #include "linear.h"
@@ -47,13 +48,15 @@ Weights unrounded(ffi::AnyBuffer words) {
 
 Weights rounded(ffi::AnyBuffer words, ffi::AnyBuffer scales, Zeros zeros) {
   const Weights w = unrounded(words);
-  return {w.words, scales.untyped_data(), data_or_null(zeros), w.strips, w.steps, scales.dimensions()[1]};
+  return {w.words, scales.untyped_data(), data_or_null(zeros), w.strips, w.steps, scales.dimensions()[1],
+          scales.element_type() == ffi::F32};
 }
 
 // A matrix as XLA passes it.
 struct Packed {
   ffi::AnyBuffer words, scales;
   Zeros zeros;
+  std::string_view levels;
 
   bool is_rounded() const { return scales.element_count(); }
 
@@ -67,10 +70,10 @@ struct Packed {
   }
 
   auto kernel(bool integer_dots) const {
-    return !is_rounded()                       ? words.element_type() == ffi::F32 ? linear<float> : linear<Bfloat16>
-           : scales.element_type() == ffi::F32 ? integer_dots ? linear<int8_t, RoundedGroup> : linear<int8_t>
-           : integer_dots                      ? linear<Int4, RoundedGroup>
-                                               : linear<Int4>;
+    return levels == "int4"   ? integer_dots ? linear<Int4, RoundedGroup> : linear<Int4>
+           : levels == "int8" ? integer_dots ? linear<int8_t, RoundedGroup> : linear<int8_t>
+           : levels == "fp8"  ? linear<Fp8>
+           : words.element_type() == ffi::F32 ? linear<float> : linear<Bfloat16>;
   }
 };
 
@@ -89,8 +92,8 @@ std::vector<std::vector<int64_t>> rows_by_group(ffi::AnyBuffer out, int64_t grou
 
 ffi::Error run_linear(Matrix x, ffi::AnyBuffer words, ffi::AnyBuffer scales, Zeros zeros, ffi::BufferR1<ffi::PRED> live,
                       Vector norm, Vector bias, Matrix residual, float eps, bool gated, bool integer_dots,
-                      ffi::Result<ffi::AnyBuffer> out) {
-  const Packed matrix{words, scales, zeros};
+                      std::string_view levels, ffi::Result<ffi::AnyBuffer> out) {
+  const Packed matrix{words, scales, zeros, levels};
   const auto rows = rows_by_group(*out, 1, [&](int64_t row) { return live.typed_data()[row] ? 0 : -1; });
   matrix.kernel(integer_dots)({x.typed_data(), matrix.from_strip(0), rows[0], data_or_null(norm), data_or_null(bias),
                                data_or_null(residual), out->typed_data<float>(), x.dimensions()[1] / (1 + gated),
@@ -100,8 +103,9 @@ ffi::Error run_linear(Matrix x, ffi::AnyBuffer words, ffi::AnyBuffer scales, Zer
 }
 
 ffi::Error run_experts(Matrix x, ffi::AnyBuffer words, ffi::AnyBuffer scales, Zeros zeros, ffi::BufferR1<ffi::S32> experts,
-                       int64_t count, bool gated, bool integer_dots, ffi::Result<ffi::AnyBuffer> out) {
-  const Packed matrix{words, scales, zeros};
+                       int64_t count, bool gated, bool integer_dots, std::string_view levels,
+                       ffi::Result<ffi::AnyBuffer> out) {
+  const Packed matrix{words, scales, zeros, levels};
   const auto rows = rows_by_group(*out, count, [&](int64_t row) { return experts.typed_data()[row]; });
   for (int64_t expert = 0; expert < count; ++expert) {
     if (rows[expert].empty()) continue;
@@ -252,6 +256,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, run_linear,
                                   .Attr<float>("eps")
                                   .Attr<bool>("gated")
                                   .Attr<bool>("integer_dots")
+                                  .Attr<std::string_view>("levels")
                                   .Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_experts, run_experts,
@@ -264,6 +269,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_experts, run_experts,
                                   .Attr<int64_t>("count")
                                   .Attr<bool>("gated")
                                   .Attr<bool>("integer_dots")
+                                  .Attr<std::string_view>("levels")
                                   .Ret<ffi::AnyBuffer>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_take, run_take,

@@ -17,36 +17,56 @@ constexpr int kFloatRows = std::min(8, kAccumulators / kStripVectors);
 // An integer tile also holds a word's two halves for each vector.
 constexpr int kIntegerRows = std::clamp(kAccumulators / kStripVectors - 2, 1, 8);
 
+// Sums a few levels at a time, and then scales the sum. That takes fewer operations than scaling each level, and
+// the short sums do not wait for one another.
+template <class Element, int Rows, bool HasZeros>
+__attribute__((noinline)) void scaled_products(const Weights& w, int64_t strip, const float* const* in,
+                                               StripSums* out, Prefetch ahead) {
+  constexpr int kParts = kPerWord<Element>, kWords = kGroup / kParts, kSummed = 16 / kParts;  // words
+  const int64_t stream_words = w.stream_words();
+  const float* x[Rows];
+  SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) x[r] = in[r];
+  Floats sums[Rows][kStripVectors] = {};
+  GroupCursor<Element> group(w, strip);
+  const Word* first = w.strip(strip);
+  for (int64_t at = 0; at < w.steps * kStreams * kParts; at += kGroup, first += kGroupSteps<Element> * kStrip) {
+    Floats scale[kStripVectors], offset[kStripVectors];
+    SPECJAX_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+      scale[v] = group.scale(v);
+      if constexpr (HasZeros) offset[v] = 8.f - group.zero(v);
+    }
+    for (int start = 0; start < kWords; start += kSummed) {
+      Floats few[Rows][kStripVectors] = {};
+      for (int word = start; word < start + kSummed; ++word) {
+        const int stream = word % kStreams;
+        const Word* words = first + stream * stream_words + word / kStreams * kStrip;
+        SPECJAX_UNROLL for (int line = 0; line < kStripPanels; ++line) {
+          ahead.fetch(stream * stream_words * sizeof(Word), line);
+        }
+        if (stream == kStreams - 1) ahead.advance();
+        SPECJAX_UNROLL for (int part = 0; part < kParts; ++part) {
+          add_products(few, x, at + word * kParts + part, [&](int v) {
+            const Floats value = level<Element>(load<Words>(words + v * kLanes), part);
+            return HasZeros ? value + offset[v] : value;
+          });
+        }
+      }
+      SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) {
+        SPECJAX_UNROLL for (int v = 0; v < kStripVectors; ++v) sums[r][v] = fma(few[r][v], scale[v], sums[r][v]);
+      }
+    }
+    group.advance();
+  }
+  std::memcpy(out, sums, sizeof sums);
+}
+
 template <class Element, int Rows>
 __attribute__((noinline)) void strip_products(const Weights& w, int64_t strip, const float* const* in,
                                               StripSums* out, Prefetch ahead) {
   if constexpr (std::is_same_v<Element, Int4>) {
-    const float* x[Rows];
-    Floats sums[Rows][kStripVectors] = {};
-    SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) x[r] = in[r];
-    GroupCursor group(w, strip);
-    for (int64_t step = 0; step < w.steps; step += kGroupSteps<Int4>, group.advance()) {
-      Floats scale[kStripVectors], offset[kStripVectors];
-      SPECJAX_UNROLL for (int v = 0; v < kStripVectors; ++v) {
-        scale[v] = group.scale(v);
-        offset[v] = -group.zero(v) * scale[v];
-      }
-      for (int word = 0; word < kGroupSteps<Int4> * kStreams; ++word) {
-        const int stream = word % kStreams;
-        const Word* words = w.strip(strip) + stream * w.stream_words() + (step + word / kStreams) * kStrip;
-        SPECJAX_UNROLL for (int line = 0; line < kStripPanels; ++line) {
-          ahead.fetch(stream * w.stream_words() * sizeof(Word), line);
-        }
-        if (stream == kStreams - 1) ahead.advance();
-        SPECJAX_UNROLL for (int part = 0; part < 8; ++part) {
-          add_products(sums, x, (step * kStreams + word) * 8 + part, [&](int v) {
-            const Ints level = (Ints)(load<Words>(words + v * kLanes) >> 4 * part & 15);
-            return fma(__builtin_convertvector(level, Floats), scale[v], offset[v]);
-          });
-        }
-      }
-    }
-    std::memcpy(out, sums, sizeof sums);
+    (w.zeros ? scaled_products<Int4, Rows, true> : scaled_products<Int4, Rows, false>)(w, strip, in, out, ahead);
+  } else if constexpr (std::is_same_v<Element, Fp8>) {
+    scaled_products<Fp8, Rows, false>(w, strip, in, out, ahead);
   } else {
     float* rows[Rows];
     SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) rows[r] = out[r];
@@ -64,7 +84,7 @@ __attribute__((noinline)) void strip_products(const Weights& w, int64_t strip, c
   const RoundedGroup* x[Rows];
   SPECJAX_UNROLL for (int r = 0; r < Rows; ++r) x[r] = in[r];
   Floats sums[Rows][kStripVectors] = {};
-  GroupCursor cursor(w, strip);
+  GroupCursor<Int4> cursor(w, strip);
   const Word* first = w.strip(strip);
   for (int64_t group = 0; group < w.steps / kSteps; ++group, first += kSteps * kStrip) {
     Ints dots[Rows][kStripVectors] = {};

@@ -113,6 +113,16 @@ SPECJAX_INLINE Floats maximum(Floats a, Floats b) {
 #endif
 }
 
+SPECJAX_INLINE Floats minimum(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(a, b);
+#elif defined(SPECJAX_AVX2)
+  return _mm256_min_ps(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
 SPECJAX_INLINE Floats clamp(Floats v, float low, float high) {
   v = maximum(v, splat(low));
   return v < high ? v : splat(high);

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
-from specjax_kernels.quantized import LEAST_GROUP, Quantization, Quantized, scaled
+from specjax_kernels.quantized import LEAST_GROUP, Prequantized, Quantization, Quantized, padded, scaled
 
 STRIPS_IN_CACHE = 2
 HUGE_PAGE = 2 << 20
@@ -46,13 +46,23 @@ def pack(matrix: Float[Array | np.ndarray, "columns depth"], strip: int, streams
     if isinstance(matrix, jax.Array):
         tiles = jnp.pad(matrix, padding).reshape(-(-columns // strip), strip, -1, streams, per_word)
         return Strips(lax.collapse(tiles.transpose(3, 0, 2, 1, 4), 3), columns, depth)
-    padded = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
-    words = padded.view(np.uint32)
+    whole = np.pad(matrix, padding) if np.any(padding) else np.ascontiguousarray(matrix)
+    words = whole.view(np.uint32)
     strips = words.reshape(len(words) // strip, strip, -1, streams).transpose(3, 0, 2, 1)
     packed = host_memory(strips.shape, strips.dtype)
     for first in range(0, strips.shape[1], STRIPS_IN_CACHE):
         packed[:, first : first + STRIPS_IN_CACHE] = strips[:, first : first + STRIPS_IN_CACHE]
     return Strips(packed.view(matrix.dtype), columns, depth)
+
+
+def pack_quantized(weight: Quantized, strip: int, streams: int) -> Quantized:
+    """Lays out a `Prequantized` matrix as `quantized_shapes` describes."""
+    weight = padded(weight, strip, weight.quantization.group or LEAST_GROUP)
+    scales, zeros = jax.tree.map(
+        lambda leaf: leaf.reshape(-1, strip, leaf.shape[1]).swapaxes(1, 2).copy(), (weight.scales, weight.zeros)
+    )
+    levels = pack(weight.levels.view(np.uint32), strip, streams).words
+    return dataclasses.replace(weight, levels=levels, scales=scales, zeros=zeros)
 
 
 def check_layout(weight: Strips | Quantized, strip: int) -> None:
@@ -61,10 +71,15 @@ def check_layout(weight: Strips | Quantized, strip: int) -> None:
     if isinstance(weight, Strips):
         is_readable = words.dtype in (jnp.float32, jnp.bfloat16)
     else:
-        scales = jnp.uint16 if weight.quantization.group else jnp.float32
+        scales = jnp.uint16 if has_short_scales(weight.quantization) else jnp.float32
         is_readable = (words.dtype, weight.scales.dtype) == (jnp.uint32, scales)
     if not is_readable or words.shape[-1] * words.dtype.itemsize != 4 * strip:
         raise TypeError("a matrix was cast to another dtype after it was packed; cast it before it is loaded")
+
+
+def has_short_scales(quantization: Quantization) -> bool:
+    """Whether its scales are bfloat16, which are kept as their bits."""
+    return quantization.bits == 4 and not isinstance(quantization, Prequantized)
 
 
 def quantized_shapes(weight: Strips, quantization: Quantization) -> Quantized:
@@ -106,5 +121,6 @@ def unpack(
         levels = lax.bitcast_convert_type(words, jnp.int8)
     else:
         levels = jnp.stack([words >> shift & 15 for shift in range(0, 32, 4)], axis=-1)
+    if has_short_scales(weight.quantization):
         scales = lax.bitcast_convert_type(scales, jnp.bfloat16)
     return scaled(levels.reshape(*ids.shape, -1), scales, zeros, weight)

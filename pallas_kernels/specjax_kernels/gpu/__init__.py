@@ -29,6 +29,7 @@ from specjax_kernels.rows import Rows, window_start
 from specjax_kernels.softmax import compute_dtype
 from specjax_kernels.tiles import Request, by_query, ceil_div, pad_to, to_rows
 from specjax_kernels.top import flat_rows
+from specjax_kernels.words import by_terms
 
 # Our users can do nothing about it, and the supported range of JAX still has the backend.
 warnings.filterwarnings("ignore", message="The Pallas Triton backend is deprecated")
@@ -62,6 +63,9 @@ class GpuBackend(Backend):
     def pool_dtype(self, dtype: jnp.dtype) -> jnp.dtype:
         return dtype
 
+    def pack_quantized(self, weight: Quantized) -> Quantized:
+        return matmul.pack(weight)
+
     def quantize(self, weight: Weight, quantization: Quantization) -> Quantized:
         return matmul.quantize(weight, quantization)
 
@@ -70,13 +74,25 @@ class GpuBackend(Backend):
 
     @with_int32_indices
     def _matmul_rounded(self, x: Float[Array, "rows depth"], weight: Quantized) -> Float[Array, "rows columns"]:
-        """The weights meet the activations in bfloat16, whatever the model's dtype. Sums are float32."""
-        return matmul.matmul(matmul.Plan.of(len(x), weight, self.cores, self.roomy), x, weight, self.interpret)
+        """The weights meet the activations in bfloat16, but see `by_terms`. Sums are float32."""
+
+        def product(x: Array) -> Array:
+            return matmul.matmul(
+                matmul.Plan.of(len(x), weight, self.cores, self.roomy), x, weight, self.interpret
+            )
+
+        return by_terms(product, x, weight.quantization)
 
     @with_int32_indices
     def _matmul_tiles(
         self, x: Float[Array, "tiles size depth"], weight: Weight, tiles: Tiles, count: int
     ) -> Float[Array, "tiles size columns"]:
+        def product(x: Array) -> Array:
+            plan = matmul.Plan.of(tiles.size, weight, self.cores, self.roomy, len(x), count)
+            return matmul.grouped(plan, x, weight, tiles, count, self.interpret)
+
+        if isinstance(weight, Quantized) and weight.levels.size < 2**31:  # Triton's offsets have 32 bits.
+            return by_terms(product, x, weight.quantization)
         if isinstance(weight, Quantized) or not experts.can_multiply(weight):
             return super()._matmul_tiles(x, weight, tiles, count)
         return experts.matmul(x, weight, tiles, count, self.interpret)

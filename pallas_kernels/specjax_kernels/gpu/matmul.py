@@ -16,11 +16,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, BFloat16, Float, Int, Int32
 
+from specjax_kernels.experts import Tiles
 from specjax_kernels.gpu.kernels import Ref
-from specjax_kernels.quantized import Quantization, Quantized, in_blocks
+from specjax_kernels.quantized import Prequantized, Quantization, Quantized, in_blocks, padded
 from specjax_kernels.softmax import dot
 from specjax_kernels.tiles import pad_to
-from specjax_kernels.words import STEP, STRIP, dequantize_words, quantize_to_words, widen
+from specjax_kernels.words import (
+    STEP,
+    STRIP,
+    dequantize_words,
+    in_words,
+    quantize_to_words,
+    widen,
+    widen_exactly,
+)
 
 LEAST_STEPS = 4  # of a split, so that its partial result is small beside the weights that it reads
 
@@ -35,23 +44,33 @@ class Plan(NamedTuple):
     stages: int
 
     @classmethod
-    def of(cls, rows: int, weight: Quantized, cores: int, roomy: bool) -> "Plan":
+    def of(
+        cls, rows: int, weight: Quantized, cores: int, roomy: bool, tiles: int = 1, count: int = 1
+    ) -> "Plan":
         """Splits the depth until every core has as many programs as it can hold at once.
 
         One program widens and multiplies in turn, so it takes several to keep a core's loads in flight.
+        With `count` experts, each of so many `tiles` has these rows.
         """
-        strips, steps = weight.levels.shape[:2]
+        strips, steps = tiles * len(weight.levels) // count, weight.levels.shape[1]
         tile = min(max(16, pl.next_power_of_2(rows)), 128 if roomy else 64)
         on_a_core, warps, shared_kib = (1, 8, 160) if tile > 64 else (4 if tile == 16 else 2, 4, 96)
         splits = min(on_a_core * cores // (pl.cdiv(rows, tile) * strips), steps // LEAST_STEPS)
         step_bytes = STEP * (2 * tile + STRIP * weight.quantization.itemsize)
-        return cls(rows, tile, max(1, splits), warps, min(4, int(shared_kib * 1024 // step_bytes)))
+        return cls(tiles * rows, tile, max(1, splits), warps, min(4, int(shared_kib * 1024 // step_bytes)))
+
+
+def in_strips(weight: Quantized) -> Quantized:
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, STRIP, *leaf.shape[1:]).swapaxes(1, 2), weight)
+
+
+def pack(weight: Quantized) -> Quantized:
+    return in_strips(in_words(padded(weight, STRIP, STEP)))
 
 
 def quantize(matrix: Float[Array, "columns depth"], quantization: Quantization) -> Quantized:
     def laid_out(block: Float[Array, "block depth"]) -> Quantized:
-        weight = quantize_to_words(pad_to(block, 1, STEP), quantization)
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, STRIP, *leaf.shape[1:]).swapaxes(1, 2), weight)
+        return in_strips(quantize_to_words(pad_to(block, 1, STEP), quantization))
 
     return in_blocks(laid_out, matrix, multiple=STRIP)
 
@@ -66,7 +85,7 @@ def matmul(
 ) -> Float[Array, "rows columns"]:
     """Each split writes its own result and XLA adds them, since atomic adds would come in any order."""
     x = pad_to(pad_to(x.astype(jnp.bfloat16), 0, plan.tile), 1, STEP)
-    strips, is_int8 = len(weight.levels), weight.quantization.bits == 8
+    strips, is_int8 = len(weight.levels), weight.quantization.name == "int8"
     given = dataclasses.replace(weight, scales=None) if is_int8 else weight  # type: ignore[arg-type]
 
     def own_strip(leaf: Array) -> pl.BlockSpec:
@@ -86,13 +105,65 @@ def matmul(
     return (out * weight.scales.reshape(1, -1) if is_int8 else out)[:, : weight.columns]
 
 
+def grouped(
+    plan: Plan,
+    x: Float[Array, "tiles size depth"],
+    weight: Quantized,
+    tiles: Tiles,
+    count: int,
+    interpret: bool,
+) -> Float[Array, "tiles size columns"]:
+    """As `matmul`, with each tile's own expert. `x` may hold the tiles several times over."""
+    rows, strips = pad_to(x.astype(jnp.bfloat16).reshape(plan.rows, -1), 1, STEP), len(weight.levels) // count
+    is_int8 = weight.quantization.name == "int8"
+    given = dataclasses.replace(weight, scales=None) if is_int8 else weight  # type: ignore[arg-type]
+    tile_of = jnp.arange(plan.rows // plan.tile) * plan.tile // tiles.size % len(tiles.owners)
+    owners = jnp.where(tile_of < tiles.used, tiles.owners[tile_of], -1)
+
+    def own_expert(x: Ref, owners: Ref, weight: Quantized, out: Ref) -> None:
+        owner = owners[pl.program_id(0)]
+        strip = jnp.maximum(owner, 0) * strips + pl.program_id(1)
+        kernel(plan, x, jax.tree.map(lambda ref: ref.at[strip], weight), out, (owner >= 0).astype(jnp.int32))
+
+    whole = pl.BlockSpec()
+    partials = pl.pallas_call(
+        own_expert,
+        out_shape=jax.ShapeDtypeStruct((plan.splits, plan.rows, strips * STRIP), jnp.float32),
+        grid=(len(owners), strips, plan.splits),
+        in_specs=[
+            pl.BlockSpec((plan.tile, rows.shape[1]), lambda t, *_: (t, 0)),
+            whole,
+            jax.tree.map(lambda _: whole, given),
+        ],
+        out_specs=pl.BlockSpec((None, plan.tile, STRIP), lambda tile, strip, split: (split, tile, strip)),
+        compiler_params=triton.CompilerParams(num_warps=plan.warps, num_stages=plan.stages),
+        interpret=interpret,
+        name="specjax_experts",
+    )(rows, owners, given)
+    out = partials.sum(0).reshape(*x.shape[:2], -1)
+    return out * weight.scales.reshape(count, 1, -1)[tiles.owners] if is_int8 else out
+
+
 def halves(words: Int32[Array, "strip planes words"]) -> BFloat16[Array, "strip planes inputs"]:
     """Triton cannot bitcast to another width. This compiles to nothing, as a pair shares a register."""
     pairs = jnp.concatenate([half.astype(jnp.int16)[..., None] for half in (words, words >> 16)], axis=-1)
     return lax.bitcast_convert_type(pairs, jnp.bfloat16).reshape(*words.shape[:2], -1)
 
 
-def kernel(plan: Plan, x: Ref, weight: Quantized, out: Ref) -> None:
+def group_product(x: Ref, weight: Quantized, step: Int[Array, ""], first: int) -> Float[Array, "strip tile"]:
+    """Multiplies by the group that begins at input `first` of a step. It is several planes, or part of one."""
+    kind = weight.quantization
+    assert isinstance(kind, Prequantized)
+    plane, index = STEP * kind.bits // 16, step * (STEP // kind.group) + first // kind.group
+    words = weight.levels[step, :, pl.ds(first % plane // 2, min(kind.group, plane) // 2)]
+    planes = first // plane + jnp.arange(max(1, kind.group // plane))
+    zeros = None if weight.zeros is None else weight.zeros[index].astype(jnp.bfloat16)[:, None, None]
+    levels = widen_exactly(words[:, None] >> kind.bits * planes[None, :, None], halves, kind, zeros)
+    inputs = x[:, pl.ds(step * STEP + first, kind.group)]
+    return dot(levels.reshape(STRIP, kind.group), inputs, 1) * weight.scales[index][:, None]
+
+
+def kernel(plan: Plan, x: Ref, weight: Quantized, out: Ref, is_used: Int[Array, ""] | int = 1) -> None:
     bits, group, steps = weight.quantization.bits, weight.quantization.group, weight.levels.shape[0]
     planes = jnp.arange(16 // bits)
 
@@ -103,11 +174,15 @@ def kernel(plan: Plan, x: Ref, weight: Quantized, out: Ref) -> None:
         return ref[groups, :].T.astype(jnp.bfloat16)[..., None]
 
     def add_step(step: Int[Array, ""], total: Float[Array, "strip tile"]) -> Array:
+        if isinstance(weight.quantization, Prequantized):
+            return sum(
+                (group_product(x, weight, step, first) for first in range(0, STEP, group or STEP)), total
+            )
         shifted = weight.levels[step][:, None] >> bits * planes[None, :, None]
         weights = widen(shifted, halves, of_planes(weight.scales, step), of_planes(weight.zeros, step))
         return total + dot(weights.reshape(STRIP, STEP), x[:, pl.ds(step * STEP, STEP)], 1)
 
     first, end = (lax.div((pl.program_id(2) + each) * steps, jnp.int32(plan.splits)) for each in (0, 1))
-    total = lax.fori_loop(first, end, add_step, jnp.zeros((STRIP, plan.tile), jnp.float32))
+    total = lax.fori_loop(first, end * is_used, add_step, jnp.zeros((STRIP, plan.tile), jnp.float32))
     rows = pl.program_id(0) * plan.tile + lax.broadcasted_iota(jnp.int32, out.shape, 0)
     triton.store(out, total.T, mask=rows < plan.rows)

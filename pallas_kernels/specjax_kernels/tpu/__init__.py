@@ -38,6 +38,7 @@ from specjax_kernels.tpu.kernels import (
 )
 from specjax_kernels.tpu.scores import normalise
 from specjax_kernels.window import trim_rows, untrim_scores
+from specjax_kernels.words import by_terms
 
 # These keep a program inside the 16 MiB of vector memory that every generation allows.
 BLOCK_BYTES = 2 << 20
@@ -55,7 +56,6 @@ class TpuBackend(Backend):
 
     prefill_chunk: ClassVar[int] = 512
     token_budget: ClassVar[int] = 2048
-    columns_axis: ClassVar[int] = 2
     packed_prompts: ClassVar[int] = 2  # XLA pads each one's queries to the whole pass.
 
     @property
@@ -76,6 +76,9 @@ class TpuBackend(Backend):
     def pool_dtype(self, dtype: jnp.dtype) -> jnp.dtype:
         return dtype
 
+    def pack_quantized(self, weight: Quantized) -> Quantized:
+        return matmul.pack(weight)
+
     def quantize(self, weight: Weight, quantization: Quantization) -> Quantized:
         return matmul.quantize(weight, quantization)
 
@@ -84,15 +87,17 @@ class TpuBackend(Backend):
 
     @with_int32_indices
     def _matmul_rounded(self, x: Float[Array, "rows depth"], weight: Quantized) -> Float[Array, "rows columns"]:
-        """The weights meet the activations in bfloat16, whatever the model's dtype. Sums are float32."""
-        return matmul.matmul(x, weight, self._interpreter)
+        """The weights meet the activations in bfloat16, but see `by_terms`. Sums are float32."""
+        return by_terms(lambda x: matmul.matmul(x, weight, self._interpreter), x, weight.quantization)
 
     @with_int32_indices
     def _matmul_tiles(
         self, x: Float[Array, "tiles size depth"], weight: Weight, tiles: Tiles, count: int
     ) -> Float[Array, "tiles size columns"]:
         if isinstance(weight, Quantized):
-            return super()._matmul_tiles(x, weight, tiles, count)
+            return by_terms(
+                lambda x: matmul.grouped(x, weight, tiles, count, self._interpreter), x, weight.quantization
+            )
         return experts.matmul(x, weight, tiles, count, self._interpreter)
 
     @with_int32_indices

@@ -13,13 +13,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, BFloat16, Float, Int
+from jaxtyping import Array, BFloat16, Bool, Float, Int
 
-from specjax_kernels.quantized import Quantization, Quantized, in_blocks
+from specjax_kernels.experts import Tiles
+from specjax_kernels.quantized import Prequantized, Quantization, Quantized, in_blocks, padded
 from specjax_kernels.softmax import dot
 from specjax_kernels.tiles import pad_to
 from specjax_kernels.tpu.kernels import Ref
-from specjax_kernels.words import STEP, STRIP, dequantize_words, quantize_to_words, widen
+from specjax_kernels.words import (
+    STEP,
+    STRIP,
+    dequantize_words,
+    in_words,
+    quantize_to_words,
+    widen,
+    widen_exactly,
+)
 
 # A program then takes 5 MiB of vector memory for its buffers, and 2 MiB for the widened block.
 MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 256, 512, 2048
@@ -30,15 +39,26 @@ def equal_blocks(size: int, most: int, multiple: int) -> int:
     return multiple * pl.cdiv(size, pl.cdiv(size, most) * multiple)
 
 
+def transposed(weight: Quantized, blocks: int) -> Quantized:
+    def move(leaf: Array) -> Array:
+        own = 1 if math.prod(leaf.shape[1:]) == 1 else blocks  # int8 has one scale for them all.
+        return leaf.reshape(len(leaf), own, -1).transpose(1, 2, 0)
+
+    return jax.tree.map(move, weight)
+
+
+def pack(weight: Quantized) -> Quantized:
+    block = equal_blocks(weight.depth, MOST_DEPTH, STEP)
+    return transposed(in_words(padded(weight, STRIP, block)), pl.cdiv(weight.depth, block))
+
+
 def quantize(matrix: Float[Array, "columns depth"], quantization: Quantization) -> Quantized:
     block = equal_blocks(matrix.shape[1], MOST_DEPTH, math.lcm(STEP, quantization.group or 1))
 
-    def transposed(leaf: Array) -> Array:
-        blocks = 1 if leaf[0].size == 1 else pl.cdiv(matrix.shape[1], block)  # int8 has one scale for them all.
-        return leaf.reshape(len(leaf), blocks, -1).transpose(1, 2, 0)
-
     def laid_out(columns: Float[Array, "some depth"]) -> Quantized:
-        return jax.tree.map(transposed, quantize_to_words(pad_to(columns, 1, block), quantization))
+        return transposed(
+            quantize_to_words(pad_to(columns, 1, block), quantization), pl.cdiv(matrix.shape[1], block)
+        )
 
     return in_blocks(laid_out, matrix, multiple=STRIP, axis=2)
 
@@ -59,9 +79,9 @@ def matmul(
 ) -> Float[Array, "rows columns"]:
     (blocks, words, columns), rows, bits = weight.levels.shape, len(x), weight.quantization.bits
     tile, width = equal_blocks(rows, MOST_ROWS, 16), equal_blocks(columns, MOST_COLUMNS, STRIP)
-    depth = words * 32 // bits
+    depth, is_int8 = words * 32 // bits, weight.quantization.name == "int8"
     x = pad_to(pad_to(x.astype(jnp.bfloat16), 0, tile), 1, depth)
-    given = dataclasses.replace(weight, scales=None) if bits == 8 else weight  # type: ignore[arg-type]
+    given = dataclasses.replace(weight, scales=None) if is_int8 else weight  # type: ignore[arg-type]
 
     def own_block(leaf: Array) -> pl.BlockSpec:
         return pl.BlockSpec((None, leaf.shape[1], width), lambda column, row, block: (block, 0, column))
@@ -79,10 +99,62 @@ def matmul(
         interpret=interpret,
         name="specjax_matmul",
     )(x, given)
-    return (out * weight.scales[0] if bits == 8 else out)[:rows, : weight.columns]
+    return (out * weight.scales[0] if is_int8 else out)[:rows, : weight.columns]
+
+
+def grouped(
+    x: Float[Array, "tiles size depth"],
+    weight: Quantized,
+    tiles: Tiles,
+    count: int,
+    interpret: pltpu.InterpretParams | bool,
+) -> Float[Array, "tiles size columns"]:
+    """As `matmul`, with each tile's own expert. `x` may hold the tiles several times over."""
+    blocks, words, all_columns = weight.levels.shape
+    columns, depth = all_columns // count, words * 32 // weight.quantization.bits
+    width = max(each for each in range(STRIP, MOST_COLUMNS + 1, STRIP) if columns % each == 0)
+    is_int8, tile_of = weight.quantization.name == "int8", jnp.arange(len(x)) % len(tiles.owners)
+    given = dataclasses.replace(weight, scales=None) if is_int8 else weight  # type: ignore[arg-type]
+
+    def experts_block(
+        column: Array, tile: Array, block: Array, owners: Ref, used: Ref
+    ) -> tuple[Array, int, Array]:
+        """An unused tile asks for the block that is already there."""
+        return jnp.where(used[tile] > 0, block, blocks - 1), 0, owners[tile] * (columns // width) + column
+
+    def if_used(owners: Ref, used: Ref, x: Ref, weight: Quantized, out: Ref) -> None:
+        pl.when(used[pl.program_id(1)] > 0)(functools.partial(add_block, x, weight, out, pl.program_id(2) == 0))
+
+    spec = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=2,
+        grid=(columns // width, len(x), blocks),
+        in_specs=[
+            pl.BlockSpec((None, tiles.size, depth), lambda column, tile, block, *_: (tile, 0, block)),
+            jax.tree.map(lambda leaf: pl.BlockSpec((None, leaf.shape[1], width), experts_block), given),
+        ],
+        out_specs=pl.BlockSpec((None, tiles.size, width), lambda column, tile, *_: (tile, 0, column)),
+    )
+    out = pl.pallas_call(
+        if_used,
+        out_shape=jax.ShapeDtypeStruct((*x.shape[:2], columns), jnp.float32),
+        grid_spec=spec,
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary", "arbitrary")),
+        interpret=interpret,
+        name="specjax_experts",
+    )(
+        tiles.owners[tile_of],
+        (tile_of < tiles.used).astype(jnp.int32),
+        pad_to(x.astype(jnp.bfloat16), 2, depth),
+        given,
+    )
+    return out * weight.scales.reshape(count, 1, -1)[tiles.owners] if is_int8 else out
 
 
 def kernel(x: Ref, weight: Quantized, out: Ref) -> None:
+    add_block(x, weight, out, pl.program_id(2) == 0)
+
+
+def add_block(x: Ref, weight: Quantized, out: Ref, is_first: Bool[Array, ""]) -> None:
     bits, depth, width = weight.quantization.bits, x.shape[1], out.shape[1]
 
     def of_inputs(groups: Array) -> BFloat16[Array, "depth width"]:
@@ -91,12 +163,20 @@ def kernel(x: Ref, weight: Quantized, out: Ref) -> None:
         repeated = jnp.broadcast_to(rows, (len(groups), depth // len(groups), width))
         return repeated.reshape(depth, width).astype(jnp.bfloat16)
 
-    @pl.when(pl.program_id(2) == 0)
+    @pl.when(is_first)
     def start() -> None:
         out[...] = jnp.zeros_like(out)
 
     words = weight.levels[...].reshape(depth // STEP, -1, width)
     shifted = jnp.concatenate([words >> shift for shift in range(0, 16, bits)], axis=1).reshape(-1, width)
-    scales = None if weight.scales is None else of_inputs(weight.scales[...])
     zeros = None if weight.zeros is None else of_inputs(weight.zeros[...].astype(jnp.int32))
-    out[...] += dot(x[...], widen(shifted, lambda pairs: pltpu.bitcast(pairs, jnp.bfloat16), scales, zeros), 0)
+    halves = functools.partial(pltpu.bitcast, ty=jnp.bfloat16)
+    if isinstance(kind := weight.quantization, Prequantized):
+        levels, total = widen_exactly(shifted, halves, kind, zeros), out[...]
+        for index in range(depth // kind.group):
+            inputs = slice(index * kind.group, (index + 1) * kind.group)
+            total += dot(x[:, inputs], levels[inputs], 0) * weight.scales[index : index + 1]
+        out[...] = total
+    else:
+        scales = None if weight.scales is None else of_inputs(weight.scales[...])
+        out[...] += dot(x[...], widen(shifted, halves, scales, zeros), 0)
