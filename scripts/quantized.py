@@ -37,9 +37,10 @@ def main() -> None:
     sides = {at: functools.partial(times, model) for at, model in enumerate(models)}
     theirs, ours = (np.array(each) for each in interleave(sides, range(1 + args.pairs), warm_up=1).values())
     for at, (phase, tokens) in enumerate({"prefills": PROMPT, "decodes": TOKENS}.items()):
+        slow, fast = (tokens / np.median(each[:, at]) for each in (theirs, ours))
         print(
             f"It {phase} at {Ratio.of(theirs[:, at], ours[:, at])} times the speed: "
-            f"{tokens / np.median(ours[:, at]):.1f} tokens a second against {tokens / np.median(theirs[:, at]):.1f}."
+            f"{fast:.1f} tokens a second against {slow:.1f}."
         )
 
 

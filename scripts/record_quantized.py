@@ -4,8 +4,9 @@
     python scripts/record_quantized.py
     python scripts/record_quantized.py --w4a16 HuggingFaceTB/SmolLM2-1.7B-Instruct FOLDER
 
-The reference is Transformers in float32, on the weights as that library reads them back. All rounding is to the
-nearest level. AutoAWQ and AutoGPTQ pin old dependencies, and only their packing is used. Nothing here imports specjax.
+The reference is Transformers in float32, on the weights as that library reads them back. All rounding is to
+the nearest level. AutoAWQ and AutoGPTQ pin old dependencies, and only their packing is used.
+Nothing here imports specjax.
 """
 
 import argparse
@@ -36,7 +37,7 @@ PROMPT, NEW_TOKENS = 24, 20
 LIBRARIES = "transformers", "compressed-tensors", "autoawq", "auto-gptq"
 
 Tensors = dict[str, torch.Tensor]
-# Takes a plain checkpoint. Returns the quantized tensors, the weights that they stand for, and the config's section.
+# From a plain checkpoint to the quantized tensors, the weights that they stand for, and the config's section.
 Writer = Callable[[Path], tuple[Tensors, Tensors, dict[str, Any]]]
 
 

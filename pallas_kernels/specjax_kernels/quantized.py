@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 
 LEAST_GROUP, MOST_GROUP = 32, 128  # The second holds only for `Prequantized`.
+FLOAT32 = np.dtype(np.float32)
 BLOCK_WEIGHTS = 2**22  # that are rounded at a time
 # An int4 group tries these multiples of the scale that just covers it, and keeps the one with the least error.
 SCALE_FACTORS = (1.0, 0.97, 0.94, 0.91, 1.03, 1.07, 1.12)
@@ -54,7 +55,7 @@ class Prequantized(Quantization):
     """
 
     group: int = MOST_GROUP
-    dtype: np.dtype = np.dtype(np.float32)
+    dtype: np.dtype = FLOAT32
 
     def __post_init__(self) -> None:
         has_levels = self.bits == 4 or (self.bits == 8 and not self.zero_points)

@@ -37,7 +37,7 @@ class Format:
         return name.endswith("_proj.weight") != (name in self.exceptions)
 
     def in_memory(self, dtype: DTypeLike, share: int = 0) -> Prequantized:
-        """Returns how a matrix is kept. A scale is repeated if it spans many inputs, or two devices' `share`s."""
+        """Returns how a matrix is kept. A scale is repeated if it spans many inputs, or two `share`s."""
         group = math.gcd(self.inputs or 0, MOST_GROUP, share)
         return Prequantized(self.bits, group, self.zero_points, jnp.dtype(dtype))
 
@@ -92,7 +92,7 @@ def _weights(name: str, given: Json) -> Format:
 
 
 def _awq(given: Json) -> Format:
-    given = {"bits": given.get("w_bit"), "group_size": given.get("q_group_size", 128)} | given
+    given = {"bits": given.get("w_bit"), "group_size": given.get("q_group_size", 128), **given}
     _one_of(given, "bits", 4, default=4)
     for key in ("version", "format"):
         _one_of(given, key, "gemm", default="gemm")
@@ -111,7 +111,7 @@ def _gptq(given: Json) -> Format:
         raise _refusal("dynamic, with settings for some modules,")
     name = _one_of(given, "format", "gptq", "gptq_v2", default="gptq")
     name = _one_of(given, "checkpoint_format", "gptq", "gptq_v2", default=name)
-    group = _group({"group_size": 128} | given)
+    group = _group({"group_size": 128, **given})
     if group and not given.get("static_groups"):
         _absent(given, "desc_act", "activation order")
     return Format(name, 1, group, zero_points=not _one_of(given, "sym", True, False, default=True))

@@ -108,7 +108,7 @@ class Shard:
             )
 
     def _matrix(self, name: str, share: Share, axis: int) -> Any:
-        """Reads a share of a matrix: as a `Quantized` if the checkpoint has it so, and otherwise as an array."""
+        """Reads a share of a matrix: as a `Quantized` if the checkpoint has it so, or else as an array."""
         if not ((form := self.parallel.config.format) and form.covers(name)):
             return self._block(name, share, axis, self.dtype)
         assert self.read_quantized is not None
@@ -138,7 +138,7 @@ class Shard:
 
 
 def input_alignment(parallel: TensorParallel) -> int:
-    """Returns what divides the first input of each device's share of a quantized matrix, or 0 if none is split."""
+    """Returns what divides the first input of each device's share of a matrix, or 0 if none is split."""
     config, starts = parallel.config, [0]
     has_dense = not all(map(config.experts_in, range(config.num_layers)))
     for device in range(1, parallel.devices):
@@ -148,8 +148,8 @@ def input_alignment(parallel: TensorParallel) -> int:
         ]
     if uneven := [start for start in starts if start % LEAST_GROUP]:
         raise SpecjaxError(
-            f"{parallel.devices} devices would split a quantized matrix at input {min(uneven)}, inside a group of "
-            f"{LEAST_GROUP} that shares a scale; use another tensor_parallel"
+            f"{parallel.devices} devices would split a quantized matrix at input {min(uneven)}, "
+            f"inside a group of {LEAST_GROUP} that shares a scale; use another tensor_parallel"
         )
     return math.gcd(*starts)
 

@@ -187,7 +187,7 @@ def test_settings_without_effect_are_accepted(overrides):
         ),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"sliding_window": 16}, "sliding_window"),
         (
             {"family": "qwen2", "use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
