@@ -1,7 +1,7 @@
 """Record what Transformers computes in float32, so that the tests can check specjax without PyTorch.
 
     pip install -e '.[record]'
-    python scripts/record_expectations.py [tiny] [dynamic_rope] [smollm2] [smollm3] [text]
+    python scripts/record_expectations.py [tiny] [dynamic_rope] [long_texts] [smollm2] [smollm3] [text]
 
 Each part rewrites its files in tests/expected/. Nothing here imports specjax.
 """
@@ -33,6 +33,8 @@ SCALINGS: dict[str, dict[str, Any]] = {
     "yarn": {"factor": 4.0, ORIGINAL: 16},
 }
 TUNED_YARN = {"rope_type": "yarn", "factor": 2.0, ORIGINAL: 32, "beta_fast": 3, "beta_slow": 0.5}
+LONGROPE = {"short_factor": [1.0, 1.1, 1.2, 1.4, 1.7, 2.0], "long_factor": [1.2, 1.9, 3.0, 4.5, 6.0, 8.0]}
+PHI3 = {"family": "phi3", "max_position_embeddings": 256, "partial_rotary_factor": 0.75, "rope_theta": THETA}
 # The keyword arguments of `write_checkpoint` for each case.
 TINY_CHECKPOINTS: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -48,6 +50,26 @@ TINY_CHECKPOINTS: dict[str, dict[str, Any]] = {
     "qwen3-tied-biases": {"family": "qwen3", "tie_word_embeddings": True, "attention_bias": True},
     "qwen3_moe": {"family": "qwen3_moe"},
     "qwen3_moe-mixed": {"family": "qwen3_moe", "mlp_only_layers": [0], "norm_topk_prob": False},
+    "qwen2-late-window": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
+    },
+    "mistral": {"family": "mistral", "sliding_window": 11, "max_position_embeddings": 256},
+    "ministral": {
+        "family": "ministral",
+        "sliding_window": 11,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "phi3-window": {"family": "phi3", "sliding_window": 13},
+    "phi3-longrope": {
+        **PHI3,
+        ORIGINAL: 32,
+        "rope_scaling": {"type": "longrope", **LONGROPE},
+        "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+    },
+    "phi3-yarn-short": {**PHI3, ORIGINAL: 64, "rope_scaling": {"type": "yarn", **LONGROPE}},
     "smollm3": {"family": "smollm3", "num_hidden_layers": 5},
     "smollm3-listed-yarn-biases": {
         "family": "smollm3",
@@ -153,6 +175,34 @@ def record_dynamic_rope() -> None:
     save("dynamic_rope", cases)
 
 
+def record_long_texts() -> None:
+    """Texts of many windows, and texts past, across and within LongRoPE's original length of 32.
+
+    Each token comes from a pass over the whole text, since Transformers 5.19's `generate` forgets the text
+    where it crosses that length.
+    """
+    write_checkpoint = runpy.run_path(str(TESTS / "tiny.py"))["write_checkpoint"]
+    text = np.random.RandomState(0).randint(64, size=150).tolist()
+    cases: dict[str, list[dict[str, Any]]] = {}
+    sizes = {
+        "mistral": [(150, 60), (5, 150), (40, 20)],
+        "phi3-longrope": [(40, 20), (33, 20), (32, 20), (24, 20), (13, 20), (3, 20)],
+    }
+    for name, texts in sizes.items():
+        with tempfile.TemporaryDirectory() as folder:
+            model, cases[name] = load_model(write_checkpoint(folder, **TINY_CHECKPOINTS[name])), []
+            for length, new_tokens in texts:
+                ids, leads = text[:length], []
+                for _ in range(new_tokens):
+                    top = logits_of(model, ids)[-1].topk(2)
+                    ids.append(int(top.indices[0]))
+                    leads.append(round(float(top.values[0] - top.values[1]), 5))
+                cases[name].append(
+                    {"prompt_ids": ids[:length], "greedy_ids": ids[length:], "smallest_lead": min(leads)}
+                )
+    save("long_texts", cases)
+
+
 def record_smollm2() -> None:
     cases = {}
     for name in SMOLLM2:
@@ -251,6 +301,7 @@ def main() -> None:
     recorders = {
         "tiny": record_tiny,
         "dynamic_rope": record_dynamic_rope,
+        "long_texts": record_long_texts,
         "smollm2": record_smollm2,
         "smollm3": record_smollm3,
         "text": record_text,

@@ -48,7 +48,7 @@ def write_checkpoint(
 
     A tensor depends only on the seed, its name and its shape. So `num_hidden_layers=1` gives a drafter
     that partly agrees with the default model, and `vocab_size=72` gives that model with 8 more ids.
-    An internlm2 checkpoint holds the Llama one's numbers, renamed and fused.
+    An internlm2 or phi3 checkpoint holds the Llama one's numbers, renamed and fused.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -57,6 +57,8 @@ def write_checkpoint(
     tensors = {name: random_tensor(name, shape, seed).astype(stored) for name, shape in _shapes(config).items()}
     if family == "internlm2":
         tensors = _as_internlm2(tensors, config)
+    if family == "phi3":
+        tensors = _as_phi3(tensors)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     _write_weights(folder, tensors, shards)
     _write_tokenizer(folder, config["vocab_size"])
@@ -78,7 +80,10 @@ def tiny_config(family: str = "llama", **overrides) -> dict:
         "bos_token_id": None,
         "eos_token_id": None,
         **({"head_dim": 32} if family == "qwen3" else {}),  # Qwen3's heads are wider than hidden / heads.
-        **({"pad_token_id": None} if family == "smollm3" else {}),  # Its default is past this vocabulary.
+        **(
+            {"pad_token_id": None} if family in ("smollm3", "phi3") else {}
+        ),  # Its default is past this vocabulary.
+        **({"head_dim": 16} if family == "ministral" else {}),  # Transformers has no default for it.
         **(EXPERT_KEYS if family == "qwen3_moe" else {}),
         **(INTERNLM2_KEYS if family == "internlm2" else {}),
         **overrides,
@@ -165,6 +170,18 @@ def _as_internlm2(llama: dict[str, np.ndarray], config: dict) -> dict[str, np.nd
             name = name.replace(old, new)
         if "self_attn" not in name:
             tensors[name] = tensor
+    return tensors
+
+
+def _as_phi3(llama: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    tensors = dict(llama)
+    for fused, parts in {
+        "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+        "gate_up_proj": ("gate_proj", "up_proj"),
+    }.items():
+        for name in (name for name in llama if parts[0] in name):
+            stacked = [tensors.pop(name.replace(parts[0], part)) for part in parts]
+            tensors[name.replace(parts[0], fused)] = np.concatenate(stacked)
     return tensors
 
 

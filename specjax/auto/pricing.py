@@ -9,6 +9,7 @@ from specjax.auto.one_of import MOST_DRAFTERS, OneOf
 from specjax.core.costs import Roofline, Work, link_work
 from specjax.core.decoder import Decoder
 from specjax.core.state import Params, State
+from specjax.kv.sizes import keys_read
 from specjax.models.parallel import TensorParallel
 from specjax_kernels import Quantization
 
@@ -28,6 +29,8 @@ def self_drafting_can_pay(
 
     It can only if reading the KV takes longer than everything else in a verification.
     """
+    if parallel.config.window:  # Sparse drafts cannot run on such a model.
+        return False
     roofline = Roofline.predicted(parallel, dtype, kv_dtype)
     return bool(
         roofline.time(Work(keys=keys))
@@ -37,6 +40,8 @@ def self_drafting_can_pay(
 
 def sparse_copy_can_pay(parallel: TensorParallel, copy: Quantization, kv_dtype: jnp.dtype, keys: int) -> bool:
     """Tells whether attention over this many keys is a large part of a rounded copy's pass."""
+    if parallel.config.window:
+        return False
     roofline = Roofline.predicted(parallel, copy, kv_dtype)
     return bool(roofline.time(Work(keys=keys, pairs=keys)) > LEAST_ATTENTION * roofline.time(Work(1.0, 1.0)))
 
@@ -71,7 +76,7 @@ class RoundCosts(NamedTuple):
         return cls(
             [each.drafting_work(params, jnp.where(active, state.lengths, 0)) for each in sources],
             [each.catching_up_work(params, short[:, index]) for index, each in enumerate(sources)],
-            jnp.where(active, state.lengths, 0).astype(jnp.float32),
+            keys_read(target.config, jnp.where(active, state.lengths, 0)),
             link_work(jnp.where(active, state.kv.absent(state.page_tables.target, state.cached)[1], 0).sum()),
             backlogs,
             decoder.compiled_widths(len(active), decoder.max_drafts),

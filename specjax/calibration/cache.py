@@ -100,6 +100,13 @@ class Calibrator:
         return [f"{self.fingerprints[0]}-{short_hash(setup)}"]
 
     def _measure(self, part: str) -> Any:
+        if any(
+            model.config.window
+            for model in (self.params.target, self.params.drafter)[: len(self._models(part))]
+        ):
+            raise SpecjaxError(
+                "calibration is for the sparse methods, which cannot run a model with a sliding window"
+            )
         if part == "costs":
             return measure_costs(self.params.target)
         context = min(

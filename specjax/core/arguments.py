@@ -36,6 +36,7 @@ def check_method(decoder: object, params: object) -> None:
         raise SpecjaxError("the first two arguments must be a Decoder and a Params, such as Params(model)")
     if not isinstance(params.target, Model):
         raise SpecjaxError(f"params.target must be a Model from load_model, not {describe(params.target)}")
+    decoder.check_target(params.target.config)
     for model in networks_in(params):
         if isinstance(model, Model):
             check_leaves(model)

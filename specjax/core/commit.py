@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from specjax.core.decoder import Decoder
 from specjax.core.part_checks import checked_observe
@@ -40,9 +40,7 @@ def commit(
     kept, following, failed = accept(masked, proposal, state.sampling, state.lengths, penalized)
     new = jnp.where(offsets < kept[:, None], jnp.pad(proposal.tokens, ((0, 0), (0, 1))), following[:, None])
 
-    is_eos = jnp.isin(new, jnp.array(eos_ids, jnp.int32))
-    is_stop = (new[..., None] == state.sampling.stop_token_ids[:, None]).any(-1)
-    before_stop = leading_run(~is_stop & (~is_eos | state.sampling.ignore_eos[:, None]))
+    before_stop = leading_run(~stops(params, state, new))
     failed &= live & (before_stop >= kept)
     emitted = jnp.where(live, jnp.minimum(kept, before_stop) + (~failed).astype(jnp.int32), 0)
     lengths = state.lengths + emitted
@@ -56,6 +54,13 @@ def commit(
     logprobs = score(logits, new, jnp.where(live, state.sampling.logprobs, -1).max())
     info = replace(Info.idle(*new.shape), tokens=new, emitted=emitted, drafted=proposal.counts)
     return state, replace(info, logprobs=logprobs, failed=failed)
+
+
+def stops(params: Params, state: State, tokens: Int[Array, "batch width"]) -> Bool[Array, "batch width"]:
+    """Returns which of these tokens would end their row."""
+    is_eos = jnp.isin(tokens, jnp.array(params.target.config.eos_ids, jnp.int32))
+    is_stop = (tokens[..., None] == state.sampling.stop_token_ids[:, None]).any(-1)
+    return is_stop | (is_eos & ~state.sampling.ignore_eos[:, None])
 
 
 def observe(decoder: Decoder, params: Params, state: State, span: Span) -> State:

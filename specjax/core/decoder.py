@@ -22,6 +22,7 @@ from specjax.utils.structs import part
 from specjax_kernels import Scoring
 
 NO_DRAFTS = FixedLength(0)
+STREAMED_WHOLE = "streamed history is read whole"
 
 
 @part
@@ -82,6 +83,15 @@ class Decoder:
     def page_size(self) -> int:
         """A page size that suits the parts and the store."""
         return min(self.needs.page_size or self.store.page_size, self.store.page_size)
+
+    def check_target(self, config: ModelConfig) -> None:
+        """Refuses a target that the parts or the store cannot serve."""
+        reason = self.needs.full_attention or (None if self.store.is_resident else STREAMED_WHOLE)
+        if config.window and reason:
+            raise SpecjaxError(
+                f"this method cannot run a model with a sliding window, since {reason}; "
+                "use another, such as ngram or draft"
+            )
 
     def paged_cache(self, params: Params) -> PagedCache | None:
         return None if self.drafter is None else self.drafter.paged_cache(params)

@@ -13,6 +13,7 @@ from specjax.core.arguments import Requests, check_max_tokens, check_method, che
 from specjax.core.batching import folding_vmap
 from specjax.core.decoder import Decoder
 from specjax.core.prefill import Admission, admit, empty_state, prefill_chunk
+from specjax.core.restarts import with_restarts
 from specjax.core.sharding import check_stepwise, data_parallel, row_axes, with_row_axes
 from specjax.core.state import MAX_DRAFTS, Info, Params, State
 from specjax.core.step import step
@@ -31,6 +32,9 @@ NOT_FINITE = (
     "check the checkpoint, or try dtype float32"
 )
 OutputLogprobs: TypeAlias = Float[Array, "batch max_tokens"] | None  # None unless they were asked for
+Progress: TypeAlias = tuple[
+    State, OutputLogprobs, Int[Array, "3 batch"]
+]  # with the rounds, drafted and accepted
 
 
 @pytree
@@ -80,7 +84,7 @@ def prefill(
     check_max_tokens(max_tokens)
     requests = checked_requests(prompts, lengths, attention_mask, sampling, params.target.config)
     check_stepwise(params, requests)
-    return run_prompts(decoder, params, requests, int(max_tokens))[0]
+    return run_prompts(decoder, params, *admitted(decoder, params, requests, int(max_tokens)))[0]
 
 
 def generate(
@@ -137,10 +141,8 @@ def recorded(logprobs: OutputLogprobs, before: State, info: Info) -> OutputLogpr
     return write_tokens(logprobs, before.lengths - before.prompt_lengths, info.logprobs.own, info.emitted)
 
 
-def run_prompts(
-    decoder: Decoder, params: Params, requests: Requests, max_tokens: int, logprobs: OutputLogprobs = None
-) -> tuple[State, OutputLogprobs]:
-    params = replace(params, target=failing_if_broken(params.target))
+def admitted(decoder: Decoder, params: Params, requests: Requests, max_tokens: int) -> tuple[State, int]:
+    """Returns a new state that holds the requests, and the tokens of a row in each pass of prefill."""
     backend, config = params.target.backend, params.target.config
     prompts, lengths, settings = requests
     batch, width = prompts.shape
@@ -161,6 +163,13 @@ def run_prompts(
         Admission(tokens, lengths, lengths, limits, jnp.full_like(lengths, MAX_DRAFTS), settings),
         page_tables,
     )
+    return state, chunk
+
+
+def run_prompts(
+    decoder: Decoder, params: Params, state: State, chunk: int, logprobs: OutputLogprobs = None
+) -> tuple[State, OutputLogprobs]:
+    params, rows = replace(params, target=failing_if_broken(params.target)), jnp.arange(len(state.tokens))
 
     def one_chunk(carry: tuple[State, OutputLogprobs]) -> tuple[State, OutputLogprobs]:
         before, logprobs = carry
@@ -173,18 +182,21 @@ def run_prompts(
 def run_to_end(
     decoder: Decoder, params: Params, requests: Requests, max_tokens: int, with_logprobs: bool
 ) -> Generation:
-    def one_round(carry: tuple[State, OutputLogprobs, Array]) -> tuple[State, OutputLogprobs, Array]:
+    def one_round(carry: Progress) -> Progress:
         before, logprobs, totals = carry
         after, info = step(decoder, params, before)
         totals += jnp.stack([info.emitted.clip(max=1), info.drafted, info.accepted])
         return after, recorded(logprobs, before, info), totals
 
+    def all_rounds(carry: Progress) -> Progress:
+        started = *run_prompts(decoder, params, carry[0], chunk, carry[1]), carry[2]
+        return lax.while_loop(lambda carry: carry[0].active.any(), one_round, started)
+
     batch = len(requests.lengths)
     logprobs = jnp.zeros((batch, max_tokens), jnp.float32) if with_logprobs else None
-    state, logprobs = run_prompts(decoder, params, requests, max_tokens, logprobs)
-    state, logprobs, (rounds, drafted, accepted) = lax.while_loop(
-        lambda carry: carry[0].active.any(), one_round, (state, logprobs, jnp.zeros((3, batch), jnp.int32))
-    )
+    state, chunk = admitted(decoder, params, requests, max_tokens)
+    start = state, logprobs, jnp.zeros((3, batch), jnp.int32)
+    state, logprobs, (rounds, drafted, accepted) = with_restarts(decoder, params, all_rounds, start)
     counts = state.lengths - state.prompt_lengths
     tokens = read_tokens(state.tokens, state.prompt_lengths, max_tokens)
     tokens = jnp.where(jnp.arange(max_tokens)[None] < counts[:, None], tokens, -1)

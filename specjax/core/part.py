@@ -35,6 +35,7 @@ class Needs:
     mixed_passes: bool = False  # Some of its drafts come from the pass that verifies other rows.
     may_lag: bool = False  # It may go without drafts until it has read a backlog, in turn with other rows.
     lookahead: int = 0  # An entry of its own pages also depends on this many of the tokens after it.
+    full_attention: str | None = None  # why the target cannot have a sliding window, if it cannot
 
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(
@@ -51,6 +52,7 @@ class Needs:
             self.mixed_passes or other.mixed_passes,
             self.may_lag or other.may_lag,
             max(self.lookahead, other.lookahead),
+            self.full_attention or other.full_attention,
         )
 
 

@@ -12,6 +12,7 @@ from specjax.attention.queries import Queries
 from specjax.attention.views import View
 from specjax.kv.paged import HiddenStates, LayerScores, PagedKV
 from specjax.kv.tables import PageTables
+from specjax.models.rope import LongScaling
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Model
 from specjax.sampling.acceptance import Candidates
@@ -36,6 +37,12 @@ class Params:
     def find(self, matches: Callable[[Any], bool]) -> Any:
         """Returns the first model or network in `drafter` that matches, so that several parts can share it."""
         return next(filter(matches, networks_in(self.drafter)), None)
+
+    @property
+    def restart_lengths(self) -> list[int]:
+        """The lengths at which a text takes LongRoPE's long factors, so that it has to be prefilled again."""
+        scalings = (each.config.rope.scaling for each in networks_in(self) if isinstance(each, Model))
+        return sorted({each.original_length + 1 for each in scalings if isinstance(each, LongScaling)})
 
 
 def networks_in(weights: Any) -> list[Any]:
@@ -98,7 +105,8 @@ class State:
     ) -> TokenBatch:
         """Builds the input of a pass that runs `counts` of the rows' tokens, from `starts` on."""
         tokens = read_tokens(self.tokens[rows], starts, width)
-        return TokenBatch.of(tokens, starts, counts, self.prompt_lengths[rows], max_tokens)
+        inputs = TokenBatch.of(tokens, starts, counts, self.prompt_lengths[rows], max_tokens)
+        return dataclasses.replace(inputs, final_lengths=self.limits[rows] - 1)  # No pass runs the last token.
 
     def penalized(self, logits: Scores, starts: Int[Array, " batch"]) -> Scores:
         """Applies each request's bias and penalties to the logits for its positions from `starts` on."""

@@ -33,7 +33,8 @@ class Verifier(Observer):
 
     @property
     def needs(self) -> Needs:
-        return super().needs | Needs(resident_kv=None if self.lossless else SELECTS_ANYWHERE)
+        reason = None if self.lossless else SELECTS_ANYWHERE
+        return super().needs | Needs(resident_kv=reason, full_attention=reason)
 
     def view(self, params: Params, state: State, proposal: Proposal) -> tuple[View, Float[Array, " batch"]]:
         """Returns what the pass reads, and the bytes that were read to choose it."""

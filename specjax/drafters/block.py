@@ -112,7 +112,7 @@ class HybridDrafter(OnePassDrafter):
 
     @property
     def needs(self) -> Needs:
-        return Needs(trained=self.method)
+        return Needs(trained=self.method, full_attention="H-Spec reads the target's KV past that window")
 
     def on_device(self, params: Params) -> OnDevice:
         whole = params.target.config.context_length

@@ -21,7 +21,7 @@ from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV, Taps
 from specjax.kv.ring import RingKV, unstretched
 from specjax.kv.scores import Reach
-from specjax.kv.sizes import bytes_per_token, bytes_read
+from specjax.kv.sizes import bytes_per_token, bytes_read, keys_read
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
@@ -164,6 +164,10 @@ class ModelDrafter(Drafter):
         if model.parallel.mesh != params.target.parallel.mesh:
             raise SpecjaxError("load the draft model with the target's tensor_parallel or mesh")
         check_heads(self.heads, model.config)
+        if self.heads and model.config.window:
+            raise SpecjaxError(
+                "heads must score the whole prompt, so the draft model cannot have a sliding window"
+            )
         return DraftCache(self.allocate(params, capacity), jnp.zeros(capacity.batch, jnp.int32))
 
     def observe(self, params: Params, state: State, span: Span) -> State:
@@ -180,7 +184,7 @@ class ModelDrafter(Drafter):
             state.prompt_lengths[rows] < self.model(params).config.context_length, span.counts, 0
         )
         inputs = TokenBatch.of(span.tokens, span.starts, counts, state.prompt_lengths[rows])
-        kv, _, _ = self.extend(params, state, rows, inputs)
+        kv, _, _ = self.extend(params, state, rows, replace(inputs, final_lengths=state.limits[rows] - 1))
         return with_cache(state, kv=kv, cached=cached.at[rows].set(span.starts + span.counts))
 
     def start_ring(self, params: Params, state: State, span: Span) -> State:
@@ -310,7 +314,10 @@ class ModelDrafter(Drafter):
             saved = save(saved, rows, queries, jnp.where(last, drafts.counts[:, None], -1))
             logits = draft_logits(model, hidden, drafting, state.tokens, ends - 1)[:, None]
             read = self.tokens_read(params, jnp.where(counts > 0, state.drafter.cached, 0))
-            logits, drafts = fit(logits, drafts.probs.shape[-1]), drafts.charged(bytes_read(model, read))
+            logits, drafts = (
+                fit(logits, drafts.probs.shape[-1]),
+                drafts.charged(bytes_read(model, keys_read(model.config, read))),
+            )
             return Drafting(*draw_draft(state, drafts, logits, drafting, keys(drafts.counts)), saved)
 
         return lax.while_loop(lambda so_far: unfinished(so_far).any(), one_pass, start)

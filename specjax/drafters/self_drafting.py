@@ -140,7 +140,7 @@ class SparseDrafter(Budgeted, SelfDrafter):
 
     @property
     def needs(self) -> Needs:
-        return Needs(self_drafts=True)
+        return Needs(self_drafts=True, full_attention="sparse drafts select tokens from all of the history")
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         return super().drafting_work(params, self.budget(lengths))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.core.costs import Work, pair_operations
-from specjax.kv.sizes import bytes_per_token
+from specjax.kv.sizes import bytes_per_token, keys_read
 from specjax.models.load import active_bytes
 from specjax.models.transformer import Model
 
@@ -22,7 +22,8 @@ def draft_work(model: Model, target: Model, keys: Int[Array, " batch"]) -> Work:
     )
     faster = INTEGER_PRODUCTS.get(model.weight_dtype.name, 1.0) if model.backend.name == "cpu" else 1.0
     key = bytes_per_token(model.parallel, model.kv_dtype) / bytes_per_token(target.parallel, target.kv_dtype)
-    pair, read = pair_operations(model.parallel) / pair_operations(target.parallel), keys.astype(jnp.float32)
+    pair = pair_operations(model.parallel) / pair_operations(target.parallel)
+    read = keys_read(model.config, keys)
     return Work(read_bytes, weights * faster, key * read, pair * read)
 
 

@@ -44,6 +44,7 @@ class EngineCore:
         self._stalled = 0  # the tokens that have been prefilled since every decoding row last went on
         self._vocabulary = runner.params.target.config.vocab_size
         self._drafts_vary = drafts_vary(runner.decoder, runner.params)
+        self._restart_lengths = runner.params.restart_lengths
         self._rounds = self._rows_decoded = self._preemptions = 0
         self._seeds = random.Random(agree(secrets.randbits(63)))
 
@@ -69,6 +70,7 @@ class EngineCore:
         elif self._drafts_vary:  # Only coupling then lets a seed repeat its tokens.
             request.sampling = replace(request.sampling, coupled=True)
         request.replays = must_replay(self.decoder, request)
+        request.plan_restart(self._restart_lengths)
         self._scheduler.waiting[request] = None
 
     def abort(self, request: CoreRequest) -> None:
@@ -93,6 +95,8 @@ class EngineCore:
 
         Decoding rows take a token in each pass of prefill. If any cannot, bursts come between the passes.
         """
+        while not self._scheduler.make_room_for_prompts():
+            self.preempt(next(reversed(self._scheduler.running)))
         decoding = self._scheduler.decoding
         if not decoding or self.prefill_first:
             self._stalled = 0
@@ -265,7 +269,16 @@ class EngineCore:
                 outputs.append(CoreOutput(request, tokens, reason := self._finish_reason(request), info, row))
                 if reason:
                     self._finish(request)
+                elif request.length == request.restarts_at:
+                    self._restart(request)
         return outputs
+
+    def _restart(self, request: CoreRequest) -> None:
+        """Preempts a request whose KV has LongRoPE's short factors, so that it resumes with the long ones."""
+        self._release(request)  # Its pages are published under the factors that they have.
+        request.plan_restart(self._restart_lengths)
+        self._scheduler.requeue(request)
+        self._preemptions += 1
 
     def _finish_reason(self, request: CoreRequest) -> FinishReason | None:
         if request.stops_at(request.output[-1], self.params.target.config.eos_ids):

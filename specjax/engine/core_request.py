@@ -1,7 +1,7 @@
 """What goes into the engine's core and what comes out of it. Both hold token ids, and no text."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -40,6 +40,14 @@ class CoreRequest:
     unread: int = dataclasses.field(default=0, init=False)  # the tokens that its row has yet to prefill
     replays: bool = dataclasses.field(default=False, init=False)  # It resumes by decoding its output again.
     behind: int = dataclasses.field(default=0, init=False)  # the tokens of output that it has yet to replay
+    # Under LongRoPE: the output that it had when it took the long factors, and the length at which it will.
+    restarted_with: int = dataclasses.field(default=0, init=False)
+    restarts_at: int | None = dataclasses.field(default=None, init=False)
+
+    @property
+    def limit(self) -> int:
+        """The length at which its row ends."""
+        return self.restarts_at or self.max_length
 
     @property
     def length(self) -> int:
@@ -73,9 +81,14 @@ class CoreRequest:
         if not self.preemptions:
             self.cached_tokens = cached
 
+    def plan_restart(self, lengths: Sequence[int]) -> None:
+        """Makes its row end at the first of these lengths that it has yet to pass through."""
+        self.restarted_with = len(self.output)
+        self.restarts_at = min((each for each in lengths if self.length < each < self.max_length), default=None)
+
     def rewind(self) -> None:
         """Prepares a request that has lost its row to be admitted again."""
-        self.behind = len(self.output) if self.replays else 0
+        self.behind = len(self.output) - self.restarted_with if self.replays else 0
 
     def replay(self, tokens: list[int]) -> None:
         """Takes tokens that its row has made for the second time. If they differ, it stops replaying."""

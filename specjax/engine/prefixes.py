@@ -11,7 +11,7 @@ from specjax.core.decoder import Decoder
 from specjax.engine.core_request import CoreRequest
 from specjax.kv.allocator import Prefix
 from specjax.kv.capacity import Capacity
-from specjax.models.rope import DynamicScaling, Rope
+from specjax.models.rope import DynamicScaling, LongScaling, Rope
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +55,9 @@ def request_identity(request: CoreRequest, ropes: Sequence[Rope]) -> bytes:
     # Past its original context, dynamic RoPE takes its angles from the prompt's length.
     is_stretched = any(len(request.prompt) > scaling.original_length for scaling in dynamic)
     fields = {"scope": request.cache_scope, "rope_length": len(request.prompt) if is_stretched else 0}
+    switches = (rope.scaling.original_length for rope in ropes if isinstance(rope.scaling, LongScaling))
+    if long_past := [length for length in switches if request.limit - 1 > length]:
+        fields["long_rope"] = max(long_past)
     return json.dumps(fields).encode()
 
 

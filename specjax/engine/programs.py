@@ -167,7 +167,7 @@ def admission(like: State, request: CoreRequest | None) -> Admission:
     counts, sampling = [0, 0, 0, 0], IDLE_SAMPLING
     if request is not None:
         tokens[0, : request.length] = request.tokens
-        counts = [request.length, len(request.prompt), request.max_length, request.max_drafts]
+        counts = [request.length, len(request.prompt), request.limit, request.max_drafts]
         logprobs: Any = np.array([-1 if request.logprobs is None else request.logprobs], np.int32)
         sampling = replace(for_rows(request.sampling, 1, np), logprobs=logprobs)
     lengths, prompt_lengths, limits, draft_limits = np.array(counts, np.int32)[:, None]

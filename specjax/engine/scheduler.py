@@ -67,11 +67,26 @@ class Scheduler:
     def make_room(self, rounds: int) -> int:
         """Gives every decoding row the pages for up to this many rounds, and returns how many it got."""
         decoding = {self.running[request]: request.length for request in self.decoding}
+        if (capacity := self.allocator.capacity).window:
+            rounds = min(rounds, capacity.widest // self._round)
         while rounds and not self.allocator.grow(
             {row: at + rounds * self._round for row, at in decoding.items()}
         ):
             rounds //= 2
         return rounds
+
+    def make_room_for_prompts(self) -> bool:
+        """Moves each prompt's sliding window on for a pass. Without one, a prompt has had its pages all along.
+
+        It can fail, since a page that a row frees may still be another's.
+        """
+        if not (capacity := self.allocator.capacity).window:
+            return True
+        ends = {
+            self.running[request]: request.prefill_length - max(0, request.unread - capacity.widest)
+            for request in self.prefilling
+        }
+        return self.allocator.grow(ends)
 
     def publish(self, request: CoreRequest, cached: Sequence[int]) -> None:
         """Offers later requests a row's full pages, as far as the target and the drafter have `cached` KV."""

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from specjax.calibration.results import Calibration, read_calibration
-from specjax.core.decoder import Decoder
+from specjax.core.decoder import STREAMED_WHOLE, Decoder
 from specjax.core.state import Params
 from specjax.engine.footprint import Footprint
 from specjax.engine.plan import Plan, make_plan, settled, too_long
@@ -126,6 +126,28 @@ class Setup:
         self.max_context = self.settings.max_context or context  # Memory may hold less.
         # This call refuses a layer that the model does not have.
         self._preset.build(self.settings, UNMEASURED).scoring(self.config)
+        self._check_windows()
+        if self.config.window:  # The method may not choose to stream, either.
+            self.settings = replace(self.settings, offload="never")
+
+    def _check_windows(self) -> None:
+        """Refuses the methods and settings that cannot honour a model's sliding window."""
+        preset, settings, small = self._preset, self.settings, self.sources[-1].config
+        preset.build(settings, UNMEASURED).check_target(self.config)
+        if self.config.window and (settings.offload or preset.offload) != "never":
+            raise SpecjaxError(
+                f"a model with a sliding window cannot be offloaded, since {STREAMED_WHOLE}; set offload=never"
+            )
+        if self._prompt_folder and (window := self.config.shared_window) and window < self.max_context:
+            raise SpecjaxError(
+                "prompt_cache cannot hold a model whose KV is freed behind a sliding window; "
+                f"leave it out, or set max_context to {window} or less"
+            )
+        if small.window and preset.verifies_sparsely(settings) and preset.scores_drafts(settings):
+            raise SpecjaxError(
+                "dustin chooses tokens by the draft model's attention over the whole prompt, "
+                "and this one has a sliding window; use another draft model"
+            )
 
     def encode(self, request: Request) -> list[int]:
         """Returns the prompt's token ids, after every check that needs neither the devices nor the weights."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from specjax.core.decoder import Decoder
 from specjax.core.drafter import PagedCache
-from specjax.core.state import Params
+from specjax.core.state import MAX_DRAFTS, Params
 from specjax.engine.reserve import activation_bytes, reserved_bytes, temporary_bytes
 from specjax.engine.settings import Settings
 from specjax.kv.capacity import Capacity, Compression, OnDevice
@@ -47,13 +47,22 @@ class MemoryBudget:
     # On an accelerator: the tokens of a pass whose temporaries are left room for, and the bytes of one more.
     pass_tokens: int = 0
     pass_token: int = 0
+    # If the target's pages are freed behind a sliding window: its size, and the most tokens of a row in a pass.
+    window: int = 0
+    widest: int = 0
 
     def pages(self, page_size: int) -> int:
         """Returns how many of the target's pages the device holds, with the drafter's for the same tokens."""
         return self.device // (page_size * (self.target_token + self.drafter_token))
 
     def requests(self, context: int, page_size: int) -> int:
-        return self.pages(page_size) // -(-context // page_size)
+        return self.device // self.request_bytes(context, page_size)
+
+    def request_bytes(self, context: int, page_size: int) -> int:
+        """Returns the most that a resident request of `context` tokens holds."""
+        row = Capacity(1, context, page_size, self.widest, window=self.window)
+        own, drafters = row.pages_held(context), row.pages_for(context)
+        return page_size * (own * self.target_token + drafters * self.drafter_token)
 
 
 def token_budget(decoder: Decoder, params: Params) -> MemoryBudget:
@@ -120,6 +129,9 @@ def measure_budget(
     `copy` is the same for the target's rounded copy.
     """
     costs, devices = token_budget(decoder, params), settings.tensor_parallel
+    if (window := params.target.config.shared_window) and window < context:
+        widest = max(settings.prefill_chunk or backend.token_budget, MAX_DRAFTS + 1)
+        costs = replace(costs, window=window, widest=widest)
     token_bytes, state = (
         costs.target_token + costs.drafter_token,
         state_bytes(decoder, params, settings, context),
@@ -138,7 +150,7 @@ def measure_budget(
     else:
         bits = STEADY_BITS_ON_A_CPU if on_a_cpu else STEADY_BITS_ON_AN_ACCELERATOR
         device = in_whole_pages(steady(max(SMALLEST_POOL, room // token_bytes), bits))
-    device = min(device, settings.batch_size * in_whole_pages(context))
+    device = min(device, settings.batch_size * costs.request_bytes(context, settings.page_size))
     if params.target.kv_dtype == jnp.int8:
         pages = backend.largest_int8_pool // math.prod(page_shape(params.target, settings.page_size))
         device = min(device, in_whole_pages(pages * settings.page_size))
@@ -200,9 +212,26 @@ def plan_memory(
     capacity = replace(capacity, output_cache_tokens=settings.output_cache_tokens)
     if settings.offload != "never":
         return plan_streaming(settings, budget, capacity, drafts)
+    if budget.window:
+        return ResidentKV(), plan_sliding(budget, capacity)
     pages = min(pages, capacity.batch * capacity.pages_for(context))
     context, drafter_pages = min(context, pages * page_size), pages if budget.drafter_token else 0
     return ResidentKV(), replace(capacity, context=context, pages=pages, drafter_pages=drafter_pages)
+
+
+def plan_sliding(budget: MemoryBudget, capacity: Capacity) -> Capacity:
+    """Divides the budget as the longest request does: a window of the target's pages, and all the drafter's."""
+    page_size = capacity.page_size
+
+    def bytes_for(whole: int) -> int:
+        return budget.request_bytes(whole * page_size, page_size)
+
+    whole = bisect.bisect(range(1, capacity.pages_for(capacity.context) + 1), budget.device, key=bytes_for)
+    context, each = min(capacity.context, whole * page_size), bytes_for(whole)
+    capacity = replace(capacity, context=context, window=budget.window, widest=budget.widest)
+    total = min(budget.device, capacity.batch * each)
+    drafter_pages = whole * total // each if budget.drafter_token else 0
+    return replace(capacity, pages=capacity.pages_held(context) * total // each, drafter_pages=drafter_pages)
 
 
 def plan_streaming(

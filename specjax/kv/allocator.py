@@ -10,6 +10,7 @@ from specjax.kv.capacity import Capacity, Reservation
 from specjax.kv.pages import Pages
 from specjax.kv.store import ResidentKV
 from specjax.kv.tables import PageTable, PageTables
+from specjax_kernels import NO_PAGE
 
 
 class Prefix(NamedTuple):
@@ -27,6 +28,7 @@ class Holding:
     limit: int
     held: list[list[int]]
     reused: Sequence[int]
+    freed: int = 0  # the target's leading pages, which a sliding window has left behind
 
 
 class Allocator:
@@ -90,6 +92,8 @@ class Allocator:
         requests with the `waiting` limits need.
         """
         own = self.pools[0].find(prefix.keys)
+        if (most := self.capacity.pages_held(limit)) < self.capacity.pages_for(limit):
+            own = own[: most - self.capacity.pages_for(self.capacity.widest)]  # Its first pass needs the rest.
         drafters = self.pools[1].find(prefix.keys[: len(own)])
         found = own[: len(drafters)] if prefix.needs_drafters else own, drafters, ()
         room = np.array(list(map(Pages.room, self.pools, found)))
@@ -110,7 +114,14 @@ class Allocator:
         return self._write_tables(row)
 
     def grow(self, tokens: Mapping[int, int]) -> bool:
-        """Gives each of these rows room for that many tokens. If any would go short, none gets anything."""
+        """Gives each of these rows room for that many tokens. If any would go short, none gets anything.
+
+        Under a sliding window a row first frees its oldest pages, so it may ask for no more than
+        `capacity.widest` tokens past its newest.
+        """
+        if self.capacity.window:
+            for row, count in tokens.items():
+                self._slide(row, count)
         lacking = {row: self._lacking(self._rows[row], count) for row, count in tokens.items()}
         if any(sum(each[at] for each in lacking.values()) > pool.free for at, pool in enumerate(self.pools)):
             return False
@@ -133,6 +144,8 @@ class Allocator:
         """Offers a row's full pages to later requests, up to what the target and the drafter have `cached`."""
         if self._rows[row].reservation.host_chunks:  # Its history streams, so its pages are a ring.
             return
+        if self._rows[row].freed:  # A page is found only through all those before it.
+            return
         for pool, held, tokens in zip(self.pools, self._rows[row].held, cached, strict=False):
             pool.publish(held[: tokens // self.capacity.page_size], keys)
 
@@ -142,24 +155,37 @@ class Allocator:
         del self._row_tables[row]
         self._stacked = None
 
+    def _slide(self, row: int, tokens: int) -> None:
+        """Frees as many of a row's oldest pages as it must to reach `tokens` within its reservation."""
+        own = self._rows[row]
+        excess = self.capacity.pages_for(min(tokens, own.limit)) - own.freed - own.reservation.pages
+        if excess > 0:
+            self.pools[0].release(own.held[0][:excess])
+            del own.held[0][:excess]
+            own.freed += excess
+            self._write_tables(row)
+
     def _write_tables(self, row: int) -> PageTables:
         own = self._rows[row]
-        tables = one_row(self.store, self.capacity, own.held, own.reused, own.reservation)
+        held = [[NO_PAGE] * own.freed + own.held[0], *own.held[1:]]
+        tables = one_row(self.store, self.capacity, held, own.reused, own.reservation)
         self._row_tables[row], self._stacked = tables, None
         return tables
 
-    def _counts(self, reservation: Reservation, limit: int, tokens: int) -> tuple[int, int, int]:
+    def _counts(
+        self, reservation: Reservation, limit: int, tokens: int, freed: int = 0
+    ) -> tuple[int, int, int]:
         """Returns how much of each pool a request's first `tokens` take."""
         tokens = min(tokens, limit)
         sealed = reservation.host_chunks and max(0, tokens - reservation.tail) // self.store.chunk_size
         return (
-            min(reservation.pages, self.capacity.pages_for(tokens)),
+            min(reservation.pages, self.capacity.pages_for(tokens) - freed),
             self.capacity.drafter_pages_for(tokens),
             min(reservation.host_chunks, sealed),
         )
 
     def _lacking(self, own: Holding, tokens: int) -> list[int]:
-        counts = self._counts(own.reservation, own.limit, tokens)
+        counts = self._counts(own.reservation, own.limit, tokens, own.freed)
         return [max(0, count - len(held)) for count, held in zip(counts, own.held, strict=True)]
 
     def _fitting(self, limit: int, room: Sequence[int]) -> list[Reservation]:

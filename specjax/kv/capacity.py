@@ -72,9 +72,17 @@ class Capacity:
     compression: Compression = Compression()
     output_cache_tokens: int = 0  # of earlier requests' outputs, for a drafter that keeps them
     on_device: OnDevice = OnDevice()
+    window: int = 0  # If given, the target reads no more keys than this, and a row frees its older pages.
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def pages_held(self, tokens: int) -> int:
+        """Returns the most of the target's pages that a row holds at once on its way to this many tokens."""
+        if not self.window:
+            return self.pages_for(tokens)
+        # The window may begin at the end of a page.
+        return min(self.pages_for(tokens), self.pages_for(self.window + self.widest) + 1)
 
     def drafter_pages_for(self, tokens: int) -> int:
         return self.pages_for(self.compression.entries(tokens)) if self.drafter_pages else 0

@@ -16,11 +16,12 @@ from specjax.attention.window import attend_before
 from specjax.kv import blocks, scores
 from specjax.kv.blocks import Block
 from specjax.kv.scores import Reach
-from specjax.kv.sizes import bytes_read, page_shape
+from specjax.kv.sizes import bytes_read, keys_read, page_shape
 from specjax.kv.tables import PageTable
 from specjax.models.parallel import BY_HEAD, BY_KV_HEAD, REPLICATED, SHARDED
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Heads, Hidden, Model, Projected, forward
+from specjax.utils.errors import SpecjaxError
 from specjax.utils.structs import pytree
 from specjax_kernels import Backend, Partial, Pool, Rows, Scoring, Selection, write
 
@@ -79,6 +80,8 @@ class PagedKV:
         self, model: Model, table: PageTable, inputs: TokenBatch, view: View = View(), taps: Taps = Taps()
     ) -> tuple[Self, Outputs]:
         """Runs the model on new tokens, stores their KV, and attends to the keys that the view selects."""
+        if model.config.window and type(view) is not View:
+            raise SpecjaxError("a pass cannot select tokens for a model that has a sliding window")
 
         def on_device(model: Model, kv: Self, table: PageTable, inputs: TokenBatch, view: View) -> Any:
             rows = inputs.rows(table.pages)
@@ -89,7 +92,9 @@ class PagedKV:
 
             def attend(_: None, layer: int, new: Projected) -> tuple[None, Pool, Partial]:
                 pool, scoring = kv.pools[layer], taps.scoring(layer)
-                pool, attended = write_and_attend(model.backend, pool, new.heads, rows, *keys(layer), scoring)
+                pool, attended = write_and_attend(
+                    model.backend, pool, new.heads, rows, *keys(layer), scoring, model.config.window_in(layer)
+                )
                 return None, pool, attended
 
             _, pools, *outputs = run_pass(model, inputs, attend, None, taps)
@@ -192,10 +197,11 @@ def run_pass(
 
 def pass_bytes(model: Model, inputs: TokenBatch, view: View) -> Float[Array, " batch"]:
     lengths = jnp.where(inputs.counts > 0, inputs.starts + inputs.counts, 0)
-    return bytes_read(model, view.tokens_read(lengths, model.config.num_layers))
+    selected = view.tokens_read(lengths, model.config.num_layers)
+    return bytes_read(model, keys_read(model.config, selected, inputs.counts))
 
 
-@jax.jit(static_argnames=("backend", "scoring"))
+@jax.jit(static_argnames=("backend", "scoring", "window"))
 def write_and_attend(
     backend: Backend,
     pool: Pool,
@@ -204,6 +210,7 @@ def write_and_attend(
     read: Rows,
     selected: Selection | None = None,
     scoring: Scoring | None = None,
+    window: int | None = None,
 ) -> tuple[Pool, Partial]:
     """Writes one layer's new KV and computes its attention.
 
@@ -211,4 +218,4 @@ def write_and_attend(
     """
     q, k, v = qkv
     pool = backend.write(pool, k, v, rows)
-    return pool, backend.attend(q, pool, read, selected=selected, scores=scoring)
+    return pool, backend.attend(q, pool, read, selected=selected, window=window, scores=scoring)

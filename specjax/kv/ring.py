@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 from specjax.kv.capacity import Capacity
 from specjax.kv.paged import PagedKV
 from specjax.models.parallel import REPLICATED, SHARDED
-from specjax.models.rope import Angles, DynamicScaling, Rope, rotate, rotation
+from specjax.models.rope import Angles, DynamicScaling, LongScaling, Rope, rotate, rotation
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Heads, Hidden, Model, Projected, computed_once, forward
 from specjax.utils.structs import pytree, static
@@ -121,8 +121,17 @@ def write_and_attend(
 
 
 def unstretched(model: Model) -> Model:
-    """Drops dynamic RoPE scaling, which follows the text's length. A window never outgrows the original one."""
-    if not isinstance(scaling := model.config.rope.scaling, DynamicScaling):
-        return model
-    config = replace(model.config, rope=Rope(model.config.rope.theta), context_length=scaling.original_length)
-    return replace(model, parallel=replace(model.parallel, config=config))
+    """Returns the model as it runs on a ring, whose sinks and window must fit in the context that it gives.
+
+    That context is within the model's own sliding window, and within the original one of any RoPE scaling that
+    follows the text's length.
+    """
+    config, scaling = model.config, model.config.rope.scaling
+    if isinstance(scaling, DynamicScaling):
+        config = replace(config, rope=Rope(config.rope.theta), context_length=scaling.original_length)
+    elif isinstance(scaling, LongScaling):
+        rope = replace(config.rope, scaling=replace(scaling, long_factors=scaling.short_factors))
+        config = replace(config, rope=rope, context_length=min(config.context_length, scaling.original_length))
+    if config.window:
+        config = replace(config, context_length=min(config.context_length, config.window.size), window=None)
+    return model if config is model.config else replace(model, parallel=replace(model.parallel, config=config))

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Real
 
+from specjax.models.config import ModelConfig
 from specjax.models.parallel import TensorParallel
 from specjax.models.transformer import Model
 
@@ -18,6 +19,17 @@ def bytes_per_token(parallel: TensorParallel, kv_dtype: jnp.dtype) -> int:
     """Returns the bytes that one token's keys and values take on each device, over all layers."""
     config, kv_heads = parallel.config, parallel.heads()[1].size
     return config.num_layers * kv_heads * 2 * key_bytes(config.head_dim, kv_dtype)
+
+
+def keys_read(
+    config: ModelConfig, lengths: Real[Array, " batch"], queries: Real[Array, " batch"] | int = 1
+) -> Float[Array, " batch"]:
+    """Returns the keys that each row's last `queries` see between them, on average over the layers."""
+    keys = lengths.astype(jnp.float32)
+    if (window := config.window) is None:
+        return keys
+    unseen = (keys - jnp.asarray(window.size + queries - 1, jnp.float32)).clip(0)
+    return keys - unseen * (len(window.layers) / config.num_layers)
 
 
 def bytes_read(model: Model, tokens: Real[Array, " batch"]) -> Float[Array, " batch"]:

@@ -27,7 +27,7 @@ class ResidentKV:
 
     def reservations(self, capacity: Capacity, limit: int) -> list[Reservation]:
         """Returns the ways to hold a request of `limit` tokens, from the fewest pages to the most."""
-        return [Reservation(capacity.pages_for(limit), host_chunks=0, tail=limit)]
+        return [Reservation(capacity.pages_held(limit), host_chunks=0, tail=limit)]
 
     def allocate(self, model: Model, capacity: Capacity) -> PagedKV:
         return PagedKV.allocate(model, capacity.pages, capacity.page_size)

@@ -13,7 +13,10 @@ from specjax_kernels import NO_PAGE
 
 
 class PageTable(NamedTuple):
-    """One cache's pages for each row, in order, and then `NO_PAGE`. A ring's pages repeat to the end."""
+    """One cache's pages for each row, in order, and then `NO_PAGE`. A ring's pages repeat to the end.
+
+    Pages that were freed behind a sliding window are `NO_PAGE` too.
+    """
 
     pages: Int[Array, "batch table_width"]
     reused: Int[Array, " batch"]  # leading tokens that earlier requests left there; nothing writes to them
@@ -56,13 +59,15 @@ class PageTables(NamedTuple):
 
     target: PageTable
     drafter: PageTable
-    room: Int[Array, " batch"]  # tokens before either table's first `NO_PAGE`; a row waits there
+    room: Int[Array, " batch"]  # tokens up to the end of either table's last page; a row waits there
 
     @classmethod
     def of(cls, capacity: Capacity, target: PageTable, drafter: PageTable) -> "PageTables":
         """Combines two tables, which must be on the host, and works out each row's `room`."""
+        ends = capacity.page_size * np.arange(1, target.pages.shape[1] + 1)
         own, drafters = (
-            (np.asarray(each.pages) != NO_PAGE).sum(1) * capacity.page_size for each in (target, drafter)
+            np.where(np.asarray(each.pages) == NO_PAGE, 0, ends[: each.pages.shape[1]]).max(1)
+            for each in (target, drafter)
         )
         room: Any = np.minimum(own, capacity.compression.tokens(drafters)) if capacity.drafter_pages else own
         return cls(target, drafter, room.astype(np.int32))

@@ -1,12 +1,12 @@
 """The shape of a transformer, read from a Hugging Face config.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specjax.models.families import FAMILIES, Family, Layout
 from specjax.models.json_files import Json, count, flag, number, section, wrong_value
 from specjax.models.quantization_config import Format, parse_format
 from specjax.models.rope import Rope
-from specjax.models.rope_config import context_length, parse_rope
+from specjax.models.rope_config import check_rotated_channels, context_length, parse_rope
 from specjax.utils.errors import SpecjaxError, quoted
 
 MOST_LAYERS = MOST_EXPERTS = 4096
@@ -21,6 +21,12 @@ class Experts:
     size: int  # of each one's MLP
     is_normalized: bool = True  # whether the chosen experts' weights add up to 1
     dense_layers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    size: int  # the keys that a query sees, its own included
+    layers: tuple[int, ...]  # The others see every key.
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,15 @@ class ModelConfig:
     layout: Layout = "llama"
     experts: Experts | None = None
     format: Format | None = None  # of a quantized checkpoint
+    window: SlidingWindow | None = None
+
+    def window_in(self, layer: int) -> int | None:
+        return self.window.size if self.window and layer in self.window.layers else None
+
+    @property
+    def shared_window(self) -> int | None:
+        """The window's size if every layer has it, so that older KV is never read again."""
+        return self.window.size if self.window and len(self.window.layers) == self.num_layers else None
 
     def experts_in(self, layer: int) -> Experts | None:
         return None if self.experts is None or layer in self.experts.dense_layers else self.experts
@@ -55,6 +70,8 @@ class ModelConfig:
 # Keys that change the computation whenever they are set, and the kind of model to use instead.
 _UNSUPPORTED_KEYS = {
     "attention_chunk_size": "a model with full attention",
+    "interleaved_sliding_window": "a config that has sliding_window and layer_types",
+    "llama_4_scaling": "a model whose queries are not scaled by position",
     "per_layer_config": "a model whose layers are all alike",
     "rope_interleaved": "a model whose RoPE pairs the two halves of a head",
 }
@@ -72,7 +89,7 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
         raise wrong_value("num_hidden_layers", num_layers, f"{MOST_LAYERS} or fewer")
     hidden_size, num_heads = count(config, "hidden_size"), count(config, "num_attention_heads")
     max_positions = count(config, "max_position_embeddings")
-    rope = parse_rope(config, max_positions)
+    rope = parse_rope(config, max_positions, family.has_longrope)
     attention_bias = family.bias_key is not None and flag(config, family.bias_key)
     model = ModelConfig(
         vocab_size=count(config, "vocab_size"),
@@ -100,8 +117,8 @@ def parse_config(config: Json, generation_config: Json | None = None) -> ModelCo
         raise wrong_value("num_key_value_heads", model.num_kv_heads, f"a divisor of the {num_heads} heads")
     if model.head_dim % 2:
         raise wrong_value("head_dim", model.head_dim, "an even number, as RoPE needs")
-    _refuse_sliding_window(config, family, model)
-    return model
+    check_rotated_channels(rope, model.head_dim)
+    return replace(model, window=_sliding_window(config, family, model))
 
 
 def _experts(config: Json, num_layers: int) -> Experts:
@@ -164,7 +181,7 @@ def _refuse_unsupported(config: Json, family: Family) -> None:
         raise SpecjaxError("is_causal false is not supported; use a causal language model.")
     expected = f"{family.class_name}ForCausalLM"
     for architecture in _as_list(config.get("architectures")):
-        if architecture != expected:
+        if architecture not in (expected, f"{family.former_class or family.class_name}ForCausalLM"):
             raise SpecjaxError(
                 f"architectures {quoted(architecture)} is not supported; use a {expected} model."
             )
@@ -181,21 +198,49 @@ def _has_custom_code(config: Json, family: Family) -> bool:
     return code is not None and str(code).rpartition("--")[2] != family.own_code
 
 
-def _refuse_sliding_window(config: Json, family: Family, model: ModelConfig) -> None:
-    layer_types = _as_list(config.get("layer_types"))
-    for layer_type in layer_types:
-        if layer_type != "full_attention":
+def _sliding_window(config: Json, family: Family, model: ModelConfig) -> SlidingWindow | None:
+    """Returns None if the window is switched off, covers no layer, or holds the whole context."""
+    layers, listed = range(model.num_layers), _sliding_layer_types(config, family, model.num_layers)
+    is_on = family.window_switch is None or flag(config, family.window_switch)
+    if not is_on or config.get("sliding_window") is None:
+        if listed:
             raise SpecjaxError(
-                f"layer_types {quoted(layer_type)} is not supported; use a model with full attention."
+                "layer_types has 'sliding_attention', but sliding_window is null or off; correct either."
             )
-    if layer_types or config.get("sliding_window") is None:
-        return
-    # A window that is switched on covers only Qwen's late layers, and only SmolLM3's that skip RoPE.
-    is_late_enough = config.get("max_window_layers", 28) in range(model.num_layers)
-    covers_a_layer = bool(model.no_rope_layers) if family.skips_rope else is_late_enough or family.has_experts
-    is_on = family == FAMILIES["llama"] or (flag(config, "use_sliding_window") and covers_a_layer)
-    if is_on and (window := count(config, "sliding_window")) < model.context_length:
-        raise SpecjaxError(f"sliding_window {window} is not supported; use a model with full attention.")
+        return None
+    if listed is not None and family.reads_layer_types:
+        covered = listed
+    elif family.sliding == "late":
+        if type(first := config.get("max_window_layers", 28)) is not int:
+            raise wrong_value("max_window_layers", first, "a layer number")
+        covered = tuple(layer for layer in layers if layer >= first)
+    else:
+        covered = model.no_rope_layers if family.sliding == "unrotated" else tuple(layers)
+    if not covered or (size := count(config, "sliding_window")) >= model.context_length:
+        return None
+    if family.sliding is None:
+        raise SpecjaxError(
+            f"sliding_window {size} is not supported for model_type {config['model_type']}; "
+            "remove it, or use model_type mistral if the model has a window."
+        )
+    if listed not in (None, covered):
+        raise wrong_value(
+            "layer_types", config["layer_types"], "all sliding_attention, as this family's layers are"
+        )
+    return SlidingWindow(size, covered)
+
+
+def _sliding_layer_types(config: Json, family: Family, num_layers: int) -> tuple[int, ...] | None:
+    """Returns the layers that `layer_types` gives a window, or None if there is no such list."""
+    if not (kinds := _as_list(config.get("layer_types"))):
+        return None
+    known = ["full_attention", *["sliding_attention"] * (family.sliding is not None)]
+    for kind in kinds:
+        if kind not in known:
+            raise SpecjaxError(f"layer_types {quoted(kind)} is not supported; use {' or '.join(known)}.")
+    if "sliding_attention" in kinds and len(kinds) != num_layers:
+        raise wrong_value("layer_types", kinds, f"a list of {num_layers}")
+    return tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
 
 
 def _eos_ids(config: Json, generation_config: Json, defaults: Json) -> tuple[int, ...]:

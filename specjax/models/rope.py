@@ -84,18 +84,52 @@ class DynamicScaling:
         return frequencies * jnp.where(excess > 0, stretch**powers, 1.0)
 
 
+@dataclass(frozen=True)
+class LongScaling:
+    """LongRoPE (arXiv:2402.13753), which slows each pair of channels by a factor of its own.
+
+    All the tokens of a text take the long factors once it is past the original context. So the keys of a text
+    that grows past it have to be computed again.
+    """
+
+    short_factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+    original_length: int
+    attention_factor: float
+
+    def at_lengths(
+        self, frequencies: Float32[np.ndarray, " pairs"], lengths: Int[Array, "*tokens"]
+    ) -> Float32[Array, "*tokens pairs"]:
+        short, long = (
+            np.expand_dims(frequencies / np.array(factors, np.float32), tuple(range(lengths.ndim)))
+            for factors in (self.short_factors, self.long_factors)
+        )
+        return jnp.where(lengths[..., None] > self.original_length, long, short)
+
+
 FixedScaling = LinearScaling | Llama3Scaling | YarnScaling
-Scaling = FixedScaling | DynamicScaling
+ScalingByLength = DynamicScaling | LongScaling
+Scaling = FixedScaling | ScalingByLength
 
 
 @dataclass(frozen=True)
 class Rope:
     theta: float
     scaling: Scaling | None = None
+    rotated_share: float = 1.0  # of each head, from its first channel on
+
+    @property
+    def suits_drafters(self) -> bool:
+        """Whether a trained drafter can take it over. Their formats have nothing that only Phi-3 has."""
+        return self.rotated_share == 1 and not isinstance(self.scaling, LongScaling)
+
+    def channels(self, head_dim: int) -> int:
+        return int(head_dim * self.rotated_share)
 
     def frequencies(self, head_dim: int) -> Float32[np.ndarray, " pairs"]:
-        """Returns radians per position, for each pair of channels, before any dynamic scaling."""
-        frequencies = self.theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        """Returns radians per position, for each pair of channels, before any scaling by the text's length."""
+        channels = self.channels(head_dim)
+        frequencies = self.theta ** (-np.arange(0, channels, 2) / channels)
         if isinstance(self.scaling, FixedScaling):
             slowed = self.scaling.slowed_share(frequencies, self.theta)
             frequencies = frequencies * (1 - slowed + slowed / self.scaling.factor)
@@ -103,8 +137,8 @@ class Rope:
 
     @property
     def amplitude(self) -> float:
-        """The factor by which YaRN scales queries and keys, to keep attention as sharp over more tokens."""
-        return self.scaling.attention_factor if isinstance(self.scaling, YarnScaling) else 1.0
+        """The factor by which rotated channels are scaled, to keep attention as sharp over more tokens."""
+        return self.scaling.attention_factor if isinstance(self.scaling, YarnScaling | LongScaling) else 1.0
 
 
 def rotation(
@@ -112,12 +146,12 @@ def rotation(
 ) -> Angles:
     """Returns the cosines and sines for `rotate`, which all layers share.
 
-    Only dynamic scaling reads `prompt_lengths`.
+    Only a `ScalingByLength` reads `prompt_lengths`.
     """
     frequencies = rope.frequencies(head_dim)
     by_token = (
         rope.scaling.at_lengths(frequencies, jnp.maximum(positions + 1, prompt_lengths))
-        if isinstance(rope.scaling, DynamicScaling)
+        if isinstance(rope.scaling, ScalingByLength)
         else jnp.expand_dims(frequencies, range(positions.ndim))
     )
     angles = positions.astype(jnp.float32)[..., None] * by_token
@@ -129,11 +163,15 @@ def rotate(
     cos: Float32[Array, "*tokens pairs"],
     sin: Float32[Array, "*tokens pairs"],
 ) -> Float[Array, "*tokens heads head_dim"]:
-    """Rotates in float32 and returns `x`'s dtype. Channel `i` pairs with channel `i + head_dim / 2`."""
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    """Rotates in float32 and returns `x`'s dtype. Channel `i` pairs with channel `i + pairs`.
+
+    Channels past the last pair stay as they are.
+    """
+    pairs = cos.shape[-1]
+    first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     cos, sin = cos[..., None, :], sin[..., None, :]
     halves = product(first, cos) - product(second, sin), product(second, cos) + product(first, sin)
-    return jnp.concatenate(halves, axis=-1).astype(x.dtype)
+    return jnp.concatenate([*halves, rest] if rest.size else halves, axis=-1).astype(x.dtype)
 
 
 def product(a: Float32[Array, "..."], b: Float32[Array, "..."]) -> Float32[Array, "..."]:

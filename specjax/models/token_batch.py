@@ -22,6 +22,8 @@ class TokenBatch:
     width: int = static()  # the most tokens that one row may have
     offsets: Int[Array, " batch"] | None = None
     decoding: int = static(default=0)  # The last so many rows have at most one token each.
+    # The most tokens that each row will ever run on this KV, if more than its prompt. LongRoPE depends on it.
+    final_lengths: Int[Array, " batch"] | None = None
 
     @classmethod
     def of(

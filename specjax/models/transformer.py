@@ -16,7 +16,7 @@ from specjax.models.canary import Canary
 from specjax.models.config import ModelConfig
 from specjax.models.experts import mixture
 from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel
-from specjax.models.rope import Angles, rotate, rotation
+from specjax.models.rope import Angles, LongScaling, rotate, rotation
 from specjax.models.token_batch import TokenBatch
 from specjax.utils.structs import pytree, static
 from specjax_kernels import Backend, Quantization, Quantized, RmsNorm, Weight
@@ -250,11 +250,14 @@ def forward(
     carry: Carry,
 ) -> tuple[Carry, list[Out], list[Hidden]]:
     """Embeds the tokens and calls `run_layers`, giving `attend` each layer's index."""
+    lengths = inputs.prompt_lengths
+    if isinstance(model.config.rope.scaling, LongScaling) and inputs.final_lengths is not None:
+        lengths = inputs.final_lengths
     return run_layers(
         model,
         embed(model, inputs.tokens),
         inputs.positions,
-        inputs.pack(inputs.prompt_lengths[:, None]),
+        inputs.pack(lengths[:, None]),
         inputs.live,
         lambda carry, layer, projected, _: attend(carry, layer, projected),
         carry,

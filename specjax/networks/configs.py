@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from specjax.kv.capacity import Compression
 from specjax.models.config import ModelConfig
+from specjax.models.rope import LongScaling
 from specjax.utils.errors import SpecjaxError
 
 SUBLAYERS = ("mamba", "attention", "mlp")
@@ -101,6 +102,10 @@ class BlockConfig(TrainedConfig):
 
     def misfit(self, target: ModelConfig) -> str | None:
         """Returns why the drafter's shapes do not fit this target, or None if they do."""
+        if self.kv_layers is not None and target.window:
+            return "H-Spec reads the model's KV, and cannot keep to its sliding window"
+        if self.kv_layers is not None and not target.rope.suits_drafters:
+            return "H-Spec rotates its queries, and has neither the model's LongRoPE nor its partial RoPE"
         shared = ["hidden_size", "vocab_size", *["num_kv_heads", "head_dim"] * (self.kv_layers is not None)]
         for size in shared:
             if getattr(self.layers, size) != getattr(target, size):
@@ -195,6 +200,10 @@ class MemoryConfig(TrainedConfig):
         return Compression(self.sinks, self.ratio)
 
     def misfit(self, model: ModelConfig) -> str | None:
+        if model.window:
+            return "the model has a sliding window, and slots stand for tokens beyond it"
+        if isinstance(model.rope.scaling, LongScaling):
+            return "the model has LongRoPE, whose keys change as a text grows"
         return None if self == self.of(model, self.sinks, self.window, self.ratio) else "its sizes differ"
 
 

@@ -143,6 +143,8 @@ def describe_drafter(config: BlockConfig | MemoryConfig, name: str, fingerprint:
 
 def _describe_layers(layers: ModelConfig, window: int | None, model: Json) -> Json:
     rope = {key: model[key] for key in ROPE_KEYS if model.get(key) is not None}
+    if layers.rope.scaling is None and model.get("model_type") == "phi3":  # It has not taken the model's RoPE.
+        rope = {"max_position_embeddings": layers.context_length}
     if parse_rope(rope, layers.context_length).theta != layers.rope.theta:  # SmolLM3's default is not Qwen3's.
         rope["rope_theta"] = layers.rope.theta
     return rope | {

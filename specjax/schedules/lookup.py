@@ -8,6 +8,7 @@ from specjax.core.decoder import Decoder
 from specjax.core.schedule import Schedule
 from specjax.core.speed import chances_kept, speeds
 from specjax.core.state import MAX_DRAFTS, Params, Proposal, State
+from specjax.kv.sizes import keys_read
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.fields import check_fields, option
 from specjax.utils.structs import part
@@ -52,7 +53,9 @@ def round_times(decoder: Decoder, params: Params, state: State) -> Float[Array, 
     target, batch, drafts = params.target, len(state.lengths), range(decoder.max_drafts + 1)
     widths = decoder.compiled_widths(batch, decoder.max_drafts)
     slots = batch * jnp.array([[1 + min(each for each in widths if each >= n) for n in drafts]], jnp.float32)
-    work = Work.of_pass(1 + jnp.array([drafts], jnp.float32), state.lengths.astype(jnp.float32)[:, None])
+    work = Work.of_pass(
+        1 + jnp.array([drafts], jnp.float32), keys_read(params.target.config, state.lengths)[:, None]
+    )
     work = work.batched(state.active.sum().clip(1).astype(jnp.float32))
     work = work._replace(slots=slots, tokens=work.tokens if target.backend.skips_dead_rows else slots)
     return jnp.asarray(Roofline.predicted(target.parallel, target.weight_dtype, target.kv_dtype).time(work))

@@ -47,7 +47,7 @@ class SparseVerifier(Budgeted, Verifier):
 
     @property
     def needs(self) -> Needs:
-        return Needs(resident_kv=SELECTS_ANYWHERE)
+        return Needs(resident_kv=SELECTS_ANYWHERE, full_attention=SELECTS_ANYWHERE)
 
     def query_layers(self, config: ModelConfig) -> tuple[int, ...]:
         return layers_of(self.heads)

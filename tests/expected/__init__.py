@@ -56,4 +56,5 @@ with np.load(_FOLDER / "drafters.npz") as _recorded:  # by scripts/record_drafte
 SMOLLM2 = {hub_id: _real_case(**case) for hub_id, case in _cases("smollm2").items()}
 SMOLLM3 = _cases("smollm3")
 DYNAMIC_ROPE = _cases("dynamic_rope")
+LONG_TEXTS = _cases("long_texts")
 SMOLLM2_TEXT = _cases("text")

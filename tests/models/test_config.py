@@ -181,18 +181,10 @@ def test_settings_without_effect_are_accepted(overrides):
             for bad in ([], [1], [1, 3], "10", 4)
         ),
         ({"family": "smollm3", "no_rope_layer_interval": 0}, "no_rope_layer_interval"),
-        (
-            {"family": "smollm3", "no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 16},
-            "sliding_window",
-        ),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"sliding_window": 16}, "sliding_window"),
-        (
-            {"family": "qwen2", "use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
-            "sliding_window",
-        ),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

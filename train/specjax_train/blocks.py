@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.models.config import ModelConfig
+from specjax.models.rope import Rope
 from specjax.models.transformer import Heads, Hidden, Model, Pass, embed
 from specjax.models.weights import EMBEDDING, HEAD, Weights
 from specjax.networks.block import BlockNetwork
@@ -272,6 +273,8 @@ def block_config(recipe: BlockRecipe, model: ModelConfig) -> BlockConfig:
         intermediate_size=recipe.mlp_size or model.intermediate_size,
         qk_norm=True,
         no_rope_layers=(),
+        window=None,
+        rope=model.rope if model.rope.suits_drafters else Rope(model.rope.theta),
     )
     fused = tuple(at_depth(each, model) for each in recipe.fusion_layers or ())
     return BlockConfig(

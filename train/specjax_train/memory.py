@@ -118,6 +118,8 @@ class MemoryTask(Task):
                 "memory trains through its draft model, and experts have no backward pass; use a dense one"
             )
         config = config or MemoryConfig.of(model, recipe.sinks, recipe.window, recipe.ratio)
+        if reason := config.misfit(model):
+            raise SpecjaxError(f"memory cannot be trained for this draft model: {reason}; use another")
         if recipe.length <= config.sinks + config.window + config.ratio:
             raise SpecjaxError(
                 "length leaves no token outside the sinks and the window; raise it well past them"
