@@ -70,9 +70,9 @@ class Plan:
         streaming = (
             "set offload=auto" if self.decoder.store.is_resident else "lower offload_tail or prefill_chunk"
         )
-        return "raise the KV budget if memory allows" + f", or {streaming}" * (
-            not self.decoder.needs.resident_kv
-        )
+        has_window = self.budget.target is not None and self.budget.target[0].config.window is not None
+        can_stream = not (self.decoder.needs.resident_kv or has_window)
+        return "raise the KV budget if memory allows" + f", or {streaming}" * can_stream
 
     def advice(self, limit: int) -> str | None:
         """Returns a remedy if a request has to stream only because the budget was split for longer ones."""

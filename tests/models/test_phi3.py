@@ -106,6 +106,21 @@ def test_a_request_that_resumes_by_decoding_again_goes_back_only_to_where_the_fa
     assert preemptions == 1 and output(preempted_at=50) == (expected, 2)
 
 
+@pytest.mark.thorough
+def test_stored_prompts_are_kept_apart_by_their_factors(tiny_folder, tmp_path):
+    folder = tiny_folder(**PHI3 | {"max_position_embeddings": 512, "original_max_position_embeddings": 300})
+    settings = {"method": "plain", "dtype": "float32", "prefix_cache": False}
+    text = np.random.RandomState(0).randint(62, size=320).tolist()
+    requests = [ids(text[:length], max_tokens=20) for length in (270, 320, 290, 310)]
+    stored = Engine(folder, prompt_cache=tmp_path, **settings)
+    done = []
+    for request in requests:
+        done.append(stored.generate(request))
+        stored.core.prompt_cache.folder.flush()
+    assert [each.stats.cached_tokens for each in done] == [0, 0, 256, 256]
+    assert tokens(done) == tokens(Engine(folder, **settings).generate(requests))
+
+
 def test_dflash_is_trained_with_plain_rope_and_the_others_are_refused():
     model = parse_config(raw := tiny_config(**PHI3))
     config = BlockTask.of(DFlashRecipe(model="m"), model).config
