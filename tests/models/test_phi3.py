@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import specjax
 from specjax import Engine, Params, SpecjaxError
@@ -25,6 +26,14 @@ CROSSES = [len(prompt) <= 32 < len(prompt) + 19 for prompt in PROMPTS]
 def test_logits_are_within_1e_4_of_transformers(tiny, name):
     logits = all_logits(tiny(**TINY[name].checkpoint), np.array([TINY[name].prompt_ids]))
     np.testing.assert_allclose(logits[0], TINY[name].logits, rtol=0, atol=1e-4)
+
+
+def test_fused_arrays_in_memory_are_split_too(tiny_folder):
+    folder, case = tiny_folder(**PHI3), TINY["phi3-longrope"]
+    model = specjax.load_model(folder, weights=load_file(folder / "model.safetensors"), dtype="float32")
+    np.testing.assert_allclose(
+        all_logits(model, np.array([case.prompt_ids]))[0], case.logits, rtol=0, atol=1e-4
+    )
 
 
 def test_su_is_longrope():
