@@ -19,7 +19,7 @@ MATMULS = {
     "int4 with zeros, 64 rows": (Quantization(4, 128, zero_points=True), 64, DOWN),
     "int8, 512 rows": (INT8, 512, DOWN),
     "a checkpoint's FP8, 1 row": (Prequantized(8, dtype=BFLOAT16), 1, DOWN),
-    "a checkpoint's FP8 in float32, 512 rows": (Prequantized(8, 64), 512, DOWN),
+    "a checkpoint's FP8 in float32, 64 rows": (Prequantized(8, 64), 64, DOWN),
     "a checkpoint's int4, 512 rows": (Prequantized(4, dtype=BFLOAT16), 512, DOWN),
     "a checkpoint's int4 with zeros, 4 rows": (Prequantized(4, 32, True, jnp.dtype(jnp.float16)), 4, DOWN),
 }

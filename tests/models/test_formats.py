@@ -1,6 +1,7 @@
 """Quantized checkpoints, as their own libraries wrote them for scripts/record_quantized.py."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from specjax import Engine, SpecjaxError
 from specjax.models.checkpoint import open_checkpoint
 from specjax.models.config import parse_config
 from specjax.models.digest import loaded_digest
+from specjax.models.layouts import stored_name
 from specjax.models.load import weight_bytes
 from specjax.models.parallel import TensorParallel
 from specjax.models.weights import read_block, read_headers
@@ -228,3 +230,53 @@ def test_tensors_that_belie_the_config_are_refused(quantized, tmp_path, name, la
     write_tensors(folder / "model.safetensors", tensors | {key: (tensors[key][0], change(tensors[key][1]))})
     with pytest.raises(SpecjaxError, match=message):
         specjax.load_model(folder)
+
+
+def test_projections_that_run_as_one_matrix_must_be_alike(quantized, tiny_folder, tmp_path):
+    folder, module = shutil.copytree(quantized("w4a16"), tmp_path / "copy"), "model.layers.0.self_attn.k_proj"
+    ours, plain = (read_tensors(each / "model.safetensors") for each in (folder, tiny_folder(dtype="bfloat16")))
+    others = {name: each for name, each in ours.items() if not name.startswith(module)}
+    write_tensors(folder / "model.safetensors", others | {f"{module}.weight": plain[f"{module}.weight"]})
+    with pytest.raises(SpecjaxError, match=r"k_proj\.weight is not"):
+        specjax.load_model(folder)
+
+
+@pytest.mark.parametrize(("name", "axis"), [("w4a16", 0), ("fp8-channel", 0), ("awq", 1), ("gptq", 1)])
+def test_a_fused_tensor_gives_the_rows_of_its_parts(quantized, tmp_path, name, axis):
+    """InternLM2 stores each KV head's two queries, then its key, then its value."""
+    config = tiny_config("internlm2", bias=False, tie_word_embeddings=name == "gptq")
+    config["quantization_config"], tensors = CASES[name]["quantization_config"], {}
+    source = read_tensors(quantized(name) / "model.safetensors")
+    for key, (dtype, values) in source.items():
+        if key.endswith(("bias", "g_idx", "weight_shape")):
+            continue
+        if re.search("[qkv]_proj", key):
+            parts = (np.split(source[re.sub("[qkv]_proj", f"{each}_proj", key)][1], 2, axis) for each in "qkv")
+            values = np.concatenate([part for head in zip(*parts, strict=True) for part in head], axis)
+        tensors[stored_name(parse_config(config), key)] = dtype, values
+    write_tensors(tmp_path / "model.safetensors", tensors)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    fused, apart = (open_checkpoint(each).open_weights() for each in (tmp_path, quantized(name)))
+    for key in (f"model.layers.1.self_attn.{each}_proj.weight" for each in "qkv"):
+        np.testing.assert_array_equal(fused.read(key, slice(5, 60)), apart.read(key, slice(5, 60)))
+
+
+def test_the_second_version_of_gptq_stores_its_zeros_as_they_are(quantized, tmp_path):
+    folder = shutil.copytree(first := quantized("gptq-channel-zeros"), tmp_path / "copy")
+    tensors, config = (
+        read_tensors(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    zeros = {key: (dtype, values + 0x11111111) for key, (dtype, values) in tensors.items() if "qzeros" in key}
+    write_tensors(folder / "model.safetensors", tensors | zeros)
+    config["quantization_config"]["checkpoint_format"] = "gptq_v2"
+    (folder / "config.json").write_text(json.dumps(config))
+    key = "model.layers.0.mlp.down_proj.weight"
+    np.testing.assert_array_equal(*(open_checkpoint(each).open_weights().read(key) for each in (folder, first)))
+
+
+def test_an_engine_refuses_new_arrays(quantized, tiny_folder):
+    with pytest.raises(SpecjaxError, match="quantized checkpoint"):
+        Engine(quantized("w4a16"), method="plain").update_weights(
+            load_file(tiny_folder() / "model.safetensors")
+        )

@@ -7,7 +7,7 @@ are never stored once widened. Few rows then pad to 16, rather than to the 64 of
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,8 @@ from specjax_kernels.words import (
     widen,
     widen_exactly,
 )
+
+Index: TypeAlias = Int[Array, ""] | int
 
 LEAST_STEPS = 4  # of a split, so that its partial result is small beside the weights that it reads
 
@@ -89,7 +91,7 @@ def matmul(
     given = dataclasses.replace(weight, scales=None) if is_int8 else weight  # type: ignore[arg-type]
 
     def own_strip(leaf: Array) -> pl.BlockSpec:
-        return pl.BlockSpec((None, *leaf.shape[1:]), lambda t, strip, s: (strip, *(0,) * (leaf.ndim - 1)))
+        return pl.BlockSpec((1, *leaf.shape[1:]), lambda t, strip, s: (strip, *(0,) * (leaf.ndim - 1)))
 
     partials = pl.pallas_call(
         functools.partial(kernel, plan),
@@ -123,7 +125,7 @@ def grouped(
     def own_expert(x: Ref, owners: Ref, weight: Quantized, out: Ref) -> None:
         owner = owners[pl.program_id(0)]
         strip = jnp.maximum(owner, 0) * strips + pl.program_id(1)
-        kernel(plan, x, jax.tree.map(lambda ref: ref.at[strip], weight), out, (owner >= 0).astype(jnp.int32))
+        kernel(plan, x, weight, out, strip, (owner >= 0).astype(jnp.int32))
 
     whole = pl.BlockSpec()
     partials = pl.pallas_call(
@@ -150,35 +152,37 @@ def halves(words: Int32[Array, "strip planes words"]) -> BFloat16[Array, "strip 
     return lax.bitcast_convert_type(pairs, jnp.bfloat16).reshape(*words.shape[:2], -1)
 
 
-def group_product(x: Ref, weight: Quantized, step: Int[Array, ""], first: int) -> Float[Array, "strip tile"]:
+def group_product(
+    x: Ref, weight: Quantized, strip: Index, step: Index, first: int
+) -> Float[Array, "strip tile"]:
     """Multiplies by the group that begins at input `first` of a step. It is several planes, or part of one."""
     kind = weight.quantization
     assert isinstance(kind, Prequantized)
     plane, index = STEP * kind.bits // 16, step * (STEP // kind.group) + first // kind.group
-    words = weight.levels[step, :, pl.ds(first % plane // 2, min(kind.group, plane) // 2)]
+    words = weight.levels[strip, step, :, pl.ds(first % plane // 2, min(kind.group, plane) // 2)]
     planes = first // plane + jnp.arange(max(1, kind.group // plane))
-    zeros = None if weight.zeros is None else weight.zeros[index].astype(jnp.bfloat16)[:, None, None]
+    zeros = None if weight.zeros is None else weight.zeros[strip, index].astype(jnp.bfloat16)[:, None, None]
     levels = widen_exactly(words[:, None] >> kind.bits * planes[None, :, None], halves, kind, zeros)
     inputs = x[:, pl.ds(step * STEP + first, kind.group)]
-    return dot(levels.reshape(STRIP, kind.group), inputs, 1) * weight.scales[index][:, None]
+    return dot(levels.reshape(STRIP, kind.group), inputs, 1) * weight.scales[strip, index][:, None]
 
 
-def kernel(plan: Plan, x: Ref, weight: Quantized, out: Ref, is_used: Int[Array, ""] | int = 1) -> None:
-    bits, group, steps = weight.quantization.bits, weight.quantization.group, weight.levels.shape[0]
+def kernel(plan: Plan, x: Ref, weight: Quantized, out: Ref, strip: Index = 0, is_used: Index = 1) -> None:
+    bits, group, steps = weight.quantization.bits, weight.quantization.group, weight.levels.shape[1]
     planes = jnp.arange(16 // bits)
 
     def of_planes(ref: Ref | None, step: Int[Array, ""]) -> BFloat16[Array, "strip planes 1"] | None:
         if ref is None or group is None:
             return None
         groups = lax.div(step * STEP + planes * (STEP // len(planes)), jnp.int32(group))
-        return ref[groups, :].T.astype(jnp.bfloat16)[..., None]
+        return ref[strip, groups, :].T.astype(jnp.bfloat16)[..., None]
 
     def add_step(step: Int[Array, ""], total: Float[Array, "strip tile"]) -> Array:
         if isinstance(weight.quantization, Prequantized):
             return sum(
-                (group_product(x, weight, step, first) for first in range(0, STEP, group or STEP)), total
+                (group_product(x, weight, strip, step, first) for first in range(0, STEP, group or STEP)), total
             )
-        shifted = weight.levels[step][:, None] >> bits * planes[None, :, None]
+        shifted = weight.levels[strip, step][:, None] >> bits * planes[None, :, None]
         weights = widen(shifted, halves, of_planes(weight.scales, step), of_planes(weight.zeros, step))
         return total + dot(weights.reshape(STRIP, STEP), x[:, pl.ds(step * STEP, STEP)], 1)
 
