@@ -45,7 +45,7 @@ class Arrays:
 
     def __init__(self, weights: Any, config: ModelConfig) -> None:
         head, embedding = stored_name(config, HEAD), stored_name(config, EMBEDDING)
-        tensors, config = _by_name(weights), replace(config, format=None)  # Arrays hold plain weights.
+        tensors = _by_name(weights)
         if config.tied_head and head in tensors:
             tensors.setdefault(embedding, tensors[head])
             if _same_values(tensors[head], tensors[embedding]):

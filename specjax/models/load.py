@@ -64,7 +64,7 @@ def load_model(
     check_kv_dtype(kv_dtype, checkpoint.config)
     kernels = parse_backend(backend, [checkpoint.config])
     if weights is not None:
-        arrays = Arrays(weights, checkpoint.config)
+        arrays = Arrays(weights, dataclasses.replace(checkpoint.config, format=None))
         parallel = TensorParallel(arrays.config, make_mesh(devices))
         chosen = _holding(arrays.matrix_dtypes, dtype, arrays.config, kernels)
         if not arrays.are_traced:
