@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from specjax_kernels import INT4, PAGE_SIZE, Backend, Pool, Rows, Scoring
+from specjax_kernels import INT4, PAGE_SIZE, Backend, Pool, Prequantized, Quantized, Rows, Scoring
 from specjax_kernels.pages import from_stored, quantize, to_stored
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # as in Qwen3-8B and Llama-3.1-8B
@@ -190,4 +190,19 @@ def check_kernels(backend: Backend, context: int, layers: int) -> Iterator[Check
         [jax.tree.map(jnp.copy, first) for _ in range(layers)],
         live,
         unpacked=rounded(reference, matrix),
+    )
+
+    kind = Prequantized(8, dtype=np.dtype(BFLOAT16))
+    scales = np.random.default_rng(1).uniform(0.5, 2, (len(matrix), depth // kind.group)).astype(np.float32)
+    levels = matrix.astype(jnp.float8_e4m3fn).view(np.uint8)
+    stored = Quantized(levels, scales, None, kind, *matrix.shape)  # type: ignore[arg-type]
+    first = jax.device_put(backend.pack_quantized(stored))
+    yield check(
+        "FP8 matmul",
+        lambda b, *given: b.matmul(*given),
+        int(matrix.size * kind.itemsize),
+        x,
+        [jax.tree.map(jnp.copy, first) for _ in range(layers)],
+        live,
+        unpacked=stored,
     )

@@ -23,6 +23,7 @@ def test_doctor_checks_every_kernel_of_the_backend_in_use(cli):
         "int8 attention",
         "matmul",
         "int4 matmul",
+        "FP8 matmul",
     ]
     assert [found["backends"][name] == "available" for name in ("cpu", "gpu", "tpu")].count(True) == 1
 
@@ -39,4 +40,4 @@ class SkipsAPage(Backend):
 def test_doctor_fails_on_a_wrong_kernel(cli, monkeypatch):
     monkeypatch.setattr(devices, "parse_backend", lambda name: SkipsAPage())
     outcome = cli("doctor")
-    assert (outcome.status, outcome.out.count("WRONG"), outcome.out.count(" ok ")) == (1, 6, 3)
+    assert (outcome.status, outcome.out.count("WRONG"), outcome.out.count(" ok ")) == (1, 6, 4)
