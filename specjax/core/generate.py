@@ -32,9 +32,7 @@ NOT_FINITE = (
     "check the checkpoint, or try dtype float32"
 )
 OutputLogprobs: TypeAlias = Float[Array, "batch max_tokens"] | None  # None unless they were asked for
-Progress: TypeAlias = tuple[
-    State, OutputLogprobs, Int[Array, "3 batch"]
-]  # with the rounds, drafted and accepted
+Progress: TypeAlias = tuple[State, OutputLogprobs, Int[Array, "3 batch"]]  # with rounds, drafted and accepted
 
 
 @pytree

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -53,7 +54,7 @@ def next_logits(
         inputs = TokenBatch.of(
             read_tokens(tokens, starts, width), starts, (length - starts).clip(max=width), prompt_length
         )
-        kv, outputs = carry[0].extend(model, table, inputs)
+        kv, outputs = carry[0].extend(model, table, replace(inputs, final_lengths=length))
         return kv, inputs.last(outputs.hidden)
 
     start = PagedKV.allocate(model, pages, PAGE_SIZE), jnp.zeros((1, model.config.hidden_size), jnp.float32)

@@ -40,7 +40,7 @@ def load_model(
     """Loads a Hugging Face hub id or a folder.
 
     Args:
-        source: A Llama, Qwen2, Qwen3, Qwen3-MoE, SmolLM3 or InternLM2 checkpoint in safetensors.
+        source: A Llama, Mistral, Phi-3/4, Qwen2/3, Qwen3-MoE, SmolLM3 or InternLM2 checkpoint in safetensors.
             Matrices that it stores in FP8 or in 4 bits stay so.
         weights: NumPy or JAX arrays under Transformers' names, flat or nested, to take in the place of the
             checkpoint's. They are copied, and may be sharded or traced. Only the source's config is then read.

@@ -8,7 +8,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from specjax.models.transformer import Heads
-from specjax_kernels import Backend, Partial, Weight, contract
+from specjax_kernels import Backend, Partial, Prequantized, Quantized, Weight, contract
+from specjax_kernels.quantized import dequantize
 
 UNSEEN = -1e30  # Finite, so that a query which sees nothing gives no NaN.
 
@@ -70,4 +71,6 @@ class Differentiable(Backend):
     def matmul(
         self, x: Float[Array, "*rows depth"], weight: Weight, live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows columns"]:
+        if isinstance(weight, Quantized) and isinstance(kind := weight.quantization, Prequantized):
+            weight = dequantize(weight).astype(kind.dtype)
         return product(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
