@@ -77,7 +77,7 @@ def test_doctor_rebuilds_a_damaged_kernel_library_in_a_bounded_cache(tmp_path):
         "from specjax.cli import main; from specjax.diagnostics import devices;"
         "devices.problem_size = lambda backend: (256, 1); main(['doctor', '--backend', 'cpu'])"
     )
-    assert python(tmp_path, "-c", doctor, CXX=str(compiler)).count(" ok ") == 9
+    assert python(tmp_path, "-c", doctor, CXX=str(compiler)).count(" ok ") == 10
     assert (damaged.read_bytes(), old.exists(), theirs.exists()) == (built.read_bytes(), False, True)
 
 

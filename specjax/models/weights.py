@@ -26,8 +26,10 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 DERIVED = "rotary_emb.inv_freq"  # a table that older checkpoints store, and that is no weight
 DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
-# Quantized checkpoints have these too.
-OTHER_DTYPES = {"F8_E4M3": np.uint8, "I8": np.int8, "U8": np.uint8, "I32": np.int32, "I64": np.int64}
+# Quantized checkpoints have some of these, and so do drafters' tables of token ids.
+OTHER_DTYPES = {"F8_E4M3": np.dtype(np.uint8), "BOOL": np.dtype(np.bool_), "F64": np.dtype(np.float64)} | {
+    f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)
+}
 _ALL = slice(None)
 _VALUES_IN_A_BLOCK = 1 << 22
 # PyTorch puts these in the names of a module that it has compiled, distributed or checkpointed.
