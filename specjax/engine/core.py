@@ -208,7 +208,8 @@ class EngineCore:
         self._add_prefill_time(served, start)
         outputs = self._collect(info)
         for request in served:
-            if request in self.running and not request.unread:
+            # Under a sliding window, a long prompt's first pages are freed before it ends.
+            if request in self.running and (not request.unread or self.capacity.window):
                 self._publish(request)
         return outputs
 

@@ -106,6 +106,8 @@ def _gptq(given: Json) -> Format:
     _one_of(given, "bits", 4)
     _one_of(given, "pack_dtype", "int32", default="int32")
     _absent(given, "is_marlin_format", "Marlin's layout")
+    _absent(given, "adapter", "a low-rank adapter")
+    _absent(given, "rotation", "a rotation of the weights")
     overrides = _section(given, "dynamic") if given.get("dynamic") else {}
     if not all(pattern.startswith("-:") for pattern in overrides):  # Those only leave a module unquantized.
         raise _refusal("dynamic, with settings for some modules,")

@@ -199,6 +199,8 @@ AWQ, GPTQ = (CASES[name]["quantization_config"] for name in ("awq", "gptq"))
         (AWQ | {"group_size": 16}, "group_size 16"),
         (GPTQ | {"bits": 8}, "bits 8"),
         (GPTQ | {"desc_act": True}, "activation order"),
+        (GPTQ | {"adapter": {"name": "lora", "rank": 8}}, "low-rank adapter"),
+        (GPTQ | {"rotation": "hadamard"}, "rotation"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
         (GPTQ | {"dynamic": {"+:.*mlp": {"bits": 8}}}, "dynamic"),
         (with_weights(num_bits=8), "num_bits 8"),

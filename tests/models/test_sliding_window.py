@@ -141,6 +141,13 @@ def test_a_pool_of_one_window_serves_shared_prefixes_and_preempted_requests(make
     assert 0 < sum(each.stats.accepted for each in done) < sum(each.stats.drafted for each in done)
 
 
+def test_a_prompt_far_past_the_window_leaves_its_beginning_for_the_next(make):
+    engine = make("ngram", kv_tokens=4 * (HELD + 12))
+    first, second = (engine.generate(ids([5 * at % 59 for at in range(150)], max_tokens=9)) for _ in range(2))
+    assert (second.token_ids, first.stats.cached_tokens) == (first.token_ids, 0)
+    assert second.stats.cached_tokens > 0
+
+
 def test_a_prompt_waits_for_a_page_if_those_that_it_frees_are_shared():
     decoder, capacity = Decoder(), Capacity(2, 64, page_size=4, widest=4, pages=6, window=8)
     scheduler = Scheduler(allocator := Allocator(decoder.store, capacity), Prefixes(decoder, capacity, []))
