@@ -4,12 +4,12 @@ import argparse
 import dataclasses
 import functools
 
-import jax
 import numpy as np
 
 import specjax
+from scripts.common.phases import time_phases
 from scripts.common.random_models import model_config, random_model
-from scripts.common.timing import Ratio, interleave, seconds
+from scripts.common.timing import Ratio, interleave
 from specjax.models.config import Experts
 from specjax.models.load import parse_backend
 
@@ -25,24 +25,13 @@ def main() -> None:
     dense = dataclasses.replace(
         model_config("Qwen3-0.6B", LAYERS), vocab_size=8192, intermediate_size=EXPERTS.chosen * EXPERTS.size
     )
-    generate = jax.jit(specjax.generate, static_argnames="max_tokens")
 
-    def times(params: specjax.Params, turn: int) -> tuple[float, float]:
-        """Returns the seconds of prefill, and of the decoding after it."""
-        prompt = np.random.default_rng(turn).integers(dense.vocab_size, size=(1, PROMPT))
-        sampling = specjax.Sampling(
-            temperature=1.0, seed=turn
-        )  # A loop of tokens would keep its experts cached.
-        run = functools.partial(generate, specjax.Decoder(), params, prompt, sampling=sampling)
-        short = seconds(lambda: jax.block_until_ready(run(max_tokens=1)))
-        long = seconds(lambda: jax.block_until_ready(run(max_tokens=1 + TOKENS)))
-        return short, long - short
+    def times(model: specjax.Model, turn: int) -> tuple[float, float]:
+        # A greedy loop of tokens would keep its experts cached.
+        return time_phases(model, specjax.Sampling(temperature=1.0, seed=turn), PROMPT, TOKENS, turn)
 
     configs = {"dense": dense, "experts": dataclasses.replace(dense, experts=EXPERTS)}
-    sides = {
-        name: functools.partial(times, specjax.Params(random_model(each, backend)))
-        for name, each in configs.items()
-    }
+    sides = {name: functools.partial(times, random_model(each, backend)) for name, each in configs.items()}
     theirs, ours = (np.array(each) for each in interleave(sides, range(1 + pairs), warm_up=1).values())
     for at, phase in enumerate(["prefills", "decodes"]):
         print(f"The mixture {phase} at {Ratio.of(theirs[:, at], ours[:, at])} of the dense model's speed.")

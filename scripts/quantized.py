@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 import specjax
+from scripts.common.phases import time_phases
 from scripts.common.smollm2 import LARGE
-from scripts.common.timing import Ratio, interleave, seconds
+from scripts.common.timing import Ratio, interleave
 
 PROMPT, TOKENS = 32, 32
 
@@ -24,17 +25,10 @@ def main() -> None:
     print(
         f"Its weights take {packed / 1e9:.2f} GB, {packed / plain:.1%} of the 16-bit model's {plain / 1e9:.2f}."
     )
-    generate = jax.jit(specjax.generate, static_argnames="max_tokens")
-
-    def times(model: specjax.Model, turn: int) -> tuple[float, float]:
-        """Returns the seconds of prefill, and of the decoding after it."""
-        prompt = np.random.default_rng(turn).integers(model.config.vocab_size, size=(1, PROMPT))
-        sampling = specjax.Sampling(ignore_eos=True)
-        run = functools.partial(generate, specjax.Decoder(), specjax.Params(model), prompt, sampling=sampling)
-        short = seconds(lambda: jax.block_until_ready(run(max_tokens=1)))
-        return short, seconds(lambda: jax.block_until_ready(run(max_tokens=1 + TOKENS))) - short
-
-    sides = {at: functools.partial(times, model) for at, model in enumerate(models)}
+    sampling = specjax.Sampling(ignore_eos=True)
+    sides = {
+        at: functools.partial(time_phases, model, sampling, PROMPT, TOKENS) for at, model in enumerate(models)
+    }
     theirs, ours = (np.array(each) for each in interleave(sides, range(1 + args.pairs), warm_up=1).values())
     for at, (phase, tokens) in enumerate({"prefills": PROMPT, "decodes": TOKENS}.items()):
         slow, fast = (tokens / np.median(each[:, at]) for each in (theirs, ours))

@@ -157,7 +157,7 @@ class Setup:
             count = f"at least {context}" if ids is None else len(ids)
             raise too_long(count, context, "raise max_context" * (context < self.config.context_length))
         if request.grammar:
-            self.matchers.new(request.grammar)
+            self.matchers.check(request.grammar)
         return ids
 
     @functools.cached_property

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -122,8 +122,11 @@ class Shard:
     def _resized(self, matrix: Any, rows: int, depth: int) -> Any:
         if isinstance(matrix, Quantized):
             return formats.resized(matrix, rows, depth)
-        padding = (0, rows - matrix.shape[0]), (0, depth - matrix.shape[1])
-        return self.xp.pad(matrix, padding) if np.any(padding) else matrix
+        return self._padded(matrix, (rows, depth))
+
+    def _padded(self, array: Any, shape: Sequence[int]) -> Any:
+        padding = [(0, size - held) for size, held in zip(shape, array.shape, strict=True)]
+        return self.xp.pad(array, padding) if np.any(padding) else array
 
     def _packed(self, matrix: Any) -> Weight:
         return (
@@ -132,9 +135,7 @@ class Shard:
 
     def _block(self, name: str, share: Share, axis: int, dtype: DTypeLike) -> Any:
         block = self.read(name, *[slice(None)] * axis, slice(share.start, share.stop)).astype(dtype, copy=False)
-        padding = [(0, 0)] * block.ndim
-        padding[axis] = (0, share.size - block.shape[axis])
-        return self.xp.pad(block, padding) if np.any(padding) else block
+        return self._padded(block, (*block.shape[:axis], share.size, *block.shape[axis + 1 :]))
 
 
 def input_alignment(parallel: TensorParallel) -> int:

@@ -32,7 +32,7 @@ def prepare(call: Call, engine: Engine, chat: ChatFormat) -> Prepared:
                 layout = chat.layout(call.tool_choice, ids)
                 prompt = chat.constrained(prompt, call.tool_choice, layout, ids)
             if prompt.grammar:
-                engine.setup.matchers.new(prompt.grammar)
+                engine.setup.matchers.check(prompt.grammar)
         except SpecjaxError as error:
             raise bad_request(error, "tools" if call.tool_choice.tools else "response_format") from error
         engine.warm_up(prompt)

@@ -80,6 +80,10 @@ class Matchers:
         self._tokenizer, self._vocabulary, self._eos_ids = tokenizer, vocabulary, eos_ids
         self._compiled = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
 
+    def check(self, grammar: str) -> None:
+        """Raises if the grammar cannot be used. It stays compiled for `new`."""
+        self._compiled(grammar)
+
     def new(self, grammar: str) -> Matcher:
         return Matcher(self._compiled(grammar).deep_copy(), self._vocabulary, self._eos_ids)
 
