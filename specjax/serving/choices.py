@@ -16,6 +16,7 @@ class ChatChoice:
     def __init__(self, call: Call, state: RequestState, tokenizer: Tokenizer, layout: Layout) -> None:
         self._call, self._state, self._tokenizer, self._layout = call, state, tokenizer, layout
         self._parser, self._calls, self._has_begun, self._has_reasoned = AnswerParser(layout), 0, False, False
+        self._searched, self._tail = 0, b""  # the tokens searched for the reasoning's end, and their last bytes
 
     @property
     def tokens(self) -> int:
@@ -25,11 +26,13 @@ class ChatChoice:
     def reasoning_tokens(self) -> int:
         if not (self._has_reasoned and self._layout.reasoning):
             return 0
-        text, closing = b"", self._layout.reasoning.closing.encode()
-        for count, token in enumerate(self._state.output, 1):
-            if closing in (text := text[-len(closing) :] + self._tokenizer.token_bytes(token)):
-                return count
-        return self.tokens
+        # A stream may ask after every chunk, so the search goes on from where it stopped.
+        closing = self._layout.reasoning.closing.encode()
+        while closing not in self._tail and self._searched < self.tokens:
+            token = self._state.output[self._searched]
+            self._tail = self._tail[-len(closing) :] + self._tokenizer.token_bytes(token)
+            self._searched += 1
+        return self._searched
 
     def whole(self, update: Update) -> Json:
         message: Json = {"role": "assistant", "content": None} | self._delta(update)
