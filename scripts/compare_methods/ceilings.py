@@ -11,7 +11,7 @@ from scripts.common.timing import interleave, seconds
 from specjax import Model
 from specjax.calibration.timing import make_case, one_pass, zeroed_kv
 from specjax.kv.sizes import bytes_per_token
-from specjax.models.load import weight_bytes
+from specjax.models.sizes import weight_bytes
 
 MANY, REPEATS = 48, 5  # tokens in a pass that arithmetic bounds; timings of each pass
 MOST_DRAFTS = 8

@@ -13,8 +13,8 @@ from scripts.common.smollm2 import LARGE, MEDIUM, SMALL
 from scripts.llama_cpp.figures import Figure, paired
 from specjax.engine.source import Source
 from specjax.kv.sizes import bytes_per_token
-from specjax.models.load import weight_bytes
 from specjax.models.parallel import TensorParallel
+from specjax.models.sizes import weight_bytes
 
 COLD_LIMIT, WARM_LIMIT = 60, 10  # seconds
 

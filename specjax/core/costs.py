@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from specjax.kv.sizes import bytes_per_token
-from specjax.models.load import active_bytes, routed_share
 from specjax.models.parallel import TensorParallel
+from specjax.models.sizes import active_bytes, active_weights, routed_share
 from specjax.utils.fields import check_fields, option
 from specjax.utils.structs import part
 from specjax_kernels import Quantization
@@ -72,7 +72,7 @@ class Roofline(NamedTuple):
         """Estimates the rates from the model's shapes alone. The unit of time is one token's reading."""
         byte = 1 / active_bytes(parallel, weight_dtype)
         operation = byte / (ON_A_CPU if jax.default_backend() == "cpu" else ON_AN_ACCELERATOR)
-        token, pair = 2 * active_bytes(parallel, jnp.int8) * operation, pair_operations(parallel) * operation
+        token, pair = 2 * active_weights(parallel) * operation, pair_operations(parallel) * operation
         slot = SLOT_BYTES * parallel.config.vocab_size * byte
         rates = cls(1.0, token, bytes_per_token(parallel, kv_dtype) * byte, pair, slot, overlap=5)
         if experts := parallel.config.experts:

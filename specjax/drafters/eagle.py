@@ -20,9 +20,9 @@ from specjax.kv.paged import PagedKV
 from specjax.kv.scores import Reach
 from specjax.kv.sizes import bytes_per_token
 from specjax.kv.tables import PageTable
-from specjax.models.load import active_bytes
 from specjax.models.parallel import REPLICATED, SHARDED
 from specjax.models.rope import Angles, rotation
+from specjax.models.sizes import active_weights
 from specjax.models.token_batch import TokenBatch
 from specjax.models.transformer import Hidden, Model, Pass, embed
 from specjax.utils.structs import part
@@ -124,7 +124,7 @@ class EagleDrafter(FeatureDrafter):
 
     def drafting_work(self, params: Params, lengths: Int[Array, " batch"]) -> tuple[Work, Work]:
         target, keys = params.target, self.keys_read(params, lengths)
-        weights = self.network(params).config.weights_in_a_step / active_bytes(target.parallel, jnp.int8)
+        weights = self.network(params).config.weights_in_a_step / active_weights(target.parallel)
         return Work(weights * target.dtype.itemsize / target.weight_dtype.itemsize, weights, keys, keys), Work()
 
 

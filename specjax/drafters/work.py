@@ -5,7 +5,7 @@ from jaxtyping import Array, Int
 
 from specjax.core.costs import Work, pair_operations
 from specjax.kv.sizes import bytes_per_token, keys_read
-from specjax.models.load import active_bytes
+from specjax.models.sizes import active_bytes, active_weights
 from specjax.models.transformer import Model
 
 INTEGER_PRODUCTS = {"int4": 0.4, "int8": 0.6}  # their time in the CPU kernels, as a share of float products'
@@ -16,7 +16,7 @@ VERIFYING_COST = 0.07  # the share of a pass that verifying one more draft takes
 
 def draft_work(model: Model, target: Model, keys: Int[Array, " batch"]) -> Work:
     """Returns the work of running `model`, as `for_drafts` gives it, on one token that reads `keys` keys."""
-    weights = active_bytes(model.parallel, jnp.int8) / active_bytes(target.parallel, jnp.int8)
+    weights = active_weights(model.parallel) / active_weights(target.parallel)
     read_bytes = active_bytes(model.parallel, model.weight_dtype) / active_bytes(
         target.parallel, target.weight_dtype
     )

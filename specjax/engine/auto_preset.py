@@ -19,9 +19,9 @@ from specjax.engine.preset import UNMEASURED, Preset, rounded_copy, streams, top
 from specjax.engine.rounding import Rounding
 from specjax.engine.settings import Settings
 from specjax.engine.sizing import MemoryBudget
-from specjax.models.load import active_bytes
 from specjax.models.parallel import TensorParallel
 from specjax.models.quantize import refuses_copy
+from specjax.models.sizes import active_bytes
 from specjax.utils.progress import say
 from specjax_kernels import INT4, INT8, Quantization
 

@@ -15,9 +15,10 @@ from specjax.engine.sizing import MemoryBudget, measure_budget, running_bytes, s
 from specjax.engine.source import Source, as_params
 from specjax.engine.user_decoder import UserDecoder
 from specjax.models.abstract import abstract_model
-from specjax.models.load import draft_weight_bytes, parse_dtype, weight_bytes, with_kv_dtype
+from specjax.models.load import parse_dtype, with_kv_dtype
 from specjax.models.parallel import TensorParallel, make_mesh
 from specjax.models.quantize import refuses_copy, with_draft_weights
+from specjax.models.sizes import draft_weight_bytes, weight_bytes
 from specjax.networks.folder import DrafterFolder
 from specjax.utils.errors import SpecjaxError
 from specjax_kernels import Backend, Quantization

@@ -11,8 +11,8 @@ from specjax.drafters.vocabulary import with_draft_vocabulary
 from specjax.engine.settings import Settings
 from specjax.models.from_arrays import model_from_arrays
 from specjax.models.in_memory import Arrays
-from specjax.models.load import draft_weight_bytes, weight_bytes
 from specjax.models.quantize import QUANTIZATIONS, with_draft_weights
+from specjax.models.sizes import draft_weight_bytes, weight_bytes
 from specjax.models.transformer import Model
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.free_memory import require_memory

@@ -1,7 +1,6 @@
 """Turns a checkpoint, or arrays in memory, into a `Model`."""
 
 import dataclasses
-import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,12 @@ from specjax.models.config import ModelConfig
 from specjax.models.from_arrays import model_from_arrays
 from specjax.models.in_memory import Arrays
 from specjax.models.parallel import TensorParallel, chosen_devices, make_mesh
-from specjax.models.shards import build_model, input_alignment
+from specjax.models.shards import build_model
+from specjax.models.sizes import weight_bytes
 from specjax.models.transformer import Model
-from specjax.models.weights import tensor_shapes
 from specjax.utils.errors import SpecjaxError, quoted
 from specjax.utils.free_memory import require_memory
-from specjax_kernels import INT4, INT8, PAGE_SIZE, Backend, Prequantized, Quantization, select_backend
+from specjax_kernels import INT4, INT8, PAGE_SIZE, Backend, Quantization, select_backend
 
 KV_DTYPES = ("auto", "int8")
 
@@ -140,55 +139,6 @@ def parse_backend(name: str, configs: Iterable[ModelConfig] = (), page_size: int
         return select_backend(name, tuple(config.head_dim for config in configs), page_size)
     except ValueError as error:
         raise SpecjaxError(str(error)) from error
-
-
-def weight_bytes(parallel: TensorParallel, dtype: DTypeLike | Quantization) -> int:
-    """Returns the size of the weights that each device holds. Those of a quantized checkpoint count as kept."""
-    experts = parallel.config.experts
-    return _with_experts(parallel, dtype, experts.count if experts else 0)
-
-
-def active_bytes(parallel: TensorParallel, dtype: DTypeLike | Quantization) -> int:
-    """Returns the part of `weight_bytes` that one token needs: all but the experts that it does not choose."""
-    experts = parallel.config.experts
-    return _with_experts(parallel, dtype, experts.chosen if experts else 0)
-
-
-def routed_share(parallel: TensorParallel) -> float:
-    """Returns the share of `active_bytes` that is in experts."""
-    return 1 - _with_experts(parallel, jnp.int8, 0) / active_bytes(parallel, jnp.int8)
-
-
-def _with_experts(parallel: TensorParallel, dtype: DTypeLike | Quantization, count: int) -> int:
-    (queries, keys), experts = parallel.heads(), parallel.config.experts
-    own = dataclasses.replace(
-        parallel.config,
-        num_heads=queries.size,
-        num_kv_heads=keys.size,
-        intermediate_size=parallel.mlp().size,
-        vocab_size=parallel.vocabulary().size,
-        # One expert as wide as all of them has their weights, in far fewer tensors.
-        experts=experts and dataclasses.replace(experts, count=1, size=count * parallel.expert().size),
-    )
-    dtype = dtype.dtype if isinstance(dtype, Prequantized) else dtype
-    plain, form = dtype if isinstance(dtype, Quantization) else jnp.dtype(dtype), own.format
-    sizes = {name: math.prod(shape) for name, shape in tensor_shapes(own).items()}
-    # int8 only counts the weights, and rounding takes FP8 along with the plain matrices.
-    if form is None or dtype is jnp.int8 or (isinstance(plain, Quantization) and form.bits == 8):
-        return math.ceil(sum(sizes.values()) * plain.itemsize)
-    whole, split = (form.in_memory(jnp.float32, share) for share in (0, input_alignment(parallel)))
-
-    def itemsize(name: str) -> float:
-        by_inputs = name.endswith(("o_proj.weight", "down_proj.weight"))
-        return (plain if not form.covers(name) else split if by_inputs else whole).itemsize
-
-    return math.ceil(sum(size * itemsize(name) for name, size in sizes.items()))
-
-
-def draft_weight_bytes(parallel: TensorParallel, quantization: Quantization) -> int:
-    """Returns the size of a model's `draft_weights` on each device. They hold a head, but no embedding."""
-    tied = dataclasses.replace(parallel.config, tied_head=True)
-    return weight_bytes(TensorParallel(tied, parallel.mesh), quantization)
 
 
 def read_model(

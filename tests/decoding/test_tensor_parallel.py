@@ -12,9 +12,9 @@ import pytest
 
 import specjax
 from specjax import Engine, Request
-from specjax.models.load import weight_bytes
 from specjax.models.parallel import REPLICATED, SHARDED, TensorParallel, make_mesh
 from specjax.models.quantize import quantize_weight
+from specjax.models.sizes import weight_bytes
 from specjax.models.weights import Weights
 from specjax_kernels import INT4, select_backend
 from tests.helpers import all_logits, counts, outputs, run, sparse_requests, sparse_settings

@@ -14,8 +14,8 @@ from specjax.drafters import TwoLevelDrafter
 from specjax.engine import engine as engines
 from specjax.engine import reserve, setup, sizing
 from specjax.engine.source import Source
-from specjax.models.load import draft_weight_bytes, weight_bytes
 from specjax.models.parallel import TensorParallel
+from specjax.models.sizes import draft_weight_bytes, weight_bytes
 from specjax.utils import free_memory
 from specjax.utils.cards import Card
 from specjax_kernels import INT4

@@ -16,8 +16,8 @@ from specjax.engine import auto_preset, sizing
 from specjax.engine.auto_preset import LEAST_SPEEDUP, copy_speedup
 from specjax.engine.source import Source
 from specjax.evaluation.methods import applicable
-from specjax.models.load import draft_weight_bytes, weight_bytes
 from specjax.models.parallel import TensorParallel
+from specjax.models.sizes import draft_weight_bytes, weight_bytes
 from specjax.utils import free_memory
 from specjax_kernels import INT4
 from tests.helpers import ids, tokens

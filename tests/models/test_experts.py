@@ -11,8 +11,8 @@ from scripts.common.random_models import MODELS
 from specjax import Engine, SpecjaxError
 from specjax.core.costs import Roofline, Work
 from specjax.models.config import parse_config
-from specjax.models.load import active_bytes, weight_bytes
 from specjax.models.parallel import TensorParallel
+from specjax.models.sizes import active_bytes, weight_bytes
 from tests.expected import TINY
 from tests.helpers import all_logits, ids
 from tests.tiny import tiny_config

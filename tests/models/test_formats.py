@@ -18,8 +18,8 @@ from specjax.models.checkpoint import open_checkpoint
 from specjax.models.config import parse_config
 from specjax.models.digest import loaded_digest
 from specjax.models.layouts import stored_name
-from specjax.models.load import weight_bytes
 from specjax.models.parallel import TensorParallel
+from specjax.models.sizes import weight_bytes
 from specjax.models.weights import read_block, read_headers
 from specjax_kernels import Quantized
 from tests.helpers import all_logits, ids

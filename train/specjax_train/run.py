@@ -15,8 +15,9 @@ from specjax.engine.compilation import enable_compilation_cache
 from specjax.engine.source import Source
 from specjax.models.abstract import abstract_model
 from specjax.models.json_files import Json, read_json
-from specjax.models.load import parse_backend, parse_dtype, read_model, weight_bytes
+from specjax.models.load import parse_backend, parse_dtype, read_model
 from specjax.models.parallel import TensorParallel
+from specjax.models.sizes import weight_bytes
 from specjax.networks.folder import DrafterFolder, open_drafter
 from specjax.networks.layers import variables
 from specjax.networks.layout import describe_drafter, parse_drafter
