@@ -86,7 +86,7 @@ def matmul(
     plan: Plan, x: Float[Array, "rows depth"], weight: Quantized, interpret: bool
 ) -> Float[Array, "rows columns"]:
     """Each split writes its own result and XLA adds them, since atomic adds would come in any order."""
-    x = pad_to(pad_to(x.astype(jnp.bfloat16), 0, plan.tile), 1, STEP)
+    x = pad_to(x.astype(jnp.bfloat16), 1, STEP)
     strips, is_int8 = len(weight.levels), weight.quantization.name == "int8"
     given = dataclasses.replace(weight, scales=None) if is_int8 else weight  # type: ignore[arg-type]
 
@@ -96,14 +96,14 @@ def matmul(
     partials = pl.pallas_call(
         functools.partial(kernel, plan),
         out_shape=jax.ShapeDtypeStruct((plan.splits, len(x), strips * STRIP), jnp.float32),
-        grid=(len(x) // plan.tile, strips, plan.splits),
-        in_specs=[pl.BlockSpec((plan.tile, x.shape[1]), lambda t, *_: (t, 0)), jax.tree.map(own_strip, given)],
+        grid=(pl.cdiv(len(x), plan.tile), strips, plan.splits),
+        in_specs=[pl.BlockSpec(), jax.tree.map(own_strip, given)],
         out_specs=pl.BlockSpec((None, plan.tile, STRIP), lambda tile, strip, split: (split, tile, strip)),
         compiler_params=triton.CompilerParams(num_warps=plan.warps, num_stages=plan.stages),
         interpret=interpret,
         name="specjax_matmul",
     )(x, given)
-    out = partials[:, : plan.rows].sum(0)
+    out = partials.sum(0)
     return (out * weight.scales.reshape(1, -1) if is_int8 else out)[:, : weight.columns]
 
 
@@ -127,16 +127,10 @@ def grouped(
         strip = jnp.maximum(owner, 0) * strips + pl.program_id(1)
         kernel(plan, x, weight, out, strip, (owner >= 0).astype(jnp.int32))
 
-    whole = pl.BlockSpec()
     partials = pl.pallas_call(
         own_expert,
         out_shape=jax.ShapeDtypeStruct((plan.splits, plan.rows, strips * STRIP), jnp.float32),
         grid=(len(owners), strips, plan.splits),
-        in_specs=[
-            pl.BlockSpec((plan.tile, rows.shape[1]), lambda t, *_: (t, 0)),
-            whole,
-            jax.tree.map(lambda _: whole, given),
-        ],
         out_specs=pl.BlockSpec((None, plan.tile, STRIP), lambda tile, strip, split: (split, tile, strip)),
         compiler_params=triton.CompilerParams(num_warps=plan.warps, num_stages=plan.stages),
         interpret=interpret,
@@ -153,7 +147,7 @@ def halves(words: Int32[Array, "strip planes words"]) -> BFloat16[Array, "strip 
 
 
 def group_product(
-    x: Ref, weight: Quantized, strip: Index, step: Index, first: int
+    x: Ref, rows: Int[Array, " tile"], weight: Quantized, strip: Index, step: Index, first: int
 ) -> Float[Array, "strip tile"]:
     """Multiplies by the group that begins at input `first` of a step. It is several planes, or part of one."""
     kind = weight.quantization
@@ -163,13 +157,14 @@ def group_product(
     planes = first // plane + jnp.arange(max(1, kind.group // plane))
     zeros = None if weight.zeros is None else weight.zeros[strip, index].astype(jnp.bfloat16)[:, None, None]
     levels = widen_exactly(words[:, None] >> kind.bits * planes[None, :, None], halves, kind, zeros)
-    inputs = x[:, pl.ds(step * STEP + first, kind.group)]
+    inputs = x[rows, pl.ds(step * STEP + first, kind.group)]
     return dot(levels.reshape(STRIP, kind.group), inputs, 1) * weight.scales[strip, index][:, None]
 
 
 def kernel(plan: Plan, x: Ref, weight: Quantized, out: Ref, strip: Index = 0, is_used: Index = 1) -> None:
     bits, group, steps = weight.quantization.bits, weight.quantization.group, weight.levels.shape[1]
-    planes = jnp.arange(16 // bits)
+    planes, own = jnp.arange(16 // bits), pl.program_id(0) * plan.tile + jnp.arange(plan.tile)
+    rows = jnp.minimum(own, plan.rows - 1)  # Padding `x` to whole tiles would take a launch.
 
     def of_planes(ref: Ref | None, step: Int[Array, ""]) -> BFloat16[Array, "strip planes 1"] | None:
         if ref is None or group is None:
@@ -180,13 +175,13 @@ def kernel(plan: Plan, x: Ref, weight: Quantized, out: Ref, strip: Index = 0, is
     def add_step(step: Int[Array, ""], total: Float[Array, "strip tile"]) -> Array:
         if isinstance(weight.quantization, Prequantized):
             return sum(
-                (group_product(x, weight, strip, step, first) for first in range(0, STEP, group or STEP)), total
+                (group_product(x, rows, weight, strip, step, first) for first in range(0, STEP, group or STEP)),
+                total,
             )
         shifted = weight.levels[strip, step][:, None] >> bits * planes[None, :, None]
         weights = widen(shifted, halves, of_planes(weight.scales, step), of_planes(weight.zeros, step))
-        return total + dot(weights.reshape(STRIP, STEP), x[:, pl.ds(step * STEP, STEP)], 1)
+        return total + dot(weights.reshape(STRIP, STEP), x[rows, pl.ds(step * STEP, STEP)], 1)
 
     first, end = (lax.div((pl.program_id(2) + each) * steps, jnp.int32(plan.splits)) for each in (0, 1))
     total = lax.fori_loop(first, end * is_used, add_step, jnp.zeros((STRIP, plan.tile), jnp.float32))
-    rows = pl.program_id(0) * plan.tile + lax.broadcasted_iota(jnp.int32, out.shape, 0)
-    triton.store(out, total.T, mask=rows < plan.rows)
+    triton.store(out, total.T, mask=own[:, None] < plan.rows)
