@@ -4,7 +4,7 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 BIN := .venv/bin
 export PROMPT
 
-.PHONY: demo test thorough-test lint wheel-check accelerator-check
+.PHONY: demo test thorough-test lint wheel-check accelerator-check kernel-check compile-check report-check
 
 demo: .venv/.runtime
 	@$(BIN)/specjax generate "$$PROMPT" --config configs/smollm2-360m.yaml
@@ -32,10 +32,16 @@ wheel-check: .venv/.dev
 	bash .ci/check_wheel
 
 # With no device: the kernel tests on the newest JAX, compilation for GPUs and TPUs, and the report in small.
-accelerator-check: .venv/.runtime
+accelerator-check: kernel-check compile-check report-check
+
+kernel-check:
 	python=$$($(PYTHON) scripts/environments.py) && $$python -m pytest -q -n 2 tests/kernels tests/decoding/test_backends.py tests/decoding/test_tensor_parallel.py \
 		-k 'interpreted or not test_tensor_parallel'
+
+compile-check:
 	$(PYTHON) scripts/compile_check.py
+
+report-check: .venv/.dev
 	$(QUICK_COMPILER) $(BIN)/python scripts/accelerator_report.py --small --out .venv/accelerator_report.json
 
 $(BIN)/pip:
