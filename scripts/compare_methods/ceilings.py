@@ -5,13 +5,12 @@ import statistics
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from scripts.common.timing import interleave, seconds
 from specjax import Model
 from specjax.calibration.timing import make_case, one_pass, zeroed_kv
 from specjax.kv.sizes import bytes_per_token
-from specjax.models.sizes import weight_bytes
+from specjax.models.sizes import active_weights, weight_bytes
 
 MANY, REPEATS = 48, 5  # tokens in a pass that arithmetic bounds; timings of each pass
 MOST_DRAFTS = 8
@@ -60,5 +59,5 @@ def measure_ceilings(target: Model) -> Ceilings:
     read, token, *drafts = map(statistics.median, interleave(sides, range(1 + REPEATS), warm_up=1).values())
     parallel, config = target.parallel, target.config
     key = read * bytes_per_token(parallel, target.kv_dtype) / weight_bytes(parallel, target.dtype)
-    pair = token * 2 * config.num_layers * config.num_heads * config.head_dim / weight_bytes(parallel, jnp.int8)
+    pair = token * 2 * config.num_layers * config.num_heads * config.head_dim / active_weights(parallel)
     return Ceilings(read, token, drafts[0], drafts[1], key, pair)
