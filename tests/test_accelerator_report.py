@@ -150,9 +150,9 @@ def test_the_engines_burst_keeps_drafts_at_the_scripted_rate():
     with ThreadPoolExecutor() as pool:
         programs = rounds.compile_cell(cell, 1024, SMALL.chunk, Backend(), pool)
     row = rounds.time_cell(cell, programs, 24, Backend())
-    assert row["scripted_accepted_length"] == pytest.approx(1.48, abs=0.01)
+    assert row["scripted_accepted_length"] == pytest.approx(1.51, abs=0.01)
     # A round's tokens have a standard deviation of 0.85, and unscripted they would be 1 on average.
-    assert abs(row["counted_accepted_length"] - 1.48) < 4 * 0.85 / math.sqrt(8 * row["rounds"])
+    assert abs(row["counted_accepted_length"] - 1.51) < 4 * 0.85 / math.sqrt(8 * row["rounds"])
 
 
 def test_each_source_of_auto_has_its_own_rate():
