@@ -66,7 +66,8 @@ def heat_table(heat: Heat, records: Sequence[Record]) -> str:
 
 
 def cap_rows(heat: Heat, records: Sequence[Record]) -> Iterable[list[object]]:
-    ceilings, context = Ceilings(*records[-1]["ceilings"]), records[-1]["context"]
+    fastest = map(min, zip(*(each["ceilings"] for each in records), strict=True))  # Load only slows a pass.
+    ceilings, context = Ceilings(*fastest), records[-1]["context"]
     for name, method in heat.methods.items():
         accepted, rejections = (total(records, name, key) for key in ("accepted", "rejections"))
         rate, share = accepted / (accepted + rejections), SHARES[method.settings["method"]]

@@ -157,6 +157,14 @@ def test_reasoning_is_kept_apart_and_the_schema_holds_after_it(server):
         == hidden.choices[0].token_ids.index(END_THINK) + 1
     )
     assert hidden.prompt_token_ids[-1] == THINK
+    thought, running = (
+        hidden.usage.completion_tokens_details.reasoning_tokens,
+        {"include_usage": True, "continuous_usage_stats": True},
+    )
+    with server.client.chat.completions.stream(**options, stream_options=running) as stream:
+        usages = [event.chunk.usage for event in stream if event.type == "chunk"]
+    counted = [each.completion_tokens_details.reasoning_tokens for each in usages]
+    assert counted[-1] == thought and counted == sorted(counted) and len(counted) > 2
     off = {"chat_template_kwargs": {"enable_thinking": False}, "return_token_ids": True}
     assert server.client.chat.completions.parse(**options, extra_body=off).prompt_token_ids[-1] == END_THINK
 
