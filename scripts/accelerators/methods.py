@@ -27,8 +27,8 @@ class Measured(NamedTuple):
 
 
 ACCEPTANCE = {
-    "draft": Measured(2.43, 3, "docs/methods.md: a draft model with a window of 2,048"),
-    "dustin": Measured(2.46, 3, "docs/methods.md: a draft model with no window, verified in full"),
+    "draft": Measured(2.50, 3, "docs/methods.md: a draft model with a window of 2,048"),
+    "dustin": Measured(2.49, 3, "docs/methods.md: a draft model with no window, verified in full"),
     "window": Measured(3.46, 4, "docs/choosing.md: 1.7B alone, int4, at 7,680"),
     "sparsespec-l": Measured(4.25, 5, "docs/choosing.md: 1.7B alone, int4, at 7,680"),
     "aspire": Measured(3.36, 5, "docs/choosing.md: 1.7B alone, int4, at 7,680"),
